@@ -1,0 +1,1 @@
+"""Reading examples, holding some out, and turning them into the tensors that a model takes."""

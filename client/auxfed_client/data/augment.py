@@ -1,0 +1,39 @@
+"""Augmentation of training batches by torchvision's transforms, drawn anew for each example."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auxfed_client.errors import InputError, suggestion
+
+Augment = Callable[[Tensor], Tensor]
+
+
+def build_augment(entries: Sequence[str | Mapping[str, Any]]) -> Augment | None:
+    """Each entry is a transform's name, or a mapping from its name to its arguments."""
+    if not entries:
+        return None
+    from torchvision.transforms import v2
+
+    known = [name for name, value in vars(v2).items() if isinstance(value, type)]
+    transforms = []
+    for entry in entries:
+        for name, args in ({entry: None} if isinstance(entry, str) else entry).items():
+            if name not in known:
+                raise InputError(f"data.augment: {name!r} is unknown. {suggestion(name, known)}")
+            try:
+                transforms.append(getattr(v2, name)(**(args or {})))
+            except (TypeError, ValueError) as error:
+                raise InputError(f"data.augment: {name}: {error}") from error
+
+    def augment(images: Tensor) -> Tensor:
+        for transform in transforms:
+            try:
+                images = torch.stack([transform(image) for image in images])
+            except (TypeError, ValueError, RuntimeError, IndexError) as error:
+                raise InputError(f"data.augment: {type(transform).__name__}: {error}") from error
+        return images
+
+    return augment

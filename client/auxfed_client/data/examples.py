@@ -1,0 +1,146 @@
+"""Collections of examples, in memory or read on demand."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from auxfed_client.partition import Partition, Rows
+
+
+def digest(*parts: Any) -> str:
+    """A fingerprint of tensors, arrays and printable values."""
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            part = torch.from_numpy(part.copy())
+        if isinstance(part, Tensor):
+            hasher.update(f"{part.dtype}{list(part.shape)}".encode())
+            hasher.update(part.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            hasher.update(repr(part).encode())
+    return hasher.hexdigest()
+
+
+class Examples(ABC):
+    """Inputs and targets, as their source gave them."""
+
+    random = False
+    """Whether reading an example draws random numbers, as a dataset's own augmentation does."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of the inputs and targets of these rows, which are on `device`."""
+
+    @abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def to(self, device: torch.device) -> "Examples":
+        """The same examples, kept on the device if they can be."""
+        return self
+
+    def all_targets(self) -> Tensor:
+        return torch.cat([targets for _, targets in self.pieces(np.arange(len(self)))])
+
+    def targets_of(self, rows: Tensor) -> Tensor:
+        return self.all_targets()[rows]
+
+    def with_targets(self, targets: Tensor) -> "Examples":
+        return _Selection(self, torch.arange(len(self)), targets)
+
+    def select(self, rows: Rows) -> "Examples":
+        return _Selection(self, torch.from_numpy(rows))
+
+    def pieces(self, rows: Rows, size: int = 256) -> Iterator[tuple[Tensor, Tensor]]:
+        for part in torch.from_numpy(rows).split(size):
+            yield self.take(part)
+
+
+@dataclass(frozen=True)
+class Stored(Examples):
+    """Examples in memory. All the workers on a node read the same copy."""
+
+    inputs: Tensor
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+
+    def fingerprint(self) -> str:
+        return digest(self.inputs, self.targets)
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs.device
+
+    def to(self, device: torch.device) -> Examples:
+        if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
+            return self
+        return Stored(self.inputs.to(device), self.targets.to(device))
+
+    def all_targets(self) -> Tensor:
+        return self.targets
+
+    def with_targets(self, targets: Tensor) -> Examples:
+        return replace(self, targets=targets)
+
+    def select(self, rows: Rows) -> Examples:
+        return Stored(*self.take(torch.from_numpy(rows)))
+
+
+class _Selection(Examples):
+    def __init__(self, source: Examples, rows: Tensor, targets: Tensor | None = None) -> None:
+        self._source, self._rows, self._targets = source, rows, targets
+        self.random = source.random
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, targets = self._source.take(self._rows[rows])
+        return inputs, targets if self._targets is None else self._targets[rows]
+
+    def fingerprint(self) -> str:
+        return digest(self._source.fingerprint(), self._rows, self._targets)
+
+    def all_targets(self) -> Tensor:
+        return self._source.targets_of(self._rows) if self._targets is None else self._targets
+
+    def targets_of(self, rows: Tensor) -> Tensor:
+        if self._targets is None:
+            return self._source.targets_of(self._rows[rows])
+        return self._targets[rows]
+
+
+@dataclass(frozen=True)
+class Data:
+    """What a source gives."""
+
+    train: Examples
+    test: Examples | None = None
+    validation: Examples | None = None
+    clients: Partition | None = None
+    """The data's own clients, if it has any."""
+    test_owners: Rows | None = None
+    """The client of each test example, where the data says so."""
+    classes: list[Any] | None = None
+    """What each class number stands for, once the targets are class numbers."""
+
+    def splits(self) -> dict[str, Examples]:
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: examples for name, examples in named.items() if examples is not None}

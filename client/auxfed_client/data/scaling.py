@@ -1,0 +1,71 @@
+"""From stored inputs to the model's: the cast, the division of bytes by 255, standardisation."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from auxfed_client.data.examples import Examples, Stored
+from auxfed_client.randomness import Purpose, derive, generator, seed_globals
+
+_SAMPLE = 10_000
+"""Examples that are read on demand are standardised by the statistics of this many."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Inputs are stored as they came, which for images takes a quarter of the memory."""
+
+    dtype: torch.dtype
+    keep_integers: bool = False
+    """Whether integers are indices, as for an embedding, rather than quantities."""
+    mean: Tensor | None = None
+    std: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """A batch as the model takes it."""
+        return self.standardise_(self.cast_(inputs.clone()))
+
+    def cast_(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == torch.uint8:
+            return inputs.to(self.dtype).mul_(1 / 255)
+        if self.keep_integers and not inputs.is_floating_point():
+            return inputs.long()
+        return inputs.to(self.dtype)
+
+    def standardise_(self, inputs: Tensor) -> Tensor:
+        if self.mean is None or self.std is None:
+            return inputs
+        return inputs.sub_(self.mean).div_(self.std)
+
+    def to(self, device: torch.device) -> "Scaling":
+        if self.mean is None or self.std is None:
+            return self
+        return replace(self, mean=self.mean.to(device), std=self.std.to(device))
+
+    def fitted(self, train: Examples, seed: int) -> "Scaling":
+        """With the statistics of each channel of images, or of each column of anything else."""
+        rows = np.arange(min(len(train), _SAMPLE))
+        if isinstance(train, Stored):
+            rows = np.arange(len(train))
+        elif len(train) > _SAMPLE:
+            rows = np.sort(generator(seed, Purpose.DATA).choice(len(train), _SAMPLE, replace=False))
+        seed_globals(derive(seed, Purpose.DATA))
+        exact = replace(self, dtype=torch.float64)
+        first = exact.cast_(train.take(torch.from_numpy(rows[:1]))[0])
+        if not first.is_floating_point():
+            return self
+        kept = 1 if first.ndim >= 4 else first.ndim - 1
+        axes = [axis for axis in range(first.ndim) if axis != kept or axis == 0]
+        # Measured from a value that occurs, the sums don't cancel, and a constant gives exactly 0.
+        origin = first.amin(axes, keepdim=True)
+        count, total, squares = 0, torch.zeros_like(origin), torch.zeros_like(origin)
+        for inputs, _ in train.pieces(rows):
+            shifted = exact.cast_(inputs).sub_(origin)
+            count += shifted.numel() // origin.numel()
+            total += shifted.sum(axes, keepdim=True)
+            squares += shifted.square_().sum(axes, keepdim=True)
+        std = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
+        mean, std = origin + total / count, std.masked_fill(std == 0, 1)
+        return replace(self, mean=mean[0].to(self.dtype), std=std[0].to(self.dtype))

@@ -1,0 +1,188 @@
+"""The clients' side of a round's two exchanges. Both are pure functions of their arguments."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from aux_opt import Clients, Vectors
+from auxfed_client.buffers import MergedBuffers
+from auxfed_client.engines.base import Descent, Engine
+from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
+from auxfed_client.errors import blame
+from auxfed_client.feed import Batch
+from auxfed_client.randomness import Purpose, derive
+from auxfed_client.worker import Worker
+
+
+@dataclass(frozen=True)
+class Order:
+    """What every client of a round is sent."""
+
+    round: int
+    x: Tensor
+    buffers: Vectors
+    points: Vectors
+    """Where to probe."""
+    message: Vectors = field(default_factory=dict)
+    lr: float = 0.0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some clients, the largest first."""
+
+    ids: list[int]
+    weights: list[float]
+    shares: list[float] = field(default_factory=list)
+    last_seen: list[int] = field(default_factory=list)
+    rows: list[Tensor | None] = field(default_factory=list)
+    """Each client's stored state, or None on its first visit."""
+
+
+@dataclass
+class Uploads:
+    """Adds up what clients send, in the order given. The `collected` names keep every row."""
+
+    collected: Collection[str] = ()
+    _parts: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def add(self, upload: Vectors) -> None:
+        for name, value in upload.items():
+            parts = self._parts.setdefault(name, [])
+            if parts and name not in self.collected:
+                parts[0] += value
+            else:
+                parts.append(value.clone())
+
+    def total(self) -> Vectors:
+        return {n: torch.cat(p) if len(p) > 1 else p[0] for n, p in self._parts.items()}
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a chunk sends back after its steps."""
+
+    upload: Vectors
+    buffers: MergedBuffers
+    rows: Tensor
+    """The clients' new state, [C, width]."""
+    loss: float
+    """Σ p_i·(client i's mean loss over its steps)."""
+
+
+def probe(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
+    """Σ p_i·g_i over the chunk, at each of the order's points."""
+    points, sums = worker.receive(order.points), Uploads()
+    _begin(worker, order)
+    engine = _probe_engine(worker, chunk.ids)
+    for group in engine.groups(len(chunk.ids)):
+        ids, weights = chunk.ids[group], worker.tensor(chunk.weights[group])
+        with blame(_place(ids, order)):
+            batch = _probe_batch(worker, order, ids)
+            sums.add({n: engine.weighted_probe(x, batch, weights) for n, x in points.items()})
+    return _to_host(sums.total())
+
+
+def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
+    """The chunk's local steps."""
+    job = worker.job
+    x, message = order.x.to(worker.device, copy=True), worker.receive(order.message)
+    before, rows = worker.receive(order.buffers), _stack(worker, chunk)
+    uploads, buffers, loss = Uploads(job.algorithm.collected), MergedBuffers(), x.new_zeros(())
+    for group in worker.engine.groups(len(chunk.ids)):
+        with blame(_place(chunk.ids[group], order)):
+            _begin(worker, order)
+            widths = job.stored_widths
+            stored = dict(zip(widths, rows[group].split([*widths.values()], 1), strict=True))
+            clients = _clients(worker, order, chunk, group, stored)
+            plan = worker.plan(job.step_sampler, Purpose.STEPS, order.round, clients.ids)
+            descent = Descent(
+                x,
+                worker.feeds["train"].batches(plan),
+                count=worker.tensor(plan.counts),
+                examples=int(plan.sizes.max(axis=1).sum()),
+                correction=job.algorithm.correct(message, clients),
+                optimizer=_optimizer(worker, order.lr, stored, len(clients.ids)),
+                needs_mean_gradient=job.algorithm.needs_mean_gradient,
+            )
+            steps, losses = worker.engine.descend(descent)
+            uploads.add(job.algorithm.upload(message, clients, steps))
+            for name, value in clients.state.items():
+                if value is not stored[name]:  # the algorithm assigned it instead of updating it
+                    stored[name].copy_(value)
+        buffers.add(MergedBuffers.of(before, worker.network.buffers(), sum(chunk.weights[group])))
+        loss += clients.weight @ losses
+    buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
+    return Update(_to_host(uploads.total()), buffers, rows.cpu(), loss.item())
+
+
+def _begin(worker: Worker, order: Order) -> None:
+    worker.network.module.train()
+    worker.network.load_buffers(order.buffers)
+
+
+def _place(ids: Sequence[int], order: Order) -> str:
+    who = f"client {ids[0]}" if len(ids) == 1 else f"one of clients {sorted(ids)}"
+    return f"on {who} in round {order.round}"
+
+
+def _to_host(vectors: Vectors) -> Vectors:
+    return {name: value.cpu() for name, value in vectors.items()}
+
+
+def _stack(worker: Worker, chunk: Chunk) -> Tensor:
+    width = sum(worker.job.stored_widths.values())
+    rows = torch.empty(len(chunk.ids), width, dtype=worker.job.model.dtype, device=worker.device)
+    for target, row in zip(rows, chunk.rows, strict=False):
+        target.zero_() if row is None else target.copy_(row)
+    return rows
+
+
+def _clients(worker: Worker, order: Order, chunk: Chunk, group: slice, stored: Vectors) -> Clients:
+    job, ids = worker.job, chunk.ids[group]
+    needs_gradients = job.algorithm.probe and job.algorithm.probe.helpers
+    return Clients(
+        ids,
+        weight=worker.tensor(chunk.weights[group]),
+        share=worker.tensor(chunk.shares[group]),
+        last_seen=torch.tensor(chunk.last_seen[group]).to(worker.device)[:, None],
+        state={name: stored[name] for name in job.algorithm.client_state},
+        gradients=_own_gradients(worker, order, ids) if needs_gradients else {},
+        seeds=[derive(job.seed, Purpose.ALGORITHM, order.round, client) for client in ids],
+    )
+
+
+def _optimizer(worker: Worker, lr: float, stored: Vectors, clients: int) -> LocalOptimizer:
+    job = worker.job
+    state = {
+        name: stored[name]
+        if name in stored
+        else torch.zeros(clients, width, dtype=job.model.dtype, device=worker.device)
+        for name, width in state_widths(job.local, job.size).items()
+    }
+    return LocalOptimizer(job.local, lr, state)
+
+
+def _own_gradients(worker: Worker, order: Order, ids: list[int]) -> Vectors:
+    """g_i again. Keeping it from the probe would tie a chunk to a worker, and grow with cohorts."""
+    points, gradients = worker.receive(order.points), {}
+    engine = _probe_engine(worker, ids)
+    for name, x in points.items():
+        batches = (_probe_batch(worker, order, ids[group]) for group in engine.groups(len(ids)))
+        parts = [engine.probe(x, batch) for batch in batches]
+        gradients[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
+    return gradients
+
+
+def _probe_batch(worker: Worker, order: Order, ids: list[int]) -> Batch:
+    plan = worker.plan(worker.job.probe_sampler, Purpose.PROBE, order.round, ids)
+    return next(worker.feeds["train"].batches(plan))
+
+
+def _probe_engine(worker: Worker, ids: list[int]) -> Engine:
+    """Very large probe batches gain nothing from being side by side, and may not fit so."""
+    job = worker.job
+    width = job.probe_sampler.width(len(job.partition.rows(ids[0])))
+    return worker.loop if width > job.traits.examples_at_once() else worker.engine

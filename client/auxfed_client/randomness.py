@@ -1,0 +1,64 @@
+"""Randomness is derived from (seed, purpose, round, client, ...), never carried along."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+
+class Purpose(IntEnum):
+    """Keeps streams apart. The numbers are part of every result: never change one."""
+
+    MODEL = 1
+    SPLIT = 2
+    PARTITION = 3
+    COHORT = 4
+    PROBED_CLIENTS = 5
+    PROBE = 6
+    STEPS = 7
+    EVALUATION = 8
+    DATA = 9
+    ALGORITHM = 10
+
+
+def derive(*keys: int) -> int:
+    """A 63-bit seed that depends on the keys and their order alone."""
+    return xxhash.xxh3_64_intdigest(",".join(map(str, keys)).encode()) >> 1
+
+
+def generator(*keys: int) -> np.random.Generator:
+    return np.random.default_rng(derive(*keys))
+
+
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Seeds every generator that a user's model, transform or dataset may draw from."""
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed costs 20 times as much
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def global_state() -> tuple[bytes, Any, Any]:
+    """Compares unequal after any draw from a global generator on the CPU."""
+    numpy_state: Any = np.random.get_state()
+    position = numpy_state[1].tobytes(), *numpy_state[2:]
+    return torch.get_rng_state().numpy().tobytes(), position, random.getstate()
+
+
+@contextmanager
+def preserved_globals() -> Iterator[None]:
+    """Leaves the caller's global generators as they were."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
