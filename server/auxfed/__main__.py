@@ -1,0 +1,3 @@
+from auxfed.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""`simulate` and `resume`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.utils.data import Dataset
+
+from auxfed.config.experiment import Experiment, Overrides
+from auxfed.config.resuming import resumed
+from auxfed.monitor.console import ConsoleObserver
+from auxfed.monitor.observer import Callback, Observer
+from auxfed.preparation.data import Objects
+from auxfed.runs.driver import drive
+from auxfed.runs.folder import RunFolder
+from auxfed.runs.result import Result
+from auxfed_client.errors import InputError
+
+Model = nn.Module | Callable[[], nn.Module]
+Train = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[Any, Dataset[Any]]
+Callbacks = Iterable[Callable[[dict[str, Any]], object]]
+
+
+def simulate(
+    experiment: Experiment,
+    out: str | Path | None = None,
+    *,
+    model: Model | None = None,
+    train: Train | None = None,
+    test: Dataset[Any] | None = None,
+    callbacks: Callbacks = (),
+    progress: bool = True,
+) -> Result:
+    """Runs an experiment.
+
+    Args:
+        experiment: What to run.
+        out: A new or empty folder for the records, the model and the checkpoints. Without it
+            nothing is kept on disk.
+        model: A function that makes your model, or a model to copy, in place of `model.name`.
+        train: One dataset for `partition` to split, or one for each client, in place of
+            `data.source`. An example is a pair of an input tensor and a target.
+        test: The test set for `train`. Without it, `data.test_fraction` is held out.
+        callbacks: Each is called with every round's record.
+        progress: Whether to print the plan and the progress.
+
+    Raises:
+        InputError: A setting, a file or the model can't be used.
+        DivergedError: The weights or the loss stopped being finite.
+        UserCodeError: Your model, loss, dataset or algorithm raised.
+        RunError: Workers kept failing. With `out`, the run can be resumed.
+    """
+    folder = None if out is None else RunFolder(out)
+    if folder:
+        folder.check_unused()
+    observers = _observers(experiment, callbacks, progress)
+    return drive(experiment, Objects(model, train, test), folder, observers)
+
+
+def resume(
+    out: str | Path,
+    overrides: Overrides = (),
+    *,
+    model: Model | None = None,
+    train: Train | None = None,
+    test: Dataset[Any] | None = None,
+    callbacks: Callbacks = (),
+    progress: bool = True,
+    allow_changes: bool = False,
+) -> Result:
+    """Continues the run in `out`, to the weights that it would have reached undisturbed.
+
+    `overrides` may change the number of rounds, the monitoring and where the work runs, as in
+    {"rounds": 200}. Anything that alters rounding, and edited code, needs `allow_changes`. A run
+    that was given `model`, `train` or `test` must be given the same again. The other arguments
+    and the errors are those of `simulate`.
+    """
+    folder, objects = RunFolder(out), Objects(model, train, test)
+    folder.facts()  # don't leave a lock file in a folder that isn't a run's
+    with folder.locked():
+        facts = folder.facts()
+        experiment = resumed(folder.experiment(), overrides, facts["round"], allow_changes)
+        if facts["objects"] != objects.given():
+            raise InputError(
+                f"This run was given these objects: {', '.join(facts['objects']) or 'none'}. "
+                "Pass the same ones to auxfed.resume"
+            )
+        observers = _observers(experiment, callbacks, progress)
+        return drive(experiment, objects, folder, observers, facts, allow_changes)
+
+
+def _observers(experiment: Experiment, callbacks: Callbacks, progress: bool) -> list[Observer]:
+    observers: list[Observer] = [ConsoleObserver()] if progress else []
+    return [*observers, *map(Callback, callbacks)]

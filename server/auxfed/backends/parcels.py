@@ -1,0 +1,42 @@
+"""Values packed so that their tensors cross Ray's object store without being copied.
+
+Ray shares raw buffers between the processes of a node, but copies torch tensors. A parcel is also
+opened only when the receiver chooses, by which time it can import the user's modules.
+"""
+
+import io
+import pickle
+import warnings
+from typing import Any
+
+import torch
+from ray import cloudpickle
+
+Parcel = tuple[bytes, list[pickle.PickleBuffer]]
+
+
+def _tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(raw, dtype=dtype).view(shape)
+
+
+class _Packer(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        plain = type(value) is torch.Tensor and value.layout == torch.strided
+        if plain and value.is_cpu and value.numel() and not value.requires_grad:
+            raw: Any = value.contiguous().view(-1).view(torch.uint8).numpy()
+            return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> Parcel:
+    buffers: list[pickle.PickleBuffer] = []
+    with io.BytesIO() as file:
+        _Packer(file, protocol=5, buffer_callback=buffers.append).dump(value)
+        return file.getvalue(), buffers
+
+
+def unpack(parcel: Parcel) -> Any:
+    """The tensors in the result are shared, and must not be written to."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        return pickle.loads(parcel[0], buffers=parcel[1])

@@ -1,0 +1,145 @@
+"""Every key of an experiment, with its default."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from auxfed.config.messages import explain
+from auxfed.config.reading import anchor_paths, apply_overrides, read_yaml
+from auxfed_client.errors import InputError
+from auxfed_client.settings import (
+    AbsolutePath,
+    BatchSize,
+    Count,
+    DataSettings,
+    Fraction,
+    LocalSettings,
+    ModelSettings,
+    NonNegative,
+    PartitionSettings,
+    Positive,
+    Schedule,
+    Seed,
+    Settings,
+    one_of,
+)
+
+MAX_WORKERS = 10_000
+ALGORITHM_NAMES = ("auxmom", "fedavg")
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+
+class CohortSettings(Settings):
+    size: Count | Literal["all"] = "all"
+    weighting: Literal["examples", "uniform"] = "examples"
+
+
+class AlgorithmSettings(Settings):
+    """An algorithm ignores the keys that aren't its own, so that one file can serve several."""
+
+    name: Annotated[str, one_of(*ALGORITHM_NAMES)] = "auxmom"
+    a: Annotated[float, Field(gt=0, le=1)] = 0.7
+    form: Literal["per_client", "shared"] = "per_client"
+    probe_batch_size: BatchSize = 256
+    probe_clients: Count | Literal["cohort", "all"] = "cohort"
+
+
+class OuterSettings(Settings):
+    optimizer: Literal["lookahead", "momentum", "nesterov", "adam", "yogi", "adagrad"] = "lookahead"
+    alpha: Positive | None = None
+    beta: Fraction = 0.9
+    beta2: Fraction = 0.99
+    tau: Positive = 1e-3
+    schedule: Schedule = Field(default_factory=Schedule)
+
+
+class EvaluationSettings(Settings):
+    every: Count = 1
+    train_examples: Count | Literal["all"] = 2048
+    metrics: list[Annotated[str, one_of("grad_norm")]] = []
+
+
+class CheckpointSettings(Settings):
+    every_seconds: NonNegative | None = None
+    snapshot_every: Count | None = None
+
+
+class ExecutionSettings(Settings):
+    backend: Literal["ray", "inline"] = "ray"
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
+    address: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    engine: Literal["auto", "loop", "batched"] = "auto"
+    chunk_size: Count | None = None
+    deterministic: bool = True
+    state_memory_gb: NonNegative | None = None
+    retries: Annotated[int, Field(ge=0)] = 5
+    timeout_seconds: Positive | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.address and self.backend == "inline":
+            raise ValueError("execution.address names a cluster, but execution.backend is inline")
+        return self
+
+
+class Experiment(Settings):
+    """An immutable description of a run. Sections may be given as dictionaries.
+
+    >>> Experiment(rounds=3, local={"lr": 0.1}).override({"cohort.size": 5}).cohort.size
+    5
+    """
+
+    seed: Seed = 0
+    rounds: Count = 40
+    dtype: Literal["float32", "float64"] = "float32"
+    code: AbsolutePath | None = None
+    data: DataSettings = Field(default_factory=DataSettings)
+    partition: PartitionSettings = Field(default_factory=PartitionSettings)
+    cohort: CohortSettings = Field(default_factory=CohortSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    loss: Annotated[str, one_of("cross_entropy", "mse")] = "cross_entropy"
+    algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
+    local: LocalSettings = Field(default_factory=LocalSettings)
+    outer: OuterSettings = Field(default_factory=OuterSettings)
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    execution: ExecutionSettings = Field(default_factory=ExecutionSettings)
+
+    @classmethod
+    def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
+        """Reads YAML. Its paths and `module:function` references start from the file's folder."""
+        path = Path(path).absolute()
+        values = anchor_paths({"code": ".", **read_yaml(path)}, path.parent)
+        return cls.from_dict(apply_overrides(values, overrides))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Like the constructor, but raises an `InputError` that names each wrong key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(explain(error, cls)) from None
+
+    def override(self, overrides: Overrides) -> Self:
+        """A changed copy, from {"local.lr": 0.1} or from ["local.lr=0.1"]."""
+        return self.from_dict(apply_overrides(self.model_dump(mode="json"), overrides))
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        size, probed = self.cohort.size, self.algorithm.probe_clients
+        clients = self.partition.clients
+        for key, number in {"cohort.size": size, "algorithm.probe_clients": probed}.items():
+            if isinstance(number, int) and clients and number > clients:
+                raise ValueError(f"{key}: {number:,} is more than partition.clients, {clients:,}")
+        cohort = clients if size == "all" else size
+        if isinstance(probed, int) and cohort and probed < cohort:
+            raise ValueError(
+                f"algorithm.probe_clients: {probed:,} includes the cohort, which is {cohort:,}"
+            )
+        return self

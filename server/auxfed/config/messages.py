@@ -1,0 +1,66 @@
+"""pydantic's errors, said in the experiment file's terms."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from auxfed_client.errors import suggestion
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    """One line for each wrong key."""
+    lines: dict[str, str] = {}
+    expected: dict[str, list[str]] = {}
+    for problem in error.errors():
+        path, section = _locate(problem["loc"], root)
+        key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] in ("extra_forbidden", "invalid_key"):
+            lines[key] = f"{key}: there is no such key. {_nearest(path[-1], section, root)}"
+        elif problem["type"] == "value_error":
+            lines[key] = message if message.startswith(key) else f"{key}: {message}"
+        elif problem["type"] == "model_type":
+            lines[key] = f"{key}: expected a section of keys, not {_brief(problem['input'])}"
+        else:  # a key that takes several types has a problem for each
+            wanted = message.removeprefix("Input should be ").partition(", unable")[0]
+            expected.setdefault(key, []).append(wanted)
+            lines[key] = f"{key}: expected {' or '.join(expected[key])}"
+            lines[key] += f", not {_brief(problem['input'])}"
+    return "\n".join(list(lines.values())[:10])
+
+
+def _brief(value: Any) -> str:
+    text = "null" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:60]}…"
+
+
+def _section(field: Any) -> type[BaseModel] | None:
+    kind = field and field.annotation
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
+def _locate(place: tuple[int | str, ...], section: type[BaseModel]) -> tuple[list[str], Any]:
+    """The key, without pydantic's names for the members of a union, and the section it is in."""
+    path = []
+    for part in map(str, place):
+        path.append(part)
+        inner = _section(section.model_fields.get(part))
+        if inner is None:
+            break
+        section = inner
+    return path, section
+
+
+def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        inner = _section(field)
+        yield from all_keys(inner, f"{prefix}{name}.") if inner else [f"{prefix}{name}"]
+
+
+def _nearest(name: str, section: type[BaseModel], root: type[BaseModel]) -> str:
+    if "." in name and name in all_keys(root):
+        return "In a file, write each part of the name on a line of its own, indented."
+    elsewhere = [key for key in all_keys(root) if key.rpartition(".")[2] == name]
+    if elsewhere:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    return suggestion(name, section.model_fields)

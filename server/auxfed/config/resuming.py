@@ -1,0 +1,33 @@
+"""Which settings may change when a run is resumed."""
+
+from auxfed.config.experiment import Experiment, Overrides
+from auxfed.config.reading import flatten
+from auxfed_client.errors import InputError
+
+_ROUNDING = tuple(
+    f"execution.{key}" for key in ("engine", "chunk_size", "threads", "deterministic")
+)
+# The data and the code may move, since their fingerprints are checked. So is the device's type.
+_FREE = ("rounds", "code", "data.path", "data.memory_gb", "model.weights")
+_FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
+
+
+def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: bool) -> Experiment:
+    experiment = stored.override(overrides)
+    before, after = (dict(flatten(e.model_dump(mode="json"))) for e in (stored, experiment))
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) == after.get(key):
+            continue
+        if key in _ROUNDING and not allow_changes:
+            raise InputError(
+                f"{key}: changing it alters how sums round, and so the weights. To go on "
+                "regardless, pass --allow-changes"
+            )
+        if key not in _FREE and not key.startswith(_FREE_SECTIONS):
+            raise InputError(
+                f"{key}: a resumed run can't change it. To start a new run from this one's "
+                "weights, set model.weights to its model.safetensors"
+            )
+    if experiment.rounds < done:
+        raise InputError(f"rounds: this run has already finished {done} rounds")
+    return experiment

@@ -1,0 +1,28 @@
+"""How many clients make a chunk. It depends on the experiment, never on the workers or timing."""
+
+import math
+
+from auxfed_client.job import Job
+
+# For each device type: the multiplications in a chunk's forward passes, and the bytes it may hold.
+_LIMITS = {"cpu": (4e8, 24e6), "cuda": (2e11, 2e9)}
+# What a step costs a CPU besides its arithmetic, in multiplications.
+_STEP_OVERHEAD = {"loop": 3e6, "batched": 1e5}
+
+
+def chunk_size(job: Job, cohort: int, device: str) -> int:
+    """Small enough to spread over workers and to stay in cache, large enough to repay a message.
+
+    The number of chunks is a power of two, which the usual numbers of workers share evenly.
+    """
+    work_limit, memory_limit = _LIMITS[device]
+    batches = job.step_sampler.sizes(math.ceil(job.partition.sizes.mean()))
+    work = sum(batches) * job.traits.work + len(batches) * _STEP_OVERHEAD[job.engine]
+    numbers = sum(job.stored_widths.values())
+    if job.engine == "batched":
+        numbers = max(numbers, job.size) + max(batches) * job.traits.activations
+    else:
+        work_limit = _LIMITS["cpu"][0]  # one client at a time fills no device
+    fits = max(1, min(work_limit / work, memory_limit / max(1, numbers * job.model.dtype.itemsize)))
+    chunks: int = 2 ** math.ceil(math.log2(max(2 if device == "cpu" else 1, cohort / fits)))
+    return math.ceil(cohort / chunks)

@@ -1,0 +1,60 @@
+"""The clients that can train, their weights, and each round's draw of them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from auxfed_client.partition import Partition, Rows
+from auxfed_client.randomness import Purpose, generator
+
+
+@dataclass(frozen=True)
+class Population:
+    partition: Partition
+    ids: Rows
+    """Sorted. A client with too few examples to train on isn't among them."""
+    weighting: Literal["examples", "uniform"]
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def cohort(self, round: int, size: int | Literal["all"]) -> Rows:
+        """Drawn without replacement, and sorted."""
+        if size == "all":
+            return self.ids
+        rng = generator(self.seed, Purpose.COHORT, round)
+        return self.ids[np.sort(rng.choice(len(self), size, replace=False))]
+
+    def probed(self, round: int, cohort: Rows, size: int | Literal["cohort", "all"]) -> Rows:
+        """The cohort, and as many other clients as make `size`."""
+        if not isinstance(size, int):
+            return cohort if size == "cohort" else self.ids
+        drawn = generator(self.seed, Purpose.PROBED_CLIENTS, round).choice(len(self), size, False)
+        others = self.ids[drawn][~np.isin(self.ids[drawn], cohort)]
+        return np.union1d(cohort, others[: size - len(cohort)])
+
+    def weights(self, clients: Rows) -> NDArray[np.float64]:
+        """p_i, which sums to one over `clients`."""
+        mass = self._mass(clients)
+        return mass / float(mass.sum())
+
+    def shares(self, clients: Rows) -> NDArray[np.float64]:
+        """q_i, which sums to one over the population."""
+        return self._mass(clients) / self._total_mass
+
+    def largest_first(self, clients: Rows) -> Rows:
+        """Chunks cut from this order hold clients of like size, and the slow ones start first."""
+        return clients[np.argsort(-self.partition.sizes[clients], kind="stable")]
+
+    def _mass(self, clients: Rows) -> NDArray[np.float64]:
+        if self.weighting == "uniform":
+            return np.ones(len(clients))
+        return self.partition.sizes[clients].astype(np.float64)
+
+    @cached_property
+    def _total_mass(self) -> float:
+        return float(self._mass(self.ids).sum())

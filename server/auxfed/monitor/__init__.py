@@ -1,0 +1,1 @@
+"""Observers of a run. None of them can change its result."""

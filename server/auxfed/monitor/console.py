@@ -1,0 +1,104 @@
+"""What a run prints: its plan, its progress, and where its results are."""
+
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from auxfed.coordinator.state import Record
+from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.wording import summarise
+
+_LINES = 20
+_QUIET_SECONDS = 30
+
+
+class ConsoleObserver(Observer):
+    """A progress bar on a terminal, and about twenty plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            "round",
+            MofNCompleteColumn(),
+            BarColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(compact=True),
+            "left",
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        self._latest: Record = {}
+
+    @contextmanager
+    def watching(self, run: LiveRun) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            if self._bar.live.is_started:
+                self._bar.stop()
+            if run.status != "running":
+                self._conclude(run, time.monotonic() - began)
+
+    def started(self, run: LiveRun) -> None:
+        for heading, text in _plan(run).items():
+            self._console.print(f"{heading:<10} {text}")
+        self._console.print()
+        self._first: tuple[int, float] | None = None
+        self._printed = time.monotonic()
+        rounds = run.setup.experiment.rounds
+        self._task = self._bar.add_task("starting workers", total=rounds, completed=run.state.round)
+        if self._console.is_terminal or self._console.is_jupyter:
+            self._bar.start()
+
+    def round_done(self, run: LiveRun, record: Record) -> None:
+        self._latest |= record
+        done, rounds, now = record["round"], run.setup.experiment.rounds, time.monotonic()
+        self._first = self._first or (done, now)
+        if self._bar.live.is_started:
+            self._bar.update(self._task, completed=done, description=summarise(self._latest))
+        elif done % -(-rounds // _LINES) == 0 or now - self._printed > _QUIET_SECONDS:
+            pace = record["seconds"]
+            if done > self._first[0]:
+                pace = (now - self._first[1]) / (done - self._first[0])
+            left = timedelta(seconds=round(pace * (rounds - done)))
+            self._console.print(f"round {done}/{rounds}  {summarise(record)}  {left} left")
+            self._printed = now
+
+    def _conclude(self, run: LiveRun, seconds: float) -> None:
+        ending = f"{run.status.capitalize()} after round {run.state.round}, in {seconds:.1f} s"
+        self._console.print(f"{ending}.  {summarise(self._latest)}".rstrip())
+        if run.out:
+            self._console.print(f"Results are in {run.out}")
+            if run.status in ("stopped", "failed"):
+                self._console.print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
+
+
+def _plan(run: LiveRun) -> dict[str, str]:
+    setup, experiment, job = run.setup, run.setup.experiment, run.setup.job
+    algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
+    sizes = job.partition.sizes
+    counts = ", ".join(f"{len(examples):,} {name}" for name, examples in job.data.splits().items())
+    name = algorithm.name
+    name += f" ({algorithm.form}, a = {algorithm.a:g})" if name in ("auxmom", "auxmvr") else ""
+    work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
+    where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
+    why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
+    resumed = f", resuming after round {run.state.round}" if run.state.round else ""
+    return {
+        "data": f"{counts} examples",
+        "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
+        f"with {sizes.min():,} to {sizes.max():,} examples each",
+        "model": f"{type(setup.network.module).__name__}, {job.size:,} trainable weights",
+        "algorithm": f"{name}; outer {experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
+        "rounds": f"{experiment.rounds:,}, of {setup.cohort_size:,} clients{resumed}",
+        "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
+        "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
+        f"{job.engine} engine{why}",
+    }

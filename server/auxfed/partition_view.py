@@ -1,0 +1,69 @@
+"""Who holds what, as a table with a picture of each client's labels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich.table import Table
+from rich.text import Text
+
+from auxfed.config.experiment import Experiment
+from auxfed.preparation import data as preparing
+from auxfed.preparation.data import Objects
+from auxfed_client import usercode
+from auxfed_client.data import labels
+from auxfed_client.data.examples import Data
+from auxfed_client.partition import Partition, Rows
+
+_BARS = "·▁▂▃▄▅▆▇█"
+
+
+@dataclass(frozen=True)
+class Holdings:
+    names: list[Any]
+    counts: Rows
+    """[clients, labels], for the first clients."""
+    sizes: Rows
+    """Of every client."""
+
+    @classmethod
+    def of(cls, data: Data, partition: Partition, most: int) -> "Holdings":
+        rows = [partition.rows(client) for client in range(min(most, len(partition)))]
+        if data.classes is None:
+            groups, names = labels.strata(data)
+            held = [groups[own] for own in rows]
+        else:
+            names = data.classes
+            held = [data.train.targets_of(torch.from_numpy(own)).numpy() for own in rows]
+        counts = np.stack([np.bincount(own, minlength=len(names)) for own in held])
+        return cls(names, counts, partition.sizes)
+
+
+def holdings(experiment: Experiment, most: int) -> Holdings:
+    with usercode.importable(experiment.code or Path.cwd()):
+        data = preparing.read(experiment, Objects())
+        experiment = preparing.with_data_defaults(experiment, Objects(), data)
+        return Holdings.of(*preparing.deal(experiment, data, None), most)
+
+
+def table(held: Holdings, width: int) -> Table:
+    """A column for each label where they fit in `width`, and always a bar for each."""
+    sizes, hidden = held.sizes, len(held.sizes) - len(held.counts)
+    caption = (
+        f"{len(sizes):,} clients hold {sizes.sum():,} examples: from {sizes.min():,} to "
+        f"{sizes.max():,} each, median {np.median(sizes):g}."
+    ) + (f" {hidden:,} clients aren't shown." if hidden else "")
+    headings = [str(name) for name in held.names]
+    cell = len(str(held.counts.max()))
+    fits = 24 + sum(max(cell, len(heading)) + 2 for heading in headings) <= width
+    grid = Table(box=None, caption=caption, caption_justify="left", padding=(0, 0, 0, 1))
+    for heading in ("client", "examples", *(headings if fits else [])):
+        grid.add_column(Text(heading), justify="right")
+    grid.add_column("labels", style="cyan", overflow="fold")
+    for client, counts in enumerate(held.counts):
+        heights = np.ceil(counts / max(1, counts.max()) * (len(_BARS) - 1)).astype(int)
+        numbers = [client, sizes[client], *(counts if fits else [])]
+        grid.add_row(*map(str, numbers), "".join(_BARS[height] for height in heights))
+    return grid

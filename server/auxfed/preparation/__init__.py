@@ -1,0 +1,1 @@
+"""From an experiment to a job that is known to run, before any worker starts."""

@@ -1,0 +1,189 @@
+"""Puts an experiment's parts together, and refuses whatever can't run."""
+
+import inspect
+import logging
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aux_opt import Algorithm
+from aux_opt.algorithms import ALGORITHMS
+from auxfed.config.experiment import AlgorithmSettings, Experiment
+from auxfed.coordinator.population import Population
+from auxfed.coordinator.state import State
+from auxfed.preparation import data as preparing
+from auxfed.preparation import model as modelling
+from auxfed.preparation.data import Objects
+from auxfed_client.data import labels
+from auxfed_client.data.augment import build_augment
+from auxfed_client.data.examples import Data
+from auxfed_client.data.scaling import Scaling
+from auxfed_client.engines import trial
+from auxfed_client.errors import InputError
+from auxfed_client.feed import Feed
+from auxfed_client.job import Job, ModelRecipe
+from auxfed_client.losses import load_measure
+from auxfed_client.models import BuiltIn
+from auxfed_client.network import Network
+from auxfed_client.partition import Partition
+from auxfed_client.randomness import seed_globals
+from auxfed_client.sampling import Plan
+
+log = logging.getLogger("auxfed")
+
+_DEFAULT_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Setup:
+    experiment: Experiment
+    """With every default filled in, except those that depend on the device."""
+    job: Job
+    population: Population
+    network: Network
+    first_state: State
+
+    @property
+    def cohort_size(self) -> int:
+        size = self.experiment.cohort.size
+        return len(self.population) if size == "all" else size
+
+    def model_at(self, state: State) -> nn.Module:
+        self.network.load(state.x)
+        self.network.load_buffers(state.buffers)
+        return self.network.module.eval()
+
+
+def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) -> Setup:
+    """`data` spares reading the experiment's source again."""
+    algorithm = _algorithm(experiment.algorithm)
+    data = data or preparing.read(experiment, objects)
+    experiment = _with_defaults(preparing.with_data_defaults(experiment, objects, data))
+    dtype, seed = getattr(torch, experiment.dtype), experiment.seed
+    example, scaling = data.train.take(torch.zeros(2, dtype=torch.int64))[0], Scaling(dtype)
+
+    # The user's model decides how the data is read, and the data decides a built-in model's size.
+    if factory := modelling.own_factory(experiment.model, objects.model):
+        recipe = ModelRecipe(factory, seed, dtype)
+        module = recipe.build(scaling(example))
+        indices = modelling.has_embedding(module) or preparing.from_code(experiment, objects)
+        scaling = replace(scaling, keep_integers=indices)
+        outputs = modelling.output_width(module, scaling(example))
+        data, partition = preparing.deal(experiment, data, outputs)
+    else:
+        data, partition = preparing.deal(experiment, data, None)
+    if experiment.data.normalize:
+        scaling = scaling.fitted(data.train, seed)
+    client, batch = _trial_batch(experiment, data, partition, scaling)
+    if not factory:
+        shape, outputs = tuple(batch[0].shape[1:]), labels.count_outputs(data, experiment.loss)
+        built_in = BuiltIn(experiment.model.name, shape, outputs, experiment.model.args)
+        recipe = ModelRecipe(built_in, seed, dtype)
+        module = recipe.build()
+    if experiment.model.weights:
+        modelling.load_weights(module, experiment.model.weights)
+
+    network, name = Network(module), None if factory else experiment.model.name
+    traits, classifies = modelling.examine(network, experiment.loss, batch, client, name)
+    job = Job(
+        seed=seed,
+        data=data,
+        partition=partition,
+        scaling=scaling,
+        reading=experiment.data,
+        model=recipe,
+        frozen=network.frozen(),
+        size=network.size,
+        traits=traits,
+        engine="loop",
+        loss=experiment.loss,
+        metrics=("accuracy",) * classifies + _own_metrics(experiment.evaluation.metrics),
+        algorithm=algorithm,
+        local=experiment.local,
+    )
+    job = replace(job, engine=_engine(experiment.execution.engine, job))
+    experiment = experiment.override({"execution.engine": job.engine})
+    population = _population(experiment, job, trial.needs_pairs(network))
+    x = network.weights()
+    first_state = State(0, x, network.buffers(), algorithm.start(x))
+    return Setup(experiment, job, population, network, first_state)
+
+
+def _algorithm(settings: AlgorithmSettings) -> Algorithm:
+    kind = ALGORITHMS.get((settings.name, settings.form)) or ALGORITHMS[settings.name, None]
+    return kind(**{name: getattr(settings, name) for name in inspect.signature(kind).parameters})
+
+
+def _with_defaults(experiment: Experiment) -> Experiment:
+    """A schedule's length is fixed here, so that extending a run doesn't change its past."""
+    local, outer = experiment.local, experiment.outer
+    adaptive = outer.optimizer in ("adam", "yogi", "adagrad")
+    return experiment.override({
+        "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
+        "local.schedule.rounds": local.schedule.rounds or experiment.rounds,
+        "outer.schedule.rounds": outer.schedule.rounds or experiment.rounds,
+        "outer.alpha": outer.alpha or (0.01 if adaptive else 1.0),
+    })  # fmt: skip
+
+
+def _trial_batch(
+    experiment: Experiment, data: Data, partition: Partition, scaling: Scaling
+) -> tuple[int, tuple[Tensor, Tensor]]:
+    """The largest client, and a few of its examples as training would see them."""
+    client, size = int(partition.sizes.argmax()), trial.CLIENTS * trial.WIDTH
+    rows = partition.rows(client)
+    rows = rows[np.linspace(0, len(rows) - 1, size).astype(int)]
+    seed_globals(0)
+    feed = Feed(data.train, scaling, build_augment(experiment.data.augment), torch.device("cpu"))
+    batch = next(feed.batches(Plan.of([(rows, [size])], [0])))
+    return client, (batch.inputs, batch.targets)
+
+
+def _own_metrics(names: list[str]) -> tuple[str, ...]:
+    own = tuple(name for name in names if name != "grad_norm")
+    taken = {"loss"}
+    for name in own:
+        load_measure("evaluation.metrics", name)
+        if (short := name.rpartition(":")[2]) in taken:
+            raise InputError(f"evaluation.metrics: test_{short} is taken. Rename {name}")
+        taken.add(short)
+    return own
+
+
+def _engine(asked: str, job: Job) -> Literal["loop", "batched"]:
+    if asked == "batched" and job.traits.obstacle:
+        raise InputError(
+            f"execution.engine: batched can't run this model, because {job.traits.obstacle}. "
+            "Use auto or loop"
+        )
+    widest = job.step_sampler.width(int(job.partition.sizes.max()))
+    # A huge batch has to go through the model in pieces, which is the loop engine's way.
+    suits = not job.traits.obstacle and widest <= max(512, job.traits.examples_at_once())
+    return "batched" if asked == "batched" or (asked == "auto" and suits) else "loop"
+
+
+def _population(experiment: Experiment, job: Job, needs_pairs: bool) -> Population:
+    if needs_pairs and 1 in (job.step_sampler.batch_size, job.probe_sampler.batch_size):
+        raise InputError(
+            "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
+        )
+    floor = max(experiment.partition.min_examples, 2 if needs_pairs else 1)
+    sizes = job.partition.sizes
+    ids, excluded = np.flatnonzero(sizes >= floor), np.flatnonzero(sizes < floor)
+    if len(excluded):
+        log.warning(
+            "%d clients can't train, having fewer than %d examples, and are left out: %s%s",
+            *(len(excluded), floor, excluded[:10].tolist(), " …" * (len(excluded) > 10)),
+        )
+    asked = {
+        "partition.min_examples": 1,
+        "cohort.size": experiment.cohort.size,
+        "algorithm.probe_clients": experiment.algorithm.probe_clients,
+    }
+    for key, number in asked.items():
+        if isinstance(number, int) and number > len(ids):
+            raise InputError(f"{key}: only {len(ids):,} clients have {floor} or more examples")
+    return Population(job.partition, ids, experiment.cohort.weighting, experiment.seed)

@@ -1,0 +1,130 @@
+"""A run from start to end: set up, play the rounds, and save whatever happens."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from auxfed import signals
+from auxfed.backends.base import open_backend
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.chunks import chunk_size
+from auxfed.coordinator.evaluation import Evaluator
+from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.state import State, is_finite
+from auxfed.errors import DivergedError
+from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
+from auxfed.runs import facts as run_facts
+from auxfed.runs.folder import RunFolder, strict
+from auxfed.runs.journal import FolderJournal, Journal
+from auxfed.runs.result import Result
+from auxfed.runs.storage import open_store
+from auxfed_client import usercode
+from auxfed_client.data.examples import Data
+from auxfed_client.randomness import preserved_globals
+from auxfed_client.worker import Worker, numerics
+
+
+def drive(
+    experiment: Experiment,
+    objects: Objects,
+    folder: RunFolder | None,
+    observers: Sequence[Observer],
+    earlier: dict[str, object] | None = None,
+    allow_changes: bool = False,
+    data: Data | None = None,
+) -> Result:
+    """`earlier` is the run.json of a run to resume, whose folder the caller has locked."""
+    code, out = experiment.code or Path.cwd(), folder.path if folder else None
+    with ExitStack() as stack:
+        stack.enter_context(signals.handled())
+        stack.enter_context(preserved_globals())
+        stack.enter_context(numerics("cpu", threads=1, deterministic=True))
+        stack.enter_context(usercode.importable(code))
+        setup = prepare(experiment.override({"code": code}), objects, data)
+        store = stack.enter_context(closing(open_store(setup, out)))
+        backend = stack.enter_context(open_backend(experiment.execution))
+        size = experiment.execution.chunk_size
+        size = size or chunk_size(setup.job, setup.cohort_size, backend.device)
+        experiment = setup.experiment.override({"execution.chunk_size": size})
+        setup = replace(setup, experiment=experiment)
+
+        journal = Journal(setup)
+        if folder:
+            facts = run_facts.describe(setup, objects, code, backend.device)
+            if earlier:
+                run_facts.check_same_run(earlier, facts, allow_changes)
+            else:
+                stack.enter_context(folder.locked())
+                folder.check_unused()
+            journal = FolderJournal(setup, folder, store, facts)
+        run = LiveRun(setup, backend, journal, out, setup.first_state)
+        for observer in observers:
+            stack.enter_context(observer.watching(run))
+        run.state = journal.open()
+        try:
+            for observer in observers:
+                observer.started(run)
+            if run.state.round < experiment.rounds:
+                backend.start(partial(Worker, setup.job), code, -(-setup.cohort_size // size))
+            coordinator = Coordinator(
+                experiment, setup.job.algorithm, setup.population, store, backend
+            )
+            run.status = _play(run, coordinator, observers)
+        except BaseException as error:
+            run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+            raise
+        finally:
+            with signals.deferred():
+                journal.close(run.state, run.status)
+        model, job = setup.model_at(run.state), setup.job
+    result = Result(
+        model, experiment, run.status, run.out, job.data.classes, job.scaling, journal.records
+    )
+    if run.status == "diverged":
+        raise DivergedError(_advice(experiment, run.state), result)
+    return result
+
+
+def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer]) -> str:
+    """Plays the remaining rounds, and says how that ended."""
+    setup, experiment = run.setup, run.setup.experiment
+    evaluate = Evaluator(setup.job, experiment.evaluation, setup.population, run.backend)
+    while run.state.round < experiment.rounds:
+        if run.stop_requested.is_set():
+            return "stopped"
+        state, record = coordinator.play(run.state)
+        if not (is_finite(run.state, state) and math.isfinite(record["local_loss"])):
+            return "diverged"
+        if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
+            record |= evaluate(state)
+            if not math.isfinite(record["train_loss"]):
+                return "diverged"
+        record = {name: strict(value) for name, value in record.items()}
+        with signals.deferred():  # the round now counts, in all three places or in none
+            coordinator.store.commit()
+            run.state = state
+            run.journal.add(state, record)
+        for observer in observers:
+            observer.round_done(run, record)
+    return "finished"
+
+
+def _advice(experiment: Experiment, state: State) -> str:
+    knobs = [f"lower local.lr (now {experiment.local.lr:g})"]
+    if experiment.algorithm.name in ("auxmom", "auxmvr") and experiment.algorithm.a < 1:
+        knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
+    knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
+    knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")
+    if experiment.local.clip is None:
+        knobs.append("set local.clip")
+    if not experiment.data.normalize:
+        knobs.append("set data.normalize=true")
+    return (
+        f"The run diverged in round {state.round + 1}; the weights of round {state.round} are "
+        "kept. To make it stable:\n" + "\n".join(f"  - {knob}" for knob in knobs)
+    )

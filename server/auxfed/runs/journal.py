@@ -1,0 +1,112 @@
+"""Keeping a run's progress: in its folder, or only in memory."""
+
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.store import ClientStore
+from auxfed.preparation.setup import Setup
+from auxfed.runs import files
+from auxfed.runs.checkpoints import Checkpoints
+from auxfed.runs.folder import RunFolder
+
+log = logging.getLogger("auxfed")
+
+_LEAST_SECONDS = 30
+_WORK_PER_CHECKPOINT = 40
+"""By default, rounds get this many times as long as the last checkpoint took."""
+
+
+class Journal:
+    """The journal of a run that has no folder."""
+
+    saved_at: float | None = None
+    """When the last checkpoint was written, as Unix time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._records: list[Record] = []
+
+    def open(self) -> State:
+        """The state to go on from."""
+        return self._setup.first_state
+
+    def records(self) -> Iterable[Record]:
+        return self._records
+
+    def add(self, state: State, record: Record) -> None:
+        self._records.append(record)
+
+    def close(self, state: State, status: str) -> None:
+        """Saves all that there is to save."""
+
+
+class FolderJournal(Journal):
+    def __init__(
+        self, setup: Setup, folder: RunFolder, store: ClientStore, facts: dict[str, Any]
+    ) -> None:
+        super().__init__(setup)
+        self._folder, self._facts = folder, facts
+        self._checkpoints = Checkpoints(folder.checkpoints, store)
+        self._last_cost = 0.0
+        self._last_save = time.monotonic()
+
+    def open(self) -> State:
+        folder = self._folder
+        recorded = folder.count_records() if folder.metrics_file.exists() else 0
+        state = self._checkpoints.load(lambda round: round <= recorded) or self._setup.first_state
+        folder.write_experiment(self._setup.experiment)
+        folder.write_facts(self._facts | {"round": state.round})
+        folder.metrics_file.touch()
+        folder.keep_records(state.round)
+        self._save(state)
+        return state
+
+    def records(self) -> Iterable[Record]:
+        return self._folder.records()
+
+    def add(self, state: State, record: Record) -> None:
+        settings = self._setup.experiment.checkpoint
+        self._folder.append(record)
+        if settings.snapshot_every and state.round % settings.snapshot_every == 0:
+            (self._folder.path / "snapshots").mkdir(exist_ok=True)
+            self._write_model(state, f"snapshots/round-{state.round:06d}.safetensors")
+        interval = settings.every_seconds
+        if interval is None:
+            interval = max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * self._last_cost)
+        if time.monotonic() - self._last_save >= interval:
+            self._save(state)
+
+    def close(self, state: State, status: str) -> None:
+        try:
+            if self._folder.count_records() >= state.round:
+                self._save(state)
+            self._write_model(state, self._folder.model_file.name)
+            self._folder.write_facts(self._facts | {"status": status, "round": state.round})
+        except OSError as error:
+            if status != "failed":
+                raise
+            # The error that ended the run is the one to report.
+            log.warning("Resuming will start from round %s: %s", self._checkpoints.round, error)
+
+    def _save(self, state: State) -> None:
+        started = time.monotonic()
+        files.sync(self._folder.metrics_file)  # no checkpoint may be ahead of the records
+        self._checkpoints.save(state)
+        self._last_save, self.saved_at = time.monotonic(), time.time()
+        self._last_cost = self._last_save - started
+        self._facts["checkpoint_seconds"] = (
+            self._facts.get("checkpoint_seconds", 0) + self._last_cost
+        )
+
+    def _write_model(self, state: State, name: str) -> None:
+        tensors = {
+            key: value.clone(memory_format=torch.contiguous_format)  # tied weights get a copy each
+            for key, value in self._setup.model_at(state).state_dict().items()
+            if isinstance(value, torch.Tensor)
+        }
+        files.write_tensors(self._folder.path / name, tensors, {"format": "pt"})
