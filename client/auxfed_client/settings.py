@@ -100,18 +100,32 @@ class Schedule(Settings):
         }[self.kind]
 
 
-SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "npz")
+SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "synthetic")
+SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder")
 
 
 class DataSettings(Settings):
-    source: Annotated[str, one_of(*SOURCES)] = "digits"
+    source: Annotated[str, one_of(*SOURCES, *SOURCES_IN_FILES)] = "digits"
     path: AbsolutePath | None = None
+    test_path: AbsolutePath | None = None
+    label: str | None = None
+    client: str | None = None
     args: dict[str, JsonValue] = {}
     normalize: bool | None = None
     test_fraction: Fraction = 0.2
     validation_fraction: Fraction = 0.0
     augment: list[str | dict[str, dict[str, JsonValue] | None]] = []
     memory_gb: Positive | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.path is None and self.source in SOURCES_IN_FILES:
+            raise ValueError(f"data.path: data.source {self.source} needs a path")
+        if self.path and self.source in ("digits", "synthetic"):
+            raise ValueError(f"data.path is set, but data.source {self.source} reads no file")
+        if self.test_path and self.source not in SOURCES_IN_FILES[1:]:
+            raise ValueError(f"data.test_path is set, but data.source {self.source} takes none")
+        return self
 
 
 class PartitionSettings(Settings):

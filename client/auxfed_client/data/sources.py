@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
 
-from auxfed_client.data import arrays, public
+from auxfed_client.data import arrays, public, research, synthetic
 from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import Data
 from auxfed_client.errors import InputError
@@ -23,33 +22,44 @@ def memory_budget(settings: DataSettings) -> float:
     return settings.memory_gb * 1e9 if settings.memory_gb else psutil.virtual_memory().total / 8
 
 
-def read(settings: DataSettings, seed: int) -> Data:
-    if settings.path and not settings.path.exists():
-        raise InputError(f"data.path: {settings.path} doesn't exist")
+def read(settings: DataSettings, seed: int, clients: int | None = None) -> Data:
+    """`clients` is how many a generator should make."""
+    for key, path in {"data.path": settings.path, "data.test_path": settings.test_path}.items():
+        if path and not path.exists():
+            raise InputError(f"{key}: {path} doesn't exist")
     if is_reference(settings.source):
         return _read_own(settings, seed)
-    reader = _reader(settings)
+    reader = _reader(settings, seed, clients)
     check_arguments("data", reader, settings.args)
     return reader(**settings.args)
 
 
-def _reader(settings: DataSettings) -> Callable[..., Data]:
-    match settings.source:
-        case "digits" if settings.path:
-            raise InputError("data.path is set, but data.source is digits, which reads no file")
+def _reader(settings: DataSettings, seed: int, clients: int | None) -> Callable[..., Data]:
+    source, path = settings.source, settings.path
+    match source:
         case "digits":
             return public.read_digits
+        case "synthetic":
+            return partial(synthetic.generate, seed, clients)
         case "mnist" | "fashion_mnist" | "emnist":
-            return partial(public.read_mnist, settings.source, settings.path)
+            return partial(public.read_mnist, source, path)
         case "cifar10" | "cifar100":
-            return partial(public.read_cifar, settings.source, settings.path)
-    return partial(arrays.read_npz, _path(settings))
+            return partial(public.read_cifar, source, path)
+    assert path is not None
+    match source:
+        case "npz":
+            return partial(arrays.read_npz, path)
+        case "leaf":
+            return partial(research.read_leaf, path, settings.test_path)
+        case "libsvm":
+            return partial(research.read_libsvm, path, settings.test_path, memory_budget(settings))
+        case "image_folder":
+            from auxfed_client.data.images import read_image_folder
 
+            return partial(read_image_folder, path, settings.test_path, memory_budget(settings))
+    from auxfed_client.data import tables
 
-def _path(settings: DataSettings) -> Path:
-    if settings.path is None:
-        raise InputError(f"data.path: data.source {settings.source} needs a path")
-    return settings.path
+    return partial(tables.read_csv if source == "csv" else tables.read_parquet, settings)
 
 
 def _read_own(settings: DataSettings, seed: int) -> Data:

@@ -108,7 +108,8 @@ class Folding(TorchFunctionMode):
 
         if not used or self._clients == 1:
             return call(inputs, *(leaf.squeeze(0) for leaf in used.values()))
-        if self.vectorises(inputs):
+        # vmap applies an embedding's padding_idx to the first client alone.
+        if self.vectorises(inputs) and func is not functional.embedding:
             stacked = inputs.unflatten(0, (self._clients, -1))
             outputs: Tensor = torch.vmap(call)(stacked, *used.values())
             return outputs.flatten(0, 1)

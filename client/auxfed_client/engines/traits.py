@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Traits:
+    first_loss: float = 0.0
+    """The mean loss on the trial's examples, before any training."""
     work: int = 0
     """Roughly the multiplications in one example's forward pass."""
     activations: int = 1

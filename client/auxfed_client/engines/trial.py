@@ -118,6 +118,7 @@ def examine(network: Network, loss: Measure, inputs: Tensor, targets: Tensor) ->
         watch.obstacle: watch.obstacle,
     }
     traits = Traits(
+        first_loss=losses.mean().item(),
         work=watch.work // len(inputs),
         activations=max(1, watch.activations // len(inputs)),
         separable=not (changed or mixes or needs_pairs(network)),

@@ -25,13 +25,14 @@ class _Packer(cloudpickle.CloudPickler):
         if plain and value.is_cpu and value.numel() and not value.requires_grad:
             raw: Any = value.contiguous().view(-1).view(torch.uint8).numpy()
             return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
-        return super().reducer_override(value)
+        return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
 def pack(value: Any) -> Parcel:
     buffers: list[pickle.PickleBuffer] = []
     with io.BytesIO() as file:
-        _Packer(file, protocol=5, buffer_callback=buffers.append).dump(value)
+        packer: Any = _Packer
+        packer(file, protocol=5, buffer_callback=buffers.append).dump(value)
         return file.getvalue(), buffers
 
 

@@ -15,7 +15,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
-PATH_KEYS = ("code", "data.path", "model.weights")
+PATH_KEYS = ("code", "data.path", "data.test_path", "model.weights")
 
 
 class _Loader(yaml.SafeLoader):

@@ -8,7 +8,7 @@ _ROUNDING = tuple(
     f"execution.{key}" for key in ("engine", "chunk_size", "threads", "deterministic")
 )
 # The data and the code may move, since their fingerprints are checked. So is the device's type.
-_FREE = ("rounds", "code", "data.path", "data.memory_gb", "model.weights")
+_FREE = ("rounds", "code", "data.path", "data.test_path", "data.memory_gb", "model.weights")
 _FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
 
 

@@ -31,7 +31,12 @@ def read(experiment: Experiment, objects: Objects) -> Data:
         return from_datasets(objects.train, objects.test, sources.memory_budget(experiment.data))
     if objects.test is not None:
         raise InputError("test: a test dataset needs train= beside it")
-    return sources.read(experiment.data, experiment.seed)
+    return sources.read(experiment.data, data_seed(experiment), experiment.partition.clients)
+
+
+def data_seed(experiment: Experiment) -> int:
+    """Decides which data is generated, which is held out, and who holds the rest."""
+    return experiment.seed if experiment.partition.seed is None else experiment.partition.seed
 
 
 def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> Experiment:
@@ -53,7 +58,7 @@ def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> 
     return experiment.override({
         "partition.kind": kind,
         "partition.clients": clients or _DEFAULT_CLIENTS,
-        "partition.seed": experiment.seed if settings.seed is None else settings.seed,
+        "partition.seed": data_seed(experiment),
         "data.normalize": not from_code(experiment, objects) if normalize is None else normalize,
     })  # fmt: skip
 
@@ -67,8 +72,7 @@ def deal(experiment: Experiment, data: Data, own_outputs: int | None) -> tuple[D
     """Numbers the classes, holds examples out, and gives the others to the clients."""
     if experiment.loss == "cross_entropy":
         data = labels.as_classes(data, own_outputs)
-    assert experiment.partition.seed is not None
-    data = sources.hold_out(data, experiment.data, experiment.partition.seed)
+    data = sources.hold_out(data, experiment.data, data_seed(experiment))
     if experiment.partition.kind == "natural":
         assert data.clients is not None
         return data, data.clients

@@ -77,8 +77,10 @@ def examine(
 
 def _classifies(output: Any, targets: Tensor) -> bool:
     """Whether accuracy means anything under the user's own loss."""
+    if targets.is_floating_point():
+        return False
     try:
         losses.accuracy(output, targets)
     except InputError:
         return False
-    return not targets.is_floating_point() and losses.logits(output)[0].numel() > targets[0].numel()
+    return losses.logits(output)[0].numel() > targets[0].numel()

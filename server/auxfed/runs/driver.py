@@ -94,11 +94,14 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
     """Plays the remaining rounds, and says how that ended."""
     setup, experiment = run.setup, run.setup.experiment
     evaluate = Evaluator(setup.job, experiment.evaluation, setup.population, run.backend)
+    # A loss can explode and stay finite. Cross-entropy has a scale, and other losses may not.
+    growth = 1e4 if experiment.loss == "cross_entropy" else 1e15
+    worst = growth * max(1, abs(setup.job.traits.first_loss))
     while run.state.round < experiment.rounds:
         if run.stop_requested.is_set():
             return "stopped"
         state, record = coordinator.play(run.state)
-        if not (is_finite(run.state, state) and math.isfinite(record["local_loss"])):
+        if not (is_finite(run.state, state) and abs(record["local_loss"]) < worst):
             return "diverged"
         if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
             record |= evaluate(state)

@@ -1,0 +1,107 @@
+"""Synthetic(α, β) of Li et al. (2020), "Federated Optimization in Heterogeneous Networks".
+
+Every number is a hash of where it stands, so any example can be made on its own, and a million
+clients take no more memory than their sizes.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from auxfed_client.data.examples import Data, Examples, digest
+from auxfed_client.errors import InputError
+from auxfed_client.partition import Partition, Rows
+from auxfed_client.randomness import Purpose, derive, generator
+from auxfed_client.settings import MAX_CLIENTS
+
+_TESTED_CLIENTS = 300
+"""The test set has examples of the first this many clients."""
+
+
+def _normals(seed: int, places: Rows, count: int) -> Tensor:
+    """[len(places), count] standard normals, by SplitMix64 and the inverse distribution."""
+    counters = places.astype(np.uint64)[:, None] * np.uint64(count) + np.arange(
+        count, dtype=np.uint64
+    )
+    bits = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    bits = (bits ^ (bits >> np.uint64(31))) >> np.uint64(12)
+    return torch.from_numpy((bits + 0.5) / 2**51 - 1).erfinv_().mul_(2**0.5)
+
+
+@dataclass(frozen=True)
+class _Generated(Examples):
+    starts: Rows
+    seed: int
+    split: int
+    alpha: float
+    beta: float
+    features: int
+    classes: int
+    iid: bool
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        owners = self.starts.searchsorted(rows.numpy(), "right") - 1
+        clients, place = np.unique(owners * (not self.iid), return_inverse=True)
+        shifts, centres, models = _normals(
+            derive(self.seed, Purpose.DATA, 0),
+            clients,
+            2 + self.features + self.classes * (self.features + 1),
+        ).tensor_split([2, 2 + self.features], dim=1)
+        centres = (centres + self.beta * shifts[:, 1:]) * (not self.iid)
+        models = (models + self.alpha * shifts[:, :1]).unflatten(1, (self.classes, -1))
+        spread = torch.arange(1, self.features + 1, dtype=torch.float64) ** -0.6
+        noise = _normals(derive(self.seed, Purpose.DATA, self.split), rows.numpy(), self.features)
+        x, own = centres[place] + spread * noise, models[place]
+        return x, ((own[..., :-1] @ x[..., None])[..., 0] + own[..., -1]).argmax(1)
+
+    def targets_of(self, rows: Tensor) -> Tensor:
+        return torch.cat([targets for _, targets in self.pieces(rows.numpy())])
+
+    def fingerprint(self) -> str:
+        return digest(*vars(self).values())
+
+
+def generate(
+    default_seed: int,
+    default_clients: int | None,
+    /,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    clients: int | None = None,
+    examples: int | None = None,
+    features: int = 60,
+    classes: int = 10,
+    iid: bool = False,
+    seed: int | None = None,
+) -> Data:
+    """Without `examples`, the clients' sizes are log-normal, as in the authors' code."""
+    clients, seed = clients or default_clients or 30, default_seed if seed is None else seed
+    counts = {
+        "clients": clients,
+        "examples": examples or 1,
+        "features": features,
+        "classes": classes,
+    }
+    for name, count in counts.items():
+        if type(count) is not int or not 0 < count <= MAX_CLIENTS:
+            raise InputError(f"data.args.{name}: expected 1 to {MAX_CLIENTS:,}, not {count!r}")
+    if not all(isinstance(value, int | float) and value >= 0 for value in (alpha, beta, seed)):
+        raise InputError("data.args: alpha, beta and seed must be numbers, and not negative")
+    drawn = generator(seed, Purpose.DATA).lognormal(4, 2, clients).astype(np.int64) + 50
+    train = Partition.of_sizes(np.full(clients, examples) if examples else drawn - drawn // 10)
+    test = Partition.of_sizes(-(-train.sizes[:_TESTED_CLIENTS] // 9))
+    settings = alpha, beta, features, classes, iid
+    return Data(
+        _Generated(train.starts, seed, 1, *settings),
+        _Generated(test.starts, seed, 2, *settings),
+        clients=train,
+        test_owners=test.owners(),
+        classes=list(range(classes)),
+    )
