@@ -1,0 +1,47 @@
+"""The same jobs in auxfed, as a user would run them: on Ray, with a run folder."""
+
+import functools
+import tempfile
+
+import workloads
+
+from auxfed import Experiment, simulate
+
+
+def experiment(w, rounds):
+    return Experiment(
+        seed=workloads.SEED,
+        rounds=rounds,
+        data={"source": "fashion_mnist", "path": workloads.FASHION_MNIST, "normalize": False},
+        partition={"kind": "iid", "clients": w.clients},
+        cohort={"size": w.per_round},
+        algorithm={"name": "fedavg", "probe_batch_size": w.batch},
+        local={"steps": w.steps, "batch_size": w.batch, "lr": workloads.LR},
+        evaluation={"every": rounds},
+    )
+
+
+def main():
+    parser = workloads.parser(__doc__)
+    parser.add_argument("overrides", nargs="*")
+    args = parser.parse_args()
+    w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
+
+    def round_done(record):
+        meter.round_done()
+        if record["round"] == args.rounds:
+            meter.sample()  # while the workers are still up
+
+    with tempfile.TemporaryDirectory() as out:
+        result = simulate(
+            experiment(w, args.rounds).override(["execution.workers=2", *args.overrides]),
+            out,
+            model=functools.partial(workloads.make_model, w.model),
+            callbacks=[round_done],
+            progress=False,
+        )
+    meter.report("auxfed", args, result.model)
+
+
+if __name__ == "__main__":
+    main()

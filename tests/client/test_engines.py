@@ -1,0 +1,147 @@
+"""The engines against each other, and against torch.optim."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import zoo
+from aux_opt import Correction
+from auxfed import InputError
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
+from auxfed_client.engines.base import Descent
+from auxfed_client.engines.folding import Folding
+from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
+from auxfed_client.randomness import Purpose
+from auxfed_client.worker import Worker
+from support import clients, experiment, flat, run, same_bits, seeded
+
+BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
+UNEVEN = "local.epochs=2 local.batch_size=3 algorithm.probe_batch_size=4 execution.chunk_size=3"
+
+
+def assert_engines_agree(*overrides, **objects):
+    loop, batched = (
+        run(*overrides, f"execution.engine={e}", **objects) for e in ("loop", "batched")
+    )
+    torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-10)
+    assert batched.history[-1]["local_loss"] == pytest.approx(loop.history[-1]["local_loss"])
+
+
+@pytest.mark.parametrize("vectorised", [False, True])
+@pytest.mark.parametrize(
+    "extra", ["algorithm.form=shared local.weight_decay=0.1", "local.momentum=0.5"]
+)
+@pytest.mark.parametrize(("make", "shape"), BATCHABLE)
+def test_engines_agree_on_users_models(make, shape, extra, vectorised, monkeypatch):
+    monkeypatch.setattr(Folding, "vectorises", staticmethod(lambda _: vectorised))  # as on a GPU
+    assert_engines_agree(UNEVEN, extra, model=make, train=zoo.data_for(shape, [1, 8, 4, 2]))
+
+
+@settings(max_examples=30)
+@given(
+    sizes=st.lists(st.integers(1, 9), min_size=1, max_size=6),
+    hidden=st.lists(st.sampled_from([2, 120]), max_size=2),
+    words=st.tuples(
+        st.sampled_from(["local.steps=1", "local.steps=3", "local.epochs=2"]),
+        st.sampled_from(["local.batch_size=1", "local.batch_size=4", "local.batch_size=full"]),
+        st.sampled_from(["algorithm.name=fedavg", "algorithm.a=0.5", "algorithm.form=shared"]),
+        st.sampled_from(["", "local.weight_decay=0.2", "local.clip=0.5", "local.optimizer=adamw"]),
+        st.sampled_from(["", "local.sampling=replacement"]),
+        st.integers(1, 6).map("execution.chunk_size={}".format),
+    ),
+)
+def test_engines_agree_on_any_setting(sizes, hidden, words):
+    model = f"model.args.hidden={str(hidden).replace(' ', '')} model.args.outputs=3 local.eps=1e-3"
+    assert_engines_agree(model, *words, train=clients(sizes, (90,)))
+
+
+def test_engines_agree_on_augmented_batches():
+    augment = "data.augment=[RandomHorizontalFlip,RandomErasing]"
+    objects = {"model": zoo.tutorial_cnn, "train": clients([5, 8, 2], (2, 8, 8))}
+    assert_engines_agree(UNEVEN, augment, **objects)
+    assert not same_bits(run(UNEVEN, augment, **objects).model, run(UNEVEN, **objects).model)
+
+
+@pytest.mark.parametrize(("make", "shape", "batched"), zoo.ZOO)
+def test_auto_runs_any_model_and_repeats(make, shape, batched):
+    objects = {"model": make, "train": zoo.data_for(shape, [6, 8, 3])}
+    first, second = (run(UNEVEN, "dtype=float32", **objects) for _ in range(2))
+    assert first.experiment.execution.engine == ("batched" if batched else "loop")
+    assert same_bits(first.model, second.model)
+    if not batched:
+        with pytest.raises(InputError, match="batched can't run this model, because"):
+            run("execution.engine=batched", **objects)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(m, s) for m, s, _ in zoo.ZOO if m not in (zoo.dropout, zoo.python_randomness)],
+)
+def test_one_client_with_fedavg_is_torchs_sgd(make, shape):
+    model, data = seeded(make), zoo.data_for(shape, [9])
+    settings = "algorithm.name=fedavg local.steps=2 local.batch_size=full local.lr=0.1"
+    result = run(settings, model=model, train=data)
+    expected, (x, y) = copy.deepcopy(model), data[0].tensors
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.1)
+    for _ in range(3 * 2):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(expected(x.clone()), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(result.model.state_dict(), expected.state_dict(), rtol=0, atol=1e-10)
+
+
+def test_a_huge_batch_gives_the_same_gradient_in_pieces():
+    model, data = seeded(lambda: nn.Linear(5, 3)), clients([9000, 20])
+    assert_engines_agree(
+        "local.batch_size=full algorithm.probe_batch_size=full", model=model, train=data
+    )
+
+
+def test_padding_never_reaches_the_loss(tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "import torch\n"
+        "def loss(output, target):\n"
+        "    assert len(output) == 6 or len(output.unique(dim=0)) == len(output)\n"
+        "    return torch.nn.functional.cross_entropy(output, target, reduction='none')\n"
+    )
+    settings = f"code={tmp_path} loss=picky:loss local.batch_size=full execution.chunk_size=2"
+    assert_engines_agree(settings, train=clients([7, 2]))
+
+
+def test_both_gradients_on_a_batch_share_their_dropout_masks():
+    """At y = x they then cancel, so one step of the shared form is x − η·m for any batch."""
+    settings = "rounds=1 local.steps=1 algorithm.form=shared"
+    objects = {"model": zoo.dropout, "train": clients([20, 30])}
+    small, large = (run(settings, f"local.batch_size={size}", **objects) for size in (2, 9))
+    torch.testing.assert_close(flat(small.model), flat(large.model), rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("extra", ["", "local.optimizer=adam local.clip=1"])
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize(
+    ("make", "shape"), [(zoo.tutorial_cnn, (2, 8, 8)), (zoo.reused_layer, (5,))]
+)
+def test_steps_stay_on_the_device_and_never_read_a_value(make, shape, engine, extra):
+    """Meta tensors have no values to read, and refuse to mix with tensors on the host."""
+    settings = experiment(UNEVEN, extra, f"execution.engine={engine} data.normalize=true")
+    job = prepare(settings, Objects(make, clients([8, 4, 2], shape))).job
+    worker, ids = Worker(job, "meta"), [0, 1, 2] if engine == "batched" else [0]
+    plan = worker.plan(job.step_sampler, Purpose.STEPS, 1, ids)
+    x = worker.network.weights()
+    state = {n: x.new_zeros(len(ids), w) for n, w in state_widths(job.local, job.size).items()}
+    steps, losses = worker.engine.descend(
+        Descent(
+            x,
+            worker.feeds["train"].batches(plan),
+            count=worker.tensor(plan.counts),
+            examples=16,
+            correction=Correction(x.repeat(len(ids), 1), anchor=1, proximal=0.1),
+            optimizer=LocalOptimizer(job.local, 0.1, state),
+        )
+    )
+    assert steps.weighted_delta(losses).is_meta

@@ -1,0 +1,83 @@
+"""Tables as people really save them give the clean file's examples, or name what is wrong."""
+
+import io
+
+import pandas as pd
+import pytest
+
+from auxfed import InputError
+from auxfed_client.data import sources
+from auxfed_client.settings import DataSettings
+
+CLEAN = "width,height,site,label\n1.5,2,b,dog\n-0.25,4,a,cat\n3,5.5,b,cat\n"
+
+
+def read(tmp_path, content, source="csv", **settings):
+    (tmp_path / "t").write_bytes(content.encode() if isinstance(content, str) else content)
+    settings = {"label": "label", "client": "site", **settings}
+    return sources.read(DataSettings(source=source, path=tmp_path / "t", **settings), seed=0)
+
+
+def assert_clean(data):
+    assert data.train.inputs.tolist() == [[1.5, 2], [-0.25, 4], [3, 5.5]]
+    assert (data.train.targets.tolist(), data.classes) == ([1, 0, 0], ["cat", "dog"])
+    assert data.clients.owners().tolist() == [1, 0, 1]
+
+
+def with_first_column(*cells):
+    return "".join(f"{c},{line}\n" for c, line in zip(cells, CLEAN.splitlines(), strict=True))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n", "\n\n,,,\n"),
+        CLEAN.replace("label", "LABEL").replace("site", "Site"),
+        "Pets, by site\n\n" + CLEAN,
+        "Pets,,,\nExported,today,,\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        with_first_column("ID", 1, 2, 3),
+        with_first_column("", 0, 1, 2),
+    ],
+)
+def test_ordinary_files_read_like_the_clean_one(tmp_path, content):
+    assert_clean(read(tmp_path, content))
+
+
+def test_parquet(tmp_path):
+    assert_clean(read(tmp_path, pd.read_csv(io.StringIO(CLEAN)).to_parquet(), "parquet"))
+
+
+def test_options_settle_what_a_file_cannot_say(tmp_path):
+    assert_clean(read(tmp_path, CLEAN.encode("utf-16"), args={"encoding": "utf-16"}))
+    headless = CLEAN.partition("\n")[2]
+    assert_clean(read(tmp_path, headless, label=4, client=3, args={"header": False}))
+    data = read(tmp_path, CLEAN, client=None, args={"categorical": ["site"], "ignore": ["width"]})
+    assert data.train.inputs.tolist() == [[2, 0, 1], [4, 1, 0], [5.5, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace(",4,", ",,"), "row 3, column 'height': '' is a missing value"),
+        ("Title\n\n" + CLEAN.replace(",4,", ",4 cm,"), "row 5, column 'height': '4 cm' isn't a"),
+        (CLEAN.replace(",4,", ',"4,000",'), "'4,000' isn't a number"),
+        (CLEAN.replace("b,cat", "b,Cat"), "row 4, column 'label': 'Cat' is also written 'cat'"),
+        (CLEAN.replace("a,cat", "a"), "row 3, column 'label'"),
+        (CLEAN.replace("a,cat", "a,cat,9"), "line 3"),
+        (CLEAN.replace("label", "lable"), "Did you mean 'lable'"),
+        (CLEAN.replace("dog", "dög").encode("latin-1"), "data.args.encoding"),
+        ("", "no table"),
+    ],
+)
+def test_problems_are_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)

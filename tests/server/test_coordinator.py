@@ -1,0 +1,86 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from auxfed import InputError
+from auxfed.coordinator.population import Population
+from auxfed.coordinator.store import ClientStore
+from auxfed_client.partition import Partition
+from support import clients, run, same_bits
+
+
+def test_every_algorithm_sees_the_same_cohorts():
+    first, second = (
+        [
+            r["clients"]
+            for r in run(f"cohort.size=3 algorithm.name={name}", train=clients([4] * 9)).history
+        ]
+        for name in ("auxmom", "fedavg")
+    )
+    assert first == second
+    assert first[0] != first[1] and all(len(set(cohort)) == 3 for cohort in first)
+
+
+def test_probed_clients_include_the_cohort():
+    population = Population(Partition.of_sizes([1] * 20), np.arange(20), "examples", seed=0)
+    for round in range(50):
+        cohort = population.cohort(round, 5)
+        probed = population.probed(round, cohort, 12)
+        assert len(set(probed)) == 12 and set(cohort) < set(probed)
+
+
+def test_uniform_weighting_reaches_the_train_loss():
+    data = clients([2, 30])
+    result = run("cohort.weighting=uniform", train=data)
+    each = [
+        torch.nn.functional.cross_entropy(result.model(d.tensors[0]), d.tensors[1]) for d in data
+    ]
+    assert result.history[-1]["train_loss"] == pytest.approx(sum(each).item() / 2)
+
+
+@pytest.mark.parametrize("budget", [0, 8, 1000])
+def test_the_store_shows_rows_only_once_they_are_committed(budget):
+    store = ClientStore(2, torch.float32, budget)
+    for round in range(1, 4):
+        store.stage([7, 3], torch.tensor([[round, 7.0], [round, 3.0]]), [round] * 2)
+        assert store.row(7) is None if round == 1 else store.row(7).tolist() == [round - 1, 7]
+        store.commit()
+        assert (store.row(3).tolist(), store.last_round(3)) == ([round, 3], round)
+    store.close()
+
+
+def test_spilled_state_gives_the_same_weights():
+    settings, data = "rounds=6 cohort.size=4 model.args.hidden=[50]", clients([5] * 9)
+    in_memory = run(settings, train=data).model
+    assert same_bits(run(settings, "execution.state_memory_gb=1e-5", train=data).model, in_memory)
+
+
+def test_state_that_cannot_fit_the_disk_is_refused():
+    huge = "data.source=synthetic data.args.clients=1000000 model.args.hidden=[3000,3000]"
+    with pytest.raises(InputError, match=r"GB of disk.*form: shared"):
+        run(huge, "rounds=10000 cohort.size=100 data.normalize=false")
+
+
+def test_a_run_leaves_the_callers_generators_and_threads_alone():
+    def observe():
+        return torch.rand(1).item(), np.random.rand(), random.random(), torch.get_num_threads()
+
+    def seed():
+        torch.manual_seed(1), np.random.seed(1), random.seed(1)
+
+    seed()
+    expected = observe()
+    seed()
+    run(train=clients([4]))
+    assert observe() == expected
+
+
+def test_two_experiments_may_each_have_a_module_of_the_same_name(tmp_path):
+    for width in (3, 4):
+        (tmp_path / str(width)).mkdir()
+        source = f"import torch\ndef make(): return torch.nn.Linear(5, {width})\n"
+        (tmp_path / str(width) / "net.py").write_text(source)
+        result = run(f"code={tmp_path / str(width)} model.name=net:make", train=clients([5]))
+        assert result.model.out_features == width

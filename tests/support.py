@@ -1,0 +1,98 @@
+"""Small problems and short ways to run them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from auxfed import Experiment, simulate
+
+ROOT = Path(__file__).parent.parent
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
+AUXFED = [sys.executable, "-m", "auxfed"]
+
+
+def experiment(*overrides):
+    """A short float64 run in this process. Overrides are "key=value" words."""
+    base = (
+        "rounds=3 dtype=float64 data.test_fraction=0 execution.backend=inline execution.device=cpu"
+    )
+    return Experiment().override(" ".join([base, *overrides]).split())
+
+
+def run(*overrides, out=None, **objects):
+    return simulate(experiment(*overrides), out, progress=False, **objects)
+
+
+def clients(sizes, shape=(5,), classes=3, seed=0):
+    """A dataset for each size, each around a mean of its own."""
+    rng = torch.Generator().manual_seed(seed)
+    return [
+        TensorDataset(
+            torch.randn(size, *shape, generator=rng).double() + torch.randn(shape, generator=rng),
+            torch.randint(classes, (size,), generator=rng),
+        )
+        for size in sizes
+    ]
+
+
+def seeded(make):
+    """A model whose first weights the test knows."""
+    torch.manual_seed(0)
+    return make().double()
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def same_bits(a, b):
+    a, b = (m.state_dict() if isinstance(m, nn.Module) else m for m in (a, b))
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def untimed(records):
+    return [
+        {k: v for k, v in r.items() if k == "simulated_seconds" or "seconds" not in k}
+        for r in records
+    ]
+
+
+def records(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*AUXFED, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def rounds_done(folder):
+    file = folder / "metrics.jsonl"
+    return file.read_bytes().count(b"\n") if file.exists() else 0
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
