@@ -25,7 +25,8 @@ class PerClientAuxMOM(Algorithm):
         return state, {"g_f": target["x"]}
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
-        difference = message["g_f"] - clients.gradients["x"]
+        g_i = clients.gradients["x"]
+        difference = torch.sub(message["g_f"], g_i, out=g_i)
         if not self.client_state:
             return Correction(offset=difference)
         a = torch.full_like(clients.last_seen, self.a, dtype=difference.dtype)

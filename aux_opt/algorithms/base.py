@@ -58,7 +58,8 @@ class Clients:
     state: Vectors
     """[C, P] for each name in `Algorithm.client_state`, zero at first. Update it in place."""
     gradients: Vectors
-    """g_i, [C, P], at each point of `Algorithm.probe_at`, if `Probe.helpers` asks for them."""
+    """g_i, [C, P], at each point of `Algorithm.probe_at`, if `Probe.helpers` asks for them.
+    They may be overwritten."""
     seeds: list[int]
     """One per client and round, for algorithms that draw random numbers."""
 

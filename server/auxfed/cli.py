@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from auxfed.backends.allocator import keep_freed_memory
 from auxfed.errors import DivergedError, InputError, RunError, UserCodeError
 
 if TYPE_CHECKING:
@@ -120,6 +121,7 @@ def partition(
 
 
 def main() -> None:
+    keep_freed_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("auxfed").handlers = [handler]

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from auxfed.backends.allocator import keep_freed_memory
 from auxfed.backends.parcels import Parcel, pack, unpack
 from auxfed_client import usercode
 from auxfed_client.errors import InputError, UserCodeError, blame
@@ -31,6 +32,7 @@ class Actor:
     """
 
     def start(self, environment: Environment, make_host: Parcel) -> tuple[bool, Parcel]:
+        keep_freed_memory()
         self._stack = ExitStack()
         try:
             with blame("while a worker was starting"):

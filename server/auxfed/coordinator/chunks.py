@@ -13,7 +13,7 @@ _STEP_OVERHEAD = {"loop": 3e6, "batched": 1e5}
 def chunk_size(job: Job, cohort: int, device: str) -> int:
     """Small enough to spread over workers and to stay in cache, large enough to repay a message.
 
-    The number of chunks is a power of two, which the usual numbers of workers share evenly.
+    The number of chunks is a power of two where it can be, as most pools share that evenly.
     """
     work_limit, memory_limit = _LIMITS[device]
     batches = job.step_sampler.sizes(math.ceil(job.partition.sizes.mean()))
@@ -25,4 +25,5 @@ def chunk_size(job: Job, cohort: int, device: str) -> int:
         work_limit = _LIMITS["cpu"][0]  # one client at a time fills no device
     fits = max(1, min(work_limit / work, memory_limit / max(1, numbers * job.model.dtype.itemsize)))
     chunks: int = 2 ** math.ceil(math.log2(max(2 if device == "cpu" else 1, cohort / fits)))
-    return math.ceil(cohort / chunks)
+    size = math.ceil(cohort / chunks)
+    return size if math.ceil(cohort / size) == chunks else max(1, size - 1)

@@ -1,0 +1,17 @@
+"""Keeps the C library from handing freed tensors back to the system after every step."""
+
+import ctypes
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Fresh pages cost a fault each, which can take longer than the arithmetic done in them.
+
+    It lasts as long as the process, so it is for our own processes and not for a caller's.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+        mallopt(_TRIM_THRESHOLD, 512 * 2**20)
