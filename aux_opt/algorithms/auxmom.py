@@ -5,12 +5,18 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Probe, Vectors
+from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Vectors
 
 
 def momentum_(m: Tensor, estimate: Tensor, a: float | Tensor) -> Tensor:
     """m ← (1 − a)·m + a·estimate, in place."""
     return m.lerp_(estimate, a)
+
+
+def difference(message: Vectors, clients: Clients, point: str) -> Tensor:
+    """d_i = g_f − g_i at one of the probed points, written over g_i."""
+    g_i = clients.gradients[point]
+    return torch.sub(message[point], g_i, out=g_i)
 
 
 class PerClientAuxMOM(Algorithm):
@@ -22,20 +28,21 @@ class PerClientAuxMOM(Algorithm):
         self.client_state = ("m",) if a < 1 else ()  # at a = 1 the past has no weight
 
     def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
-        return state, {"g_f": target["x"]}
+        return state, target
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
-        g_i = clients.gradients["x"]
-        difference = torch.sub(message["g_f"], g_i, out=g_i)
+        d = difference(message, clients, "x")
         if not self.client_state:
-            return Correction(offset=difference)
-        a = torch.full_like(clients.last_seen, self.a, dtype=difference.dtype)
+            return Correction(offset=d)
+        a = torch.full_like(clients.last_seen, self.a, dtype=d.dtype)
         a = a.masked_fill(clients.last_seen == 0, 1)  # a first visit sets m_i = g_f − g_i
-        return Correction(offset=momentum_(clients.state["m"], difference, a))
+        return Correction(offset=momentum_(clients.state["m"], d, a))
 
 
 class SharedAuxMOM(Algorithm):
     """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m follows ∇f(x). Clients keep nothing."""
+
+    costs = Costs(gradients_per_step=2)
 
     def __init__(self, a: float, probe_batch_size: int | Literal["full"] | None = None) -> None:
         self.a = a

@@ -28,6 +28,20 @@ class Probe:
     """None means the batch size of the local steps."""
     helpers: bool = False
     """Whether `correct` needs each client's own g_i, on the batch that went into g_f."""
+    with_update: bool = False
+    """The steps don't need g_f, so it needs no exchange of its own. It then reaches `aggregate`,
+    as received["g_f"], and not `broadcast`."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What the local steps would cost a real client, for the accounts and the virtual clock."""
+
+    uploads: float = 1
+    """Model-sized vectors sent back. At 0 there is no exchange: a server could take the steps."""
+    gradients_per_step: int = 1
+    free_steps: int = 0
+    """How many of the steps need no gradient of h_i."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,8 @@ class Correction:
     scale: float = 1.0
     anchor: float = 0.0
     proximal: float = 0.0
+    first: Tensor | None = None
+    """[P], which takes the place of G in the first step."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +103,9 @@ class Algorithm:
     """Names of the vectors that each client keeps between rounds."""
     collected: tuple[str, ...] = ()
     """Names in `upload` with a row per client. They are stacked; all others are summed."""
-    uploads: float = 1
-    """Model-sized vectors that a real client would send after its steps, for the accounts."""
+    costs: Costs = Costs()
+    steps: int | None = None
+    """K, if the algorithm fixes it."""
     needs_mean_gradient: bool = False
 
     def start(self, x: Tensor) -> Vectors:

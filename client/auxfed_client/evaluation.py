@@ -1,5 +1,6 @@
 """The workers' side of an evaluation: weighted sums over a slice of one split."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,7 @@ class Snapshot:
 @dataclass(frozen=True)
 class Slice:
     split: str
+    """train stands for the target's examples, whoever holds them."""
     rows: Rows
     weights: NDArray[np.float64]
     """Each example's weight in the split's mean."""
@@ -36,26 +38,41 @@ class Slice:
 
 def evaluate(worker: Worker, snapshot: Snapshot, part: Slice) -> Vectors:
     """The slice's share of each metric, under its name in the run's records."""
+    sums: Vectors = {}
+    measures = _measures(worker, part.split)
+    with blame(f"on the {part.split} examples after round {snapshot.round}"):
+        for inputs, targets, weights in _pieces(worker, snapshot, part):
+            if part.gradient:
+                values = {"gradient": _gradient(worker, inputs, targets, weights)}
+            else:
+                with torch.no_grad():
+                    output = worker.network.module(inputs)
+                    values = {n: weights @ m(output, targets).double() for n, m in measures.items()}
+            sums = {name: value + sums.get(name, 0) for name, value in values.items()}
+    return {name: value.cpu() for name, value in sums.items()}
+
+
+@torch.no_grad()
+def marks(worker: Worker, snapshot: Snapshot, part: Slice) -> Tensor:
+    """The accuracy on each example of the slice."""
+    with blame(f"on the {part.split} examples after round {snapshot.round}"):
+        pieces = _pieces(worker, snapshot, part)
+        return torch.cat([accuracy(worker.network.module(x), y) for x, y, _ in pieces]).cpu()
+
+
+def _pieces(worker: Worker, snapshot: Snapshot, part: Slice) -> Iterator[tuple[Tensor, ...]]:
+    """Loads the model, and gives the inputs, targets and weights that fit through it at once."""
     job, network = worker.job, worker.network
     network.module.eval()
     network.load(snapshot.x.to(worker.device))
     network.load_buffers(snapshot.buffers)
     seed_globals(derive(job.seed, Purpose.EVALUATION, int(part.rows[0])), worker.device)
-    size, measures = job.traits.examples_at_once(), _measures(worker, part.split)
+    size = job.traits.examples_at_once()
     all_weights = torch.tensor(part.weights).to(worker.device)
-    sums: Vectors = {}
-    with blame(f"on the {part.split} examples after round {snapshot.round}"):
-        pieces = zip(torch.tensor(part.rows).split(size), all_weights.split(size), strict=True)
-        for rows, weights in pieces:
-            inputs, targets = worker.feeds[part.split].plain(rows)
-            if part.gradient:
-                values = {"gradient": _gradient(worker, inputs, targets, weights)}
-            else:
-                with torch.no_grad():
-                    output = network.module(inputs)
-                    values = {n: weights @ m(output, targets).double() for n, m in measures.items()}
-            sums = {name: value + sums.get(name, 0) for name, value in values.items()}
-    return {name: value.cpu() for name, value in sums.items()}
+    feed = worker.feed((job.data.splits() | {"train": job.target.examples})[part.split])
+    pieces = zip(torch.tensor(part.rows).split(size), all_weights.split(size), strict=True)
+    for rows, weights in pieces:
+        yield *feed.plain(rows), weights
 
 
 def _gradient(worker: Worker, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

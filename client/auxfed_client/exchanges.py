@@ -12,7 +12,9 @@ from auxfed_client.engines.base import Descent, Engine
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.errors import blame
 from auxfed_client.feed import Batch
+from auxfed_client.objective import Objective
 from auxfed_client.randomness import Purpose, derive
+from auxfed_client.sampling import Plan
 from auxfed_client.worker import Worker
 
 
@@ -27,6 +29,8 @@ class Order:
     """Where to probe."""
     message: Vectors = field(default_factory=dict)
     lr: float = 0.0
+    measure: bool = False
+    """Whether the sizes of the clients' moves and corrections are wanted."""
 
 
 @dataclass(frozen=True)
@@ -70,17 +74,20 @@ class Update:
     """The clients' new state, [C, width]."""
     loss: float
     """Σ p_i·(client i's mean loss over its steps)."""
+    squares: Tensor
+    """Σ‖y_i − x‖² and Σ‖offset_i‖², if they were to be measured."""
 
 
 def probe(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
     """Σ p_i·g_i over the chunk, at each of the order's points."""
     points, sums = worker.receive(order.points), Uploads()
     _begin(worker, order)
-    engine = _probe_engine(worker, chunk.ids)
+    target = worker.job.target
+    engine = _probe_engine(worker, target, chunk.ids)
     for group in engine.groups(len(chunk.ids)):
         ids, weights = chunk.ids[group], worker.tensor(chunk.weights[group])
         with blame(_place(ids, order)):
-            batch = _probe_batch(worker, order, ids)
+            batch = _probe_batch(worker, target, order, ids)
             sums.add({n: engine.weighted_probe(x, batch, weights) for n, x in points.items()})
     return _to_host(sums.total())
 
@@ -91,16 +98,18 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
     x, message = order.x.to(worker.device, copy=True), worker.receive(order.message)
     before, rows = worker.receive(order.buffers), _stack(worker, chunk)
     uploads, buffers, loss = Uploads(job.algorithm.collected), MergedBuffers(), x.new_zeros(())
+    squares = x.new_zeros(2)
     for group in worker.engine.groups(len(chunk.ids)):
         with blame(_place(chunk.ids[group], order)):
             _begin(worker, order)
             widths = job.stored_widths
             stored = dict(zip(widths, rows[group].split([*widths.values()], 1), strict=True))
             clients = _clients(worker, order, chunk, group, stored)
-            plan = worker.plan(job.step_sampler, Purpose.STEPS, order.round, clients.ids)
+            keys = job.seed, Purpose.STEPS, order.round
+            plan = Plan.draw(job.step_sampler, job.helper.partition, clients.ids, *keys)
             descent = Descent(
                 x,
-                worker.feeds["train"].batches(plan),
+                worker.batches(job.helper, plan, x, before),
                 count=worker.tensor(plan.counts),
                 examples=int(plan.sizes.max(axis=1).sum()),
                 correction=job.algorithm.correct(message, clients),
@@ -108,6 +117,8 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
                 needs_mean_gradient=job.algorithm.needs_mean_gradient,
             )
             steps, losses = worker.engine.descend(descent)
+            if order.measure:
+                squares += _squares(steps.delta(), descent.correction.offset)
             uploads.add(job.algorithm.upload(message, clients, steps))
             for name, value in clients.state.items():
                 if value is not stored[name]:  # the algorithm assigned it instead of updating it
@@ -115,7 +126,12 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
         buffers.add(MergedBuffers.of(before, worker.network.buffers(), sum(chunk.weights[group])))
         loss += clients.weight @ losses
     buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
-    return Update(_to_host(uploads.total()), buffers, rows.cpu(), loss.item())
+    return Update(_to_host(uploads.total()), buffers, rows.cpu(), loss.item(), squares.cpu())
+
+
+def _squares(moves: Tensor, offset: Tensor | None) -> Tensor:
+    offset = moves.new_zeros(()) if offset is None else offset
+    return torch.stack([moves.norm(), offset.expand_as(moves).norm()]).square()
 
 
 def _begin(worker: Worker, order: Order) -> None:
@@ -168,21 +184,23 @@ def _optimizer(worker: Worker, lr: float, stored: Vectors, clients: int) -> Loca
 def _own_gradients(worker: Worker, order: Order, ids: list[int]) -> Vectors:
     """g_i again. Keeping it from the probe would tie a chunk to a worker, and grow with cohorts."""
     points, gradients = worker.receive(order.points), {}
-    engine = _probe_engine(worker, ids)
+    helper = worker.job.helper
+    engine = _probe_engine(worker, helper, ids)
     for name, x in points.items():
-        batches = (_probe_batch(worker, order, ids[group]) for group in engine.groups(len(ids)))
+        batches = (_probe_batch(worker, helper, order, ids[g]) for g in engine.groups(len(ids)))
         parts = [engine.probe(x, batch) for batch in batches]
         gradients[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
     return gradients
 
 
-def _probe_batch(worker: Worker, order: Order, ids: list[int]) -> Batch:
-    plan = worker.plan(worker.job.probe_sampler, Purpose.PROBE, order.round, ids)
-    return next(worker.feeds["train"].batches(plan))
+def _probe_batch(worker: Worker, objective: Objective, order: Order, ids: list[int]) -> Batch:
+    keys = worker.job.seed, Purpose.PROBE, order.round
+    plan = Plan.draw(worker.job.probe_sampler, objective.partition, ids, *keys)
+    return next(worker.batches(objective, plan, order.x, order.buffers))
 
 
-def _probe_engine(worker: Worker, ids: list[int]) -> Engine:
+def _probe_engine(worker: Worker, objective: Objective, ids: list[int]) -> Engine:
     """Very large probe batches gain nothing from being side by side, and may not fit so."""
     job = worker.job
-    width = job.probe_sampler.width(len(job.partition.rows(ids[0])))
+    width = job.probe_sampler.width(int(objective.partition.sizes[ids[0]]))
     return worker.loop if width > job.traits.examples_at_once() else worker.engine

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from auxfed_client.data.augment import Augment
@@ -41,10 +42,11 @@ class Feed:
         """Inputs and targets without the configured augmentation."""
         return self._read(rows.to(self.examples.device), None)
 
-    def batches(self, plan: Plan) -> Iterator[Batch]:
+    def batches(self, plan: Plan, by_row: NDArray[np.float64] | None = None) -> Iterator[Batch]:
         """The plan goes to the device here, once, so that no step waits for the host."""
         real = np.arange(plan.rows.shape[2]) < plan.sizes[..., None]
-        weights = torch.from_numpy(real / plan.sizes.clip(min=1)[..., None])
+        shares = real / plan.sizes.clip(min=1)[..., None]
+        weights = torch.from_numpy(shares if by_row is None else shares * by_row[plan.rows])
         weights = weights.to(self.device, self._scaling.dtype)
         rows = torch.from_numpy(plan.rows).to(self.examples.device)
         actives, widths = np.count_nonzero(plan.sizes, axis=1), plan.sizes.max(axis=1)

@@ -13,6 +13,7 @@ from auxfed_client.data.scaling import Scaling
 from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.engines.traits import Traits
 from auxfed_client.errors import InputError, blame
+from auxfed_client.objective import Objective
 from auxfed_client.partition import Partition
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.sampling import Sampler
@@ -48,6 +49,9 @@ class Job:
     seed: int
     data: Data
     partition: Partition
+    """Of `data.train`."""
+    target: Objective
+    helper: Objective
     scaling: Scaling
     reading: DataSettings
     model: ModelRecipe
@@ -64,7 +68,9 @@ class Job:
     @property
     def step_sampler(self) -> Sampler:
         local = self.local
-        return Sampler(local.batch_size, local.steps, local.epochs, local.sampling == "replacement")
+        fixed = self.algorithm.steps
+        steps, epochs = (fixed, None) if fixed else (local.steps, local.epochs)
+        return Sampler(local.batch_size, steps, epochs, local.sampling == "replacement")
 
     @property
     def probe_sampler(self) -> Sampler:

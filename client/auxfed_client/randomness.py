@@ -24,6 +24,11 @@ class Purpose(IntEnum):
     EVALUATION = 8
     DATA = 9
     ALGORITHM = 10
+    HELPER = 11
+    DEVICES = 12
+    DROPOUT = 13
+    DIAGNOSIS = 14
+    STABILITY = 15
 
 
 def derive(*keys: int) -> int:

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from auxfed_client.partition import Rows
-from auxfed_client.randomness import generator
+from auxfed_client.partition import Partition, Rows
+from auxfed_client.randomness import derive, generator
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,18 @@ class Plan:
         real = np.arange(sizes.max()) < sizes[..., None]
         rows[real] = np.concatenate([own_rows for own_rows, _ in batches])
         return cls(np.ascontiguousarray(rows.swapaxes(0, 1)), sizes.T, seeds)
+
+    @classmethod
+    def draw(
+        cls, sampler: Sampler, partition: Partition, clients: Sequence[int], *keys: int
+    ) -> "Plan":
+        """A client's batches depend on `keys` and its id, and not on the other clients."""
+        seeds, batches = [derive(*keys, client) for client in clients], []
+        for client, seed in zip(clients, seeds, strict=True):
+            start, stop = partition.starts[client : client + 2].tolist()
+            places, sizes = sampler.draw(stop - start, seed)
+            batches.append((partition.at(start + places), sizes))
+        return cls.of(batches, seeds)
 
     @property
     def counts(self) -> Rows:

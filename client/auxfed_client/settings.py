@@ -24,6 +24,7 @@ Seed = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 BatchSize = Count | Literal["full"]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -171,3 +172,12 @@ class LocalSettings(Settings):
     def coupled_decay(self) -> float:
         """The λ that is part of f and of every h_i, and so of every gradient."""
         return 0.0 if self.optimizer == "adamw" else self.weight_decay
+
+
+class HelperSettings(Settings):
+    kind: Literal["own", "coreset", "unlabeled", "noisy_labels", "rotated"] = "own"
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
+    method: Literal["random", "kmeans"] = "random"
+    labels: Literal["random", "predicted"] = "random"
+    noise: Probability = 0.5
+    angle: float = 45.0

@@ -1,23 +1,25 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client.data.augment import build_augment
+from auxfed_client.data.examples import Examples
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.trial import use_channels_last
-from auxfed_client.feed import Feed
+from auxfed_client.feed import Batch, Feed
 from auxfed_client.job import Job
-from auxfed_client.losses import load_measure
+from auxfed_client.losses import load_measure, logits
 from auxfed_client.network import Network
-from auxfed_client.randomness import Purpose, derive
-from auxfed_client.sampling import Plan, Sampler
+from auxfed_client.objective import Objective
+from auxfed_client.sampling import Plan
 
 
 @contextmanager
@@ -53,10 +55,10 @@ class Worker:
     def __init__(self, job: Job, device: str) -> None:
         self.job, self.device = job, torch.device(device)
         augment = build_augment(job.reading.augment)
-        self.feeds = {
-            name: Feed(examples, job.scaling, augment, self.device)
-            for name, examples in job.data.splits().items()
-        }
+        read = [job.target.examples, job.helper.examples]
+        read += [examples for examples, _ in job.data.held_out().values()]
+        distinct = {id(examples): examples for examples in read}
+        self._feeds = {k: Feed(e, job.scaling, augment, self.device) for k, e in distinct.items()}
         example, _ = job.data.train.take(torch.zeros(2, dtype=torch.int64))
         module = job.model.build(job.scaling(example)).to(self.device)
         if job.traits.channels_last and self.device.type == "cpu":
@@ -67,6 +69,9 @@ class Worker:
         self.loop = LoopEngine(*parts)
         self.engine = BatchedEngine(*parts) if job.engine == "batched" else self.loop
 
+    def feed(self, examples: Examples) -> Feed:
+        return self._feeds[id(examples)]
+
     def receive(self, vectors: Vectors) -> Vectors:
         """Private copies on the device. A matrix product's rounding can depend on alignment."""
         return {name: value.to(self.device, copy=True) for name, value in vectors.items()}
@@ -74,13 +79,21 @@ class Worker:
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=self.job.model.dtype).to(self.device)
 
-    def plan(self, sampler: Sampler, purpose: Purpose, round: int, clients: Sequence[int]) -> Plan:
-        """These clients' batches, which depend on nothing but the arguments and the seed."""
-        partition = self.job.partition
-        seeds = [derive(self.job.seed, purpose, round, client) for client in clients]
-        batches = []
-        for client, seed in zip(clients, seeds, strict=True):
-            start, stop = partition.starts[client : client + 2].tolist()
-            places, sizes = sampler.draw(stop - start, seed)
-            batches.append((partition.at(start + places), sizes))
-        return Plan.of(batches, seeds)
+    def batches(
+        self, objective: Objective, plan: Plan, x: Tensor, buffers: Vectors
+    ) -> Iterator[Batch]:
+        """`x` and `buffers` are the model that labels the examples, if they need labels."""
+        for batch in self.feed(objective.examples).batches(plan, objective.weights):
+            if objective.predicted:
+                batch = replace(batch, targets=self._predict(x, buffers, batch.inputs))
+            yield batch
+
+    @torch.no_grad()
+    def _predict(self, x: Tensor, buffers: Vectors, inputs: Tensor) -> Tensor:
+        network, was_training = self.network, self.network.module.training
+        with network.buffers_untouched():
+            network.load(x)
+            network.load_buffers(buffers)
+            scores = logits(network.module.eval()(inputs.clone()))
+        network.module.train(was_training)
+        return scores.argmax(1)

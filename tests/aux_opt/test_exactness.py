@@ -14,6 +14,16 @@ ALGORITHMS = [
     "algorithm.name=auxmom algorithm.a=0.3",
     "algorithm.name=auxmom algorithm.a=1",
     "algorithm.name=auxmom algorithm.a=0.3 algorithm.form=shared",
+    "algorithm.name=auxmvr algorithm.a=0.3",
+    "algorithm.name=auxmvr algorithm.a=0.3 algorithm.form=shared",
+    "algorithm.name=fedprox algorithm.mu=0.5",
+    "algorithm.name=scaffold",
+    "algorithm.name=fednova",
+    "algorithm.name=feddyn algorithm.mu=0.5",
+    "algorithm.name=mime algorithm.beta=0.6",
+    "algorithm.name=mimelite algorithm.beta=0.6",
+    "algorithm.name=naive",
+    "algorithm.name=target_only",
 ]
 ENGINES = ["execution.engine=loop", "execution.engine=batched"]
 FULL = "local.steps=3 local.batch_size=full algorithm.probe_batch_size=full"

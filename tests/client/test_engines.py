@@ -16,7 +16,7 @@ from auxfed.preparation.setup import prepare
 from auxfed_client.engines.base import Descent
 from auxfed_client.engines.folding import Folding
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
-from auxfed_client.randomness import Purpose
+from auxfed_client.sampling import Plan
 from auxfed_client.worker import Worker
 from support import clients, experiment, flat, run, same_bits, seeded
 
@@ -131,13 +131,13 @@ def test_steps_stay_on_the_device_and_never_read_a_value(make, shape, engine, ex
     settings = experiment(UNEVEN, extra, f"execution.engine={engine} data.normalize=true")
     job = prepare(settings, Objects(make, clients([8, 4, 2], shape))).job
     worker, ids = Worker(job, "meta"), [0, 1, 2] if engine == "batched" else [0]
-    plan = worker.plan(job.step_sampler, Purpose.STEPS, 1, ids)
+    plan = Plan.draw(job.step_sampler, job.partition, ids, 0)
     x = worker.network.weights()
     state = {n: x.new_zeros(len(ids), w) for n, w in state_widths(job.local, job.size).items()}
     steps, losses = worker.engine.descend(
         Descent(
             x,
-            worker.feeds["train"].batches(plan),
+            worker.batches(job.helper, plan, x, {}),
             count=worker.tensor(plan.counts),
             examples=16,
             correction=Correction(x.repeat(len(ids), 1), anchor=1, proximal=0.1),

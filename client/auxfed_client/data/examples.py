@@ -134,13 +134,24 @@ class Data:
     train: Examples
     test: Examples | None = None
     validation: Examples | None = None
+    server: Examples | None = None
+    """Labelled examples that no client holds."""
     clients: Partition | None = None
     """The data's own clients, if it has any."""
     test_owners: Rows | None = None
     """The client of each test example, where the data says so."""
+    validation_owners: Rows | None = None
     classes: list[Any] | None = None
     """What each class number stands for, once the targets are class numbers."""
 
     def splits(self) -> dict[str, Examples]:
-        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        named = {name: getattr(self, name) for name in ("train", "server", "validation", "test")}
         return {name: examples for name, examples in named.items() if examples is not None}
+
+    def held_out(self) -> dict[str, tuple[Examples, Rows | None]]:
+        """The splits that measure a model, each with its examples' owners."""
+        named = {
+            "validation": (self.validation, self.validation_owners),
+            "test": (self.test, self.test_owners),
+        }
+        return {name: (split, owners) for name, (split, owners) in named.items() if split}

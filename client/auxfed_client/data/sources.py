@@ -9,7 +9,7 @@ import psutil
 
 from auxfed_client.data import arrays, public, research, synthetic
 from auxfed_client.data.datasets import from_datasets
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, Examples
 from auxfed_client.errors import InputError
 from auxfed_client.partition import Partition, Rows
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
@@ -73,26 +73,31 @@ def _read_own(settings: DataSettings, seed: int) -> Data:
     return from_datasets(returned[0], returned[1], memory_budget(settings))
 
 
-def hold_out(data: Data, settings: DataSettings, seed: int) -> Data:
-    """Takes the test examples, if the source has none, and then the validation examples."""
+def hold_out(data: Data, settings: DataSettings, server: int, seed: int) -> Data:
+    """Takes the test examples, if the source has none, then the validation and server examples."""
     if data.test is None and settings.test_fraction:
-        rest, rows = _without(data, settings.test_fraction, generator(seed, Purpose.SPLIT, 0))
-        owners = None if data.clients is None else data.clients.owners()[rows]
-        data = replace(rest, test=data.train.select(rows), test_owners=owners)
-    if settings.validation_fraction:
-        rest, rows = _without(data, settings.validation_fraction, generator(seed, Purpose.SPLIT, 1))
-        data = replace(rest, validation=data.train.select(rows))
+        data, test, owners = _without(data, settings.test_fraction * len(data.train), seed, 0)
+        data = replace(data, test=test, test_owners=owners)
+    if fraction := settings.validation_fraction:
+        data, validation, owners = _without(data, fraction * len(data.train), seed, 1)
+        data = replace(data, validation=validation, validation_owners=owners)
+    if server:
+        data, held, _ = _without(data, server, seed, 2)
+        if len(held) < server:
+            raise InputError(f"target.examples: the clients can spare only {len(held):,}")
+        data = replace(data, server=held)
     return data
 
 
-def _without(data: Data, fraction: float, rng: np.random.Generator) -> tuple[Data, Rows]:
-    """The data less a random fraction of its rows, and those rows. Every client keeps one."""
-    order = rng.permutation(len(data.train))
+def _without(data: Data, count: float, seed: int, turn: int) -> tuple[Data, Examples, Rows | None]:
+    """The data less some random examples, those, and their owners. Every client keeps one."""
+    order = generator(seed, Purpose.SPLIT, turn).permutation(len(data.train))
     owners = np.zeros_like(order) if data.clients is None else data.clients.owners()
     spare = np.delete(order, np.unique(owners[order], return_index=True)[1])
-    held = np.sort(spare[: max(1, round(fraction * len(order)))])
+    held = np.sort(spare[: max(1, round(count))])
     if len(held) == 0:
-        raise InputError("data.test_fraction, data.validation_fraction: no example can be spared")
+        raise InputError("data: there are too few examples to hold any out")
     kept = np.setdiff1d(order, held)
     clients = data.clients and Partition.of_owners(owners[kept], len(data.clients))
-    return replace(data, train=data.train.select(kept), clients=clients), held
+    rest = replace(data, train=data.train.select(kept), clients=clients)
+    return rest, data.train.select(held), owners[held] if clients else None

@@ -77,7 +77,7 @@ class Engine(ABC):
         y = x.repeat(len(task.count), 1)
         losses = x.new_zeros(len(y))
         gradient_sum = torch.zeros_like(y) if task.needs_mean_gradient else None
-        for batch in task.batches:
+        for step, batch in enumerate(task.batches):
             active = slice(len(batch.weights))
             at_x = self.probe(x, batch) if correction.anchor else None
             loss, direction = self.gradient(y[active], batch)
@@ -92,6 +92,8 @@ class Engine(ABC):
                 direction.add_(y[active] - x, alpha=correction.proximal)
             if correction.offset is not None:
                 direction += correction.offset.expand_as(y)[active]
+            if correction.first is not None and step == 0:
+                direction[:] = correction.first
             task.optimizer.step(y[active], direction)
         mean_gradient = None if gradient_sum is None else gradient_sum.div_(task.count[:, None])
         return DenseSteps(task.count, mean_gradient, y.sub_(x)), losses / task.count

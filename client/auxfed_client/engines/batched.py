@@ -46,9 +46,11 @@ class BatchedEngine(Engine):
         return gradient[0].addcmul_(weights.sum(), x, value=self.decay)
 
     def descend(self, task: Descent) -> tuple[Steps, Tensor]:
-        if not task.optimizer.is_plain or task.needs_mean_gradient:
-            return super().descend(task)
         correction, lr = task.correction, task.optimizer.lr
+        only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
+        hidden = task.needs_mean_gradient and not (only_offset and lr)
+        if hidden or not task.optimizer.is_plain or correction.first is not None:
+            return super().descend(task)
         weights, at_x = self._fast_weights(task), self._at(task.x, len(task.count))
         pull = lr * (correction.scale * self.decay + correction.proximal)
         losses = task.x.new_zeros(len(task.count))
@@ -62,7 +64,11 @@ class BatchedEngine(Engine):
                     own_terms.append((lr * correction.anchor, gradient))
             for parameter, own_terms in zip(weights, terms, strict=True):
                 parameter.step(active, pull, lr, own_terms)
-        return _FusedSteps(task.count, None, weights), losses / task.count
+        steps = _FusedSteps(task.count, None, weights)
+        if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
+            mean = steps.delta().div_(-lr * task.count[:, None])
+            steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
+        return steps, losses / task.count
 
     @cached_property
     def _places(self) -> dict[int, int]:

@@ -97,6 +97,7 @@ class RayBackend(Backend):
             num_cpus=settings.threads,
             num_gpus=settings.gpus_per_worker if self.device == "cuda" else 0,
             scheduling_strategy="SPREAD",
+            enable_task_events=False,
         )
         self._last_alive = time.monotonic()
         while self.workers < (self._wanted() if self._private else 1):

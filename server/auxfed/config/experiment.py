@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from auxfed.config.messages import explain
-from auxfed.config.reading import anchor_paths, apply_overrides, read_yaml
+from auxfed.config.reading import apply_overrides, read_experiment
 from auxfed_client.errors import InputError
 from auxfed_client.settings import (
     AbsolutePath,
@@ -15,19 +15,28 @@ from auxfed_client.settings import (
     Count,
     DataSettings,
     Fraction,
+    HelperSettings,
     LocalSettings,
     ModelSettings,
     NonNegative,
     PartitionSettings,
     Positive,
+    Probability,
     Schedule,
     Seed,
     Settings,
+    is_reference,
     one_of,
 )
 
 MAX_WORKERS = 10_000
-ALGORITHM_NAMES = ("auxmom", "fedavg")
+ALGORITHM_NAMES = (
+    *("auxmom", "auxmvr", "fedavg", "fedprox", "scaffold", "fednova", "feddyn"),
+    *("mime", "mimelite", "naive", "target_only"),
+)
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+Spread = Annotated[float, Field(ge=0, le=10)]
 
 Overrides = Mapping[str, Any] | Iterable[str]
 
@@ -45,6 +54,58 @@ class AlgorithmSettings(Settings):
     form: Literal["per_client", "shared"] = "per_client"
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
+    mu: NonNegative = 0.01
+    beta: Fraction = 0.9
+    args: dict[str, JsonValue] = {}
+
+    @property
+    def is_aux(self) -> bool:
+        return self.name in ("auxmom", "auxmvr")
+
+
+class TargetSettings(Settings):
+    kind: Literal["average", "client", "server"] = "average"
+    client: Annotated[int, Field(ge=0)] = 0
+    examples: Count = 256
+
+
+class SystemSettings(Settings):
+    """A speed that isn't given is infinite. A spread is the deviation of a logarithm."""
+
+    examples_per_second: Positive | None = None
+    download_mbps: Positive | None = None
+    upload_mbps: Positive | None = None
+    latency_seconds: NonNegative = 0.0
+    speed_spread: Spread = 0.5
+    link_spread: Spread = 0.5
+    dropout: Probability = 0.0
+    late_dropout: Probability = 0.0
+    deadline_seconds: Positive | None = None
+
+    @property
+    def has_clock(self) -> bool:
+        rates = self.examples_per_second, self.download_mbps, self.upload_mbps
+        return any((*rates, self.latency_seconds, self.deadline_seconds))
+
+
+class MonitorSettings(Settings):
+    name: str | None = None
+    host: str = "127.0.0.1"
+    metrics_port: Port | None = None
+    control_port: Port | None = None
+    linger_seconds: NonNegative = 20.0
+    tls_certificate: AbsolutePath | None = None
+    tls_key: AbsolutePath | None = None
+    tensorboard: bool = False
+    report: bool = True
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if bool(self.tls_certificate) != bool(self.tls_key):
+            raise ValueError("monitor.tls_certificate and monitor.tls_key go together")
+        if self.metrics_port and self.metrics_port == self.control_port:
+            raise ValueError("monitor.metrics_port and monitor.control_port must differ")
+        return self
 
 
 class OuterSettings(Settings):
@@ -59,7 +120,7 @@ class OuterSettings(Settings):
 class EvaluationSettings(Settings):
     every: Count = 1
     train_examples: Count | Literal["all"] = 2048
-    metrics: list[Annotated[str, one_of("grad_norm")]] = []
+    metrics: list[Annotated[str, one_of("grad_norm", "drift")]] = []
 
 
 class CheckpointSettings(Settings):
@@ -105,18 +166,20 @@ class Experiment(Settings):
     model: ModelSettings = Field(default_factory=ModelSettings)
     loss: Annotated[str, one_of("cross_entropy", "mse")] = "cross_entropy"
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
+    target: TargetSettings = Field(default_factory=TargetSettings)
+    helper: HelperSettings = Field(default_factory=HelperSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     outer: OuterSettings = Field(default_factory=OuterSettings)
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    system: SystemSettings = Field(default_factory=SystemSettings)
     execution: ExecutionSettings = Field(default_factory=ExecutionSettings)
+    monitor: MonitorSettings = Field(default_factory=MonitorSettings)
 
     @classmethod
     def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
         """Reads YAML. Its paths and `module:function` references start from the file's folder."""
-        path = Path(path).absolute()
-        values = anchor_paths({"code": ".", **read_yaml(path)}, path.parent)
-        return cls.from_dict(apply_overrides(values, overrides))
+        return cls.from_dict(apply_overrides(read_experiment(path), overrides))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -142,4 +205,8 @@ class Experiment(Settings):
             raise ValueError(
                 f"algorithm.probe_clients: {probed:,} includes the cohort, which is {cohort:,}"
             )
+        if self.algorithm.name == "fednova" and self.local.optimizer != "sgd":
+            raise ValueError("local.optimizer: fednova is defined for sgd only")
+        if self.algorithm.args and not is_reference(self.algorithm.name):
+            raise ValueError("algorithm.args is for a class of your own, named as module:Class")
         return self

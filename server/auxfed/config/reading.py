@@ -15,7 +15,10 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
-PATH_KEYS = ("code", "data.path", "data.test_path", "model.weights")
+PATH_KEYS = (
+    *("code", "data.path", "data.test_path", "model.weights"),
+    *("monitor.tls_certificate", "monitor.tls_key"),
+)
 
 
 class _Loader(yaml.SafeLoader):
@@ -83,6 +86,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if values is not None and not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of `key: value`, such as `rounds: 10`")
     return values or {}
+
+
+def read_experiment(path: str | Path) -> dict[str, Any]:
+    """A file's values, with its paths and its code starting from its folder."""
+    path = Path(path).absolute()
+    return anchor_paths({"code": ".", **read_yaml(path)}, path.parent)
 
 
 def parse_value(key: str, text: str) -> Any:

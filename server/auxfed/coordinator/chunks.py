@@ -16,7 +16,7 @@ def chunk_size(job: Job, cohort: int, device: str) -> int:
     The number of chunks is a power of two where it can be, as most pools share that evenly.
     """
     work_limit, memory_limit = _LIMITS[device]
-    batches = job.step_sampler.sizes(math.ceil(job.partition.sizes.mean()))
+    batches = job.step_sampler.sizes(math.ceil(job.helper.partition.sizes.mean()))
     work = sum(batches) * job.traits.work + len(batches) * _STEP_OVERHEAD[job.engine]
     numbers = sum(job.stored_widths.values())
     if job.engine == "batched":

@@ -5,32 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from auxfed.backends.base import Backend
-from auxfed.config.experiment import EvaluationSettings
-from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import Record, State
-from auxfed_client.evaluation import Slice, Snapshot, evaluate
+from auxfed.preparation.setup import Setup
+from auxfed_client.evaluation import Slice, Snapshot, evaluate, marks
 from auxfed_client.exchanges import Uploads
-from auxfed_client.job import Job
-from auxfed_client.partition import Rows
-from auxfed_client.randomness import Purpose, generator
 
 
 class Evaluator:
-    def __init__(
-        self, job: Job, settings: EvaluationSettings, population: Population, backend: Backend
-    ) -> None:
-        self._job, self._settings = job, settings
-        self._population, self._backend = population, backend
-        self._slice = int(np.clip(2e9 / max(1, job.traits.work), 256, 5000))
-        self._slices = list(self._train_slices(settings.train_examples))
-        for name, examples in job.data.splits().items():
-            if name != "train":
-                weights = np.full(len(examples), 1 / len(examples))
-                self._slices += self._cut(Slice(name, np.arange(len(examples)), weights))
+    def __init__(self, setup: Setup, backend: Backend) -> None:
+        self._job, self._backend = setup.job, backend
+        settings, holders = setup.experiment.evaluation, setup.holders
+        wholes = [Slice("train", *holders.sample(settings.train_examples))]
+        for name, weights in setup.scoring.items():
+            wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
         if "grad_norm" in settings.metrics:
-            self._slices += [replace(part, gradient=True) for part in self._train_slices("all")]
+            wholes.append(Slice("train", *holders.sample("all"), gradient=True))
+        self._slices = [part for whole in wholes for part in self._cut(whole)]
 
     def __call__(self, state: State) -> Record:
         started, sums = time.perf_counter(), Uploads()
@@ -44,25 +38,19 @@ class Evaluator:
         record = {name: _tidy(name, value.item()) for name, value in values.items()}
         return record | {"evaluation_seconds": time.perf_counter() - started}
 
-    def _train_slices(self, size: int | str) -> Iterator[Slice]:
-        """A fixed sample of the population's examples, each weighted as f weights it."""
-        population, partition = self._population, self._job.partition
-        sizes = partition.sizes[population.ids]
-        ends = np.cumsum(sizes)
-        if isinstance(size, int) and size < ends[-1]:
-            rng = generator(self._job.seed, Purpose.EVALUATION)
-            places: Rows = np.sort(rng.choice(ends[-1], size, replace=False))
-        else:
-            places = np.arange(ends[-1])
-        holder = ends.searchsorted(places, "right")
-        clients = population.ids[holder]
-        rows = partition.at(partition.starts[clients] + places - (ends - sizes)[holder])
-        weights = population.shares(clients) / sizes[holder]
-        return self._cut(Slice("train", rows, weights / weights.sum()))
+    def test_marks(self, state: State) -> NDArray[np.float64] | None:
+        """The accuracy on each test example, if there is such a thing."""
+        test = self._job.data.test
+        if test is None or "accuracy" not in self._job.metrics:
+            return None
+        slices = self._cut(Slice("test", np.arange(len(test)), np.ones(len(test))))
+        snapshot = Snapshot(state.round, state.x, state.buffers)
+        return torch.cat(list(self._backend.map(marks, snapshot, slices))).numpy()
 
     def _cut(self, whole: Slice) -> Iterator[Slice]:
-        for start in range(0, len(whole.rows), self._slice):
-            part = slice(start, start + self._slice)
+        size = int(np.clip(2e9 / max(1, self._job.traits.work), 256, 5000))
+        for start in range(0, len(whole.rows), size):
+            part = slice(start, start + size)
             yield replace(whole, rows=whole.rows[part], weights=whole.weights[part])
 
 

@@ -11,6 +11,11 @@ from auxfed_client.partition import Partition, Rows
 from auxfed_client.randomness import Purpose, generator
 
 
+def largest_first(partition: Partition, clients: Rows) -> Rows:
+    """Chunks cut from this order hold clients of like size, and the slow ones start first."""
+    return clients[np.argsort(-partition.sizes[clients], kind="stable")]
+
+
 @dataclass(frozen=True)
 class Population:
     partition: Partition
@@ -46,9 +51,20 @@ class Population:
         """q_i, which sums to one over the population."""
         return self._mass(clients) / self._total_mass
 
-    def largest_first(self, clients: Rows) -> Rows:
-        """Chunks cut from this order hold clients of like size, and the slow ones start first."""
-        return clients[np.argsort(-self.partition.sizes[clients], kind="stable")]
+    def sample(self, size: int | Literal["all"]) -> tuple[Rows, NDArray[np.float64]]:
+        """A fixed sample of the clients' rows, each weighted as their average weights it."""
+        partition, sizes = self.partition, self.partition.sizes[self.ids]
+        ends = np.cumsum(sizes)
+        if isinstance(size, int) and size < ends[-1]:
+            rng = generator(self.seed, Purpose.EVALUATION)
+            places: Rows = np.sort(rng.choice(ends[-1], size, replace=False))
+        else:
+            places = np.arange(ends[-1])
+        holder = ends.searchsorted(places, "right")
+        clients = self.ids[holder]
+        rows = partition.at(partition.starts[clients] + places - (ends - sizes)[holder])
+        weights = self.shares(clients) / sizes[holder]
+        return rows, weights / weights.sum()
 
     def _mass(self, clients: Rows) -> NDArray[np.float64]:
         if self.weighting == "uniform":

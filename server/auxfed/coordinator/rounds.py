@@ -1,119 +1,154 @@
 """One round: sample, probe, take the local steps, take the outer step.
 
-The same code serves every algorithm, engine and backend.
+The same code serves every algorithm, target, helper, engine and backend.
 """
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from aux_opt import Algorithm, Vectors
+import numpy as np
+import torch
+
+from aux_opt import Vectors
 from aux_opt.outer import OuterStep
 from auxfed.backends.base import Backend
-from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Population
+from auxfed.coordinator.ledger import Ledger
+from auxfed.coordinator.population import Population, largest_first
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
+from auxfed.coordinator.system import System
+from auxfed.preparation.setup import Setup
 from auxfed_client import exchanges
 from auxfed_client.buffers import MergedBuffers
 from auxfed_client.errors import blame
 from auxfed_client.exchanges import Chunk, Order, Uploads
+from auxfed_client.objective import Objective
 from auxfed_client.partition import Rows
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.times: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.times[name] += time.perf_counter() - started
 
 
 @dataclass(frozen=True)
 class Coordinator:
-    experiment: Experiment
-    algorithm: Algorithm
-    population: Population
+    setup: Setup
     store: ClientStore
     backend: Backend
 
     def play(self, state: State) -> tuple[State, Record]:
         """The next round. The clients' new rows are staged in the store, for a commit to keep."""
-        started = time.perf_counter()
-        experiment, algorithm, round = self.experiment, self.algorithm, state.round + 1
-        cohort = self.population.cohort(round, experiment.cohort.size)
-        lr = experiment.local.lr * experiment.local.schedule.factor(round)
-        order = Order(round, state.x, state.buffers, points={}, lr=lr)
+        experiment, job, round = self.setup.experiment, self.setup.job, state.round + 1
+        stopwatch = _Stopwatch()
+        with stopwatch("seconds"):
+            with blame(f"by the algorithm in round {round}"):
+                probe = job.algorithm.probe
+                points = job.algorithm.probe_at(state.algorithm, state.x) if probe else {}
+            lr = experiment.local.lr * experiment.local.schedule.factor(round)
+            measure = "drift" in experiment.evaluation.metrics or experiment.monitor.metrics_port
+            order = Order(round, state.x, state.buffers, points, lr=lr, measure=bool(measure))
+            system = System(experiment.system, experiment.seed)
+            ledger = Ledger(job, system, order, remote=experiment.target.kind != "server")
+            empty: Record = {"clients": [], "local_loss": None}
+            played = self._round(state, order, ledger, stopwatch)
+            state, record = played or (replace(state, round=round), empty)
+        return state, {"round": round, **record, **stopwatch.times, **ledger.record()}
 
-        probed, target = cohort[:0], {}
-        if algorithm.probe:
-            probed = self.population.probed(round, cohort, experiment.algorithm.probe_clients)
-            order = replace(order, points=algorithm.probe_at(state.algorithm, state.x))
-            target = self._probe(order, probed)
-        probe_done = time.perf_counter()
+    def _round(
+        self, state: State, order: Order, ledger: Ledger, stopwatch: _Stopwatch
+    ) -> tuple[State, Record] | None:
+        """None if the clients that the round needs don't answer."""
+        algorithm, probe = self.setup.job.algorithm, self.setup.job.algorithm.probe
+        cohort = self.setup.population.cohort(order.round, self.setup.experiment.cohort.size)
+        probed = self._probed(order.round, cohort) if probe else cohort[:0]
 
-        with blame(f"by the algorithm in round {round}"):
+        target: Vectors = {}
+        if probe and not probe.with_update:
+            if not len(answered := ledger.probe(probed)):
+                return None
+            with stopwatch("probe_seconds"):
+                target, probed = self._probe(order, answered), probed[:0]
+
+        with blame(f"by the algorithm in round {order.round}"):
             memory, message = algorithm.broadcast(state.algorithm, state.x, target)
-        order = replace(order, message=message)
-        received, buffers, loss = self._train(order, cohort)
-        steps_done = time.perf_counter()
+        cohort, answered = ledger.steps(cohort, message, probed)
+        if not len(cohort) or (len(probed) and not len(answered)):
+            return None
+        with stopwatch("steps_seconds"):
+            received, buffers, record = self._train(replace(order, message=message), cohort)
+        if len(answered):
+            with stopwatch("probe_seconds"):
+                received["g_f"] = self._probe(order, answered)["x"]
 
-        with blame(f"by the algorithm in round {round}"):
+        with blame(f"by the algorithm in round {order.round}"):
             memory, delta = algorithm.aggregate(memory, received)
-        outer = experiment.outer
-        assert outer.alpha is not None
-        outer_step = OuterStep(outer.optimizer, outer.beta, outer.beta2, outer.tau)
-        alpha = outer.alpha * outer.schedule.factor(round)
-        outer_state, x = outer_step(state.outer, state.x, delta, alpha)
+            outer_state, x = self._outer_step(state, delta)
+        return State(order.round, x, buffers, memory, outer_state), record
 
-        return State(round, x, buffers, memory, outer_state), {
-            "round": round,
-            "clients": cohort.tolist(),
-            "local_loss": loss,
-            "seconds": time.perf_counter() - started,
-            "probe_seconds": probe_done - started,
-            "steps_seconds": steps_done - probe_done,
-            **self._traffic(order, len(probed), len(cohort)),
-        }
+    def _probed(self, round: int, cohort: Rows) -> Rows:
+        """Those whose gradients make g_f."""
+        experiment = self.setup.experiment
+        if experiment.target.kind != "average":
+            return self.setup.holders.ids
+        return self.setup.population.probed(round, cohort, experiment.algorithm.probe_clients)
 
     def _probe(self, order: Order, clients: Rows) -> Vectors:
         """g_f = Σ p_i·g_i, at each of the order's points."""
-        chunks = (Chunk(ids.tolist(), weights) for ids, weights in self._cut(clients))
+        cuts = self._cut(clients, self.setup.holders, self.setup.job.target)
         total = Uploads()
-        for part in self.backend.map(exchanges.probe, order, chunks):
+        for part in self.backend.map(exchanges.probe, order, (Chunk(*cut) for cut in cuts)):
             total.add(part)
         return total.total()
 
-    def _train(self, order: Order, cohort: Rows) -> tuple[Vectors, Vectors, float]:
-        """What the clients upload, their merged buffers and their mean loss."""
-        cuts = list(self._cut(cohort))
-        chunks = (self._with_state(order.round, ids, weights) for ids, weights in cuts)
-        uploads, buffers, loss = Uploads(self.algorithm.collected), MergedBuffers(), 0.0
+    def _train(self, order: Order, cohort: Rows) -> tuple[Vectors, Vectors, Record]:
+        """What the clients upload, their merged buffers, and what to record of their steps."""
+        cuts = list(self._cut(cohort, self.setup.population, self.setup.job.helper))
+        chunks = (self._with_state(order.round, *cut) for cut in cuts)
+        uploads, buffers = Uploads(self.setup.job.algorithm.collected), MergedBuffers()
+        loss, squares = 0.0, torch.zeros(2, dtype=torch.float64)
         updates = self.backend.map(exchanges.train, order, chunks)
         for update, (ids, _) in zip(updates, cuts, strict=True):
             uploads.add(update.upload)
             buffers.add(update.buffers)
-            loss += update.loss
-            self.store.stage(ids.tolist(), update.rows, itertools.repeat(order.round))
-        return uploads.total(), buffers.result(order.buffers), loss
+            loss, squares = loss + update.loss, squares + update.squares
+            self.store.stage(ids, update.rows, itertools.repeat(order.round))
+        record = {"clients": cohort.tolist(), "local_loss": loss}
+        if order.measure:
+            record["drift"], momentum = (squares / len(cohort)).sqrt().tolist()
+            record |= {"momentum_norm": momentum} if self.setup.experiment.algorithm.is_aux else {}
+        return uploads.total(), buffers.result(order.buffers), record
 
-    def _cut(self, clients: Rows) -> Iterator[tuple[Rows, list[float]]]:
+    def _outer_step(self, state: State, delta: torch.Tensor) -> tuple[Vectors, torch.Tensor]:
+        outer = self.setup.experiment.outer
+        assert outer.alpha is not None
+        step = OuterStep(outer.optimizer, outer.beta, outer.beta2, outer.tau)
+        alpha = outer.alpha * outer.schedule.factor(state.round + 1)
+        return step(state.outer, state.x, delta, alpha)
+
+    def _cut(
+        self, clients: Rows, population: Population, objective: Objective
+    ) -> Iterator[tuple[list[int], list[float]]]:
         """Each chunk's clients and their p_i."""
-        clients, size = self.population.largest_first(clients), self.experiment.execution.chunk_size
+        size = self.setup.experiment.execution.chunk_size
         assert size is not None
-        weights = self.population.weights(clients)
+        clients = largest_first(objective.partition, clients)
+        weights = population.weights(clients)
         for start in range(0, len(clients), size):
-            yield clients[start : start + size], weights[start : start + size].tolist()
+            yield clients[start : start + size].tolist(), weights[start : start + size].tolist()
 
-    def _with_state(self, round: int, clients: Rows, weights: list[float]) -> Chunk:
-        ids = clients.tolist()
+    def _with_state(self, round: int, ids: list[int], weights: list[float]) -> Chunk:
         last_seen = [round - (self.store.last_round(client) or round) for client in ids]
         rows = [self.store.row(client) for client in ids] if self.store.width else []
-        return Chunk(ids, weights, self.population.shares(clients).tolist(), last_seen, rows)
-
-    def _traffic(self, order: Order, probed: int, trained: int) -> Record:
-        """What a deployment would send, in which every client keeps its own state."""
-        buffers, points, message = (
-            sum(value.nbytes for value in vectors.values())
-            for vectors in (order.buffers, order.points, order.message)
-        )
-        first_contact = probed * (points + buffers) or trained * (order.x.nbytes + buffers)
-        update = round(self.algorithm.uploads * order.x.nbytes) + buffers
-        return {
-            "exchanges": 2 if probed else 1,
-            "bytes_up": probed * points + trained * update,
-            "bytes_down": first_contact + trained * message,
-        }
+        shares = self.setup.population.shares(np.array(ids))
+        return Chunk(ids, weights, shares.tolist(), last_seen, rows)

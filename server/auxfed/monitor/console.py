@@ -86,17 +86,20 @@ def _plan(run: LiveRun) -> dict[str, str]:
     sizes = job.partition.sizes
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in job.data.splits().items())
     name = algorithm.name
-    name += f" ({algorithm.form}, a = {algorithm.a:g})" if name in ("auxmom", "auxmvr") else ""
+    name += f" ({algorithm.form}, a = {algorithm.a:g})" if algorithm.is_aux else ""
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
     where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
+    target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
+    roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     return {
         "data": f"{counts} examples",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
         "model": f"{type(setup.network.module).__name__}, {job.size:,} trainable weights",
         "algorithm": f"{name}; outer {experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
+        "losses": f"{roles}helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {setup.cohort_size:,} clients{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "

@@ -1,6 +1,6 @@
 """Reading an experiment's data, and dealing it out to the clients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from auxfed.config.experiment import Experiment
@@ -72,9 +72,10 @@ def deal(experiment: Experiment, data: Data, own_outputs: int | None) -> tuple[D
     """Numbers the classes, holds examples out, and gives the others to the clients."""
     if experiment.loss == "cross_entropy":
         data = labels.as_classes(data, own_outputs)
-    data = sources.hold_out(data, experiment.data, data_seed(experiment))
+    server = experiment.target.examples if experiment.target.kind == "server" else 0
+    data = sources.hold_out(data, experiment.data, server, data_seed(experiment))
     if experiment.partition.kind == "natural":
         assert data.clients is not None
         return data, data.clients
     dealt = partition.split(experiment.partition, len(data.train), lambda: labels.strata(data)[0])
-    return data, dealt
+    return replace(data, test_owners=None, validation_owners=None), dealt

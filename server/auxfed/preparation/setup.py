@@ -1,38 +1,41 @@
 """Puts an experiment's parts together, and refuses whatever can't run."""
 
 import inspect
-import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from aux_opt.algorithms import ALGORITHMS
-from auxfed.config.experiment import AlgorithmSettings, Experiment
+from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import State
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
+from auxfed.preparation import roles
 from auxfed.preparation.data import Objects
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.examples import Data
+from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.engines import trial
-from auxfed_client.errors import InputError
+from auxfed_client.errors import InputError, blame
 from auxfed_client.feed import Feed
 from auxfed_client.job import Job, ModelRecipe
 from auxfed_client.losses import load_measure
 from auxfed_client.models import BuiltIn
 from auxfed_client.network import Network
+from auxfed_client.objective import Objective
 from auxfed_client.partition import Partition
 from auxfed_client.randomness import seed_globals
 from auxfed_client.sampling import Plan
-
-log = logging.getLogger("auxfed")
+from auxfed_client.settings import is_reference
+from auxfed_client.usercode import Reference
 
 _DEFAULT_STEPS = 10
 
@@ -43,6 +46,11 @@ class Setup:
     """With every default filled in, except those that depend on the device."""
     job: Job
     population: Population
+    """The clients that take steps."""
+    holders: Population
+    """Those whose losses f averages, in the target's partition."""
+    scoring: dict[str, NDArray[np.float64]]
+    """For each held-out split, its examples' weights."""
     network: Network
     first_state: State
 
@@ -59,7 +67,7 @@ class Setup:
 
 def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) -> Setup:
     """`data` spares reading the experiment's source again."""
-    algorithm = _algorithm(experiment.algorithm)
+    algorithm = _algorithm(experiment)
     data = data or preparing.read(experiment, objects)
     experiment = _with_defaults(preparing.with_data_defaults(experiment, objects, data))
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
@@ -88,10 +96,13 @@ def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) 
 
     network, name = Network(module), None if factory else experiment.model.name
     traits, classifies = modelling.examine(network, experiment.loss, batch, client, name)
+    own, classes = Objective(data.train, partition), data.classes and len(data.classes)
     job = Job(
         seed=seed,
         data=data,
         partition=partition,
+        target=roles.target_objective(data, own),
+        helper=make_helper(experiment.helper, own, classes or None, scaling, seed),
         scaling=scaling,
         reading=experiment.data,
         model=recipe,
@@ -106,15 +117,24 @@ def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) 
     )
     job = replace(job, engine=_engine(experiment.execution.engine, job))
     experiment = experiment.override({"execution.engine": job.engine})
-    population = _population(experiment, job, trial.needs_pairs(network))
+    population, holders = roles.populations(experiment, job, trial.needs_pairs(network))
     x = network.weights()
-    first_state = State(0, x, network.buffers(), algorithm.start(x))
-    return Setup(experiment, job, population, network, first_state)
+    with blame("by the algorithm, before round 1"):
+        first_state = State(0, x, network.buffers(), algorithm.start(x))
+    scoring = roles.scoring(experiment, job)
+    return Setup(experiment, job, population, holders, scoring, network, first_state)
 
 
-def _algorithm(settings: AlgorithmSettings) -> Algorithm:
+def _algorithm(experiment: Experiment) -> Algorithm:
+    settings = experiment.algorithm
+    if is_reference(settings.name):
+        own = Reference("algorithm.name", settings.name, settings.args)()
+        if not isinstance(own, Algorithm):
+            raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
+        return own
+    values = dict(experiment.local) | dict(settings)
     kind = ALGORITHMS.get((settings.name, settings.form)) or ALGORITHMS[settings.name, None]
-    return kind(**{name: getattr(settings, name) for name in inspect.signature(kind).parameters})
+    return kind(**{name: values[name] for name in inspect.signature(kind).parameters})
 
 
 def _with_defaults(experiment: Experiment) -> Experiment:
@@ -143,7 +163,7 @@ def _trial_batch(
 
 
 def _own_metrics(names: list[str]) -> tuple[str, ...]:
-    own = tuple(name for name in names if name != "grad_norm")
+    own = tuple(name for name in names if is_reference(name))
     taken = {"loss"}
     for name in own:
         load_measure("evaluation.metrics", name)
@@ -159,31 +179,7 @@ def _engine(asked: str, job: Job) -> Literal["loop", "batched"]:
             f"execution.engine: batched can't run this model, because {job.traits.obstacle}. "
             "Use auto or loop"
         )
-    widest = job.step_sampler.width(int(job.partition.sizes.max()))
+    widest = job.step_sampler.width(int(job.helper.partition.sizes.max()))
     # A huge batch has to go through the model in pieces, which is the loop engine's way.
     suits = not job.traits.obstacle and widest <= max(512, job.traits.examples_at_once())
     return "batched" if asked == "batched" or (asked == "auto" and suits) else "loop"
-
-
-def _population(experiment: Experiment, job: Job, needs_pairs: bool) -> Population:
-    if needs_pairs and 1 in (job.step_sampler.batch_size, job.probe_sampler.batch_size):
-        raise InputError(
-            "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
-        )
-    floor = max(experiment.partition.min_examples, 2 if needs_pairs else 1)
-    sizes = job.partition.sizes
-    ids, excluded = np.flatnonzero(sizes >= floor), np.flatnonzero(sizes < floor)
-    if len(excluded):
-        log.warning(
-            "%d clients can't train, having fewer than %d examples, and are left out: %s%s",
-            *(len(excluded), floor, excluded[:10].tolist(), " …" * (len(excluded) > 10)),
-        )
-    asked = {
-        "partition.min_examples": 1,
-        "cohort.size": experiment.cohort.size,
-        "algorithm.probe_clients": experiment.algorithm.probe_clients,
-    }
-    for key, number in asked.items():
-        if isinstance(number, int) and number > len(ids):
-            raise InputError(f"{key}: only {len(ids):,} clients have {floor} or more examples")
-    return Population(job.partition, ids, experiment.cohort.weighting, experiment.seed)

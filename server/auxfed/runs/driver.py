@@ -71,10 +71,7 @@ def drive(
                 observer.started(run)
             if run.state.round < experiment.rounds:
                 backend.start(partial(Worker, setup.job), code, -(-setup.cohort_size // size))
-            coordinator = Coordinator(
-                experiment, setup.job.algorithm, setup.population, store, backend
-            )
-            run.status = _play(run, coordinator, observers)
+            run.status = _play(run, Coordinator(setup, store, backend), observers)
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise
@@ -93,7 +90,7 @@ def drive(
 def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer]) -> str:
     """Plays the remaining rounds, and says how that ended."""
     setup, experiment = run.setup, run.setup.experiment
-    evaluate = Evaluator(setup.job, experiment.evaluation, setup.population, run.backend)
+    evaluate = Evaluator(setup, run.backend)
     # A loss can explode and stay finite. Cross-entropy has a scale, and other losses may not.
     growth = 1e4 if experiment.loss == "cross_entropy" else 1e15
     worst = growth * max(1, abs(setup.job.traits.first_loss))
@@ -101,7 +98,7 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
         if run.stop_requested.is_set():
             return "stopped"
         state, record = coordinator.play(run.state)
-        if not (is_finite(run.state, state) and abs(record["local_loss"]) < worst):
+        if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
             return "diverged"
         if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
             record |= evaluate(state)
@@ -119,7 +116,7 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
 
 def _advice(experiment: Experiment, state: State) -> str:
     knobs = [f"lower local.lr (now {experiment.local.lr:g})"]
-    if experiment.algorithm.name in ("auxmom", "auxmvr") and experiment.algorithm.a < 1:
+    if experiment.algorithm.is_aux and experiment.algorithm.a < 1:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
     knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
     knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")

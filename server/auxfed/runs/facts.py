@@ -25,6 +25,9 @@ def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[st
         (name, list(p.shape), p.requires_grad)
         for name, p in setup.network.module.named_parameters()
     ]
+    included = setup.population.ids
+    if setup.experiment.target.kind == "client":
+        included = np.append(included, setup.holders.ids)
     modules = usercode.imported_from(code)
     modules.pop("__main__", None)  # a script that calls simulate may be edited to call resume
     return {
@@ -39,7 +42,7 @@ def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[st
         "examples": {name: len(examples) for name, examples in splits.items()},
         "trainable_weights": job.size,
         "classes": job.data.classes,
-        "excluded_clients": np.delete(np.arange(len(job.partition)), setup.population.ids).tolist(),
+        "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
         "fingerprints": {

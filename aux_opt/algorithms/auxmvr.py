@@ -1,0 +1,44 @@
+"""AuxMVR (Chayti and Karimireddy): AuxMOM with a variance-reduced momentum.
+
+Each probe takes its gradients at this round's x and at the last round's, on one batch.
+"""
+
+from torch import Tensor
+
+from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM, difference
+from aux_opt.algorithms.base import Clients, Correction, Vectors
+
+
+def variance_reduced_(m: Tensor, now: Tensor, before: Tensor, keep: float | Tensor) -> Tensor:
+    """m ← estimate(x) + (1 − a)·(m − estimate(x_prev)), in place, where `keep` is 1 − a."""
+    return m.sub_(before).mul_(keep).add_(now)
+
+
+def _points(state: Vectors, x: Tensor) -> Vectors:
+    return {"x": x, "previous": state["x"]} if state else {"x": x}
+
+
+class PerClientAuxMVR(PerClientAuxMOM):
+    def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
+        return _points(state, x)
+
+    def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
+        return {"x": x} if self.a < 1 else {}, target
+
+    def correct(self, message: Vectors, clients: Clients) -> Correction:
+        if "previous" not in message:
+            return super().correct(message, clients)
+        now, before = difference(message, clients, "x"), difference(message, clients, "previous")
+        keep = (clients.last_seen == 1).to(now.dtype) * (1 - self.a)  # absent last round: restart
+        return Correction(offset=variance_reduced_(clients.state["m"], now, before, keep))
+
+
+class SharedAuxMVR(SharedAuxMOM):
+    def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
+        return _points(state, x)
+
+    def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
+        m = target["x"]
+        if state:
+            m = variance_reduced_(state["m"].clone(), m, target["previous"], 1 - self.a)
+        return {"m": m, "x": x} if self.a < 1 else {}, {"m": m}

@@ -1,0 +1,30 @@
+"""FedDyn (Acar et al., 2021, "Federated Learning Based on Dynamic Regularization")."""
+
+import torch
+from torch import Tensor
+
+from aux_opt.algorithms.base import Algorithm, Clients, Correction, Steps, Vectors
+
+
+class FedDyn(Algorithm):
+    """G = ∇h_i(y) + μ·(y − x + r_i), where r_i is the sum of all the client's moves."""
+
+    client_state = ("r",)
+
+    def __init__(self, mu: float) -> None:
+        self.mu = mu
+
+    def start(self, x: Tensor) -> Vectors:
+        return {"r": torch.zeros_like(x)}
+
+    def correct(self, message: Vectors, clients: Clients) -> Correction:
+        return Correction(offset=self.mu * clients.state["r"], proximal=self.mu)
+
+    def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
+        moves = steps.delta()
+        clients.state["r"] += moves
+        return {"delta": clients.weight @ moves, "r": clients.share @ moves}
+
+    def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
+        r = state["r"] + received["r"]  # Σ q_i r_i, over all clients
+        return {"r": r}, received["delta"] + r

@@ -1,0 +1,20 @@
+"""FedNova (Wang et al., 2020, "Tackling the Objective Inconsistency Problem")."""
+
+from torch import Tensor
+
+from aux_opt.algorithms.base import Algorithm, Clients, Steps, Vectors
+
+
+class FedNova(Algorithm):
+    """Δ = (Σ p_i τ_i)·Σ p_i (y_i − x)/τ_i, so that more steps don't give a client more say."""
+
+    def __init__(self, momentum: float) -> None:
+        self.rho = momentum
+
+    def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
+        k, rho = steps.count, self.rho
+        tau = (k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)
+        return {"delta": steps.weighted_delta(clients.weight / tau), "tau": clients.weight @ tau}
+
+    def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
+        return state, received["tau"] * received["delta"]

@@ -1,0 +1,95 @@
+"""Who takes steps, whose loss is f, and which held-out examples measure it."""
+
+import logging
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.population import Population
+from auxfed_client.data.examples import Data
+from auxfed_client.errors import InputError
+from auxfed_client.job import Job
+from auxfed_client.objective import Objective
+from auxfed_client.partition import Partition, Rows
+
+log = logging.getLogger("auxfed")
+
+
+def target_objective(data: Data, own: Objective) -> Objective:
+    """The coordinator's examples go to the workers as those of a client of their own."""
+    if data.server is None:
+        return own
+    return Objective(data.server, Partition.of_sizes([len(data.server)]))
+
+
+def populations(experiment: Experiment, job: Job, pairs: bool) -> tuple[Population, Population]:
+    """The clients that take steps, and the holders of f. `pairs`: no batch may be of one."""
+    if pairs and 1 in (job.step_sampler.batch_size, job.probe_sampler.batch_size):
+        raise InputError(
+            "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
+        )
+    target, floor = experiment.target, max(experiment.partition.min_examples, 1 + pairs)
+    able = (job.partition.sizes >= floor) & (job.helper.partition.sizes > pairs)
+    if len(excluded := np.flatnonzero(~able)):
+        log.warning(
+            "%d clients can't train, having fewer than %d examples, and are left out: %s%s",
+            *(len(excluded), floor, excluded[:10].tolist(), " …" * (len(excluded) > 10)),
+        )
+    if target.kind == "client":
+        if target.client >= len(able) or not able[target.client]:
+            raise InputError(
+                f"target.client: {target.client} isn't one of the clients 0 to {len(able) - 1} "
+                f"with {floor} or more examples"
+            )
+        able[target.client] = False
+    ids = np.flatnonzero(able)
+    asked = {
+        "partition.clients" if target.kind == "client" else "partition.min_examples": 1,
+        "cohort.size": experiment.cohort.size,
+        "algorithm.probe_clients": experiment.algorithm.probe_clients,
+    }
+    for key, number in asked.items():
+        if isinstance(number, int) and number > len(ids):
+            besides = ", besides the target," * (target.kind == "client")
+            raise InputError(
+                f"{key}: only {len(ids):,} clients{besides} have {floor} or more examples"
+            )
+    weighting, seed = experiment.cohort.weighting, experiment.seed
+    population = Population(job.partition, ids, weighting, seed)
+    if target.kind == "average":
+        return population, population
+    holder = np.array([target.client if target.kind == "client" else 0])
+    return population, Population(job.target.partition, holder, weighting, seed)
+
+
+def scoring(experiment: Experiment, job: Job) -> dict[str, NDArray[np.float64]]:
+    """Each held-out example's weight in its split's metrics."""
+    weights = {}
+    for name, (examples, owners) in job.data.held_out().items():
+        mass: NDArray[np.float64] | None = np.ones(len(examples))
+        if experiment.target.kind == "client":
+            labels = examples.all_targets().numpy() if job.data.classes else None
+            mass = client_weights(job, experiment.target.client, owners, labels)
+        if mass is None:
+            raise InputError(
+                f"target.client: no {name} example is client {experiment.target.client}'s own, or "
+                "has one of its classes, so nothing would measure it"
+            )
+        weights[name] = mass / mass.sum()
+    return weights
+
+
+def client_weights(
+    job: Job, client: int, owners: Rows | None, labels: Rows | None
+) -> NDArray[np.float64] | None:
+    """Picks out a client's own held-out examples, or else reweights all of them to its labels."""
+    if owners is not None and (own := owners == client).any():
+        return np.asarray(own, np.float64)
+    if labels is None or job.data.classes is None:
+        return None
+    held = job.data.train.targets_of(torch.from_numpy(job.partition.rows(client))).numpy()
+    wanted = np.bincount(held, minlength=len(job.data.classes))
+    mass = wanted[labels] / np.bincount(labels)[labels]
+    return mass if mass.any() else None
