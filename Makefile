@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install lint format bench
+.PHONY: demo test install lint format generated bench
 
 demo: install
 	$(BIN)/auxfed run
@@ -25,6 +25,11 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
+
+generated: install
+	$(BIN)/python -m grpc_tools.protoc -Iserver --python_out=server --pyi_out=server \
+		--grpc_python_out=server auxfed/control/v1/control.proto
+	$(BIN)/python docker/grafana/dashboard.py > docker/grafana/dashboards/auxfed.json
 
 bench: install
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -21,9 +21,8 @@ AUXFED = [sys.executable, "-m", "auxfed"]
 
 def experiment(*overrides):
     """A short float64 run in this process. Overrides are "key=value" words."""
-    base = (
-        "rounds=3 dtype=float64 data.test_fraction=0 execution.backend=inline execution.device=cpu"
-    )
+    base = "rounds=3 dtype=float64 data.test_fraction=0 monitor.report=false"
+    base += " execution.backend=inline execution.device=cpu"
     return Experiment().override(" ".join([base, *overrides]).split())
 
 

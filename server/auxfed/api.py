@@ -9,8 +9,7 @@ from torch.utils.data import Dataset
 
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.config.resuming import resumed
-from auxfed.monitor.console import ConsoleObserver
-from auxfed.monitor.observer import Callback, Observer
+from auxfed.monitor.lineup import lineup
 from auxfed.preparation.data import Objects
 from auxfed.runs.driver import drive
 from auxfed.runs.folder import RunFolder
@@ -54,7 +53,7 @@ def simulate(
     folder = None if out is None else RunFolder(out)
     if folder:
         folder.check_unused()
-    observers = _observers(experiment, callbacks, progress)
+    observers = lineup(experiment.monitor, callbacks, progress)
     return drive(experiment, Objects(model, train, test), folder, observers)
 
 
@@ -86,10 +85,5 @@ def resume(
                 f"This run was given these objects: {', '.join(facts['objects']) or 'none'}. "
                 "Pass the same ones to auxfed.resume"
             )
-        observers = _observers(experiment, callbacks, progress)
+        observers = lineup(experiment.monitor, callbacks, progress)
         return drive(experiment, objects, folder, observers, facts, allow_changes)
-
-
-def _observers(experiment: Experiment, callbacks: Callbacks, progress: bool) -> list[Observer]:
-    observers: list[Observer] = [ConsoleObserver()] if progress else []
-    return [*observers, *map(Callback, callbacks)]

@@ -37,20 +37,21 @@ Arguments = Annotated[
 Out = Annotated[
     Path | None, typer.Option(help="A new folder for the results; by default under runs/.")
 ]
+Address = Annotated[str, typer.Argument(help="HOST:PORT, with the run's monitor.control_port.")]
+Authority = Annotated[Path | None, typer.Option(help="Use TLS, and trust this PEM certificate.")]
 
 
 def _split(arguments: list[str] | None) -> tuple[Path, list[str]]:
     """The experiment file and the overrides."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return Path(arguments[0]), arguments[1:]
-    return TEMPLATES / "demo.yaml", arguments or []
+    return TEMPLATES / "demo.yaml", ["code=.", *(arguments or [])]  # it has no folder of its own
 
 
 def _load(config: Path, overrides: list[str]) -> "Experiment":
     from auxfed.config.experiment import Experiment
 
-    code = ["code=."] if config.parent == TEMPLATES else []  # the demo has no folder of its own
-    return Experiment.from_file(config, [*code, *overrides])
+    return Experiment.from_file(config, overrides)
 
 
 def _fresh_folder(name: str) -> Path:
@@ -60,13 +61,26 @@ def _fresh_folder(name: str) -> Path:
 
 
 @app.command()
-def run(arguments: Arguments = None, out: Out = None) -> None:
+def run(
+    arguments: Arguments = None,
+    out: Out = None,
+    restartable: Annotated[
+        bool, typer.Option("--resume", help="If --out already holds this run, continue it.")
+    ] = False,
+) -> None:
     """Run an experiment."""
     config, overrides = _split(arguments)
     experiment = _load(config, overrides)
-    from auxfed.api import simulate
+    from auxfed import api
+    from auxfed.config.resuming import differences
+    from auxfed.runs.folder import RunFolder
 
-    simulate(experiment, out or _fresh_folder(config.stem))
+    if restartable and not out:
+        raise InputError("--resume needs --out, to know where the run is")
+    if restartable and out and RunFolder(out).facts_file.exists():
+        api.resume(out, differences(RunFolder(out).experiment(), experiment))
+    else:
+        api.simulate(experiment, out or _fresh_folder(config.stem))
 
 
 @app.command()
@@ -118,6 +132,68 @@ def partition(
 
     console = Console()
     console.print(partition_view.table(partition_view.holdings(experiment, clients), console.width))
+
+
+@app.command()
+def sweep(arguments: Arguments = None, out: Out = None) -> None:
+    """Run every combination of KEY=A,B,C, or a sweep file. Repeat the command to continue it."""
+    from auxfed.sweeps.plan import read_plan
+
+    config, overrides = _split(arguments)
+    plan = read_plan(config, overrides)
+    from auxfed.sweeps.sweep import sweep
+
+    sweep(plan, out or _fresh_folder(config.stem))
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="Runs, sweeps or folders of runs.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The page to write, or a .svg for its first figure alone.")
+    ] = None,
+    target: Annotated[
+        float | None, typer.Option(help="The accuracy (0 to 1) or loss whose cost is shown.")
+    ] = None,
+) -> None:
+    """Write one page about a run, or comparing several."""
+    from auxfed.reports.page import write_report
+
+    out = out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    if out.suffix.lower() not in (".html", ".htm", ".svg"):
+        raise InputError(f"--out: {out} must end in .html or .svg")
+    write_report(folders, out, target)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def watch(
+    address: Address,
+    first: Annotated[
+        int | None, typer.Option("--from", min=1, help="The first round; by default the latest.")
+    ] = None,
+    ca: Authority = None,
+) -> None:
+    """Print a live run's rounds until it ends."""
+    from auxfed.control import remote
+
+    raise typer.Exit({"diverged": 3, "failed": 1}.get(remote.watch(address, ca, first), 0))
+
+
+@app.command()
+def pull(address: Address, file: Path, ca: Authority = None) -> None:
+    """Save a live run's latest weights as a safetensors file."""
+    from auxfed.control import remote
+
+    remote.pull(address, ca, file)
+
+
+@app.command()
+def stop(address: Address, ca: Authority = None) -> None:
+    """Have a live run checkpoint and exit."""
+    from auxfed.control import remote
+
+    remote.stop(address, ca)
 
 
 def main() -> None:

@@ -1,44 +1,18 @@
 """Who holds what, as a table with a picture of each client's labels."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from rich.table import Table
 from rich.text import Text
 
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import data as preparing
 from auxfed.preparation.data import Objects
+from auxfed.preparation.holdings import Holdings
 from auxfed_client import usercode
-from auxfed_client.data import labels
-from auxfed_client.data.examples import Data
-from auxfed_client.partition import Partition, Rows
 
 _BARS = "·▁▂▃▄▅▆▇█"
-
-
-@dataclass(frozen=True)
-class Holdings:
-    names: list[Any]
-    counts: Rows
-    """[clients, labels], for the first clients."""
-    sizes: Rows
-    """Of every client."""
-
-    @classmethod
-    def of(cls, data: Data, partition: Partition, most: int) -> "Holdings":
-        rows = [partition.rows(client) for client in range(min(most, len(partition)))]
-        if data.classes is None:
-            groups, names = labels.strata(data)
-            held = [groups[own] for own in rows]
-        else:
-            names = data.classes
-            held = [data.train.targets_of(torch.from_numpy(own)).numpy() for own in rows]
-        counts = np.stack([np.bincount(own, minlength=len(names)) for own in held])
-        return cls(names, counts, partition.sizes)
 
 
 def holdings(experiment: Experiment, most: int) -> Holdings:

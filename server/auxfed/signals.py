@@ -28,7 +28,8 @@ class _Handler:
 @contextmanager
 def handled() -> Iterator[None]:
     """Inside, either signal raises KeyboardInterrupt. SIGTERM's leaves as SystemExit(143)."""
-    if threading.current_thread() is not threading.main_thread():
+    nested = isinstance(signal.getsignal(signal.SIGINT), _Handler)
+    if nested or threading.current_thread() is not threading.main_thread():
         yield
         return
     handler = _Handler()

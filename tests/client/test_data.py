@@ -119,7 +119,7 @@ def test_held_out_examples_are_disjoint_and_every_client_keeps_one(tmp_path):
         tmp_path / "d.npz", x=np.arange(100.0), y=np.zeros(100), client=np.arange(100).clip(max=9)
     )
     settings = DataSettings(test_fraction=0.5, validation_fraction=0.2)
-    data = sources.hold_out(read("npz", tmp_path / "d.npz"), settings, seed=0)
+    data = sources.hold_out(read("npz", tmp_path / "d.npz"), settings, 0, seed=0)
     parts = [everything(split)[0].flatten() for split in data.splits().values()]
     assert [len(part) for part in parts] == [40, 10, 50]
     assert torch.cat(parts).sort().values.tolist() == list(range(100))

@@ -29,8 +29,8 @@ from auxfed_client.errors import InputError, UserCodeError
 
 log = logging.getLogger("auxfed")
 
-_QUEUE = 2
-"""Tasks sent to an actor at a time, so that it never waits for the coordinator."""
+_AHEAD = 4
+"""Results wait in memory for the earlier ones, so each actor may be this many tasks ahead."""
 _POLL_SECONDS = 0.5
 _START_SECONDS = 600
 _FIRST_TASK_SECONDS = 3600
@@ -54,8 +54,9 @@ class _Slot:
 
 
 class RayBackend(Backend):
-    def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
+    def __init__(self, settings: ExecutionSettings, stack: ExitStack, queue: int) -> None:
         super().__init__(settings, stack)
+        self._queue = queue
         if settings.address and not ray.is_initialized():
             stack.enter_context(connection.joined(settings.address))
         self._private = not ray.is_initialized()
@@ -115,8 +116,8 @@ class RayBackend(Backend):
             while slot := self._idlest():
                 if self._again:
                     call = self._again.popleft()
-                elif issued - delivered >= 2 * _QUEUE * len(self._slots):
-                    break  # results wait in memory for the earlier ones, so don't run far ahead
+                elif issued - delivered >= _AHEAD * len(self._slots):
+                    break
                 elif following := next(fresh, None):
                     call, issued = following, issued + 1
                 else:
@@ -139,7 +140,7 @@ class RayBackend(Backend):
         return max(60, 20 * self._longest[task]) if task in self._longest else _FIRST_TASK_SECONDS
 
     def _idlest(self) -> _Slot | None:
-        free = [s for s in self._slots if s.starting is None and len(s.calls) < _QUEUE]
+        free = [s for s in self._slots if s.starting is None and len(s.calls) < self._queue]
         return min(free, key=lambda slot: len(slot.calls), default=None)
 
     def _wait(self, timeout: float) -> list[tuple[int, Parcel, float]]:

@@ -58,12 +58,16 @@ class InlineBackend(Backend):
 
 
 @contextmanager
-def open_backend(settings: ExecutionSettings) -> Iterator[Backend]:
-    """Checks that the machines can do what is asked. Whatever then starts is ended on leaving."""
+def open_backend(settings: ExecutionSettings, queue: int = 2) -> Iterator[Backend]:
+    """Checks that the machines can do what is asked. Whatever then starts is ended on leaving.
+
+    A worker is sent `queue` tasks at a time. With two it never waits for the coordinator, and with
+    one no task waits behind a long one.
+    """
     with ExitStack() as stack:
         if settings.backend == "inline":
             yield InlineBackend(settings, stack)
         else:
             from auxfed.backends.actors import RayBackend
 
-            yield RayBackend(settings, stack)
+            yield RayBackend(settings, stack, queue)

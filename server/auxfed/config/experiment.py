@@ -179,7 +179,10 @@ class Experiment(Settings):
     @classmethod
     def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
         """Reads YAML. Its paths and `module:function` references start from the file's folder."""
-        return cls.from_dict(apply_overrides(read_experiment(path), overrides))
+        values = read_experiment(path)
+        if "sweep" in values:
+            raise InputError(f"{path}: it has a sweep section, so run it with `auxfed sweep`")
+        return cls.from_dict(apply_overrides(values, overrides))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

@@ -1,5 +1,7 @@
 """Which settings may change when a run is resumed."""
 
+from typing import Any
+
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.config.reading import flatten
 from auxfed_client.errors import InputError
@@ -23,7 +25,7 @@ def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: 
                 f"{key}: changing it alters how sums round, and so the weights. To go on "
                 "regardless, pass --allow-changes"
             )
-        if key not in _FREE and not key.startswith(_FREE_SECTIONS):
+        if not _is_free(key):
             raise InputError(
                 f"{key}: a resumed run can't change it. To start a new run from this one's "
                 "weights, set model.weights to its model.safetensors"
@@ -31,3 +33,25 @@ def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: 
     if experiment.rounds < done:
         raise InputError(f"rounds: this run has already finished {done} rounds")
     return experiment
+
+
+def _is_free(key: str) -> bool:
+    return key in _FREE or key.startswith(_FREE_SECTIONS)
+
+
+def decisive(experiment: Experiment) -> dict[str, Any]:
+    """The settings that decide a run's result, less the defaults, to which a release may add."""
+    values = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
+    return {
+        k: v for k, v in values if k in _ROUNDING or not k.startswith(("code", *_FREE_SECTIONS))
+    }
+
+
+def differences(stored: Experiment, asked: Experiment) -> dict[str, Any]:
+    """The overrides that make a stored run the one asked for, whose defaults aren't filled in."""
+    before, after = (dict(flatten(e.model_dump(mode="json"))) for e in (stored, asked))
+    unset = {key for key, value in after.items() if value in (None, "auto")}
+    unset -= {key for key in unset if key.startswith(("monitor.", "execution.address"))}
+    return {
+        key: value for key, value in after.items() if key not in unset and value != before.get(key)
+    }

@@ -93,6 +93,11 @@ def _plan(run: LiveRun) -> dict[str, str]:
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
+    monitor = experiment.monitor
+    endpoints = {
+        "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
+        "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
+    }
     return {
         "data": f"{counts} examples",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
@@ -104,4 +109,4 @@ def _plan(run: LiveRun) -> dict[str, str]:
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
         f"{job.engine} engine{why}",
-    }
+    } | {name: address for name, address in endpoints.items() if address}

@@ -24,6 +24,10 @@ class LiveRun:
     status: str = "running"
     stop_requested: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def name(self) -> str:
+        return self.setup.experiment.monitor.name or (self.out.name if self.out else "run")
+
 
 class Observer:
     def watching(self, run: LiveRun) -> AbstractContextManager[object]:

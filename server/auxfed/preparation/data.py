@@ -10,6 +10,7 @@ from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import Data
 from auxfed_client.errors import InputError
 from auxfed_client.partition import Partition
+from auxfed_client.settings import is_reference
 
 _DEFAULT_CLIENTS = 10
 
@@ -32,6 +33,26 @@ def read(experiment: Experiment, objects: Objects) -> Data:
     if objects.test is not None:
         raise InputError("test: a test dataset needs train= beside it")
     return sources.read(experiment.data, data_seed(experiment), experiment.partition.clients)
+
+
+class Datasets:
+    """Reads each source once, for many experiments."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, Data] = {}
+
+    @staticmethod
+    def key(experiment: Experiment) -> str:
+        settings = experiment.data
+        generated = settings.source == "synthetic" or is_reference(settings.source)
+        later = {"normalize", "augment", "test_fraction", "validation_fraction"}
+        seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
+        return f"{settings.model_dump_json(exclude=later)}{seeds}"
+
+    def read(self, experiment: Experiment) -> Data:
+        if (key := self.key(experiment)) not in self._read:
+            self._read[key] = read(experiment, Objects())
+        return self._read[key]
 
 
 def data_seed(experiment: Experiment) -> int:
@@ -65,7 +86,7 @@ def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> 
 
 def from_code(experiment: Experiment, objects: Objects) -> bool:
     """Whether the examples are the user's own tensors, which are ready for their model."""
-    return objects.train is not None or ":" in experiment.data.source
+    return objects.train is not None or is_reference(experiment.data.source)
 
 
 def deal(experiment: Experiment, data: Data, own_outputs: int | None) -> tuple[Data, Partition]:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from aux_opt import Algorithm
@@ -63,6 +64,19 @@ class Setup:
         self.network.load(state.x)
         self.network.load_buffers(state.buffers)
         return self.network.module.eval()
+
+    def model_file(self, state: State) -> bytes:
+        """The bytes of model.safetensors. It changes nothing, so any thread may call it."""
+        network = self.network
+        trained = dict(zip(map(id, network.parameters), network.views(state.x), strict=True))
+        tensors = {
+            name: trained.get(id(value), state.buffers.get(name, value)).detach()
+            for name, value in network.module.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor)
+        }
+        # Tied weights get a copy each.
+        own = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
+        return save(own, {"format": "pt"})
 
 
 def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) -> Setup:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save
 
 from aux_opt import Vectors
 from auxfed.coordinator.state import State
@@ -149,7 +150,7 @@ def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
     header = json.dumps({"format_version": FORMAT_VERSION, **fields})
     # safetensors refuses tensors that share memory, as x and an algorithm's copy of it may.
     own = {n: t if n == "rows" else t.contiguous().clone() for n, t in tensors.items()}
-    files.write_tensors(path, own, {"header": header, "checksum": _checksum(own, header)})
+    files.write_bytes(path, save(own, {"header": header, "checksum": _checksum(own, header)}))
 
 
 def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:

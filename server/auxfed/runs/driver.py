@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from auxfed import signals
 from auxfed.backends.base import open_backend
+from auxfed.backends.pool import coordinating
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.chunks import chunk_size
 from auxfed.coordinator.evaluation import Evaluator
@@ -23,10 +23,8 @@ from auxfed.runs.folder import RunFolder, strict
 from auxfed.runs.journal import FolderJournal, Journal
 from auxfed.runs.result import Result
 from auxfed.runs.storage import open_store
-from auxfed_client import usercode
 from auxfed_client.data.examples import Data
-from auxfed_client.randomness import preserved_globals
-from auxfed_client.worker import Worker, numerics
+from auxfed_client.worker import Worker
 
 
 def drive(
@@ -39,14 +37,11 @@ def drive(
     data: Data | None = None,
 ) -> Result:
     """`earlier` is the run.json of a run to resume, whose folder the caller has locked."""
-    code, out = experiment.code or Path.cwd(), folder.path if folder else None
-    with ExitStack() as stack:
-        stack.enter_context(signals.handled())
-        stack.enter_context(preserved_globals())
-        stack.enter_context(numerics("cpu", threads=1, deterministic=True))
-        stack.enter_context(usercode.importable(code))
+    out = folder.path if folder else None
+    with coordinating(experiment) as code, ExitStack() as stack:
         setup = prepare(experiment.override({"code": code}), objects, data)
         store = stack.enter_context(closing(open_store(setup, out)))
+        watchers = stack.enter_context(ExitStack())  # they outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
         size = experiment.execution.chunk_size
         size = size or chunk_size(setup.job, setup.cohort_size, backend.device)
@@ -64,7 +59,7 @@ def drive(
             journal = FolderJournal(setup, folder, store, facts)
         run = LiveRun(setup, backend, journal, out, setup.first_state)
         for observer in observers:
-            stack.enter_context(observer.watching(run))
+            watchers.enter_context(observer.watching(run))
         run.state = journal.open()
         try:
             for observer in observers:
@@ -104,6 +99,8 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
             record |= evaluate(state)
             if not math.isfinite(record["train_loss"]):
                 return "diverged"
+        if state.round == experiment.rounds:
+            run.journal.score_clients(state, evaluate)
         record = {name: strict(value) for name, value in record.items()}
         with signals.deferred():  # the round now counts, in all three places or in none
             coordinator.store.commit()

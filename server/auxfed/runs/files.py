@@ -1,7 +1,7 @@
 """Writing files so that a crash leaves the old one or the new one, and never half of either."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -29,13 +29,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-
-
-def write_tensors(path: Path, tensors: Mapping[str, object], metadata: dict[str, str]) -> None:
-    from safetensors.torch import save
-
-    with replacing(path) as partial:
-        partial.write_bytes(save(dict(tensors), metadata))  # type: ignore[arg-type]
+    write_bytes(path, text.encode())

@@ -25,6 +25,18 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def read_versioned(path: Path) -> dict[str, Any]:
+    with reading(path):
+        values: dict[str, Any] = json.loads(path.read_bytes())
+        version = values["format_version"]
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: format_version is {version!r}, and this auxfed reads {FORMAT_VERSION}. "
+            "Upgrade auxfed"
+        )
+    return values
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -32,6 +44,8 @@ class RunFolder:
         self.facts_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.safetensors"
+        self.clients_file = self.path / "clients.json"
+        self.report_file = self.path / "report.html"
         self.checkpoints = self.path / "checkpoint"
 
     def check_unused(self) -> None:
@@ -67,15 +81,7 @@ class RunFolder:
     def facts(self) -> dict[str, Any]:
         if not self.facts_file.is_file():
             raise InputError(f"{self.path}: this is not a run folder, as it has no run.json")
-        with reading(self.facts_file):
-            facts: dict[str, Any] = json.loads(self.facts_file.read_bytes())
-            version = facts["format_version"]
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{self.facts_file}: format_version is {version!r}, and this auxfed reads "
-                f"{FORMAT_VERSION}. Upgrade auxfed"
-            )
-        return facts
+        return read_versioned(self.facts_file)
 
     def write_facts(self, facts: dict[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **facts}, indent=2, allow_nan=False)
@@ -94,6 +100,25 @@ class RunFolder:
         if self.metrics_file.exists():
             with reading(self.metrics_file), self.metrics_file.open("rb") as lines:
                 yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+    def follow(self) -> Iterator[dict[str, Any] | None]:
+        """The rounds as they are written, with None whenever the next isn't there yet."""
+        with self.metrics_file.open("rb") as file:
+            line = b""
+            while True:
+                line += file.readline()
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+                    line = b""
+                else:
+                    yield None
+
+    def clients(self) -> dict[str, Any]:
+        with reading(self.clients_file):
+            return json.loads(self.clients_file.read_bytes()) if self.clients_file.exists() else {}
+
+    def write_clients(self, values: dict[str, Any]) -> None:
+        files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
 
     def append(self, record: dict[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:

@@ -2,15 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
-import torch
-
+from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.setup import Setup
-from auxfed.runs import files
+from auxfed.runs import clients, files
 from auxfed.runs.checkpoints import Checkpoints
 from auxfed.runs.folder import RunFolder
 
@@ -38,8 +38,18 @@ class Journal:
     def records(self) -> Iterable[Record]:
         return self._records
 
+    def follow(self) -> Iterator[Record | None]:
+        """The records as they come, with None whenever the next isn't there yet."""
+        for index in count():
+            while index == len(self._records):
+                yield None
+            yield self._records[index]
+
     def add(self, state: State, record: Record) -> None:
         self._records.append(record)
+
+    def score_clients(self, state: State, evaluator: Evaluator) -> None:
+        """Notes how well the final weights serve each client."""
 
     def close(self, state: State, status: str) -> None:
         """Saves all that there is to save."""
@@ -63,11 +73,21 @@ class FolderJournal(Journal):
         folder.write_facts(self._facts | {"round": state.round})
         folder.metrics_file.touch()
         folder.keep_records(state.round)
+        if not folder.clients_file.exists():
+            folder.write_clients(clients.holdings(self._setup.job))
         self._save(state)
         return state
 
     def records(self) -> Iterable[Record]:
         return self._folder.records()
+
+    def follow(self) -> Iterator[Record | None]:
+        return self._folder.follow()
+
+    def score_clients(self, state: State, evaluator: Evaluator) -> None:
+        if (marks := evaluator.test_marks(state)) is not None:
+            scores = {"round": state.round, **clients.accuracies(self._setup.job, marks)}
+            self._folder.write_clients(self._folder.clients() | scores)
 
     def add(self, state: State, record: Record) -> None:
         settings = self._setup.experiment.checkpoint
@@ -104,9 +124,4 @@ class FolderJournal(Journal):
         )
 
     def _write_model(self, state: State, name: str) -> None:
-        tensors = {
-            key: value.clone(memory_format=torch.contiguous_format)  # tied weights get a copy each
-            for key, value in self._setup.model_at(state).state_dict().items()
-            if isinstance(value, torch.Tensor)
-        }
-        files.write_tensors(self._folder.path / name, tensors, {"format": "pt"})
+        files.write_bytes(self._folder.path / name, self._setup.model_file(state))

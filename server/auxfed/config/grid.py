@@ -1,0 +1,37 @@
+"""Settings with several values each, from the command line or from a file."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from auxfed.config.reading import PATH_KEYS, parse_value, split_override
+from auxfed_client.errors import InputError
+
+MAX_COMBINATIONS = 10_000
+
+Grid = dict[str, list[Any]]
+
+
+def parse_grid(overrides: Iterable[str]) -> Grid:
+    """From key=a,b,c. Commas inside brackets or quotes don't split."""
+    grid = {}
+    for key, text in map(split_override, overrides):
+        if key in PATH_KEYS:
+            grid[key] = [parse_value(key, part) for part in text.split(",")]
+        else:
+            grid[key] = parse_value(key, f"[{text}]") or [None]
+    return grid
+
+
+def as_grid(values: Mapping[str, Any]) -> Grid:
+    """In a file, a list holds the values to try, and anything else is a single value."""
+    if empty := [key for key, value in values.items() if value == []]:
+        raise InputError(f"{empty[0]}: there is no value to try. For an empty list, write [[]]")
+    return {key: value if isinstance(value, list) else [value] for key, value in values.items()}
+
+
+def combinations(grid: Grid) -> list[dict[str, Any]]:
+    if (count := math.prod(map(len, grid.values()))) > MAX_COMBINATIONS:
+        raise InputError(f"The grid has {count:,} combinations; the limit is {MAX_COMBINATIONS:,}")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]

@@ -1,0 +1,1 @@
+"""The gRPC service of a live run, and its client."""

@@ -1,0 +1,79 @@
+"""The caller's end: what `auxfed watch`, `pull` and `stop` do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from auxfed.control.token import credential
+from auxfed.control.v1 import control_pb2 as messages
+from auxfed.control.v1 import control_pb2_grpc as stubs
+from auxfed.errors import RunError
+from auxfed.monitor.wording import summarise
+from auxfed.runs import files
+from auxfed_client.errors import InputError, reading
+
+_STATUS_SECONDS = 60
+
+
+@contextmanager
+def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[str, str]]]]:
+    """A stub, and the metadata for its calls."""
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    if ca:
+        with reading(f"--ca: {ca}"):
+            trusted = grpc.ssl_channel_credentials(ca.read_bytes())
+        channel = grpc.secure_channel(address, trusted, options)
+    else:
+        channel = grpc.insecure_channel(address, options)
+    token = credential()
+    try:
+        with channel:
+            yield stubs.CoordinatorStub(channel), [("authorization", token)] if token else []
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise InputError(f"{address} refused the call: {error.details()}") from None
+        raise RunError(
+            f"No answer from a run at {address}. Check its monitor.control_port, and pass --ca if "
+            f"it uses TLS. ({error.details()})"
+        ) from None
+
+
+def _describe(status: messages.RunStatus) -> str:
+    return f"{status.name}: {status.status}, after round {status.round} of {status.planned_rounds}"
+
+
+def watch(address: str, ca: Path | None, first: int | None) -> str:
+    """Prints the rounds from `first`, or from the latest, and gives the run's last status."""
+    with _connected(address, ca) as (stub, metadata):
+        status = stub.Status(messages.StatusRequest(), _STATUS_SECONDS, metadata)
+        print(f"{_describe(status)}, with {status.workers} workers", flush=True)
+        request = messages.WatchRoundsRequest(from_round=first or status.round)
+        for event in stub.WatchRounds(request, metadata=metadata):
+            if event.HasField("ended"):
+                status = event.ended
+            else:
+                progress = f"round {event.round.round}/{status.planned_rounds}"
+                print(f"{progress}  {summarise(event.round.metrics)}", flush=True)
+        print(_describe(status))
+        return str(status.status)
+
+
+def pull(address: str, ca: Path | None, path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path}: expected the name of a file, in a folder that exists")
+    with (
+        _connected(address, ca) as (stub, metadata),
+        files.replacing(path) as partial,
+        partial.open("wb") as file,
+    ):
+        for piece in stub.GetWeights(messages.GetWeightsRequest(), metadata=metadata):
+            file.write(piece.data)
+    print(f"Wrote the weights of round {piece.round} to {path}")
+
+
+def stop(address: str, ca: Path | None) -> None:
+    with _connected(address, ca) as (stub, metadata):
+        print(_describe(stub.Stop(messages.StopRequest(), metadata=metadata)))

@@ -1,0 +1,59 @@
+"""The files in a run's folder that are made from its records: the report, and TensorBoard's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from auxfed.coordinator.state import Record
+from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.runs.folder import RunFolder
+from auxfed_client.errors import InputError
+
+log = logging.getLogger("auxfed")
+
+
+class ReportObserver(Observer):
+    @contextmanager
+    def watching(self, run: LiveRun) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if run.out and run.status not in ("running", "failed"):
+                from auxfed.reports.page import write_report
+
+                try:
+                    write_report([run.out], RunFolder(run.out).report_file)
+                except (OSError, InputError) as error:
+                    log.warning("The run is saved, but its report isn't: %s", error)
+
+
+class TensorBoardObserver(Observer):
+    def __init__(self) -> None:
+        if not find_spec("tensorboard"):
+            raise InputError("monitor.tensorboard: it needs `pip install tensorboard`")
+
+    @contextmanager
+    def watching(self, run: LiveRun) -> Iterator[None]:
+        if run.out is None:
+            raise InputError("monitor.tensorboard: it needs a run folder to write in")
+        try:
+            yield
+        finally:
+            if hasattr(self, "_writer"):
+                self._writer.close()
+
+    def started(self, run: LiveRun) -> None:
+        from torch.utils.tensorboard.writer import SummaryWriter
+
+        assert run.out is not None
+        for stale in (run.out / "tensorboard").glob("events.out.tfevents.*"):
+            stale.unlink()  # a crash may have left it short of the records, or ahead of them
+        self._writer: SummaryWriter = SummaryWriter(run.out / "tensorboard", flush_secs=10)
+        for record in run.journal.records():
+            self.round_done(run, record)
+
+    def round_done(self, run: LiveRun, record: Record) -> None:
+        for name, value in record.items():
+            if name != "round" and isinstance(value, int | float):
+                self._writer.add_scalar(name, value, record["round"])

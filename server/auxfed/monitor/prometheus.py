@@ -1,0 +1,124 @@
+"""A run's metrics, for Prometheus to scrape."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from auxfed.config.experiment import MonitorSettings
+from auxfed.coordinator.state import Record
+from auxfed.monitor.observer import LiveRun, Observer
+from auxfed_client.errors import InputError
+
+# The latest value of a key of the records.
+_GAUGES = {
+    "local_loss": ("local_loss", "Mean loss over the last round's local steps."),
+    "train_loss": ("train_loss", "Loss of the slow weights on a fixed sample of f's examples."),
+    "test_loss": ("test_loss", "Loss of the slow weights on the test set."),
+    "test_accuracy": ("test_accuracy", "Accuracy of the slow weights on the test set, 0 to 1."),
+    "round_duration_seconds": ("seconds", "Wall time of the last round, without evaluation."),
+    "clients": ("updates", "Clients whose updates the last round used."),
+    "momentum_norm": ("momentum_norm", "Norm of the f-h momentum, root mean square over clients."),
+    "client_drift": ("drift", "Distance from slow to fast weights, root mean square over clients."),
+}
+# Sums of keys of the records: the help, the label, and the key for each of its values.
+_COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
+    "rounds": ("Finished rounds.", None, {"": "rounds"}),
+    "client_updates": ("Updates that clients have contributed.", None, {"": "updates"}),
+    "transferred_bytes": (
+        "Bytes that a deployment would have sent.",
+        "direction",
+        {"up": "bytes_up", "down": "bytes_down"},
+    ),
+    "gradient_calls": (
+        "Minibatch gradients that a deployment would have taken.",
+        "loss",
+        {"target": "f_calls", "helper": "h_calls"},
+    ),
+    "phase_duration_seconds": (
+        "Wall time spent in each phase of the rounds.",
+        "phase",
+        {name: f"{name}_seconds" for name in ("probe", "steps", "coordinator", "evaluation")},
+    ),
+}
+
+
+class PrometheusObserver(Observer, Collector):
+    """It has a registry of its own, so that a run leaves nothing registered in the process."""
+
+    def __init__(self, settings: MonitorSettings) -> None:
+        self._settings = settings
+        self._view: tuple[Record, dict[str, float]] = {}, defaultdict(float)
+        """The latest values and the sums. It is replaced whole, as scrapes read it."""
+        self._run: LiveRun | None = None
+        self._advanced = time.monotonic()
+
+    @contextmanager
+    def watching(self, run: LiveRun) -> Iterator[None]:
+        settings, registry = self._settings, CollectorRegistry()
+        registry.register(self)
+        assert settings.metrics_port is not None
+        try:
+            server, thread = start_http_server(settings.metrics_port, settings.host, registry)
+        except OSError as error:
+            raise InputError(
+                f"monitor.metrics_port: can't listen on {settings.host}:{settings.metrics_port}: "
+                f"{error.strerror}"
+            ) from None
+        try:
+            yield
+            if run.status != "stopped":
+                with suppress(KeyboardInterrupt):  # the run is complete, whatever ends the wait
+                    time.sleep(settings.linger_seconds)
+        finally:
+            server.shutdown()
+            server.server_close()
+            thread.join()
+
+    def started(self, run: LiveRun) -> None:
+        for record in run.journal.records():
+            self.round_done(run, record)
+        self._run = run
+
+    def round_done(self, run: LiveRun, record: Record) -> None:
+        values = {name: value for name, value in record.items() if isinstance(value, int | float)}
+        on_workers = values.get("probe_seconds", 0) + values.get("steps_seconds", 0)
+        values |= {"rounds": 1, "updates": len(record["clients"])}
+        values["coordinator_seconds"] = values["seconds"] - on_workers
+        latest, sums = self._view[0] | values, self._view[1].copy()
+        for name, value in values.items():
+            sums[name] += value
+        self._view, self._advanced = (latest, sums), time.monotonic()
+
+    def collect(self) -> Iterator[Metric]:
+        if (run := self._run) is None:  # a resumed run's counters must not dip to zero
+            return
+        (latest, sums), saved_at = self._view, run.journal.saved_at
+        gauges = {name: (latest.get(key), text) for name, (key, text) in _GAUGES.items()} | {
+            "planned_rounds": (run.setup.experiment.rounds, "Rounds that the run is to have."),
+            "running": (run.status == "running", "1 until the run has ended."),
+            "diverged": (run.status == "diverged", "1 if the run ended by diverging."),
+            "workers": (run.backend.workers, "Workers that are up."),
+            "round_age_seconds": (time.monotonic() - self._advanced, "Time since a round ended."),
+            "checkpoint_age_seconds": (
+                saved_at and time.time() - saved_at,
+                "Time since the last checkpoint.",
+            ),
+        }
+        for name, (value, text) in gauges.items():
+            if value is not None:
+                gauge = GaugeMetricFamily(f"auxfed_{name}", text, labels=["run"])
+                gauge.add_metric([run.name], float(value))
+                yield gauge
+        sums = sums | {"retries": run.backend.retries}
+        retries = "Chunks run again since this process started.", None, {"": "retries"}
+        for name, (text, label, keys) in (_COUNTERS | {"retries": retries}).items():
+            labels = ["run", label] if label else ["run"]
+            counter = CounterMetricFamily(f"auxfed_{name}", text, labels=labels)
+            for value, key in keys.items():
+                counter.add_metric([run.name, value], sums.get(key, 0))
+            yield counter

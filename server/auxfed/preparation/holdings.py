@@ -1,0 +1,32 @@
+"""How many examples of each label the clients hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from auxfed_client.data import labels
+from auxfed_client.data.examples import Data
+from auxfed_client.partition import Partition, Rows
+
+
+@dataclass(frozen=True)
+class Holdings:
+    names: list[Any]
+    counts: Rows
+    """[clients, labels], for the first clients."""
+    sizes: Rows
+    """Of every client."""
+
+    @classmethod
+    def of(cls, data: Data, partition: Partition, most: int) -> "Holdings":
+        rows = [partition.rows(client) for client in range(min(most, len(partition)))]
+        if data.classes is None:
+            groups, names = labels.strata(data)
+            held = [groups[own] for own in rows]
+        else:
+            names = data.classes
+            held = [data.train.targets_of(torch.from_numpy(own)).numpy() for own in rows]
+        counts = np.stack([np.bincount(own, minlength=len(names)) for own in held])
+        return cls(names, counts, partition.sizes)

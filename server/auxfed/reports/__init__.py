@@ -1,0 +1,1 @@
+"""Reports: run folders read, compared, drawn and written as one page."""

@@ -1,0 +1,128 @@
+"""Run folders as numbers, and runs that differ only in their seed as groups."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from auxfed.config.reading import flatten
+from auxfed.runs.folder import RunFolder
+
+Numbers = NDArray[np.float64]
+
+_SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
+_BESIDE_THE_POINT = ("seed", "code", "execution.", "monitor.", "checkpoint.", "data.memory_gb")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    status: str
+    settings: dict[str, Any]
+    """By `key.path`."""
+    columns: dict[str, Numbers]
+    """A value for each round, NaN where there is none. Costs are running totals."""
+    clients: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        status = folder.facts()["status"]
+        records = [{k: v for k, v in r.items() if k != "clients"} for r in folder.records()]
+        names = dict.fromkeys(name for record in records for name in record)
+        columns = {n: np.array([record.get(n) for record in records], float) for n in names}
+        if records:
+            columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
+            columns["bytes"] = columns["bytes_up"] + columns["bytes_down"]
+            columns["seconds"] = columns["seconds"].cumsum()
+        settings = dict(flatten(folder.experiment().model_dump(mode="json")))
+        return cls(folder.path, status, settings, columns, folder.clients())
+
+    @property
+    def rounds(self) -> int:
+        return len(self.columns.get("round", ()))
+
+    def final(self, metric: str) -> float:
+        """The mean over the last tenth of the rounds. One round alone is too noisy to rank by."""
+        values = self.columns.get(metric, np.zeros(0))
+        tail = values[len(values) - math.ceil(len(values) / 10) :]
+        tail = tail[~np.isnan(tail)]
+        return float(tail.mean()) if len(tail) and self.status != "diverged" else math.nan
+
+    def reaches(self, metric: str, target: float) -> int | None:
+        """The index of the first round at which the metric is as good as the target."""
+        values = self.columns.get(metric, np.zeros(0))
+        good = values >= target if is_score(metric) else values <= target
+        return int(good.argmax()) if good.any() else None
+
+    def client_accuracies(self) -> Numbers:
+        """Of the final weights, from the worst up."""
+        current = self.clients.get("round") == self.rounds
+        values = np.array(self.clients["accuracy"] if current else [], float)
+        return np.sort(values[~np.isnan(values)])
+
+
+def is_score(metric: str) -> bool:
+    """Whether more is better."""
+    return metric.endswith("_accuracy")
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    runs: Sequence[Run]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return _relevant(self.runs[0].settings)
+
+    def finals(self, metric: str) -> Numbers:
+        return np.array([run.final(metric) for run in self.runs])
+
+    def has(self, column: str) -> bool:
+        return all(column in run.columns for run in self.runs)
+
+    def curve(self, cost: str, metric: str) -> tuple[Numbers, Numbers, Numbers]:
+        """The mean cost, and the metric's mean and deviation, in the rounds that all runs have."""
+        rounds = min(run.rounds for run in self.runs)
+        x, y = (np.array([run.columns[n][:rounds] for run in self.runs]) for n in (cost, metric))
+        measured = ~np.isnan(y).any(0)
+        x, y = x[:, measured], y[:, measured]
+        return x.mean(0), y.mean(0), y.std(0, ddof=min(1, len(y) - 1))
+
+
+def _relevant(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {k: v for k, v in settings.items() if not k.startswith(_BESIDE_THE_POINT)}
+    if kept["partition.seed"] == settings["seed"]:
+        kept["partition.seed"] = "the run's"
+    return kept
+
+
+def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if len({show(each.get(key)) for each in settings}) > 1]
+
+
+def show(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def grouped(runs: Iterable[Run]) -> list[Group]:
+    """A group is named by `monitor.name` or its algorithm, and by what then tells it apart."""
+    by_name: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        name = run.settings["monitor.name"] or run.settings["algorithm.name"]
+        by_name[name][show(_relevant(run.settings))].append(run)
+    groups = []
+    for name, namesakes in by_name.items():
+        keys = differing([_relevant(members[0].settings) for members in namesakes.values()])
+        for members in namesakes.values():
+            marks = (f"{key}={show(members[0].settings.get(key))}" for key in keys)
+            groups.append(Group(", ".join([name, *marks]), members))
+    return groups

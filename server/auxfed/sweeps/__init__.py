@@ -1,0 +1,1 @@
+"""Sweeps: many runs side by side, and the best settings among them."""

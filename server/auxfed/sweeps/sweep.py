@@ -1,0 +1,132 @@
+"""Plays a plan's runs on one pool of workers, and picks each arm's best."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from auxfed.backends.base import Backend
+from auxfed.backends.pool import coordinating, open_pool
+from auxfed.config.resuming import decisive
+from auxfed.monitor.wording import summarise
+from auxfed.preparation import data as preparing
+from auxfed.reports import tables
+from auxfed.reports.page import write_report
+from auxfed.reports.runs import Run, grouped, is_score
+from auxfed.runs import files
+from auxfed.runs.folder import RunFolder
+from auxfed.sweeps.manifest import Manifest
+from auxfed.sweeps.plan import Candidate, Plan
+from auxfed.sweeps.trial import Trial, play
+from auxfed_client.data.examples import digest
+from auxfed_client.errors import InputError
+
+_OVER = ("finished", "diverged")
+
+
+def sweep(plan: Plan, out: Path) -> None:
+    """Runs whatever `out` doesn't hold yet."""
+    folder = RunFolder(out)
+    if not Manifest.read(folder.path):
+        folder.check_unused()
+    with coordinating(plan.candidates[0].experiment) as code, ExitStack() as stack:
+        datasets = preparing.Datasets()
+        for candidate in plan.candidates:  # a bad path shouldn't wait for its run's turn
+            datasets.read(candidate.seeded(plan.seeds[0]))
+        stack.enter_context(folder.locked())
+        runner = _Runner(folder.path, plan, datasets, code, stack)
+        runner.play((c, seed) for c in plan.candidates for seed in plan.tuning_seeds)
+        best = _choose(plan, folder.path)
+        runner.play((c, seed) for c in best.values() for seed in plan.seeds)
+        manifest = runner.manifest
+        manifest.best = {arm: [c.folder(seed) for seed in plan.seeds] for arm, c in best.items()}
+        manifest.write(folder.path)
+    _conclude(folder, manifest, best)
+
+
+class _Runner:
+    def __init__(
+        self, out: Path, plan: Plan, datasets: preparing.Datasets, code: Path, stack: ExitStack
+    ) -> None:
+        self.manifest = Manifest.read(out) or Manifest()
+        self._out, self._plan, self._datasets = out, plan, datasets
+        self._code, self._stack = code, stack
+        self._pool: Backend | None = None
+
+    def play(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
+        trials = [self._trial(candidate, seed) for candidate, seed in wanted]
+        self.manifest.write(self._out)
+        due = [trial for trial in trials if not _is_over(trial.path)]
+        if not due:
+            return
+        print(f"{len(due)} runs to play; {len(trials) - len(due)} are done already.", flush=True)
+        if self._pool is None:
+            runs = len(self._plan.candidates) * len(self._plan.seeds)
+            self._pool = self._stack.enter_context(open_pool(due[0].experiment, self._code, runs))
+        datasets = {trial.source: self._datasets.read(trial.experiment) for trial in due}
+        outcomes = zip(due, self._pool.map(play, datasets, due), strict=True)
+        for number, (trial, sent) in enumerate(outcomes, 1):
+            for name in sorted(
+                sent, key=lambda name: name == "run.json"
+            ):  # it marks a run as whole
+                (trial.path / name).parent.mkdir(parents=True, exist_ok=True)
+                files.write_bytes(trial.path / name, sent[name])
+            run = Run.read(trial.path)
+            last = summarise({name: values[-1] for name, values in run.columns.items()})
+            outcome = last if run.status == "finished" else run.status
+            print(f"{number}/{len(due)}  {trial.path.name}  {outcome}", flush=True)
+
+    def _trial(self, candidate: Candidate, seed: int) -> Trial:
+        experiment, name = candidate.seeded(seed), candidate.folder(seed)
+        mark = digest(decisive(experiment))
+        if self.manifest.runs.get(name, mark) != mark and (self._out / name).exists():
+            raise InputError(
+                f"--out: {self._out / name} was run with other settings. Choose another folder"
+            )
+        self.manifest.runs[name] = mark
+        return Trial(experiment, self._out / name, self._datasets.key(experiment))
+
+
+def _is_over(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.facts_file.exists() and folder.facts()["status"] in _OVER
+
+
+def _choose(plan: Plan, out: Path) -> dict[str, Candidate]:
+    """For each arm, the best mean on the validation split. A seed that diverged rules one out."""
+    best: dict[str, tuple[float, Candidate]] = {}
+    if not all(candidate.experiment.data.validation_fraction for candidate in plan.candidates):
+        return {}
+    for candidate in plan.candidates:
+        runs = [Run.read(out / candidate.folder(seed)) for seed in plan.tuning_seeds]
+        classifies = "validation_accuracy" in runs[0].columns
+        metric = "validation_accuracy" if classifies else "validation_loss"
+        score = statistics.fmean(run.final(metric) for run in runs) * (
+            1 if is_score(metric) else -1
+        )
+        score = -math.inf if math.isnan(score) else score
+        if candidate.arm not in best or score > best[candidate.arm][0]:
+            best[candidate.arm] = score, candidate
+    return {arm: candidate for arm, (_, candidate) in best.items()}
+
+
+def _conclude(folder: RunFolder, manifest: Manifest, best: dict[str, Candidate]) -> None:
+    paths = (folder.path / name for name in manifest.runs)
+    table = tables.results(grouped(Run.read(path) for path in paths if _is_over(path)))
+    files.write_text(folder.path / "summary.csv", table.csv())
+    write_report([folder.path], folder.report_file)
+    print(
+        "\nBest on the validation split:"
+        if best
+        else "\nTo have the best settings picked, set data.validation_fraction."
+    )
+    for arm, candidate in best.items():
+        (group,) = grouped(Run.read(folder.path / name) for name in manifest.best[arm])
+        metric = "test_accuracy" if group.has("test_accuracy") else "test_loss"
+        result = (
+            f"{metric.replace('_', ' ')} {tables.Measured(group.finals(metric), is_score(metric))}"
+        )
+        diverged = any(run.status == "diverged" for run in group.runs)
+        print(f"  {arm}: {candidate.describe()}  {'diverged' if diverged else result}")
+    print(f"The report is {folder.report_file}")
