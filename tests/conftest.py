@@ -1,10 +1,13 @@
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 from auxfed import cli as auxfed_cli
+from processes import Processes
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -36,3 +39,16 @@ def running_ray():
 
     with private_ray(cores=4, gpus=0):
         yield
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def short_path():
+    """A folder whose path leaves room for Ray's sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield Path(folder)

@@ -2,13 +2,18 @@
 
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -95,3 +100,29 @@ def alive(processes):
             return False
 
     return [process for process in processes if running(process)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url):
+    """The body, or None while nothing listens there."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+            return response.read().decode()
+    except OSError:
+        return None
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def tool(name):
+    """A program that .ci/run installs. Elsewhere, a test that needs a missing one is skipped."""
+    if not (found := shutil.which(name)) and not os.environ.get("CI"):
+        pytest.skip(f"needs {name}")
+    assert found, f"{name} isn't installed"
+    return found

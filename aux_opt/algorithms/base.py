@@ -59,6 +59,18 @@ class Correction:
     first: Tensor | None = None
     """[P], which takes the place of G in the first step."""
 
+    def apply_(self, gradient: Tensor, at_x: Tensor | None, y: Tensor, x: Tensor) -> Tensor:
+        """G for the first len(y) clients, written over their ∇h_i(y; ξ)."""
+        if self.scale != 1:
+            gradient *= self.scale
+        if at_x is not None:
+            gradient.sub_(at_x, alpha=self.anchor)
+        if self.proximal:
+            gradient.add_(y - x, alpha=self.proximal)
+        if self.offset is not None:
+            gradient += self.offset if self.offset.ndim == 1 else self.offset[: len(y)]
+        return gradient
+
 
 @dataclass(frozen=True)
 class Clients:

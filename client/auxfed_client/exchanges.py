@@ -92,6 +92,13 @@ def probe(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
     return _to_host(sums.total())
 
 
+def probe_helpers(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
+    """g_i, [C, P], at each of the order's points."""
+    _begin(worker, order)
+    with blame(_place(chunk.ids, order)):
+        return _to_host(_own_gradients(worker, order, chunk.ids))
+
+
 def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
     """The chunk's local steps."""
     job = worker.job

@@ -167,6 +167,35 @@ def report(
 
 
 @app.command()
+def diagnose(
+    arguments: Arguments = None,
+    helpers: Annotated[int, typer.Option(min=1, help="How many helpers to sample.")] = 4,
+    examples: Annotated[int, typer.Option(min=2, help="Examples behind each Hessian.")] = 2048,
+    draws: Annotated[int, typer.Option(min=2, help="Probes behind each variance.")] = 16,
+) -> None:
+    """Estimate whether the helpers will help, and suggest settings."""
+    experiment = _load(*_split(arguments))
+    from auxfed.studies import advice, diagnosis
+
+    print(advice.explain(experiment, diagnosis.diagnose(experiment, helpers, examples, draws)))
+
+
+@app.command()
+def stability(arguments: Arguments = None, out: Out = None) -> None:
+    """Measure stability beside its bounds. Each KEY=A,B,C is varied on its own."""
+    from auxfed.runs.folder import RunFolder
+    from auxfed.studies.stability.plan import read_cases
+
+    config, overrides = _split(arguments)
+    cases, out = read_cases(config, overrides), out or _fresh_folder(f"{config.stem}-stability")
+    RunFolder(out).check_unused()
+    from auxfed.studies.stability.output import present
+    from auxfed.studies.stability.study import study
+
+    present(study(cases), out)
+
+
+@app.command()
 def watch(
     address: Address,
     first: Annotated[

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sized
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,9 +20,10 @@ from auxfed_client.settings import HelperSettings
 
 
 def make_helper(
-    settings: HelperSettings, own: Objective, classes: int | None, scaling: Scaling, seed: int
+    settings: HelperSettings, own: Objective, labels: Sized | None, scaling: Scaling, seed: int
 ) -> Objective:
     """All but a core-set keep the rows in place, so f and h_i are probed on the same examples."""
+    classes = None if labels is None else len(labels)
     examples, rng = own.examples, generator(seed, Purpose.HELPER)
     match settings.kind:
         case "own":

@@ -84,14 +84,7 @@ class Engine(ABC):
             losses[active] += loss
             if gradient_sum is not None:
                 gradient_sum[active] += direction
-            if correction.scale != 1:
-                direction *= correction.scale
-            if at_x is not None:
-                direction.sub_(at_x, alpha=correction.anchor)
-            if correction.proximal:
-                direction.add_(y[active] - x, alpha=correction.proximal)
-            if correction.offset is not None:
-                direction += correction.offset.expand_as(y)[active]
+            correction.apply_(direction, at_x, y[active], x)
             if correction.first is not None and step == 0:
                 direction[:] = correction.first
             task.optimizer.step(y[active], direction)

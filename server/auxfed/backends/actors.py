@@ -197,7 +197,9 @@ class RayBackend(Backend):
         log.warning("A worker %s. It is being replaced, and its work runs again.", what)
 
     def _wanted(self) -> int:
-        slots = self._resources.slots(self._settings, self.device)
+        slots = int(
+            self._resources.slots(self._settings, self.device) * self._settings.cluster_share
+        )
         return self._settings.workers or max(1, min(slots, self._useful))
 
     def _fill(self) -> None:

@@ -46,14 +46,14 @@ class InlineBackend(Backend):
         self.device = choose_device(settings, this_machine())
 
     def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
-        self._host = make_host(self.device)
+        self.host = make_host(self.device)
 
     def map(
         self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
     ) -> Iterator[Outcome]:
         for item in items:
             with numerics(self.device, self._settings.threads, self._settings.deterministic):
-                outcome = task(self._host, shared, item)
+                outcome = task(self.host, shared, item)
             yield outcome
 
 

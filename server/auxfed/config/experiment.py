@@ -132,6 +132,7 @@ class ExecutionSettings(Settings):
     backend: Literal["ray", "inline"] = "ray"
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     address: str | None = None
+    cluster_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -180,8 +181,8 @@ class Experiment(Settings):
     def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
         """Reads YAML. Its paths and `module:function` references start from the file's folder."""
         values = read_experiment(path)
-        if "sweep" in values:
-            raise InputError(f"{path}: it has a sweep section, so run it with `auxfed sweep`")
+        for name in values.keys() & {"sweep", "stability"}:
+            raise InputError(f"{path}: it has a {name} section, so run it with `auxfed {name}`")
         return cls.from_dict(apply_overrides(values, overrides))
 
     @classmethod

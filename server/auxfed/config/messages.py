@@ -1,11 +1,24 @@
 """pydantic's errors, said in the experiment file's terms."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from auxfed_client.errors import suggestion
+from auxfed_client.errors import InputError, suggestion
+
+Section = TypeVar("Section", bound=BaseModel)
+
+
+def section(name: str, kind: type[Section], values: Any) -> Section:
+    """Validates a section that a command reads beside the experiment."""
+    if not isinstance(values, dict | None):
+        raise InputError(f"{name}: expected a section of keys, not {_brief(values)}")
+    try:
+        return kind.model_validate(values or {})
+    except ValidationError as error:
+        lines = explain(error, kind).splitlines()
+        raise InputError("\n".join(f"{name}.{line}" for line in lines)) from None
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:

@@ -1,7 +1,9 @@
 """How many clients make a chunk. It depends on the experiment, never on the workers or timing."""
 
 import math
+from dataclasses import replace
 
+from auxfed.preparation.setup import Setup
 from auxfed_client.job import Job
 
 # For each device type: the multiplications in a chunk's forward passes, and the bytes it may hold.
@@ -10,7 +12,14 @@ _LIMITS = {"cpu": (4e8, 24e6), "cuda": (2e11, 2e9)}
 _STEP_OVERHEAD = {"loop": 3e6, "batched": 1e5}
 
 
-def chunk_size(job: Job, cohort: int, device: str) -> int:
+def chunked(setup: Setup, device: str) -> Setup:
+    """The set-up with its chunk size filled in."""
+    size = setup.experiment.execution.chunk_size
+    size = size or _chunk_size(setup.job, setup.cohort_size, device)
+    return replace(setup, experiment=setup.experiment.override({"execution.chunk_size": size}))
+
+
+def _chunk_size(job: Job, cohort: int, device: str) -> int:
     """Small enough to spread over workers and to stay in cache, large enough to repay a message.
 
     The number of chunks is a power of two where it can be, as most pools share that evenly.

@@ -71,14 +71,14 @@ class Coordinator:
         """None if the clients that the round needs don't answer."""
         algorithm, probe = self.setup.job.algorithm, self.setup.job.algorithm.probe
         cohort = self.setup.population.cohort(order.round, self.setup.experiment.cohort.size)
-        probed = self._probed(order.round, cohort) if probe else cohort[:0]
+        probed = self.probed(order.round, cohort) if probe else cohort[:0]
 
         target: Vectors = {}
         if probe and not probe.with_update:
             if not len(answered := ledger.probe(probed)):
                 return None
             with stopwatch("probe_seconds"):
-                target, probed = self._probe(order, answered), probed[:0]
+                target, probed = self.probe(order, answered), probed[:0]
 
         with blame(f"by the algorithm in round {order.round}"):
             memory, message = algorithm.broadcast(state.algorithm, state.x, target)
@@ -89,21 +89,21 @@ class Coordinator:
             received, buffers, record = self._train(replace(order, message=message), cohort)
         if len(answered):
             with stopwatch("probe_seconds"):
-                received["g_f"] = self._probe(order, answered)["x"]
+                received["g_f"] = self.probe(order, answered)["x"]
 
         with blame(f"by the algorithm in round {order.round}"):
             memory, delta = algorithm.aggregate(memory, received)
             outer_state, x = self._outer_step(state, delta)
         return State(order.round, x, buffers, memory, outer_state), record
 
-    def _probed(self, round: int, cohort: Rows) -> Rows:
+    def probed(self, round: int, cohort: Rows) -> Rows:
         """Those whose gradients make g_f."""
         experiment = self.setup.experiment
         if experiment.target.kind != "average":
             return self.setup.holders.ids
         return self.setup.population.probed(round, cohort, experiment.algorithm.probe_clients)
 
-    def _probe(self, order: Order, clients: Rows) -> Vectors:
+    def probe(self, order: Order, clients: Rows) -> Vectors:
         """g_f = Σ p_i·g_i, at each of the order's points."""
         cuts = self._cut(clients, self.setup.holders, self.setup.job.target)
         total = Uploads()

@@ -60,6 +60,17 @@ class Setup:
         size = self.experiment.cohort.size
         return len(self.population) if size == "all" else size
 
+    def redealt(self, partition: Partition, seed: int) -> "Setup":
+        """The same experiment, with the clients holding these rows, and with other batches."""
+        experiment, job = self.experiment.model_copy(update={"seed": seed}), self.job
+        own, classes = Objective(job.data.train, partition), job.data.classes
+        helper = make_helper(experiment.helper, own, classes, job.scaling, seed)
+        target = roles.target_objective(job.data, own)
+        job = replace(job, seed=seed, partition=partition, target=target, helper=helper)
+        population = replace(self.population, partition=partition, seed=seed)
+        holders = replace(self.holders, partition=target.partition, seed=seed)
+        return replace(self, experiment=experiment, job=job, population=population, holders=holders)
+
     def model_at(self, state: State) -> nn.Module:
         self.network.load(state.x)
         self.network.load_buffers(state.buffers)
@@ -110,13 +121,13 @@ def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) 
 
     network, name = Network(module), None if factory else experiment.model.name
     traits, classifies = modelling.examine(network, experiment.loss, batch, client, name)
-    own, classes = Objective(data.train, partition), data.classes and len(data.classes)
+    own = Objective(data.train, partition)
     job = Job(
         seed=seed,
         data=data,
         partition=partition,
         target=roles.target_objective(data, own),
-        helper=make_helper(experiment.helper, own, classes or None, scaling, seed),
+        helper=make_helper(experiment.helper, own, data.classes, scaling, seed),
         scaling=scaling,
         reading=experiment.data,
         model=recipe,

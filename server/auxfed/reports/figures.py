@@ -24,7 +24,6 @@ _MOST_POINTS, MOST_BARS = 600, 50
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "auxfed",
-    "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -36,33 +35,34 @@ _STYLE: Any = {
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
+def styled() -> Iterator[None]:
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         yield
 
 
-def _svg(figure: Figure) -> str:
+def svg(figure: Figure) -> str:
     with io.StringIO() as text:
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
         return text.getvalue()
 
 
-def _label(text: str, most: int = 110) -> str:
+def label(text: str, most: int = 110) -> str:
+    """The user's text, safe from XML and from Matplotlib's reading of dollar signs."""
     text = "".join(character if character.isprintable() else " " for character in text)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+    return (text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
 
 
-def _pen(index: int) -> dict[str, Any]:
+def pen(index: int) -> dict[str, Any]:
     dashes, colour = divmod(index, len(_COLOURS))
     return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
 
 
 def _with_legend(groups: Sequence[Group], height: float) -> Figure:
-    names = [_label(group.name) for group in groups]
+    names = [label(group.name) for group in groups]
     columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
     figure = Figure((9.6, height + 0.2 * -(-len(names) // columns)), layout="constrained")
-    handles = [Line2D([], [], **_pen(index)) for index in range(len(names))]
+    handles = [Line2D([], [], **pen(index)) for index in range(len(names))]
     figure.legend(handles, names, loc="outside upper center", ncols=columns)
     return figure
 
@@ -78,7 +78,7 @@ def _costs(groups: Sequence[Group]) -> list[str]:
 
 def curves(groups: Sequence[Group], metric: str, target: float | None = None) -> str:
     """The metric against each cost, side by side."""
-    with _styled():
+    with styled():
         figure, costs = _with_legend(groups, 2.9), _costs(groups)
         panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
         means = []
@@ -86,20 +86,22 @@ def curves(groups: Sequence[Group], metric: str, target: float | None = None) ->
             for index, group in enumerate(groups):
                 if group.has(cost) and group.has(metric):
                     x, mean, deviation = (_thinned(v) for v in group.curve(cost, metric))
-                    x, pen = x / UNITS.get(cost, 1), _pen(index)
-                    panel.plot(x, mean, marker="o" if len(x) < 4 else "", markersize=3, **pen)
+                    x, style = x / UNITS.get(cost, 1), pen(index)
+                    panel.plot(x, mean, marker="o" if len(x) < 4 else "", markersize=3, **style)
                     band = mean - deviation, mean + deviation
-                    panel.fill_between(x, *band, color=pen["color"], alpha=0.15, linewidth=0)
+                    panel.fill_between(x, *band, color=style["color"], alpha=0.15, linewidth=0)
                     means.append(mean)
             if target is not None:
                 panel.axhline(target, color="#777777", linestyle=":", linewidth=1)
             panel.set_xlabel(COSTS[cost])
             panel.set_xlim(left=0)
-            panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round"))
+            panel.xaxis.set_major_locator(
+                MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round")
+            )
             panel.grid()
-        panels[0].set_ylabel(_label(metric.replace("_", " ")))
+        panels[0].set_ylabel(label(metric.replace("_", " ")))
         _frame(panels[0], [mean for mean in means if len(mean)], is_score(metric))
-        return _svg(figure)
+        return svg(figure)
 
 
 def _thinned(values: Numbers) -> Numbers:
@@ -125,26 +127,26 @@ def _frame(panel: Axes, means: list[Numbers], score: bool) -> None:
 def holdings(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
     """A bar for each client, coloured by label."""
     held = np.array(counts[:MOST_BARS])
-    with _styled():
+    with styled():
         figure = Figure((9.6, 2.9), layout="constrained")
         panel, few = figure.subplots(), len(labels) <= 20
         palette = mpl.colormaps["tab10" if len(labels) <= 10 else "tab20"]
-        colours = [palette(label % palette.N) for label in range(len(labels))]
+        colours = [palette(index % palette.N) for index in range(len(labels))]
         for colour, heights, tops in zip(colours, held.T, held.cumsum(1).T, strict=True):
             clients = np.flatnonzero(heights)
             panel.bar(clients, heights[clients], bottom=(tops - heights)[clients], color=colour)
         panel.set(xlabel="client", ylabel="training examples", xlim=(-0.6, len(held) - 0.4))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         if few:
-            handles, names = [Patch(color=c) for c in colours], [_label(n, 24) for n in labels]
+            handles, names = [Patch(color=c) for c in colours], [label(n, 24) for n in labels]
             columns = -(-len(labels) // 10)
             figure.legend(handles, names, loc="outside right center", title="label", ncols=columns)
-        return _svg(figure)
+        return svg(figure)
 
 
 def fairness(groups: Sequence[Group]) -> str:
     """Each client's accuracy, from the worst up, with all seeds pooled."""
-    with _styled():
+    with styled():
         figure = _with_legend(groups, 2.7)
         panel = figure.subplots()
         panel.axvspan(0, 0.1, color="#f0f0f0", zorder=0)
@@ -153,9 +155,9 @@ def fairness(groups: Sequence[Group]) -> str:
             values = np.sort(np.concatenate([run.client_accuracies() for run in group.runs]))
             if len(values):
                 edges = np.linspace(0, 1, len(values) + 1)
-                panel.stairs(values, edges, baseline=None, linewidth=1.4, **_pen(index))
+                panel.stairs(values, edges, baseline=None, linewidth=1.4, **pen(index))
         panel.set(xlabel="clients, from the worst served", ylabel="test accuracy", xlim=(0, 1))
         panel.xaxis.set_major_formatter(PercentFormatter(1))
         panel.yaxis.set_major_formatter(PercentFormatter(1))
         panel.grid()
-        return _svg(figure)
+        return svg(figure)

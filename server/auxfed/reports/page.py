@@ -10,7 +10,7 @@ import jinja2
 
 from auxfed.reports import figures, tables
 from auxfed.reports.runs import Group, Run, grouped, is_score
-from auxfed.reports.tables import Table
+from auxfed.reports.table import Table
 from auxfed.runs import files
 from auxfed.sweeps.manifest import Manifest
 from auxfed_client.errors import InputError

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 
 from auxfed import signals
 from auxfed.backends.base import open_backend
 from auxfed.backends.pool import coordinating
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.chunks import chunk_size
+from auxfed.coordinator.chunks import chunked
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State, is_finite
@@ -43,10 +42,8 @@ def drive(
         store = stack.enter_context(closing(open_store(setup, out)))
         watchers = stack.enter_context(ExitStack())  # they outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
-        size = experiment.execution.chunk_size
-        size = size or chunk_size(setup.job, setup.cohort_size, backend.device)
-        experiment = setup.experiment.override({"execution.chunk_size": size})
-        setup = replace(setup, experiment=experiment)
+        setup = chunked(setup, backend.device)
+        experiment = setup.experiment
 
         journal = Journal(setup)
         if folder:
@@ -65,7 +62,8 @@ def drive(
             for observer in observers:
                 observer.started(run)
             if run.state.round < experiment.rounds:
-                backend.start(partial(Worker, setup.job), code, -(-setup.cohort_size // size))
+                chunks = -(-setup.cohort_size // (experiment.execution.chunk_size or 1))
+                backend.start(partial(Worker, setup.job), code, chunks)
             run.status = _play(run, Coordinator(setup, store, backend), observers)
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import JsonValue, ValidationError
+from pydantic import JsonValue
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.grid import MAX_COMBINATIONS, Grid, as_grid, combinations, parse_grid
-from auxfed.config.messages import explain
+from auxfed.config.messages import section
 from auxfed.config.reading import anchor_paths, apply_overrides, flatten, read_experiment
 from auxfed_client.errors import InputError
 from auxfed_client.settings import Count, Seed, Settings
@@ -73,10 +73,7 @@ def read_plan(path: Path, overrides: Sequence[str]) -> Plan:
     values, given = read_experiment(path), parse_grid(overrides)
     own = {key: given.pop(key) for key in list(given) if key.startswith("sweep.")}
     values = apply_overrides(values, {k: v if k == "sweep.seeds" else v[0] for k, v in own.items()})
-    try:
-        sweep = SweepSettings.model_validate(values.pop("sweep", None) or {})
-    except ValidationError as error:
-        raise InputError(f"sweep.{explain(error, SweepSettings)}") from None
+    sweep = section("sweep", SweepSettings, values.pop("sweep", None))
     shared = _anchored(as_grid(sweep.grid), path)
     seeds = given.pop("seed", None) or shared.pop("seed", None) or sweep.seeds
     shared.pop("seed", None)

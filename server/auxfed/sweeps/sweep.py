@@ -14,6 +14,7 @@ from auxfed.preparation import data as preparing
 from auxfed.reports import tables
 from auxfed.reports.page import write_report
 from auxfed.reports.runs import Run, grouped, is_score
+from auxfed.reports.table import Estimate
 from auxfed.runs import files
 from auxfed.runs.folder import RunFolder
 from auxfed.sweeps.manifest import Manifest
@@ -124,9 +125,7 @@ def _conclude(folder: RunFolder, manifest: Manifest, best: dict[str, Candidate])
     for arm, candidate in best.items():
         (group,) = grouped(Run.read(folder.path / name) for name in manifest.best[arm])
         metric = "test_accuracy" if group.has("test_accuracy") else "test_loss"
-        result = (
-            f"{metric.replace('_', ' ')} {tables.Measured(group.finals(metric), is_score(metric))}"
-        )
+        result = f"{metric.replace('_', ' ')} {Estimate.of(group.finals(metric), is_score(metric))}"
         diverged = any(run.status == "diverged" for run in group.runs)
         print(f"  {arm}: {candidate.describe()}  {'diverged' if diverged else result}")
     print(f"The report is {folder.report_file}")

@@ -1,0 +1,124 @@
+# AuxMOM and FedAvg on one Ray cluster, and on one dashboard: http://127.0.0.1:3000
+name: auxfed
+
+x-node: &node
+  image: auxfed:0.1.0
+  pull_policy: never
+  init: true
+  shm_size: 1gb  # Ray's object store
+  restart: on-failure
+  environment: &environment
+    RAY_AUTH_MODE: token
+    RAY_AUTH_TOKEN_PATH: /secrets/ray
+    RAY_USAGE_STATS_ENABLED: "0"
+    AUXFED_TOKEN_PATH: /secrets/auxfed
+  volumes:
+    - secrets:/secrets:ro
+
+x-coordinator: &coordinator
+  <<: *node
+  # A driver needs a Ray node beside it. This one offers no cores, so all work goes to the workers.
+  command:
+    - sh
+    - -c
+    - >-
+      ray start --address=head:6379 --num-cpus=0 --num-gpus=0 --object-store-memory=500000000 &&
+      exec auxfed run /opt/auxfed/docker/demo.yaml --out /runs/$$ALGORITHM --resume
+      algorithm.name=$$ALGORITHM execution.address=head:6379 monitor.host=0.0.0.0
+      monitor.metrics_port=$$METRICS_PORT monitor.control_port=$$CONTROL_PORT $$OVERRIDES
+  stop_grace_period: 1m  # to write a checkpoint
+  volumes:
+    - secrets:/secrets:ro
+    - runs:/runs
+  depends_on:
+    worker: {condition: service_healthy}
+  healthcheck:
+    test: [CMD-SHELL, "wget -q -O /dev/null http://127.0.0.1:$$METRICS_PORT/metrics"]
+    interval: 10s
+    start_period: 2m
+
+services:
+  secrets:  # builds the image, and makes the two tokens on the first start
+    image: auxfed:0.1.0
+    pull_policy: build
+    build: {context: .., dockerfile: docker/Dockerfile}
+    command:
+      - sh
+      - -c
+      - >-
+        umask 077; for file in /secrets/ray /secrets/auxfed; do
+        [ -s $$file ] || python -c 'import secrets; print(secrets.token_hex())' > $$file; done
+    volumes:
+      - secrets:/secrets
+
+  head:
+    <<: *node
+    command: ray start --block --head --port=6379 --num-cpus=0 --num-gpus=0 --include-dashboard=false --object-store-memory=100000000
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+    healthcheck:
+      test: [CMD-SHELL, "ray health-check --address=head:6379"]
+      interval: 5s
+      start_period: 1m
+
+  worker:  # docker compose up --scale worker=4
+    <<: *node
+    command: ray start --block --address=head:6379 --num-cpus=2 --object-store-memory=500000000
+    depends_on:
+      head: {condition: service_healthy}
+    healthcheck:
+      test: [CMD-SHELL, "grep -qsx raylet /proc/[0-9]*/comm"]
+      interval: 5s
+      start_period: 1m
+
+  auxmom:
+    <<: *coordinator
+    environment: {<<: *environment, ALGORITHM: auxmom, METRICS_PORT: "9101", CONTROL_PORT: "9201"}
+    ports: ["127.0.0.1:9201:9201"]
+
+  fedavg:
+    <<: *coordinator
+    environment: {<<: *environment, ALGORITHM: fedavg, METRICS_PORT: "9102", CONTROL_PORT: "9202"}
+    ports: ["127.0.0.1:9202:9202"]
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: on-failure
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --web.listen-address=0.0.0.0:9090
+    volumes:
+      - ./prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+    ports: ["127.0.0.1:9090:9090"]
+    healthcheck:
+      test: [CMD-SHELL, "wget -q -O /dev/null http://127.0.0.1:9090/-/ready"]
+      interval: 5s
+
+  grafana:  # anyone on this machine may look, and there is no account to log in to
+    image: grafana/grafana:11.6.0
+    restart: on-failure
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/auxfed.json
+    volumes:
+      - ./grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./grafana/dashboards:/etc/grafana/dashboards:ro
+    ports: ["127.0.0.1:3000:3000"]
+    depends_on:
+      prometheus: {condition: service_healthy}
+    healthcheck:
+      test: [CMD-SHELL, "wget -q -O /dev/null http://127.0.0.1:3000/api/health"]
+      interval: 10s
+      start_period: 1m
+
+volumes:
+  metrics:
+  runs:
+  secrets:

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: auxfed
+    type: file
+    options: {path: /etc/grafana/dashboards}

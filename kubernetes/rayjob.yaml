@@ -1,0 +1,65 @@
+# One experiment on GPU workers, under KubeRay 1.6 or later. docs/cluster.md has the steps.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: auxfed-runs}
+spec:
+  accessModes: [ReadWriteOnce]  # only the head, where the coordinator runs, mounts it
+  resources: {requests: {storage: 50Gi}}
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata: {name: auxfed}
+spec:
+  # With --resume, a retry on a new cluster goes on from the last checkpoint.
+  entrypoint: >-
+    auxfed run /opt/auxfed/configs/gpu.yaml --out /runs/gpu --resume execution.address=auto
+    monitor.host=0.0.0.0 monitor.metrics_port=9101 monitor.linger_seconds=60
+  backoffLimit: 3
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        metadata:
+          labels: {app: auxfed-coordinator}
+        spec:
+          securityContext: &unprivileged {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+          containers:
+            - name: head
+              image: &image auxfed:0.1.0-cuda  # put your registry in front
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: auxfed, containerPort: 9101}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+              volumeMounts: [{name: runs, mountPath: /runs}]
+          volumes:
+            - {name: runs, persistentVolumeClaim: {claimName: auxfed-runs}}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 1
+        maxReplicas: 16
+        rayStartParams: {}
+        template:
+          spec:
+            securityContext: *unprivileged
+            containers:
+              - name: worker
+                image: *image
+                resources:
+                  limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: auxfed
+  labels: {release: prometheus}  # the label that your Prometheus selects monitors by
+spec:
+  selector:
+    matchLabels: {app: auxfed-coordinator}
+  podMetricsEndpoints:
+    - {port: auxfed, interval: 15s}

@@ -1,0 +1,67 @@
+"""A table that is shown rounded, and exported in full."""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Estimate:
+    mean: float
+    spread: float = math.nan
+    percent: bool = False
+
+    @classmethod
+    def of(cls, values: Any, percent: bool = False) -> "Estimate":
+        """The mean and the standard deviation of one value for each seed."""
+        mean = float(np.mean(values)) if len(values) else math.nan
+        return cls(mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan, percent)
+
+    def __str__(self) -> str:
+        if math.isnan(self.mean):
+            return "–"
+        spread = f" ± {self._number(self.spread, 2)}" if self.spread > 0 else ""
+        return self._number(self.mean, 4) + spread + "%" * self.percent
+
+    def _number(self, value: float, digits: int) -> str:
+        if self.percent:
+            return f"{100 * value:.2f}"
+        return f"{value:,.0f}" if 10**digits / 10 <= value < 1e12 else f"{value:.{digits}g}"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    spread: str = "sd"
+    """What the estimates' spreads are."""
+
+    def columns(self, kept: Sequence[int]) -> "Table":
+        header, *rows = ([row[index] for index in kept] for row in [self.header, *self.rows])
+        return Table(header, rows, self.spread)
+
+    def shown(self) -> list[list[str]]:
+        return [[str(Estimate(c) if isinstance(c, float) else c) for c in row] for row in self.rows]
+
+    def csv(self) -> str:
+        """A column of estimates becomes two."""
+        header: list[str] = []
+        for name, cell in zip(self.header, self.rows[0] if self.rows else self.header, strict=True):
+            header += [name, f"{name} {self.spread}"] if isinstance(cell, Estimate) else [name]
+        with io.StringIO() as text:
+            for row in [header, *self.rows]:
+                cells = ([c.mean, c.spread] if isinstance(c, Estimate) else [c] for c in row)
+                csv.writer(text).writerow(_inert(value) for cell in cells for value in cell)
+            return "\N{BYTE ORDER MARK}" + text.getvalue()  # or Excel won't read it as UTF-8
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
+        return f"'{value}"
+    return "" if isinstance(value, float) and math.isnan(value) else value

@@ -1,0 +1,1 @@
+"""Measurements about an experiment, rather than runs of it: diagnosis and stability."""

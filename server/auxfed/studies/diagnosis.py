@@ -1,0 +1,88 @@
+"""Estimates the quantities that decide whether helpers help: L, δ and the variances."""
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from auxfed.backends.base import open_backend
+from auxfed.backends.pool import coordinating
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.chunks import chunked
+from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.store import ClientStore
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import Setup, prepare
+from auxfed_client.curvature import Difference, hessian_norm
+from auxfed_client.evaluation import Snapshot
+from auxfed_client.exchanges import Chunk, Order, probe_helpers
+from auxfed_client.worker import Worker
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """At the first weights. A variance is that of one probe, and a mean over the helpers."""
+
+    helpers: list[int]
+    smoothness: float
+    """L: the largest of ‖∇²f‖ and the helpers' ‖∇²h_i‖."""
+    dissimilarities: list[float]
+    """‖∇²f − ∇²h_i‖ for each helper."""
+    variance_f: float
+    variance_h: float
+    variance_difference: float
+
+    @property
+    def dissimilarity(self) -> float:
+        """δ."""
+        return max(self.dissimilarities)
+
+
+def diagnose(
+    experiment: Experiment, helpers: int = 4, examples: int = 2048, draws: int = 16
+) -> Diagnosis:
+    """Each Hessian is taken on `examples` examples, and each variance over `draws` probes."""
+    if not experiment.algorithm.is_aux:
+        experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
+    with coordinating(experiment) as code:
+        setup = prepare(experiment, Objects())
+        store = ClientStore(0, setup.job.model.dtype, 0)
+        with closing(store), open_backend(experiment.execution, queue=1) as backend:
+            setup = chunked(setup, backend.device)
+            ids = setup.population.cohort(0, min(helpers, len(setup.population))).tolist()
+            backend.start(partial(Worker, setup.job), code, 2 * len(ids) + 1)
+            state = setup.first_state
+            snapshot = Snapshot(0, state.x, state.buffers)
+            norms = list(backend.map(hessian_norm, snapshot, _hessians(setup, ids, examples)))
+            coordinator = Coordinator(setup, store, backend)
+            variances = np.mean([_variances(coordinator, i, draws) for i in ids], axis=0)
+    return Diagnosis(ids, max(norms[len(ids) :]), norms[: len(ids)], *variances.tolist())
+
+
+def _hessians(setup: Setup, helpers: list[int], examples: int) -> list[Difference]:
+    """Each f − h_i, then f, then each h_i."""
+    population = replace(setup.population, partition=setup.job.helper.partition)
+    f = setup.holders.sample(examples)
+    hs = [replace(population, ids=np.array([i])).sample(examples) for i in helpers]
+    return [*(Difference(f, h) for h in hs), Difference(f), *(Difference(None, h) for h in hs)]
+
+
+def _variances(coordinator: Coordinator, helper: int, draws: int) -> list[float]:
+    """Of g_f, g_i and their difference, over rounds whose cohort includes this helper."""
+    setup, state = coordinator.setup, coordinator.setup.first_state
+    mean: Tensor = torch.zeros(3, len(state.x), dtype=torch.float64)
+    squares = torch.zeros(3, dtype=torch.float64)
+    for round in range(1, draws + 1):
+        cohort = setup.population.cohort(round, setup.experiment.cohort.size)
+        if helper not in cohort:
+            cohort = np.union1d(np.delete(cohort, round % len(cohort)), [helper])
+        order = Order(round, state.x, state.buffers, {"x": state.x})
+        g_f = coordinator.probe(order, coordinator.probed(round, cohort))["x"]
+        (own,) = coordinator.backend.map(probe_helpers, order, [Chunk([helper], [1.0])])
+        deviation = torch.stack([g_f, own["x"][0], g_f - own["x"][0]]) - mean
+        mean += deviation / round  # Welford's method
+        squares += deviation.square().sum(1) * (1 - 1 / round)
+    return (squares / (draws - 1)).tolist()

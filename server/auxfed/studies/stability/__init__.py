@@ -1,0 +1,1 @@
+"""On-average model stability, measured on twins and set beside its bounds."""

@@ -1,0 +1,99 @@
+"""A real head and worker nodes, started with `ray start` on loopback, with tokens on."""
+
+import secrets
+import shlex
+
+import numpy as np
+import pytest
+import yaml
+from sklearn.datasets import load_digits
+
+from auxfed import Experiment
+from processes import local_cluster
+from support import AUXFED, ROOT, free_port, rounds_done, same_bits, wait_for, weights
+
+NET = """
+import os, pathlib, torch
+
+class Net(torch.nn.Sequential):
+    def forward(self, x):
+        if "NODE" in os.environ:
+            pathlib.Path(os.environ["NODE"]).touch()
+        return super().forward(x)
+
+def make():
+    return Net(torch.nn.Flatten(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 10))
+"""
+EXPERIMENT = """
+data: {source: npz, path: digits.npz}
+model: {name: "net:make"}
+local: {steps: 2}
+execution: {chunk_size: 1, device: cpu}
+monitor: {report: false}
+"""
+
+
+@pytest.mark.ray
+def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
+    processes, tmp_path, short_path, cli
+):
+    project, address, jobs = tmp_path / "project", f"127.0.0.1:{free_port()}", free_port()
+    project.mkdir()
+    (project / "net.py").write_text(NET)
+    (project / "e.yaml").write_text(EXPERIMENT)
+    np.savez(project / "digits.npz", **dict(zip("xy", load_digits(return_X_y=True), strict=True)))
+    environment = local_cluster(tmp_path) | {"RAY_TMPDIR": str(short_path)}
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+
+    def node(*options, hidden=False, **extra):
+        words = ["ray", "start", "--block", "--object-store-memory=100000000", *options]
+        words += [f"--dashboard-agent-listen-port={free_port()}"]
+        if hidden:  # this node sees an empty folder in the project's place
+            hide = f'mount -t tmpfs none {shlex.quote(str(project))} && exec "$@"'
+            words = ["unshare", "-rm", "sh", "-c", hide, "sh", *words]
+        process = processes.start(words, environment | extra | {"PYTHONUNBUFFERED": "1"})
+        wait_for(lambda: "runtime started" in processes.log(process).read_text())
+        return process
+
+    def worker(name):
+        return node(f"--address={address}", "--num-cpus=1", hidden=True, NODE=str(tmp_path / name))
+
+    node(
+        "--head", f"--port={address.partition(':')[2]}", "--num-cpus=0", f"--dashboard-port={jobs}"
+    )
+    first, out, control = worker("first"), project / "run", free_port()
+    command = [*AUXFED, "run", project / "e.yaml", "rounds=100000", "execution.address=auto"]
+    command += [f"monitor.control_port={control}", "--out", out]
+    submit = ["ray", "job", "submit", f"--address=http://127.0.0.1:{jobs}", "--", *command]
+    job = processes.start(submit, environment)
+    wait_for(lambda: (tmp_path / "first").exists() and rounds_done(out) > 2)
+
+    worker("second")  # it joins a run in progress
+    wait_for((tmp_path / "second").exists)
+    processes.kill(first)
+    survived = rounds_done(out) + 10
+    wait_for(lambda: rounds_done(out) > survived)
+    assert cli("stop", f"127.0.0.1:{control}")[0] == 0
+    assert job.wait() == 0
+    assert "is being replaced" in processes.log(job).read_text()
+
+    alone = f"rounds={rounds_done(out)}", "execution.backend=inline"
+    assert cli("run", project / "e.yaml", *alone, "--out", "alone")[0] == 0
+    assert same_bits(weights(out), weights("alone"))
+
+    words = ["sweep", project / "e.yaml", "seed=0,1", "rounds=2", f"execution.address={address}"]
+    assert processes.start([*AUXFED, *words, "--out", project / "sweep"], environment).wait() == 0
+    assert rounds_done(project / "sweep/auxmom,seed=1") == 2
+
+
+def test_the_kuberay_manifest_runs_a_valid_experiment_and_scrapes_its_port():
+    _, job, monitor = yaml.safe_load_all((ROOT / "kubernetes/rayjob.yaml").read_text())
+    _, _, config, *words = shlex.split(job["spec"]["entrypoint"])
+    overrides = [word for word in words if "=" in word]
+    experiment = Experiment.from_file(ROOT / config.removeprefix("/opt/auxfed/"), overrides)
+    head = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]
+    ports = {port["name"]: port["containerPort"] for port in head["spec"]["containers"][0]["ports"]}
+    assert (
+        ports[monitor["spec"]["podMetricsEndpoints"][0]["port"]] == experiment.monitor.metrics_port
+    )
+    assert monitor["spec"]["selector"]["matchLabels"] == head["metadata"]["labels"]

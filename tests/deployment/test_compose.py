@@ -1,0 +1,112 @@
+"""The compose file's own commands and environment, run as processes on loopback."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from processes import local_cluster
+from support import ROOT, fetch, free_port, records, rounds_done, tool, wait_for
+
+DOCKER = ROOT / "docker"
+SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+
+
+def test_images_are_pinned_and_ports_are_local():
+    for name, service in SERVICES.items():
+        assert re.search(r":v?\d+\.\d+\.\d+$", service["image"])
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+        assert "healthcheck" in service or name == "secrets"
+
+
+class Stack:
+    """Stands in for Docker: volumes are folders, hosts are loopback, and ports are free ones."""
+
+    def __init__(self, processes, root, ray_temp):
+        self.processes, self.root, self.started = processes, root, {}
+        self.ports = {
+            port: str(free_port()) for port in ["6379", "9090", "9101", "9102", "9201", "9202"]
+        }
+        self.environment = local_cluster(root) | {"RAY_TMPDIR": str(ray_temp)}
+        for volume in ("secrets", "runs", "prometheus", "etc/prometheus", "opt"):
+            (root / volume).mkdir(parents=True)
+        (root / "opt/auxfed").symlink_to(ROOT)
+        for file in (DOCKER / "prometheus").iterdir():
+            (root / "etc/prometheus" / file.name).write_text(self.localise(file.read_text()))
+
+    def localise(self, text):
+        text = re.sub(r"\b(head|auxmom|fedavg)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(r"\b\d{4}\b", lambda port: self.ports.get(port[0], port[0]), text)
+        text = re.sub(r"(?<![\w/])/(secrets|runs|prometheus|etc|opt)\b", rf"{self.root}/\1", text)
+        return text.replace("$$", "$")
+
+    def up(self, name, **extra):
+        service = SERVICES[name]
+        words = service["command"]
+        words = shlex.split(words) if isinstance(words, str) else words
+        words = [tool("prometheus"), *words] if name == "prometheus" else words  # its entry point
+        own = {key: self.localise(value) for key, value in service.get("environment", {}).items()}
+        environment = self.environment | own | extra
+        process = self.processes.start(list(map(self.localise, words)), environment)
+        if "healthcheck" not in service:
+            assert process.wait() == 0
+            return process
+        check = ["sh", "-c", self.localise(service["healthcheck"]["test"][1])]
+
+        def healthy():
+            assert process.poll() is None, f"{name} has ended"
+            time.sleep(0.5)
+            return self.processes.start(check, environment).wait() == 0
+
+        wait_for(healthy)
+        return process
+
+    def query(self, expression):
+        expression = expression.replace("$run", ".*").replace("$__rate_interval", "5m")
+        url = f"http://127.0.0.1:{self.ports['9090']}/api/v1/query?"
+        found = json.loads(fetch(url + urlencode({"query": expression})))["data"]["result"]
+        return {each["metric"]["run"]: float(each["value"][1]) for each in found}
+
+
+@pytest.mark.ray
+def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, short_path):
+    tool("wget")
+    stack = Stack(processes, tmp_path, short_path)
+    for name in ("secrets", "prometheus", "head", "worker"):
+        stack.up(name)
+    first = stack.up("auxmom", OVERRIDES="rounds=100000")
+    stack.up("fedavg", OVERRIDES="rounds=10")
+    wait_for(lambda: stack.query("auxfed_rounds_total").get("auxmom", 0) > 5)
+
+    first.terminate()  # a restart of the container
+    assert first.wait() == 143
+    processes.kill(first)
+    rounds = rounds_done(tmp_path / "runs/auxmom") + 5
+    second = stack.up("auxmom", OVERRIDES=f"rounds={rounds}")
+    wait_for(lambda: stack.query("auxfed_running") == {"auxmom": 0, "fedavg": 0})
+    assert f"resuming after round {rounds - 5}" in processes.log(second).read_text()
+
+    assert stack.query("auxfed_rounds_total") == {"auxmom": rounds, "fedavg": 10}
+    for run, loss in stack.query("auxfed_test_loss").items():
+        assert loss == records(tmp_path / "runs" / run)[-1]["test_loss"]
+    panels = json.loads((DOCKER / "grafana/dashboards/auxfed.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    assert len(queries) > 20
+    for expression in queries:
+        assert "auxmom" in stack.query(expression), expression
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
+def test_compose_accepts_the_files(files):
+    options = [f"--file={name}" for name in files]
+    merged = yaml.safe_load(
+        subprocess.check_output(["docker-compose", *options, "config"], cwd=DOCKER)
+    )
+    assert merged["services"].keys() == SERVICES.keys()

@@ -1,0 +1,36 @@
+"""AuxMOM that fails once, at a named client and round, so that fault tests repeat exactly."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+from aux_opt.algorithms.auxmom import PerClientAuxMOM
+
+
+class Faulty(PerClientAuxMOM):
+    """`once` is a file that records that the fault has happened. Without it, it always does."""
+
+    def __init__(self, fault="none", round=2, client=1, once=None, wait=0.0):
+        super().__init__(a=0.5, probe_batch_size=8)
+        self.fault, self.round, self.client, self.once, self.wait = fault, round, client, once, wait
+
+    def broadcast(self, state, x, target):
+        state = {"round": state.get("round", torch.zeros(())) + 1}
+        return state, target | state
+
+    def correct(self, message, clients):
+        time.sleep(self.wait * (clients.ids[0] % 2))
+        due = message["round"] == self.round and self.client in clients.ids
+        if due and not (self.once and Path(self.once).exists()):
+            if self.once:
+                Path(self.once).touch()
+            if self.fault == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "hang":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if self.fault == "raise":
+                raise ZeroDivisionError("the user's own mistake")
+        return super().correct(message, clients)

@@ -1,0 +1,73 @@
+"""Real programs for tests to start."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from support import alive
+
+
+class Processes:
+    """Starts programs, and on leaving ends them and all that they started."""
+
+    def __init__(self, logs):
+        self._mark, self._logs, self._started = secrets.token_hex(8), logs, []
+        self._environment = {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "SPT_NOENV": "1",  # or Ray's process titles would overwrite the mark
+        }
+
+    def start(self, arguments, env=(), **options):
+        marks = {"AUXFED_TEST": f"{self._mark}:{len(self._started)}:"}
+        with self.log(len(self._started)).open("w") as log:
+            process = subprocess.Popen(
+                [str(argument) for argument in arguments],
+                env=os.environ | self._environment | dict(env) | marks,
+                **{"stdout": log, "stderr": log, "start_new_session": True, **options},
+            )
+        self._started.append(process)
+        return process
+
+    def log(self, which):
+        number = which if isinstance(which, int) else self._started.index(which)
+        return self._logs / f"process-{number}.log"
+
+    def family(self, process=None):
+        """What is left of one program, or of all. Orphans are known by their environment."""
+        mark = self._mark + (f":{self._started.index(process)}:" if process else "")
+        everything = psutil.process_iter(["environ"])
+        return alive(
+            p for p in everything if mark in (p.info["environ"] or {}).get("AUXFED_TEST", "")
+        )
+
+    def kill(self, process=None):
+        while family := self.family(process):
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            time.sleep(0.1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        for process in self._started:
+            process.wait()
+            print(*process.args, self.log(process).read_text()[-3000:])
+
+
+def local_cluster(home):
+    """An environment in which `ray start` keeps to loopback and asks no cloud where it is."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }

@@ -1,0 +1,46 @@
+import subprocess
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from torch import nn
+
+from auxfed import resume
+from support import ROOT, clients, fetch, flat, free_port, run, seeded, tool
+
+
+def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
+    port, scrapes, data = free_port(), [], clients([5, 6])
+    run("monitor.linger_seconds=0", out=tmp_path / 'a "b"', train=data, test=data[0])
+    history = resume(
+        tmp_path / 'a "b"',
+        {"rounds": 5, "monitor.metrics_port": port},
+        train=data,
+        test=data[0],
+        progress=False,
+        callbacks=[lambda _: scrapes.append(fetch(f"http://127.0.0.1:{port}/metrics"))],
+    ).history
+    subprocess.run([tool("promtool"), "check", "metrics"], input=scrapes[-1], text=True, check=True)
+    samples = [s for family in text_string_to_metric_families(scrapes[-1]) for s in family.samples]
+    assert {sample.labels.pop("run") for sample in samples} == {'a "b"'}
+    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
+    assert values["auxfed_rounds_total",] == 5
+    assert values["auxfed_transferred_bytes_total", "up"] == sum(r["bytes_up"] for r in history)
+    for name in ("local_loss", "train_loss", "test_loss", "test_accuracy", "momentum_norm"):
+        assert values[f"auxfed_{name}",] == history[-1][name]
+    assert values["auxfed_round_duration_seconds",] == history[-1]["seconds"]
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_drift_and_momentum_are_root_mean_squares(engine):
+    model, data = seeded(lambda: nn.Linear(5, 3)), clients([4, 4])
+    settings = "rounds=1 local.steps=1 local.lr=1 evaluation.metrics=[drift]"
+    g = [flat(model) - flat(run(settings, model=model, train=[own]).model) for own in data]
+    record = run(settings, f"execution.engine={engine}", model=model, train=data).history[0]
+    assert record["momentum_norm"] == pytest.approx((g[0] - g[1]).norm().item() / 2)
+    assert record["drift"] == pytest.approx((g[0] + g[1]).norm().item() / 2)
+
+
+def test_the_alert_rules():
+    folder = ROOT / "docker/prometheus"
+    subprocess.run([tool("promtool"), "test", "rules", "alerts.test.yml"], cwd=folder, check=True)
+    subprocess.run([tool("promtool"), "check", "config", "prometheus.yml"], cwd=folder, check=True)

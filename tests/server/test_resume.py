@@ -1,0 +1,171 @@
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import nn
+
+from auxfed import InputError, resume
+from support import ROOT, clients, records, run, same_bits, untimed, weights
+
+DATA = clients([6, 9, 4, 8, 7])
+EVERY_ROUND = "checkpoint.every_seconds=0 cohort.size=3"
+
+
+def batch_norm():
+    return nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
+
+
+def go_on(folder, *overrides, **objects):
+    return resume(folder, overrides, progress=False, **(objects or {"train": DATA}))
+
+
+def test_kill_9_at_every_file_operation(tmp_path, cli):
+    settings = [
+        "rounds=3",
+        "cohort.size=3",
+        "checkpoint.every_seconds=0",
+        "model.name=linear",
+        "local.steps=2",
+        "outer.optimizer=adam",
+        "execution.backend=inline",
+        "execution.device=cpu",
+        "monitor.report=false",
+    ]
+    subprocess.run([sys.executable, ROOT / "tests/crashing.py", "runs", *settings], check=True)
+    *killed, whole = sorted((tmp_path / "runs").iterdir(), key=lambda path: int(path.name))
+    assert len(killed) > 30
+    (tmp_path / "empty.yaml").touch()
+    for folder in killed:
+        assert cli("run", "empty.yaml", *settings, "--out", folder, "--resume")[0] == 0
+        assert same_bits(weights(folder), weights(whole))
+        assert untimed(records(folder)) == untimed(records(whole))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "outer.optimizer=yogi execution.state_memory_gb=0",
+        "algorithm.form=shared outer.optimizer=nesterov",
+        "algorithm.name=fedavg local.optimizer=adamw local.state=keep",
+        "algorithm.name=auxmvr system.dropout=0.5 system.late_dropout=0.3 system.upload_mbps=1",
+        "algorithm.name=auxmvr algorithm.form=shared target.kind=client",
+        "target.kind=server target.examples=4 helper.kind=unlabeled helper.labels=predicted",
+        "helper.kind=coreset helper.method=kmeans helper.fraction=0.6",
+        "helper.kind=noisy_labels algorithm.name=naive",
+        *(
+            f"algorithm.name={name}"
+            for name in ("scaffold", "feddyn", "fednova", "mime", "mimelite")
+        ),
+    ],
+)
+def test_an_extended_run_equals_a_longer_one(settings, tmp_path):
+    objects = {"model": batch_norm, "train": DATA}
+    whole = run(EVERY_ROUND, settings, "rounds=7", **objects)
+    run(EVERY_ROUND, settings, out=tmp_path, **objects)
+    extended = go_on(tmp_path, "rounds=7", **objects)
+    assert same_bits(extended.model, whole.model) and same_bits(weights(tmp_path), whole.model)
+    assert untimed(extended.history) == untimed(whole.history)
+
+
+@pytest.mark.parametrize("pattern", ["round-*4.safetensors", "clients-*4-0.safetensors"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-9] + b"\xff" * 9, lambda b: b[:20], lambda b: b""]
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(pattern, damage, tmp_path, caplog):
+    run(EVERY_ROUND, "rounds=4", out=tmp_path, train=DATA)
+    (file,) = (tmp_path / "checkpoint").glob(pattern)
+    file.write_bytes(damage(file.read_bytes()))
+    result = go_on(tmp_path, "rounds=6")
+    assert "is damaged" in caplog.text
+    assert same_bits(result.model, run(EVERY_ROUND, "rounds=6", train=DATA).model)
+    assert [record["round"] for record in result.history] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    write = Path.write_bytes
+
+    def no_room(path, content):
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill(record):
+        if record["round"] == 2:
+            monkeypatch.setattr(Path, "write_bytes", no_room)
+
+    with pytest.raises(OSError, match="No space"):
+        run(EVERY_ROUND, "rounds=5", out=tmp_path, train=DATA, callbacks=[fill])
+    monkeypatch.undo()
+    assert not list(tmp_path.rglob("*.partial"))
+    assert same_bits(go_on(tmp_path).model, run(EVERY_ROUND, "rounds=5", train=DATA).model)
+
+
+def test_a_checkpoint_writes_the_rows_that_changed_and_not_the_population(tmp_path):
+    def count(record):
+        files = (tmp_path / "checkpoint").glob(f"clients-{record['round']:010d}-*")
+        written.append(sum(len(safe_open(file, "pt").get_tensor("ids")) for file in files))
+
+    written = []
+    settings = "rounds=60 local.steps=1 model.name=linear evaluation.every=99"
+    run(EVERY_ROUND, settings, out=tmp_path, train=clients([2] * 100), callbacks=[count])
+    assert 3 * 60 <= sum(written) <= 2 * 3 * 60
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("local.lr=0.5", "local.lr: a resumed run can't change it"),
+        ("execution.chunk_size=1", "--allow-changes"),
+        ("rounds=2", "already finished 3"),
+    ],
+)
+def test_changes_to_the_result_are_refused(override, message, tmp_path):
+    run(out=tmp_path, train=DATA)
+    with pytest.raises(InputError, match=message):
+        go_on(tmp_path, override)
+
+
+def test_other_data_code_or_format_is_refused(tmp_path, cli):
+    def save(first):
+        np.savez("d.npz", x=np.arange(first, first + 40.0).reshape(20, 2), y=np.arange(20) % 2)
+
+    save(0)
+    Path("net.py").write_text("import torch\ndef make(): return torch.nn.Linear(2, 2)\n")
+    Path("e.yaml").write_text("data: {source: npz, path: d.npz}\nmodel: {name: 'net:make'}\n")
+    cli(
+        "run",
+        "e.yaml",
+        "rounds=1",
+        "execution.backend=inline",
+        "monitor.report=false",
+        "--out",
+        "a",
+    )
+    assert cli("resume", "a") == (0, "a has finished its 1 rounds. Extend it with rounds=N.\n")
+    save(1)
+    assert "The data has changed" in cli("resume", "a", "rounds=2")[1]
+    save(0)
+    Path("net.py").write_text(Path("net.py").read_text() + "# edited\n")
+    assert "module net" in cli("resume", "a", "rounds=2")[1]
+    assert cli("resume", "a", "rounds=2", "--allow-changes")[0] == 0
+    Path("a/run.json").write_text(json.dumps({"format_version": 99}))
+    status, output = cli("resume", "a", "rounds=3")
+    assert status == 2 and "format_version is 99" in output
+
+
+def test_a_run_of_format_1_resumes_and_reports(tmp_path, cli):
+    """The fixture is never made again. Its weights after round 6 came from the same release."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    before = records(folder)
+    assert cli("report", folder)[0] == 0
+    result = resume(folder, ["rounds=6"], progress=False)
+    assert result.history[:3] == before
+    expected = load_file(folder / "after-round-6.safetensors")
+    torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
