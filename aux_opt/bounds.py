@@ -34,6 +34,7 @@ def _require(holds: bool, condition: str) -> None:
 
 def _check_steps(alpha: float, lr: float, L: float) -> None:
     _require(0 < alpha <= 1, "α ≤ 1")
+    _require(L > 0, "L > 0")
     _require(lr * L <= 1 + 1e-12, f"η ≤ 1/L = {1 / L:.4g}")
 
 

@@ -1,10 +1,14 @@
 """Results that follow from the equations, with no second implementation."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from auxfed.coordinator.store import ClientStore
+from auxfed.runs.checkpoints import Checkpoints
+from auxfed_client.sampling import Sampler
 from support import flat, run, seeded
 
 CONVEX = "loss=mse local.batch_size=full algorithm.probe_batch_size=full evaluation.every=1000"
@@ -57,3 +61,57 @@ def test_schedules_scale_both_step_sizes():
     for lr, alpha in [(0.1, 0.5), (0.075, 1), (0.05, 1), (0.025, 1)]:
         w = w - alpha * lr * 2 * x.T @ (x @ w - y) / len(y)
     torch.testing.assert_close(flat(result.model), w, rtol=0, atol=1e-12)
+
+
+def scalar(value):
+    model = nn.Linear(1, 1, bias=False).double()
+    nn.init.constant_(model.weight, value)
+    return model
+
+
+def rows(inputs, targets):
+    return TensorDataset(torch.tensor(inputs).double()[:, None], torch.tensor(targets).double())
+
+
+@pytest.mark.parametrize("zeta", [1.0, -7.0])
+def test_the_quadratic_with_a_biased_helper(zeta):
+    """f = x²/2 is client 0, and h = (x − ζ/2)² is client 1."""
+    objects = {"model": scalar(1), "train": [rows([0.5**0.5], [0]), rows([1], [zeta / 2])]}
+    settings = f"{CONVEX} target.kind=client local.steps=10 local.lr=0.1 algorithm.a=1"
+    assert flat(run(settings, **objects).model) == pytest.approx(0.5536870912**3)
+    naive = run(settings, "algorithm.name=naive rounds=20", **objects)
+    assert flat(naive.model) == pytest.approx(0.4923670888 * zeta)
+
+
+def linear_loss(output, target):
+    return output[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [("fedprox algorithm.mu=0.01", -3.77), ("mime algorithm.beta=0 outer.alpha=0.2", 2.08)],
+)
+def test_fedjaxs_values(settings, expected, monkeypatch):
+    """From FedJAX's tests, with their batches: [6, 4] and [2, 2], and [10, 8]."""
+
+    def draw(sampler, examples, seed):
+        if sampler.batch_size == "full":
+            return np.arange(examples), [examples]
+        return (np.array([2, 1, 0, 0]), [2, 2]) if examples == 3 else (np.array([1, 0]), [2])
+
+    monkeypatch.setattr(Sampler, "draw", draw)
+    monkeypatch.setattr("auxfed_client.losses.mse", linear_loss)
+    data = [rows([2, 4, 6], [0] * 3), rows([8, 10], [0] * 2)]
+    settings = f"rounds=1 loss=mse local.lr=1 local.epochs=1 algorithm.name={settings}"
+    assert flat(run(settings, model=scalar(4), train=data).model) == pytest.approx(expected)
+
+
+def test_scaffolds_c_stays_the_weighted_mean_of_all_c_i(tmp_path):
+    data, _, _ = regressions()
+    settings = "loss=mse algorithm.name=scaffold cohort.size=1 rounds=6 local.momentum=0.5"
+    run(settings, "local.lr=0.01", out=tmp_path, model=MODEL, train=data)
+    store = ClientStore(3, torch.float64, 1e6)
+    c = Checkpoints(tmp_path / "checkpoint", store).load(lambda _: True).algorithm["c"]
+    mean = sum(len(d) / 60 * store.row(i) for i, d in enumerate(data) if store.last_round(i))
+    torch.testing.assert_close(c, mean, rtol=0, atol=1e-14)
+    assert c.norm() > 0.01

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -114,7 +113,7 @@ def test_a_token_and_tls(cli, monkeypatch, tmp_path):
             monkeypatch.setenv("AUXFED_TOKEN", token)
             for words in (["stop", address], ["watch", address], ["pull", address, "stolen"]):
                 assert cli(*words, "--ca", "c")[0] == 2
-    assert sorted(os.listdir()) == ["a", "c", "k", "w"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "k", "w"]
     assert "right" not in (tmp_path / "a/experiment.yaml").read_text()
 
 

@@ -21,7 +21,7 @@ model:
   args: {hidden: 64}
 
 algorithm:
-  name: auxmom            # or fedavg
+  name: auxmom            # or auxmvr, fedavg, fedprox, scaffold, mime, ...
   a: 0.7                  # the weight of the newest ∇f − ∇h in the momentum
   form: per_client        # `shared` stores nothing per client, which suits huge populations
 

@@ -1,0 +1,101 @@
+import base64
+import csv
+import html
+import io
+import json
+import os
+import re
+import subprocess
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from auxfed import resume, simulate
+from auxfed.reports.page import write_report
+from support import clients, experiment, records, run, tool
+
+NAME = '=1+1 <script>document.title="run"</script> $x^$ é'
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    base = experiment("data.test_fraction=0.2 model.name=linear rounds=6 system.upload_mbps=1")
+    for number, (name, seed) in enumerate([("auxmom", 0), ("auxmom", 1), ("fedavg", 0)]):
+        settings = {"algorithm.name": name, "seed": seed, "partition.kind": "shards"}
+        settings["monitor.name"] = NAME if name == "fedavg" else None
+        simulate(base.override(settings), folder / str(number), progress=False)
+    write_report([folder], folder / "report.html", target=0.5)
+    return folder
+
+
+def exports(page):
+    found = re.findall(r'download="([^"]+)" href="data:[^,]+,([^"]+)"', page.read_text())
+    return {name: base64.b64decode(html.unescape(data)).decode("utf-8-sig") for name, data in found}
+
+
+def table(runs, start):
+    (text,) = (t for n, t in exports(runs / "report.html").items() if re.match(f"{start}.*csv", n))
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_seeds_are_grouped_and_the_numbers_are_the_records(runs):
+    histories = [records(runs / name) for name in "01"]
+    finals = [history[-1]["test_accuracy"] for history in histories]
+    row = table(runs, "results")[0]
+    assert float(row["test accuracy"]) == pytest.approx(np.mean(finals))
+    assert float(row["test accuracy sd"]) == pytest.approx(np.std(finals, ddof=1))
+    rounds = np.mean([next(r["round"] for r in h if r["test_accuracy"] >= 0.5) for h in histories])
+    cost = table(runs, "the-cost")[0]
+    assert (float(cost["rounds"]), float(cost["exchanges"])) == (rounds, 2 * rounds)
+    assert float(cost["MB, both ways"]) == pytest.approx(rounds * 4 * 10 * 650 * 8 / 1e6)
+    assert [row[""] for row in table(runs, "settings")] == ["algorithm.name"]
+
+
+def test_the_worst_tenth_and_the_holdings(runs):
+    stored = json.loads((runs / "2/clients.json").read_text())
+    assert float(table(runs, "accuracy-across")[1]["worst tenth"]) == min(stored["accuracy"])
+    assert sum(int(n) for row in table(runs, "who-holds") for n in [*row.values()][1:]) == 1438
+
+
+def test_names_stay_text_in_tables_and_figures(runs):
+    assert table(runs, "results")[1][""] == f"'{NAME}"
+    figure = ElementTree.fromstring(exports(runs / "report.html")["test-accuracy.svg"])
+    texts = ["".join(node.itertext()) for node in figure.findall(".//{*}text")]
+    assert {NAME, "rounds", "MB, both ways", "simulated seconds", "wall seconds"} <= set(texts)
+
+
+def test_the_page_draws_in_chromium_and_runs_nothing(runs, tmp_path):
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom window-size=1200,900"
+    flags += " no-sandbox" * (os.geteuid() == 0)
+    command = [tool("chromium"), *(f"--{flag}" for flag in flags.split())]
+    command += [f"--user-data-dir={tmp_path}", f"--screenshot={tmp_path}/page.png"]
+    page = subprocess.check_output([*command, (runs / "report.html").as_uri()], text=True)
+    assert "<script" not in page and html.escape(NAME, quote=False) in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
+    assert (np.abs(pixels - [0xD5, 0x5E, 0]).sum(-1) < 60).sum() > 300  # the second curve
+
+
+@pytest.mark.parametrize("words", ["local.lr=1e9", "loss=mse model.args.outputs=1 rounds=2"])
+def test_every_run_gets_a_report_even_with_no_round_or_no_accuracy(cli, tmp_path, words):
+    cli("run", "execution.backend=inline", "local.lr=0.001", *words.split(), "--out", "a")
+    assert "results.csv" in exports(tmp_path / "a/report.html")
+
+
+def test_the_command(cli, runs, tmp_path):
+    assert cli("report", runs / "0", runs / "2", "--out", "figure.svg")[0] == 0
+    assert ElementTree.parse(tmp_path / "figure.svg").getroot().tag.endswith("svg")
+    status, output = cli("report", "nowhere")
+    assert status == 2 and "not a run folder" in output
+
+
+def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
+    run("monitor.tensorboard=true", out=tmp_path, train=clients([4]))
+    history = resume(tmp_path, ["rounds=5"], train=clients([4]), progress=False).history
+    logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
+    assert [event.value for event in logged] == pytest.approx([r["train_loss"] for r in history])
