@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install lint format generated bench
+.PHONY: demo test install lint format generated bench scale gpu-bench soak
 
 demo: install
 	$(BIN)/auxfed run
@@ -33,3 +33,12 @@ generated: install
 
 bench: install
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+scale: install
+	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+gpu-bench: install
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+soak: install
+	$(BIN)/python benchmarks/soak.py $(ARGS)
