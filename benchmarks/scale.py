@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from compare import table
@@ -21,7 +22,7 @@ BASE = (
 SMALL = "rounds=30 partition.clients=1000 cohort.size=100"
 HUGE = "rounds=30 partition.clients=1000000 cohort.size=100"
 # About as many weights as ResNet-18, and one step, so that moving them is what takes the time.
-HEAVY = "rounds=6 partition.clients=8 model.args.hidden=[3300,3300] local.steps=1 execution.chunk_size=1"
+HEAVY = "rounds=6 partition.clients=8 model.args.hidden=[3300,3300] local.steps=1 local.lr=0.001"
 CASES = {
     "per_client, 1,000 clients": SMALL,
     "per_client, 1,000,000 clients": HUGE,
@@ -29,8 +30,8 @@ CASES = {
     "shared, 1,000,000 clients": f"{HUGE} algorithm.form=shared",
     "shared, 1,000,000 clients, cohort 1,000": f"{HUGE} algorithm.form=shared cohort.size=1000",
     "shared, 1,000,000 clients, 300 rounds": f"{HUGE} algorithm.form=shared rounds=300",
-    "per_client, 45 MB model, cohort 8": f"{HEAVY} local.lr=0.001",
-    "shared, 45 MB model, cohort 8": f"{HEAVY} local.lr=0.001 algorithm.form=shared",
+    "per_client, 45 MB model, cohort 8": HEAVY,
+    "shared, 45 MB model, cohort 8": f"{HEAVY} algorithm.form=shared",
 }
 
 
@@ -52,7 +53,7 @@ def measure(words):
         saving = json.loads(Path(out, "run.json").read_text())["checkpoint_seconds"]
     return [
         1000 * statistics.median(record["seconds"] for record in history[2:]),
-        1000 * statistics.median(b - a for a, b in zip(cpu[1:], cpu[2:], strict=False)),
+        1000 * statistics.median(b - a for a, b in pairwise(cpu[1:])),
         sum(memory) / 2**20,
         100 * saving / sum(record["seconds"] for record in history),
     ]

@@ -81,3 +81,12 @@ def test_options_settle_what_a_file_cannot_say(tmp_path):
 def test_problems_are_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content)
+
+
+def test_labels_that_only_look_different_are_one_class_or_an_error(tmp_path):
+    settings = DataSettings(source="csv", path=tmp_path / "t.csv")
+    settings.path.write_text("x,label\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n", encoding="utf-8")
+    assert sources.read(settings, 0).classes == ["café", "tea"]
+    settings.path.write_text("x,label\n1,tea\n2,tea.\n")
+    with pytest.raises(InputError, match=r"row 3.*also written 'tea'"):
+        sources.read(settings, 0)

@@ -132,7 +132,8 @@ class _Table:
             return np.asarray(text.astype("int64") if whole else values)
         if values.notna().mean() > 0.5:
             self.refuse(name, values.isna(), "isn't a number, as most of the column is")
-        spelling = text.groupby(text.str.lower()).transform("first")
+        text = text.str.normalize("NFKC")  # é can be stored in two ways that look alike
+        spelling = text.groupby(text.str.lower().str.rstrip(".")).transform("first")
         if (varies := (text != spelling) & (text.str.len() > 1)).any():
             self.refuse(name, varies, f"is also written {spelling[varies].iloc[0]!r}. Use one")
         return np.asarray(text, dtype=str)
