@@ -61,13 +61,9 @@ def workers(process):
     return found
 
 
-def kill_coordinator(process):
-    """Gives how many of its processes outlived it by a minute."""
-    children = process.children(recursive=True)
-    process.kill()
-    process.wait()
-    _, left = psutil.wait_procs(children, timeout=60)
-    return sum(child.status() != psutil.STATUS_ZOMBIE for child in left)
+def survivors(processes):
+    _, left = psutil.wait_procs(processes, timeout=120)
+    return sum(process.status() != psutil.STATUS_ZOMBIE for process in left)
 
 
 def hashes(out):
@@ -81,7 +77,7 @@ def main():
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, kills, orphans = random.Random(args.seed), Counter(), 0
+    rng, kills, orphans = random.Random(args.seed), Counter(), []
     with tempfile.TemporaryDirectory() as scratch:
         disturbed, calm = Path(scratch, "disturbed"), Path(scratch, "calm")
         process = start(disturbed, "rounds=1000000")
@@ -91,7 +87,9 @@ def main():
                 time.sleep(rng.uniform(0, 0.3))
                 victim, pick = "coordinator" if rng.random() < 0.25 else "worker", rng.random()
                 if victim == "coordinator":
-                    orphans += kill_coordinator(process)
+                    orphans += process.children(recursive=True)
+                    process.kill()
+                    process.wait()
                     process = start(disturbed, "rounds=1000000")
                 else:
                     while not (running := workers(process)):
@@ -106,10 +104,11 @@ def main():
         rounds = f"rounds={len(records(disturbed)) // 5 * 5 + 10}"
         start(disturbed, rounds).wait()
         start(calm, rounds, "execution.backend=inline").wait()
-        print(f"Killed {dict(kills)} over {rounds}; {orphans} processes were left behind.")
+        left = survivors(orphans)
+        print(f"Killed {dict(kills)} over {rounds}; {left} processes were left behind.")
         print(f"Weights and records, disturbed on Ray: {hashes(disturbed)}")
         print(f"Weights and records, undisturbed inline: {hashes(calm)}")
-        sys.exit(hashes(disturbed) != hashes(calm) or orphans > 0)
+        sys.exit(hashes(disturbed) != hashes(calm) or left > 0)
 
 
 if __name__ == "__main__":

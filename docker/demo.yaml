@@ -1,6 +1,6 @@
-# Long enough to watch, on generated data: a thousand clients, each with a task of its own.
+# Long enough to watch, on generated data: a hundred clients, each with a task of its own.
 rounds: 3000
-data: {source: synthetic, args: {alpha: 0.5, beta: 0.5, clients: 1000, examples: 100}}
+data: {source: synthetic, args: {alpha: 0.5, beta: 0.5, clients: 100, examples: 300}}
 cohort: {size: 64}
 model: {name: mlp, args: {hidden: [64]}}
 algorithm: {a: 1}

@@ -23,6 +23,7 @@ sweep:
     FedAvg: {algorithm.name: fedavg}
     SCAFFOLD: {algorithm.name: scaffold}
     Mime: {algorithm.name: mime, algorithm.beta: 0.9}
+    Mime without momentum: {algorithm.name: mime, algorithm.beta: 0}
     AuxMOM per_client a=0.7: {algorithm.name: auxmom, algorithm.a: 0.7}
     AuxMOM per_client a=1: {algorithm.name: auxmom, algorithm.a: 1}
     AuxMOM shared a=0.3: {algorithm.name: auxmom, algorithm.form: shared, algorithm.a: 0.3}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from support import alive
+from support import alive, require
 
 
 class Processes:
@@ -41,7 +41,7 @@ class Processes:
     def family(self, process=None):
         """What is left of one program, or of all. Orphans are known by their environment."""
         mark = self._mark + (f":{self._started.index(process)}:" if process else "")
-        everything = psutil.process_iter(["environ"])
+        everything = psutil.process_iter(["environ", "cmdline"])
         return alive(
             p for p in everything if mark in (p.info["environ"] or {}).get("AUXFED_TEST", "")
         )
@@ -60,14 +60,15 @@ class Processes:
         self.kill()
         for process in self._started:
             process.wait()
-            print(*process.args, self.log(process).read_text()[-3000:])
+            if said := self.log(process).read_text():
+                print(*process.args, said[-3000:])
 
 
 def local_cluster(home):
-    """An environment in which `ray start` keeps to loopback and asks no cloud where it is."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    return {
-        "HOME": str(home),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
+    """An environment for `ray start`, whose worker nodes can't be kept to one interface."""
+    require(
+        [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"],
+        "a network with only loopback, as .ci/run makes",
+    )
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds where it is
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}

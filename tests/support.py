@@ -120,9 +120,13 @@ def weights(folder):
     return load_file(Path(folder) / "model.safetensors")
 
 
+def require(present, what):
+    """Skips the test without something that .ci/run provides. In CI, that is a failure."""
+    if not present and not os.environ.get("CI"):
+        pytest.skip(f"needs {what}")
+    assert present, f"needs {what}"
+    return present
+
+
 def tool(name):
-    """A program that .ci/run installs. Elsewhere, a test that needs a missing one is skipped."""
-    if not (found := shutil.which(name)) and not os.environ.get("CI"):
-        pytest.skip(f"needs {name}")
-    assert found, f"{name} isn't installed"
-    return found
+    return require(shutil.which(name), name)
