@@ -1,4 +1,6 @@
 # docker compose -f compose.yaml -f compose.gpu.yaml up. It needs the NVIDIA Container Toolkit.
+name: auxfed-gpu  # volumes of its own, since a run on CPUs can't go on exactly on GPUs
+
 x-cuda: &cuda
   image: auxfed:0.1.0-cuda
 

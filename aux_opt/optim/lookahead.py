@@ -30,8 +30,14 @@ class Lookahead(TwoLoops):
     ) -> None:
         if isinstance(base, TwoLoops):
             raise ValueError("base has slow weights of its own. Set its alpha instead")
-        defaults = base.defaults | self._checked(k, alpha, average)
-        super().__init__(base.param_groups, defaults)
+        own = self._checked(k, alpha, average)
+        for group in base.param_groups:
+            group.update(own)
+        super().__init__(base.param_groups, base.defaults | own)
+        self._share(base)
+        base.register_load_state_dict_post_hook(self._share)  # loading makes new groups
+
+    def _share(self, base: Optimizer) -> None:
         self.base, self.param_groups = base, base.param_groups
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -62,7 +68,7 @@ class Lookahead(TwoLoops):
             raise ValueError("This isn't a Lookahead's state. Load it into the base optimizer")
         super().load_state_dict(state_dict)
         self.base.load_state_dict(state_dict["base"])
-        self.param_groups = self.base.param_groups  # loading made new ones
+        self._share(self.base)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"base": self.base}

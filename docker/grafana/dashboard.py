@@ -93,7 +93,7 @@ ROWS = {
         over_time(
             "Time in each phase of a round",
             f"{rate('phase_duration_seconds_total', 'phase')}"
-            f" / on (run) group_left ({rate('rounds_total')} > 0)",
+            f" / on (run) group_left () ({rate('rounds_total')} > 0)",
             "s",
             "{{run}} {{phase}}",
         ),

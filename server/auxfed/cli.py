@@ -37,6 +37,12 @@ Arguments = Annotated[
 Out = Annotated[
     Path | None, typer.Option(help="A new folder for the results; by default under runs/.")
 ]
+AllowChanges = Annotated[
+    bool,
+    typer.Option(
+        "--allow-changes", help="Go on with edited code, or settings that alter rounding."
+    ),
+]
 Address = Annotated[str, typer.Argument(help="HOST:PORT, with the run's monitor.control_port.")]
 Authority = Annotated[Path | None, typer.Option(help="Use TLS, and trust this PEM certificate.")]
 
@@ -67,6 +73,7 @@ def run(
     restartable: Annotated[
         bool, typer.Option("--resume", help="If --out already holds this run, continue it.")
     ] = False,
+    allow_changes: AllowChanges = False,
 ) -> None:
     """Run an experiment."""
     config, overrides = _split(arguments)
@@ -78,7 +85,8 @@ def run(
     if restartable and not out:
         raise InputError("--resume needs --out, to know where the run is")
     if restartable and out and RunFolder(out).facts_file.exists():
-        api.resume(out, differences(RunFolder(out).experiment(), experiment))
+        changes = differences(RunFolder(out).experiment(), experiment)
+        api.resume(out, changes, allow_changes=allow_changes)
     else:
         api.simulate(experiment, out or _fresh_folder(config.stem))
 
@@ -87,12 +95,7 @@ def run(
 def resume(
     folder: Path,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
-    allow_changes: Annotated[
-        bool,
-        typer.Option(
-            "--allow-changes", help="Accept edited code, or settings that alter rounding."
-        ),
-    ] = False,
+    allow_changes: AllowChanges = False,
 ) -> None:
     """Continue a run, or extend it with rounds=N."""
     from auxfed.runs.folder import RunFolder
@@ -135,15 +138,17 @@ def partition(
 
 
 @app.command()
-def sweep(arguments: Arguments = None, out: Out = None) -> None:
-    """Run every combination of KEY=A,B,C, or a sweep file. Repeat the command to continue it."""
+def sweep(
+    arguments: Arguments = None, out: Out = None, allow_changes: AllowChanges = False
+) -> None:
+    """Run every combination of KEY=A,B,C, or a sweep file. The same --out continues it."""
     from auxfed.sweeps.plan import read_plan
 
     config, overrides = _split(arguments)
     plan = read_plan(config, overrides)
     from auxfed.sweeps.sweep import sweep
 
-    sweep(plan, out or _fresh_folder(config.stem))
+    sweep(plan, out or _fresh_folder(config.stem), allow_changes)
 
 
 @app.command()
@@ -162,6 +167,8 @@ def report(
     out = out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
     if out.suffix.lower() not in (".html", ".htm", ".svg"):
         raise InputError(f"--out: {out} must end in .html or .svg")
+    if not out.parent.is_dir():
+        raise InputError(f"{out.parent}: there is no such folder")
     write_report(folders, out, target)
     print(f"Wrote {out}")
 

@@ -135,3 +135,15 @@ def test_a_helper_that_runs_out_leaves_the_slow_weights():
 def test_the_package_needs_only_torch():
     check = "import sys, aux_opt; print({'auxfed', 'ray', 'pydantic', 'grpc'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def test_lookahead_follows_a_state_that_is_loaded_into_its_base():
+    base = torch.optim.SGD(copy.deepcopy(MODEL).parameters(), lr=1)
+    plain = copy.deepcopy(base.state_dict())
+    Lookahead(base, k=2)
+    optimizer = Lookahead(base, k=7)
+    assert optimizer.param_groups[0]["k"] == 7
+    base.load_state_dict(plain)
+    optimizer.param_groups[0]["lr"] = 0.25
+    optimizer.step()
+    assert base.param_groups[0]["lr"] == 0.25

@@ -90,7 +90,7 @@ def test_every_run_gets_a_report_even_with_no_round_or_no_accuracy(cli, tmp_path
 def test_the_command(cli, runs, tmp_path):
     assert cli("report", runs / "0", runs / "2", "--out", "figure.svg")[0] == 0
     assert ElementTree.parse(tmp_path / "figure.svg").getroot().tag.endswith("svg")
-    status, output = cli("report", "nowhere")
+    status, output = cli("report", ".")
     assert status == 2 and "not a run folder" in output
 
 

@@ -169,3 +169,11 @@ def test_a_run_of_format_1_resumes_and_reports(tmp_path, cli):
     assert result.history[:3] == before
     expected = load_file(folder / "after-round-6.safetensors")
     torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("dropped", ["local.clip=0.1", "partition.seed=7", "model.args.outputs=11"])
+def test_run_with_resume_refuses_a_setting_that_has_gone(dropped, cli):
+    words = "run", "execution.backend=inline", "monitor.report=false", "--out", "a", "--resume"
+    assert cli(*words, "rounds=1", dropped)[0] == cli(*words, "rounds=2", dropped)[0] == 0
+    status, output = cli(*words, "rounds=3")
+    assert status == 2 and dropped.partition("=")[0] in output

@@ -1,7 +1,9 @@
+import csv
 import itertools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from auxfed.preparation import data
@@ -78,6 +80,7 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
     [
         ("local.lr=0.1,-1", "local.lr"),
         ("local.lr=0.1,0.10", "twice"),
+        ("model.name=mlp,linaer", "linaer"),
         ("sweep.seedz=1", "sweep.seedz"),
         ("execution.workers=1,2", "one pool"),
         ("data.source=npz data.path=gone.npz", "gone.npz"),
@@ -86,3 +89,30 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
 def test_a_bad_sweep_is_refused_before_any_run(cli, words, named):
     status, output = cli("sweep", *words.split(), "--out", "s")
     assert status == 2 and named in output and not Path("s").exists()
+
+
+def test_a_fixed_partition_is_one_setting_and_engines_are_two(cli):
+    words = "seed=0,1", "partition.seed=0", "execution.engine=loop,batched"
+    assert cli("sweep", *QUICK, *words, "data.validation_fraction=0.1", "--out", "s")[0] == 0
+    rows = list(csv.reader(Path("s/summary.csv").read_text().splitlines()))[1:]
+    assert [(row[0].rpartition("=")[2], row[1]) for row in rows] == [
+        ("loop", "2"),
+        ("batched", "2"),
+    ]
+
+
+def test_runs_on_other_data_or_code_are_not_mixed_in(cli):
+    def save(first):
+        np.savez("d.npz", x=np.arange(first, first + 40.0).reshape(20, 2), y=np.arange(20) % 2)
+
+    save(0)
+    Path("net.py").write_text("import torch\ndef make(): return torch.nn.Linear(2, 2)\n")
+    Path("e.yaml").write_text("data: {source: npz, path: d.npz}\nmodel: {name: 'net:make'}\n")
+    words = "sweep", "e.yaml", *QUICK, "--out", "s"
+    assert cli(*words)[0] == 0
+    save(1)
+    assert "other settings or data" in cli(*words, "seed=0,1")[1]
+    save(0)
+    Path("net.py").write_text(Path("net.py").read_text() + "# edited\n")
+    assert "net.py has changed" in cli(*words, "seed=0,1")[1]
+    assert cli(*words, "seed=0,1", "--allow-changes")[0] == 0

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.config.reading import flatten
 from auxfed_client.errors import InputError
@@ -12,6 +13,11 @@ _ROUNDING = tuple(
 # The data and the code may move, since their fingerprints are checked. So is the device's type.
 _FREE = ("rounds", "code", "data.path", "data.test_path", "data.memory_gb", "model.weights")
 _FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
+# Unless they are given, a run settles these when it starts.
+_SETTLED = (
+    *("data.normalize", "partition.kind", "partition.clients"),
+    *("local.schedule.rounds", "outer.schedule.rounds", "execution.engine", "execution.chunk_size"),
+)
 
 
 def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: bool) -> Experiment:
@@ -50,8 +56,5 @@ def decisive(experiment: Experiment) -> dict[str, Any]:
 def differences(stored: Experiment, asked: Experiment) -> dict[str, Any]:
     """The overrides that make a stored run the one asked for, whose defaults aren't filled in."""
     before, after = (dict(flatten(e.model_dump(mode="json"))) for e in (stored, asked))
-    unset = {key for key, value in after.items() if value in (None, "auto")}
-    unset -= {key for key in unset if key.startswith(("monitor.", "execution.address"))}
-    return {
-        key: value for key, value in after.items() if key not in unset and value != before.get(key)
-    }
+    settled = {key: before[key] for key in _SETTLED if after[key] in (None, "auto")}
+    return with_defaults(asked.override(settled)).model_dump(mode="json")

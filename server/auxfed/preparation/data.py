@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
 from auxfed_client import partition
 from auxfed_client.data import labels, sources
@@ -53,11 +54,6 @@ class Datasets:
         if (key := self.key(experiment)) not in self._read:
             self._read[key] = read(experiment, Objects())
         return self._read[key]
-
-
-def data_seed(experiment: Experiment) -> int:
-    """Decides which data is generated, which is held out, and who holds the rest."""
-    return experiment.seed if experiment.partition.seed is None else experiment.partition.seed
 
 
 def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> Experiment:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from aux_opt.algorithms import ALGORITHMS
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import State
@@ -37,8 +38,6 @@ from auxfed_client.randomness import seed_globals
 from auxfed_client.sampling import Plan
 from auxfed_client.settings import is_reference
 from auxfed_client.usercode import Reference
-
-_DEFAULT_STEPS = 10
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) 
     """`data` spares reading the experiment's source again."""
     algorithm = _algorithm(experiment)
     data = data or preparing.read(experiment, objects)
-    experiment = _with_defaults(preparing.with_data_defaults(experiment, objects, data))
+    experiment = with_defaults(preparing.with_data_defaults(experiment, objects, data))
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     example, scaling = data.train.take(torch.zeros(2, dtype=torch.int64))[0], Scaling(dtype)
 
@@ -160,18 +159,6 @@ def _algorithm(experiment: Experiment) -> Algorithm:
     values = dict(experiment.local) | dict(settings)
     kind = ALGORITHMS.get((settings.name, settings.form)) or ALGORITHMS[settings.name, None]
     return kind(**{name: values[name] for name in inspect.signature(kind).parameters})
-
-
-def _with_defaults(experiment: Experiment) -> Experiment:
-    """A schedule's length is fixed here, so that extending a run doesn't change its past."""
-    local, outer = experiment.local, experiment.outer
-    adaptive = outer.optimizer in ("adam", "yogi", "adagrad")
-    return experiment.override({
-        "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
-        "local.schedule.rounds": local.schedule.rounds or experiment.rounds,
-        "outer.schedule.rounds": outer.schedule.rounds or experiment.rounds,
-        "outer.alpha": outer.alpha or (0.01 if adaptive else 1.0),
-    })  # fmt: skip
 
 
 def _trial_batch(

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,10 @@ from auxfed.runs.folder import RunFolder
 Numbers = NDArray[np.float64]
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
-_BESIDE_THE_POINT = ("seed", "code", "execution.", "monitor.", "checkpoint.", "data.memory_gb")
+_BESIDE_THE_POINT = (
+    *("seed", "partition.seed", "code", "data.memory_gb"),
+    *("execution.", "monitor.", "checkpoint."),
+)
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,8 @@ def is_score(metric: str) -> bool:
 class Group:
     name: str
     runs: Sequence[Run]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return _relevant(self.runs[0].settings)
+    settings: dict[str, Any]
+    """Those that its runs share, and that decide their results."""
 
     def finals(self, metric: str) -> Numbers:
         return np.array([run.final(metric) for run in self.runs])
@@ -97,13 +98,6 @@ class Group:
         return x.mean(0), y.mean(0), y.std(0, ddof=min(1, len(y) - 1))
 
 
-def _relevant(settings: dict[str, Any]) -> dict[str, Any]:
-    kept = {k: v for k, v in settings.items() if not k.startswith(_BESIDE_THE_POINT)}
-    if kept["partition.seed"] == settings["seed"]:
-        kept["partition.seed"] = "the run's"
-    return kept
-
-
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if len({show(each.get(key)) for each in settings}) > 1]
@@ -115,14 +109,37 @@ def show(value: Any) -> str:
 
 def grouped(runs: Iterable[Run]) -> list[Group]:
     """A group is named by `monitor.name` or its algorithm, and by what then tells it apart."""
-    by_name: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    for run in runs:
-        name = run.settings["monitor.name"] or run.settings["algorithm.name"]
-        by_name[name][show(_relevant(run.settings))].append(run)
     groups = []
-    for name, namesakes in by_name.items():
-        keys = differing([_relevant(members[0].settings) for members in namesakes.values()])
-        for members in namesakes.values():
-            marks = (f"{key}={show(members[0].settings.get(key))}" for key in keys)
-            groups.append(Group(", ".join([name, *marks]), members))
+    for namesakes in _split(runs, _name):
+        alike = _split(namesakes, lambda run: show(_decisive(run)))
+        found = [each for members in alike for each in _over_seeds(members)]
+        keys = differing([settings for settings, _ in found])
+        for settings, members in found:
+            marks = (f"{key}={show(settings.get(key))}" for key in keys)
+            groups.append(Group(", ".join([_name(members[0]), *marks]), members, settings))
     return groups
+
+
+def _name(run: Run) -> str:
+    return str(run.settings["monitor.name"] or run.settings["algorithm.name"])
+
+
+def _split(runs: Iterable[Run], key: Callable[[Run], str]) -> list[list[Run]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[key(run)].append(run)
+    return list(parts.values())
+
+
+def _decisive(run: Run) -> dict[str, Any]:
+    return {k: v for k, v in run.settings.items() if not k.startswith(_BESIDE_THE_POINT)}
+
+
+def _over_seeds(runs: list[Run]) -> Iterator[tuple[dict[str, Any], list[Run]]]:
+    """Runs stay apart if they fix different partitions, or repeat a seed on other machinery."""
+    each = [run.settings for run in runs]
+    keys = ["partition.seed"] if any(s["partition.seed"] != s["seed"] for s in each) else []
+    if len({(s["seed"], s["partition.seed"]) for s in each}) < len(runs):
+        keys += [key for key in differing(each) if key.startswith("execution.")]
+    for members in _split(runs, lambda run: show([run.settings[key] for key in keys])):
+        yield _decisive(members[0]) | {key: members[0].settings[key] for key in keys}, members

@@ -67,6 +67,16 @@ def _versions() -> dict[str, str]:
     return found
 
 
+def edited(facts: dict[str, Any], code: Path) -> list[Path]:
+    """The files of the run's modules that are no longer as it found them."""
+    found = []
+    for name, mark in facts["fingerprints"]["code"].items():
+        stem = code.joinpath(*name.split("."))
+        file = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        found += [file] if file.is_file() and digest(file.read_bytes()) != mark else []
+    return found
+
+
 def check_same_run(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> None:
     """Refuses other data or another model, and other code or rounding unless that is allowed."""
     was, is_now = before["fingerprints"], now["fingerprints"]

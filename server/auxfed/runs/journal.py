@@ -13,6 +13,7 @@ from auxfed.preparation.setup import Setup
 from auxfed.runs import clients, files
 from auxfed.runs.checkpoints import Checkpoints
 from auxfed.runs.folder import RunFolder
+from auxfed_client.errors import InputError
 
 log = logging.getLogger("auxfed")
 
@@ -69,6 +70,8 @@ class FolderJournal(Journal):
         folder = self._folder
         recorded = folder.count_records() if folder.metrics_file.exists() else 0
         state = self._checkpoints.load(lambda round: round <= recorded) or self._setup.first_state
+        if state.round > self._setup.experiment.rounds:  # after a crash, run.json is behind
+            raise InputError(f"rounds: this run has already finished {state.round} rounds")
         folder.write_experiment(self._setup.experiment)
         folder.write_facts(self._facts | {"round": state.round})
         folder.metrics_file.touch()

@@ -48,7 +48,8 @@ def suggest(
     }
     plain = {key: value for key, value in _PLAIN.items() if current[key] not in (value, None)}
     name = {} if experiment.algorithm.is_aux else {"algorithm.name": "auxmom"}
-    return name | {"local.lr": lr, "local.steps": steps, "algorithm.a": a} | plain
+    cleared: dict[str, Any] = {"algorithm.args": {}} if experiment.algorithm.args else {}
+    return name | cleared | {"local.lr": lr, "local.steps": steps, "algorithm.a": a} | plain
 
 
 def explain(experiment: Experiment, found: Diagnosis) -> str:

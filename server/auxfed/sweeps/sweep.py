@@ -5,17 +5,20 @@ import statistics
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from auxfed.backends.base import Backend
 from auxfed.backends.pool import coordinating, open_pool
 from auxfed.config.resuming import decisive
 from auxfed.monitor.wording import summarise
 from auxfed.preparation import data as preparing
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
 from auxfed.reports import tables
 from auxfed.reports.page import write_report
 from auxfed.reports.runs import Run, grouped, is_score
 from auxfed.reports.table import Estimate
-from auxfed.runs import files
+from auxfed.runs import facts, files
 from auxfed.runs.folder import RunFolder
 from auxfed.sweeps.manifest import Manifest
 from auxfed.sweeps.plan import Candidate, Plan
@@ -26,33 +29,46 @@ from auxfed_client.errors import InputError
 _OVER = ("finished", "diverged")
 
 
-def sweep(plan: Plan, out: Path) -> None:
+def sweep(plan: Plan, out: Path, allow_changes: bool = False) -> None:
     """Runs whatever `out` doesn't hold yet."""
     folder = RunFolder(out)
     if not Manifest.read(folder.path):
         folder.check_unused()
     with coordinating(plan.candidates[0].experiment) as code, ExitStack() as stack:
         datasets = preparing.Datasets()
-        for candidate in plan.candidates:  # a bad path shouldn't wait for its run's turn
-            datasets.read(candidate.seeded(plan.seeds[0]))
+        _rehearse(plan, datasets)
         stack.enter_context(folder.locked())
-        runner = _Runner(folder.path, plan, datasets, code, stack)
+        runner = _Runner(folder.path, plan, datasets, code, stack, allow_changes)
         runner.play((c, seed) for c in plan.candidates for seed in plan.tuning_seeds)
         best = _choose(plan, folder.path)
         runner.play((c, seed) for c in best.values() for seed in plan.seeds)
         manifest = runner.manifest
-        manifest.best = {arm: [c.folder(seed) for seed in plan.seeds] for arm, c in best.items()}
+        manifest.best |= {arm: [c.folder(seed) for seed in plan.seeds] for arm, c in best.items()}
         manifest.write(folder.path)
     _conclude(folder, manifest, best)
 
 
+def _rehearse(plan: Plan, datasets: preparing.Datasets) -> None:
+    """Prepares each distinct set-up, so that a bad value doesn't wait for its run's turn."""
+    harmless: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
+    distinct = {c.experiment.model_dump_json(exclude=harmless): c for c in plan.candidates}
+    for experiment in (candidate.seeded(plan.seeds[0]) for candidate in distinct.values()):
+        prepare(experiment, Objects(), datasets.read(experiment))
+
+
 class _Runner:
     def __init__(
-        self, out: Path, plan: Plan, datasets: preparing.Datasets, code: Path, stack: ExitStack
+        self,
+        out: Path,
+        plan: Plan,
+        datasets: preparing.Datasets,
+        code: Path,
+        stack: ExitStack,
+        allow_changes: bool,
     ) -> None:
         self.manifest = Manifest.read(out) or Manifest()
         self._out, self._plan, self._datasets = out, plan, datasets
-        self._code, self._stack = code, stack
+        self._code, self._stack, self._allow_changes = code, stack, allow_changes
         self._pool: Backend | None = None
 
     def play(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
@@ -61,7 +77,8 @@ class _Runner:
         due = [trial for trial in trials if not _is_over(trial.path)]
         if not due:
             return
-        print(f"{len(due)} runs to play; {len(trials) - len(due)} are done already.", flush=True)
+        done = len(trials) - len(due)
+        print(f"{len(due)} runs to play; {done} are done already, in {self._out}", flush=True)
         if self._pool is None:
             runs = len(self._plan.candidates) * len(self._plan.seeds)
             self._pool = self._stack.enter_context(open_pool(due[0].experiment, self._code, runs))
@@ -80,13 +97,18 @@ class _Runner:
 
     def _trial(self, candidate: Candidate, seed: int) -> Trial:
         experiment, name = candidate.seeded(seed), candidate.folder(seed)
-        mark = digest(decisive(experiment))
-        if self.manifest.runs.get(name, mark) != mark and (self._out / name).exists():
-            raise InputError(
-                f"--out: {self._out / name} was run with other settings. Choose another folder"
-            )
+        splits, folder = self._datasets.read(experiment).splits(), RunFolder(self._out / name)
+        mark = digest(decisive(experiment), *(split.fingerprint() for split in splits.values()))
+        if folder.facts_file.exists():
+            if self.manifest.runs.get(name, mark) != mark:
+                raise InputError(f"{folder.path} has other settings or data. Choose another --out")
+            if not self._allow_changes and (edited := facts.edited(folder.facts(), self._code)):
+                raise InputError(
+                    f"{edited[0]} has changed since {folder.path} was run. To mix their results, "
+                    "pass --allow-changes"
+                )
         self.manifest.runs[name] = mark
-        return Trial(experiment, self._out / name, self._datasets.key(experiment))
+        return Trial(experiment, folder.path, self._datasets.key(experiment), self._allow_changes)
 
 
 def _is_over(path: Path) -> bool:

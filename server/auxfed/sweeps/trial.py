@@ -23,6 +23,7 @@ class Trial:
     path: Path
     source: str
     """Which of the sweep's datasets it reads."""
+    allow_changes: bool
 
 
 def play(device: str, datasets: dict[str, Data], trial: Trial) -> dict[str, bytes]:
@@ -47,4 +48,6 @@ def _start_or_resume(trial: Trial, folder: RunFolder, device: str, data: Data) -
         with folder.locked():
             stored = folder.experiment()
             experiment = stored.override(differences(stored, experiment))
-            drive(experiment, Objects(), folder, observers, folder.facts(), data=data)
+            drive(
+                experiment, Objects(), folder, observers, folder.facts(), trial.allow_changes, data
+            )

@@ -46,6 +46,10 @@ def study(cases: Sequence[Case]) -> Iterator[Finding]:
 
 
 def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str | None]:
+    if case.experiment.target.kind == "server":
+        raise InputError(
+            "target.kind: twins differ in a client's example, and f must be the clients'"
+        )
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     convex = analyse(setup)
