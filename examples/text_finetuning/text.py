@@ -41,7 +41,7 @@ class Classifier(nn.Module):
 
     def __init__(self, encoder=ENCODER, trained_layers=1):
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(encoder, add_pooling_layer=False)
+        self.encoder = AutoModel.from_pretrained(encoder)
         self.encoder.requires_grad_(False)
         layers = self.encoder.encoder.layer
         layers[len(layers) - trained_layers :].requires_grad_(True)
