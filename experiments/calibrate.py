@@ -1,6 +1,6 @@
 """Finds the constants behind `auxfed diagnose`'s suggestion, and checks them on other tasks.
 
-    python experiments/calibrate.py fit     # the constants with the least mean regret
+    python experiments/calibrate.py fit     # the constants, by their worst regret
     python experiments/calibrate.py check   # the shipped constants against a grid
 
 A run's score is its training loss over its last ten rounds, and its regret is that score divided
@@ -28,7 +28,7 @@ FITTED_ON = {
     "digits, MLP, sampled": f"{MLP} partition.kind=shards partition.clients=40 cohort.size=8",
 }
 CHECKED_ON = {
-    "Fashion-MNIST, MLP, shards": f"{FASHION} {MLP} partition.kind=shards",
+    "Fashion-MNIST, MLP, Dirichlet": f"{FASHION} {MLP} partition.kind=dirichlet cohort.size=4",
     "Fashion-MNIST, linear, rotated": f"{FASHION} model.name=linear {ALONE} helper.kind=rotated",
     "synthetic, MLP, sampled": f"data.source=synthetic data.args.examples=100 {MLP} cohort.size=10",
 }
@@ -58,7 +58,7 @@ def fit(form):
         scores = [score(experiment, suggest(experiment, found, constants)) for constants in grid]
         for constants, value in zip(grid, scores, strict=True):
             regrets[constants].append(value / min(scores))
-    for constants in sorted(grid, key=lambda c: math.prod(regrets[c])):
+    for constants in sorted(grid, key=lambda c: max(regrets[c])):
         print(form, constants, *(f"{regret:.2f}" for regret in regrets[constants]), flush=True)
 
 

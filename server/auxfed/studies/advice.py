@@ -27,7 +27,7 @@ class Constants(NamedTuple):
     """At that reach. A shorter reach lets the momentum average over more rounds."""
 
 
-CALIBRATED = {"per_client": Constants(0.25, 2, 0.7), "shared": Constants(0.25, 2, 0.7)}
+CALIBRATED = {"per_client": Constants(0.5, 2, 1), "shared": Constants(0.125, 8, 0.5)}
 
 
 def suggest(
