@@ -25,7 +25,11 @@ INSTALLS = {
     # Its next version needs Python 3.14.
     "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
 }
-FORMS = ["per_client", "shared"]
+FORMS = {
+    "per_client, a = 1": "algorithm.a=1",
+    "per_client, a = 0.7": "algorithm.a=0.7",
+    "shared": "algorithm.form=shared",
+}
 
 
 def peer_python(name):
@@ -47,12 +51,8 @@ def contenders(job, peers):
     commands |= {peer: [peer_python(peer), f"{peer}_fedavg.py"] for peer in peers}
     commands["bare loop"] = [sys.executable, "bare_fedavg.py"]
     if job in ("mlp", "cnn"):
-        for form in FORMS:
-            commands[form] = [
-                *commands["auxfed"],
-                "algorithm.name=auxmom",
-                f"algorithm.form={form}",
-            ]
+        for name, settings in FORMS.items():
+            commands[name] = [*commands["auxfed"], "algorithm.name=auxmom", *settings.split()]
     return commands
 
 
@@ -101,7 +101,7 @@ def report(results, jobs, peers):
         rows = [[job, *(f"{median(job, name, key):{form}}" for name in names)] for job in jobs]
         table(title, ["job", *names], rows)
     rows = []
-    for job in (job for job in jobs if (job, FORMS[0]) in results):
+    for job in (job for job in jobs if (job, "shared") in results):
         base, *times = (median(job, name, "s_per_round") for name in ["auxfed", *FORMS])
         rows.append([job, *(f"{1000 * t:.0f} ({t / base:.2f}×)" for t in times)])
     table("AuxMOM, milliseconds a round (against auxfed's FedAvg)", ["job", *FORMS], rows)

@@ -17,7 +17,7 @@ from compare import table
 BASE = (
     "data.source=synthetic data.args.examples=50 data.normalize=false model.args.hidden=[200] "
     "local.steps=5 local.batch_size=10 algorithm.probe_batch_size=10 evaluation.every=10000 "
-    "execution.workers=2 execution.device=cpu monitor.report=false"
+    "execution.workers=2 execution.device=cpu algorithm.a=0.7 monitor.report=false"
 )
 SMALL = "rounds=30 partition.clients=1000 cohort.size=100"
 HUGE = "rounds=30 partition.clients=1000000 cohort.size=100"

@@ -1,5 +1,5 @@
 # ResNet-18 on CIFAR-10, which torchvision downloads. It uses every GPU that it finds.
-# The step sizes are the cross-device config's, and haven't been tuned on a GPU.
+# It has never run on a GPU, so its step sizes are a cautious guess.
 rounds: 1000
 data:
   source: cifar10

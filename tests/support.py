@@ -27,6 +27,7 @@ AUXFED = [sys.executable, "-m", "auxfed"]
 def experiment(*overrides):
     """A short float64 run in this process. Overrides are "key=value" words."""
     base = "rounds=3 dtype=float64 data.test_fraction=0 monitor.report=false"
+    base += " algorithm.a=0.7 local.lr=0.05"  # so that clients have state
     base += " execution.backend=inline execution.device=cpu"
     return Experiment().override(" ".join([base, *overrides]).split())
 

@@ -149,7 +149,7 @@ class LocalSettings(Settings):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: BatchSize = 32
-    lr: Positive = 0.05
+    lr: Positive = 0.03
     schedule: Schedule = Field(default_factory=Schedule)
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: Fraction = 0.0

@@ -33,6 +33,7 @@ def test_kill_9_at_every_file_operation(tmp_path, cli):
         "cohort.size=3",
         "checkpoint.every_seconds=0",
         "model.name=linear",
+        "algorithm.a=0.7",
         "local.steps=2",
         "outer.optimizer=adam",
         "execution.backend=inline",

@@ -12,9 +12,12 @@ def data_seed(experiment: Experiment) -> int:
 
 def with_defaults(experiment: Experiment) -> Experiment:
     """A schedule's length is fixed here, so that extending a run doesn't change its past."""
-    local, outer = experiment.local, experiment.outer
+    algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
     adaptive = outer.optimizer in ("adam", "yogi", "adagrad")
+    # a = 1 did best in experiments/cross-*.yaml, but would leave the others no momentum to keep.
+    memoryless = (algorithm.name, algorithm.form) == ("auxmom", "per_client")
     return experiment.override({
+        "algorithm.a": algorithm.a or (1.0 if memoryless else 0.7),
         "partition.seed": data_seed(experiment),
         "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
         "local.schedule.rounds": local.schedule.rounds or experiment.rounds,

@@ -50,7 +50,7 @@ class AlgorithmSettings(Settings):
     """An algorithm ignores the keys that aren't its own, so that one file can serve several."""
 
     name: Annotated[str, one_of(*ALGORITHM_NAMES)] = "auxmom"
-    a: Annotated[float, Field(gt=0, le=1)] = 0.7
+    a: Annotated[float, Field(gt=0, le=1)] | None = None
     form: Literal["per_client", "shared"] = "per_client"
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"

@@ -91,9 +91,10 @@ class Setup:
 
 def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) -> Setup:
     """`data` spares reading the experiment's source again."""
+    experiment = with_defaults(experiment)
     algorithm = _algorithm(experiment)
     data = data or preparing.read(experiment, objects)
-    experiment = with_defaults(preparing.with_data_defaults(experiment, objects, data))
+    experiment = preparing.with_data_defaults(experiment, objects, data)
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     example, scaling = data.train.take(torch.zeros(2, dtype=torch.int64))[0], Scaling(dtype)
 

@@ -111,7 +111,7 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
 
 def _advice(experiment: Experiment, state: State) -> str:
     knobs = [f"lower local.lr (now {experiment.local.lr:g})"]
-    if experiment.algorithm.is_aux and experiment.algorithm.a < 1:
+    if experiment.algorithm.is_aux and experiment.algorithm.a != 1:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
     knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
     knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")
