@@ -30,6 +30,7 @@ FORMS = {
     "per_client, a = 0.7": "algorithm.a=0.7",
     "shared": "algorithm.form=shared",
 }
+HALVES = "cnn, chunk_size 5"  # one chunk for each of the two workers
 
 
 def peer_python(name):
@@ -53,6 +54,8 @@ def contenders(job, peers):
     if job in ("mlp", "cnn"):
         for name, settings in FORMS.items():
             commands[name] = [*commands["auxfed"], "algorithm.name=auxmom", *settings.split()]
+    if job == "cnn":
+        commands[HALVES] = [*commands["auxfed"], "execution.chunk_size=5"]
     return commands
 
 
@@ -88,10 +91,11 @@ def report(results, jobs, peers):
 
     names = ["auxfed", *peers, "bare loop"]
     rows = []
-    for job in jobs:
-        times = {name: 1000 * median(job, name, "s_per_round") for name in names}
-        best = min(t for name, t in times.items() if name != "auxfed" and t > 0)
-        rows.append([job, *(f"{t:.0f}" for t in times.values()), f"{best / times['auxfed']:.2f}×"])
+    for job, variant in (key for key in results if key[1] in ("auxfed", HALVES)):
+        times = [1000 * median(job, name, "s_per_round") for name in [variant, *names[1:]]]
+        ratio = min(t for t in times[1:] if t > 0) / times[0]
+        label = job if variant == "auxfed" else variant
+        rows.append([label, *(f"{t:.0f}" for t in times), f"{ratio:.2f}×"])
     table("Milliseconds a round", ["job", *names, "against the fastest"], rows)
     for title, key, form in [
         ("Test accuracy", "accuracy", ".3f"),

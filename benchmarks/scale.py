@@ -26,10 +26,11 @@ HEAVY = "rounds=6 partition.clients=8 model.args.hidden=[3300,3300] local.steps=
 CASES = {
     "per_client, 1,000 clients": SMALL,
     "per_client, 1,000,000 clients": HUGE,
+    "per_client, 1,000,000 clients, 600 rounds": f"{HUGE} rounds=600",
     "shared, 1,000 clients": f"{SMALL} algorithm.form=shared",
     "shared, 1,000,000 clients": f"{HUGE} algorithm.form=shared",
     "shared, 1,000,000 clients, cohort 1,000": f"{HUGE} algorithm.form=shared cohort.size=1000",
-    "shared, 1,000,000 clients, 300 rounds": f"{HUGE} algorithm.form=shared rounds=300",
+    "shared, 1,000,000 clients, 600 rounds": f"{HUGE} algorithm.form=shared rounds=600",
     "per_client, 45 MB model, cohort 8": HEAVY,
     "shared, 45 MB model, cohort 8": f"{HEAVY} algorithm.form=shared",
 }
