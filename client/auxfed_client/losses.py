@@ -15,6 +15,8 @@ Measure = Callable[[Any, Tensor], Tensor]
 
 IGNORED = -100
 """PyTorch's mark for a position in a sequence that has no target."""
+_FEW_CLASSES = 16
+"""Fewer don't fill a CPU's vector registers, so the softmax is faster across the examples."""
 
 
 def logits(output: Any) -> Tensor:
@@ -57,7 +59,10 @@ def _mean_over_positions(values: Tensor, target: Tensor) -> Tensor:
 
 
 def cross_entropy(output: Any, target: Tensor) -> Tensor:
-    losses = functional.cross_entropy(_classes_second(output, target), target, reduction="none")
+    scores = _classes_second(output, target)
+    if scores.is_cpu and target.ndim == 1 and scores.shape[1] < _FEW_CLASSES < len(scores):
+        return functional.nll_loss(scores.T.log_softmax(0).T, target, reduction="none")
+    losses = functional.cross_entropy(scores, target, reduction="none")
     return _mean_over_positions(losses, target)
 
 

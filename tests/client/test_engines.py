@@ -16,6 +16,8 @@ from auxfed.preparation.setup import prepare
 from auxfed_client.engines.base import Descent
 from auxfed_client.engines.folding import Folding
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
+from auxfed_client.engines.products import product
+from auxfed_client.losses import cross_entropy
 from auxfed_client.sampling import Plan
 from auxfed_client.worker import Worker
 from support import clients, experiment, flat, run, same_bits, seeded
@@ -58,6 +60,35 @@ def test_engines_agree_on_users_models(make, shape, extra, vectorised, monkeypat
 def test_engines_agree_on_any_setting(sizes, hidden, words):
     model = f"model.args.hidden={str(hidden).replace(' ', '')} model.args.outputs=3 local.eps=1e-3"
     assert_engines_agree(model, *words, train=clients(sizes, (90,)))
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+@pytest.mark.parametrize("form", ["per_client", "shared"])
+def test_engines_agree_on_large_float32_products(form, chunk):
+    settings = f"dtype=float32 algorithm.form={form} execution.chunk_size={chunk} rounds=2"
+    settings += " model.args.hidden=[500,500] local.steps=3 local.batch_size=20 local.lr=0.01"
+    train = clients([40, 30, 9, 25], (500,))
+    with torch.profiler.profile() as profile:
+        batched = run(settings, "execution.engine=batched", train=train)
+    used = any("mkldnn::_linear" in event.name for event in profile.events())
+    assert used == torch.backends.mkldnn.is_available()
+    loop = run(settings, "execution.engine=loop", train=train)
+    torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-6)
+
+
+def test_a_large_product_rounds_alike_wherever_it_lies_in_memory():
+    values = torch.randn(2, 201, 201)
+    copies = [torch.empty(values.numel() + shift)[shift:].view_as(values) for shift in range(4)]
+    results = [product(*copy.copy_(values)) for copy in copies]
+    assert all(torch.equal(result, results[0]) for result in results)
+    torch.testing.assert_close(results[0], values[0] @ values[1], rtol=0, atol=1e-4)
+
+
+def test_cross_entropy_over_few_classes_is_torchs():
+    scores, target = 50 * torch.randn(40, 3).double(), torch.randint(3, (40,))
+    target[0] = -100
+    expected = nn.functional.cross_entropy(scores, target, reduction="none")
+    torch.testing.assert_close(cross_entropy(scores, target), expected)
 
 
 def test_engines_agree_on_augmented_batches():

@@ -108,6 +108,6 @@ class BatchedEngine(Engine):
         else:
             losses = self.loss(outputs[batch.real], batch.targets[batch.real])
             losses = losses.new_zeros(len(outputs)).index_copy(0, batch.real, losses)
-        losses = losses.view_as(batch.weights)
-        gradients = folding.backward(losses, batch.weights)
-        return (losses.detach() * batch.weights).sum(1), gradients
+        losses = (losses.view_as(batch.weights) * batch.weights).sum(1)
+        # Given the weights as grad_outputs instead, autograd would spend 0.3 s importing sympy.
+        return losses.detach(), folding.backward(losses.sum())

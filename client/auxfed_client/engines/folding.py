@@ -64,11 +64,11 @@ class Folding(TorchFunctionMode):
             return Tensor.reshape(*args)  # the layout may not be the one that the model expects
         return func(*args, **kwargs)
 
-    def backward(self, losses: Tensor, weights: Tensor) -> list[Gradient]:
-        """The gradient of Σ weights·losses for each parameter."""
+    def backward(self, loss: Tensor) -> list[Gradient]:
+        """Each parameter's gradient, from the sum of the clients' losses."""
         gradients = [Gradient() for _ in self._weights]
         wanted = [*self._leaves.values(), *(tap for _, tap, _ in self._taps)]
-        found = iter(torch.autograd.grad(losses, wanted, weights, allow_unused=True))
+        found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
         for place in self._leaves:
             gradients[place].dense = next(found)
         for place, _, inputs in self._taps:

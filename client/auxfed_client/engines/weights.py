@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from auxfed_client.engines.products import is_large, product
+
 
 @dataclass
 class Gradient:
@@ -50,8 +52,9 @@ class Dense:
 
     def linear(self, bias: Tensor, inputs: Tensor) -> Tensor:
         """bias + inputs·yᵀ for the first len(inputs) clients."""
-        if self.values.stride(0) == 0:  # all are at the same weights, so one product serves
-            return bias + inputs @ self.values[0].T
+        first = self.values[0].T
+        if self.values.stride(0) == 0 or (len(inputs) == 1 and is_large(inputs, first)):
+            return bias + product(inputs, first)  # all are at the same weights
         return torch.baddbmm(bias, inputs, self.values[: len(inputs)].mT)
 
     def step(self, active: int, pull: float, lr: float, terms: Terms) -> None:
@@ -90,7 +93,7 @@ class LowRank:
         shared = self._x
         if push is not None and pushed and push.ndim == 2:
             shared = shared.add(push, alpha=pushed)
-        outputs = bias + inputs @ shared.T
+        outputs = bias + product(inputs, shared.T)
         if push is not None and pushed and push.ndim == 3:
             outputs = outputs.baddbmm_(inputs, push[:active].mT, alpha=pushed)
         if self._rank:
@@ -119,7 +122,7 @@ class LowRank:
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         deltas = self._deltas * weights[:, None, None]
-        total = (deltas.flatten(0, 1).T @ self._inputs.flatten(0, 1)).view(-1)
+        total = product(deltas.flatten(0, 1).T, self._inputs.flatten(0, 1)).view(-1)
         if self._push is None:
             return total
         pushed = weights * self._pushed
