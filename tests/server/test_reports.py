@@ -10,10 +10,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from auxfed import resume, simulate
+from auxfed.reports.figures import _frame
 from auxfed.reports.page import write_report
 from support import clients, experiment, records, run, tool
 
@@ -66,6 +68,17 @@ def test_names_stay_text_in_tables_and_figures(runs):
     figure = ElementTree.fromstring(exports(runs / "report.html")["test-accuracy.svg"])
     texts = ["".join(node.itertext()) for node in figure.findall(".//{*}text")]
     assert {NAME, "rounds", "MB, both ways", "simulated seconds", "wall seconds"} <= set(texts)
+
+
+def test_a_poor_start_is_cut_from_a_figure_and_a_poor_end_is_not():
+    good, late, stuck = np.linspace(0.8, 0.9, 40), np.linspace(0.1, 0.9, 40), np.full(40, 0.1)
+    panel = Figure().subplots()
+    _frame(panel, [good, good, late], score=True)
+    assert 0.6 < panel.get_ylim()[0] < 0.8
+    _frame(panel, [good, good, stuck], score=True)
+    assert panel.get_ylim()[0] < 0.1
+    _frame(panel, [1 - good, 1 - good, 1 - late], score=False)
+    assert 0.2 < panel.get_ylim()[1] < 0.4
 
 
 def test_the_page_draws_in_chromium_and_runs_nothing(runs, tmp_path):

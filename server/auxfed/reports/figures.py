@@ -110,13 +110,18 @@ def _thinned(values: Numbers) -> Numbers:
 
 
 def _frame(panel: Axes, means: list[Numbers], score: bool) -> None:
-    """Leaves out the first few rounds, which would squeeze the differences that matter."""
+    """Shows every curve's end. A poor start would squeeze the differences, and may be cut."""
     if score:
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     if not means:
         return
-    settled = np.concatenate([mean[len(mean) // 20 :] for mean in means])
-    low, high = settled.min(), settled.max()
+    settled = [mean[len(mean) // 10 :] for mean in means]
+    lows, highs = [part.min() for part in settled], [part.max() for part in settled]
+    ends = np.concatenate([mean[len(mean) * 3 // 4 :] for mean in means])
+    if score:
+        low, high = min(np.median(lows), ends.min()), max(highs)
+    else:
+        low, high = min(lows), max(np.median(highs), ends.max())
     if not score and low > 0 and high > 30 * low:
         panel.set_yscale("log")
         panel.set_ylim(low / 1.5, high * 1.5)
