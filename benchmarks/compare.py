@@ -18,7 +18,7 @@ from collections import defaultdict
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-JOBS = ["linear", "mlp", "cnn", "resnet", "lstm"]
+JOBS = ["linear", "mlp", "cnn", "resnet", "lstm", "transformer"]
 INSTALLS = {
     "flower": [["flwr[simulation]==1.42.0"]],
     "pfl": [["pfl==0.6.0"]],

@@ -125,16 +125,16 @@ ZOO = [
     (reused_layer, (5,), True),
     (frozen_and_unused, (5,), True),
     (tied_embedding, TOKENS, True),
-    (batch_norm, (5,), False),
-    (dropout, (5,), False),
+    (batch_norm, (5,), True),
+    (dropout, (5,), True),
     (python_randomness, (5,), False),
     (control_flow, (5,), False),
-    (batch_statistics, (5,), False),
-    (sequence_first, (4, 5), False),
-    (lstm, (4, 5), False),
+    (batch_statistics, (5,), True),
+    (sequence_first, (4, 5), True),
+    (lstm, (4, 5), True),
     (attention, TOKENS, False),
     (spectral_norm, (5,), False),
-    (overwrites_input, (5,), False),
+    (overwrites_input, (5,), True),
 ]
 
 

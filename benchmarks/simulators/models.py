@@ -28,6 +28,19 @@ class RowReader(nn.Module):
         return self.head(self.lstm(x[:, 0])[0].mean(1))
 
 
+class RowTransformer(nn.Module):
+    """Two encoder layers of width 64 over an image's rows, with dropout and learnt positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.positions = nn.Linear(28, 64), nn.Parameter(torch.zeros(28, 64))
+        layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 2), nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.embed(x[:, 0]) + self.positions).mean(1))
+
+
 MODELS = {
     "linear": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)),
     "mlp": lambda: nn.Sequential(
@@ -44,6 +57,7 @@ MODELS = {
         *(Block(16, 32), Block(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     ),
     "lstm": RowReader,
+    "transformer": RowTransformer,
 }
 
 

@@ -1,10 +1,42 @@
-"""How clients' buffers, such as BatchNorm's statistics, become the global model's."""
+"""Clients' buffers, such as BatchNorm's statistics, and how they become the global model's."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from aux_opt import Vectors
+
+
+class ClientBuffers:
+    """The buffers of a group of clients. Each has the round's until it stores its own."""
+
+    def __init__(self, start: Vectors, clients: int) -> None:
+        self.start, self._clients = start, clients
+        self.own: Vectors = {}
+        """[C, ...], for the buffers that some client has stored."""
+        self._as_first: bool | None = None
+
+    def as_first(self, first: Vectors, moving: Collection[str]) -> bool:
+        """Whether the round began with the `first` values, apart from the `moving` buffers."""
+        if self._as_first is None:
+            fixed = (name for name in first if name not in moving)
+            self._as_first = all(self.start[name].equal(first[name]) for name in fixed)
+        return self._as_first
+
+    def rows(self, name: str, clients: slice) -> Tensor:
+        if name in self.own:
+            return self.own[name][clients]
+        return self.start[name].expand(clients.stop - clients.start, *self.start[name].shape)
+
+    def of(self, client: int) -> Vectors:
+        return self.start | {name: rows[client] for name, rows in self.own.items()}
+
+    def store(self, name: str, clients: slice, values: Tensor) -> None:
+        if name not in self.own:
+            self.own[name] = self.rows(name, slice(0, self._clients)).clone()
+        self.own[name][clients] = values
 
 
 @dataclass
@@ -15,12 +47,17 @@ class MergedBuffers:
     changed: Vectors = field(default_factory=dict)
 
     @classmethod
-    def of(cls, before: Vectors, after: Vectors, weight: float) -> "MergedBuffers":
-        """The part of clients whose weights sum to `weight` and whose buffers became `after`."""
-        return cls(
-            {name: value * weight if _averaged(value) else value for name, value in after.items()},
-            {name: (value != before[name]).any() for name, value in after.items()},
-        )
+    def of(cls, buffers: ClientBuffers, weights: Tensor) -> "MergedBuffers":
+        """The part of a group of clients, each with its weight."""
+        merged = cls()
+        for name, before in buffers.start.items():
+            rows = buffers.rows(name, slice(0, len(weights)))
+            merged.changed[name] = (rows != before).any()
+            if _averaged(before):
+                merged.values[name] = (rows * weights.view(-1, *[1] * before.ndim)).sum(0)
+            else:
+                merged.values[name] = rows.amax(0)
+        return merged
 
     def add(self, other: "MergedBuffers") -> None:
         for name, value in other.values.items():
@@ -32,7 +69,10 @@ class MergedBuffers:
 
     def result(self, before: Vectors) -> Vectors:
         """A buffer that no client changed stays as it was: a mean of equal values would round."""
-        return {n: self.values[n].clone() if self.changed[n] else b for n, b in before.items()}
+        return {
+            name: self.values[name].to(b.dtype, copy=True) if self.changed[name] else b
+            for name, b in before.items()
+        }
 
 
 def _averaged(buffer: torch.Tensor) -> bool:

@@ -68,18 +68,19 @@ def _product(
         np.arange(len(rows)), -(-len(rows) // worker.job.traits.examples_at_once())
     )
     plan = Plan.of([(rows, [len(part) for part in parts])], [0])
-    batches = list(worker.batches(objective, plan, snapshot.x, snapshot.buffers))
+    batches = [s.batch(0) for s in worker.steps(objective, plan, snapshot.x, snapshot.buffers)]
 
     def product(v: Tensor) -> Tensor:
-        network.module.train()
+        worker.begin(training=True)
         network.load(snapshot.x.to(worker.device))
         total = worker.job.local.coupled_decay * v
         for part, batch in zip(parts, batches, strict=True):
             network.load_buffers(snapshot.buffers)
             seed_globals(batch.seed, worker.device)
-            losses = worker.loop.loss(network.module(batch.inputs.clone()), batch.targets)
-            slope = _gradient(losses @ worker.tensor(weights[part]), network.parameters) @ v
-            total += _gradient(slope, network.parameters).detach()
+            with worker.learner.purity.guarded():
+                loss = (worker.learner.losses(batch)[1] * worker.tensor(weights[part])).sum()
+                slope = _gradient(loss, network.parameters) @ v
+                total += _gradient(slope, network.parameters).detach()
         return total
 
     return product

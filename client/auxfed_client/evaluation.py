@@ -1,7 +1,9 @@
 """The workers' side of an evaluation: weighted sums over a slice of one split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from aux_opt import Vectors
+from auxfed_client.batches import Batch
+from auxfed_client.criterion import count_targets, load_metric
 from auxfed_client.errors import blame
-from auxfed_client.losses import Measure, accuracy, load_measure
+from auxfed_client.gathering import gathered
+from auxfed_client.losses import Measure
 from auxfed_client.partition import Rows
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.worker import Worker
+
+MASS = "/mass"
+"""A metric is its sum, over the sum that has this after its name."""
 
 
 @dataclass(frozen=True)
@@ -37,57 +45,110 @@ class Slice:
 
 
 def evaluate(worker: Worker, snapshot: Snapshot, part: Slice) -> Vectors:
-    """The slice's share of each metric, under its name in the run's records."""
+    """The slice's share of each metric, under its name in the run's records, and of its mass."""
     sums: Vectors = {}
-    measures = _measures(worker, part.split)
     with blame(f"on the {part.split} examples after round {snapshot.round}"):
-        for inputs, targets, weights in _pieces(worker, snapshot, part):
-            if part.gradient:
-                values = {"gradient": _gradient(worker, inputs, targets, weights)}
-            else:
-                with torch.no_grad():
-                    output = worker.network.module(inputs)
-                    values = {n: weights @ m(output, targets).double() for n, m in measures.items()}
+        _load(worker, snapshot, part)
+        for values in (_gradients if part.gradient else _scores)(worker, part):
             sums = {name: value + sums.get(name, 0) for name, value in values.items()}
     return {name: value.cpu() for name, value in sums.items()}
 
 
 @torch.no_grad()
 def marks(worker: Worker, snapshot: Snapshot, part: Slice) -> Tensor:
-    """The accuracy on each example of the slice."""
+    """The accuracy on each example. Under a collate function, those of equal weight may swap."""
+    accuracy = worker.learner.criterion.accuracy()
+    found = torch.empty(len(part.rows), dtype=torch.float64)
     with blame(f"on the {part.split} examples after round {snapshot.round}"):
-        pieces = _pieces(worker, snapshot, part)
-        return torch.cat([accuracy(worker.network.module(x), y) for x, y, _ in pieces]).cpu()
+        _load(worker, snapshot, part)
+        for places, batch in _batches(worker, part, worker.job.scoring_size):
+            values = accuracy(_output(worker, batch), batch.targets).cpu()
+            found[places] = values if len(values) == len(batch) else values.nanmean()
+    return found
 
 
-def _pieces(worker: Worker, snapshot: Snapshot, part: Slice) -> Iterator[tuple[Tensor, ...]]:
-    """Loads the model, and gives the inputs, targets and weights that fit through it at once."""
-    job, network = worker.job, worker.network
-    network.module.eval()
-    network.load(snapshot.x.to(worker.device))
-    network.load_buffers(snapshot.buffers)
-    seed_globals(derive(job.seed, Purpose.EVALUATION, int(part.rows[0])), worker.device)
-    size = job.traits.examples_at_once()
-    all_weights = torch.tensor(part.weights).to(worker.device)
-    feed = worker.feed((job.data.splits() | {"train": job.target.examples})[part.split])
-    pieces = zip(torch.tensor(part.rows).split(size), all_weights.split(size), strict=True)
-    for rows, weights in pieces:
-        yield *feed.plain(rows), weights
+def _load(worker: Worker, snapshot: Snapshot, part: Slice) -> None:
+    worker.begin(training=False)
+    worker.network.load(snapshot.x.to(worker.device))
+    worker.network.load_buffers(snapshot.buffers)
+    seed_globals(derive(worker.job.seed, Purpose.EVALUATION, int(part.rows[0])), worker.device)
 
 
-def _gradient(worker: Worker, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    was_enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = False  # its recurrent layers have no backward in eval mode
+def _batches(worker: Worker, part: Slice, size: int) -> Iterator[tuple[Tensor, Batch]]:
+    """Gives batches, each with its places in the slice."""
+    job = worker.job
+    examples = (job.data.splits() | {"train": job.target.examples})[part.split]
+    rows, weights = torch.tensor(part.rows), torch.tensor(part.weights)
+    groups: Iterable[Tensor] = [torch.arange(len(rows))]
+    if examples.form.collated and job.traits.per_example:  # the function may reorder a batch
+        groups = weights.argsort(stable=True).split(weights.unique(return_counts=True)[1].tolist())
+    for places in (piece for group in groups for piece in group.split(size)):
+        inputs, targets = worker.feed(examples).plain(rows[places])
+        yield places, Batch(inputs, targets, weights[places].to(worker.device))
+
+
+def _output(worker: Worker, batch: Batch) -> Any:
+    learner = worker.learner
+    with learner.purity.guarded():
+        own_loss = learner.criterion.built_in == "model"
+        return learner.losses(batch)[0] if own_loss else learner.output(batch.inputs)
+
+
+@torch.no_grad()
+def _scores(worker: Worker, part: Slice) -> Iterator[Vectors]:
+    job, learner = worker.job, worker.learner
+    criterion, metrics = learner.criterion, _metrics(worker, part.split)
+    batches = (batch for _, batch in _batches(worker, part, job.scoring_size))
+    outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, batch), batch) for batch in batches)
+    if job.scores_whole_splits:
+        outputs = gathered(outputs, criterion.ignored, job.traits.per_example)
+    for output, batch in outputs:
+        with learner.autocast(), learner.purity.guarded():
+            values = {"loss": criterion.of(output, batch.targets, len(batch))}
+        values |= {name: metric(output, batch.targets) for name, metric in metrics.items()}
+        sums = {}
+        for name, value in values.items():
+            weights, value = batch.weights, value.double()
+            if name == "loss" and criterion.built_in == "model":
+                weights = weights.mean() * count_targets(
+                    learner.network.module, batch.targets, len(batch)
+                )
+                value = value.where(weights > 0, 0)
+            elif value.shape != weights.shape:
+                weights = (weights.sum() / value.numel()).expand_as(value)
+            if name == "accuracy":  # it means nothing for an example without a label
+                weights, value = weights * ~value.isnan(), value.nan_to_num()
+            sums[f"{part.split}_{name}"] = (weights * value).sum()
+            sums[f"{part.split}_{name}{MASS}"] = weights.sum()
+        yield sums
+
+
+def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
+    """Under a loss of the user's, the slice is one client's, and goes through the loss whole."""
+    job, learner = worker.job, worker.learner
+    size = job.scoring_size if job.loss.is_by_example else len(part.rows)
+    for _, batch in _batches(worker, part, size):
+        weights = batch.weights.to(job.model.dtype)
+        with _without_cudnn(), learner.differentiating(), learner.purity.guarded():
+            losses = learner.losses(batch)[1]
+            learner.backward((losses * weights).sum())
+            gradient = learner.gradient()
+        yield {"gradient": gradient}
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers have no backward in evaluation mode."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        return worker.loop.piece(inputs, targets, weights.to(worker.job.model.dtype))[1]
+        yield
     finally:
         torch.backends.cudnn.enabled = was_enabled
 
 
-def _measures(worker: Worker, split: str) -> dict[str, Measure]:
-    measures = {"loss": worker.loop.loss}
-    if split != "train":
-        for name in worker.job.metrics:
-            own = accuracy if name == "accuracy" else load_measure("evaluation.metrics", name)
-            measures[name.rpartition(":")[2]] = own
-    return {f"{split}_{name}": measure for name, measure in measures.items()}
+def _metrics(worker: Worker, split: str) -> dict[str, Measure]:
+    accuracy = worker.learner.criterion.accuracy()
+    return {
+        name.rpartition(":")[2]: accuracy if name == "accuracy" else load_metric(name)
+        for name in (worker.job.metrics if split != "train" else ())
+    }

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from aux_opt import Clients, Vectors
-from auxfed_client.buffers import MergedBuffers
-from auxfed_client.engines.base import Descent, Engine
+from auxfed_client.batches import Step
+from auxfed_client.buffers import ClientBuffers, MergedBuffers
+from auxfed_client.engines.base import Descent
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.errors import blame
-from auxfed_client.feed import Batch
 from auxfed_client.objective import Objective
 from auxfed_client.randomness import Purpose, derive
 from auxfed_client.sampling import Plan
@@ -81,26 +81,28 @@ class Update:
 def probe(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
     """Σ p_i·g_i over the chunk, at each of the order's points."""
     points, sums = worker.receive(order.points), Uploads()
-    _begin(worker, order)
-    target = worker.job.target
-    engine = _probe_engine(worker, target, chunk.ids)
+    worker.begin(training=True)
+    target, engine, before = worker.job.target, worker.engine, worker.receive(order.buffers)
     for group in engine.groups(len(chunk.ids)):
         ids, weights = chunk.ids[group], worker.tensor(chunk.weights[group])
         with blame(_place(ids, order)):
-            batch = _probe_batch(worker, target, order, ids)
-            sums.add({n: engine.weighted_probe(x, batch, weights) for n, x in points.items()})
+            step, buffers = _probe_step(worker, target, order, ids), ClientBuffers(before, len(ids))
+            sums.add(
+                {n: engine.weighted_probe(x, step, buffers, weights) for n, x in points.items()}
+            )
     return _to_host(sums.total())
 
 
 def probe_helpers(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
     """g_i, [C, P], at each of the order's points."""
-    _begin(worker, order)
+    worker.begin(training=True)
     with blame(_place(chunk.ids, order)):
         return _to_host(_own_gradients(worker, order, chunk.ids))
 
 
 def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
     """The chunk's local steps."""
+    worker.begin(training=True)
     job = worker.job
     x, message = order.x.to(worker.device, copy=True), worker.receive(order.message)
     before, rows = worker.receive(order.buffers), _stack(worker, chunk)
@@ -108,7 +110,6 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
     squares = x.new_zeros(2)
     for group in worker.engine.groups(len(chunk.ids)):
         with blame(_place(chunk.ids[group], order)):
-            _begin(worker, order)
             widths = job.stored_widths
             stored = dict(zip(widths, rows[group].split([*widths.values()], 1), strict=True))
             clients = _clients(worker, order, chunk, group, stored)
@@ -116,7 +117,8 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
             plan = Plan.draw(job.step_sampler, job.helper.partition, clients.ids, *keys)
             descent = Descent(
                 x,
-                worker.batches(job.helper, plan, x, before),
+                ClientBuffers(before, len(clients.ids)),
+                worker.steps(job.helper, plan, x, before),
                 count=worker.tensor(plan.counts),
                 examples=int(plan.sizes.max(axis=1).sum()),
                 correction=job.algorithm.correct(message, clients),
@@ -130,7 +132,7 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
             for name, value in clients.state.items():
                 if value is not stored[name]:  # the algorithm assigned it instead of updating it
                     stored[name].copy_(value)
-        buffers.add(MergedBuffers.of(before, worker.network.buffers(), sum(chunk.weights[group])))
+        buffers.add(MergedBuffers.of(descent.buffers, clients.weight))
         loss += clients.weight @ losses
     buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
     return Update(_to_host(uploads.total()), buffers, rows.cpu(), loss.item(), squares.cpu())
@@ -139,11 +141,6 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
 def _squares(moves: Tensor, offset: Tensor | None) -> Tensor:
     offset = moves.new_zeros(()) if offset is None else offset
     return torch.stack([moves.norm(), offset.expand_as(moves).norm()]).square()
-
-
-def _begin(worker: Worker, order: Order) -> None:
-    worker.network.module.train()
-    worker.network.load_buffers(order.buffers)
 
 
 def _place(ids: Sequence[int], order: Order) -> str:
@@ -190,24 +187,16 @@ def _optimizer(worker: Worker, lr: float, stored: Vectors, clients: int) -> Loca
 
 def _own_gradients(worker: Worker, order: Order, ids: list[int]) -> Vectors:
     """g_i again. Keeping it from the probe would tie a chunk to a worker, and grow with cohorts."""
-    points, gradients = worker.receive(order.points), {}
-    helper = worker.job.helper
-    engine = _probe_engine(worker, helper, ids)
-    for name, x in points.items():
-        batches = (_probe_batch(worker, helper, order, ids[g]) for g in engine.groups(len(ids)))
-        parts = [engine.probe(x, batch) for batch in batches]
-        gradients[name] = torch.cat(parts) if len(parts) > 1 else parts[0]
-    return gradients
+    points, before = worker.receive(order.points), worker.receive(order.buffers)
+    parts: dict[str, list[Tensor]] = {name: [] for name in points}
+    for group in worker.engine.groups(len(ids)):
+        step = _probe_step(worker, worker.job.helper, order, ids[group])
+        for name, x in points.items():
+            parts[name] += worker.engine.gradient(x, step, ClientBuffers(before, len(ids)))[1:]
+    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
 
 
-def _probe_batch(worker: Worker, objective: Objective, order: Order, ids: list[int]) -> Batch:
+def _probe_step(worker: Worker, objective: Objective, order: Order, ids: list[int]) -> Step:
     keys = worker.job.seed, Purpose.PROBE, order.round
     plan = Plan.draw(worker.job.probe_sampler, objective.partition, ids, *keys)
-    return next(worker.batches(objective, plan, order.x, order.buffers))
-
-
-def _probe_engine(worker: Worker, objective: Objective, ids: list[int]) -> Engine:
-    """Very large probe batches gain nothing from being side by side, and may not fit so."""
-    job = worker.job
-    width = job.probe_sampler.width(int(objective.partition.sizes[ids[0]]))
-    return worker.loop if width > job.traits.examples_at_once() else worker.engine
+    return next(worker.steps(objective, plan, order.x, order.buffers))

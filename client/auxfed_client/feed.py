@@ -1,32 +1,20 @@
 """From rows to batches of tensors on the device."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from auxfed_client.batches import Batch, ListedStep, Step
 from auxfed_client.data.augment import Augment
 from auxfed_client.data.examples import Examples
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.randomness import derive, seed_globals
 from auxfed_client.sampling import Plan
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's examples for several clients, client after client, each padded to one width."""
-
-    inputs: Tensor
-    targets: Tensor
-    weights: Tensor
-    """[clients, width]: an example's weight in its client's loss, and 0 for padding."""
-    real: Tensor | None = None
-    """The rows that aren't padding, if some are."""
-    seed: int = 0
-    """For the model's own random numbers, when there is one client."""
+from auxfed_client.trees import Tree, map_tensors, to_device
 
 
 class Feed:
@@ -38,43 +26,71 @@ class Feed:
         self.examples, self.device = examples.to(device), device
         self._scaling, self._augment = scaling.to(device), augment
 
-    def plain(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def plain(self, rows: Tensor) -> tuple[Tree, Tree]:
         """Inputs and targets without the configured augmentation."""
         return self._read(rows.to(self.examples.device), None)
 
-    def batches(self, plan: Plan, by_row: NDArray[np.float64] | None = None) -> Iterator[Batch]:
+    def steps(self, plan: Plan, by_row: NDArray[np.float64] | None = None) -> Iterator[Step]:
         """The plan goes to the device here, once, so that no step waits for the host."""
         real = np.arange(plan.rows.shape[2]) < plan.sizes[..., None]
         shares = real / plan.sizes.clip(min=1)[..., None]
         weights = torch.from_numpy(shares if by_row is None else shares * by_row[plan.rows])
         weights = weights.to(self.device, self._scaling.dtype)
-        rows = torch.from_numpy(plan.rows).to(self.examples.device)
-        actives, widths = np.count_nonzero(plan.sizes, axis=1), plan.sizes.max(axis=1)
-        unpadded = {
-            step: torch.from_numpy(np.flatnonzero(real[step, :, : widths[step]])).to(self.device)
-            for step in np.flatnonzero(plan.sizes.sum(axis=1) < actives * widths).tolist()
-        }
-        for step, (active, width) in enumerate(zip(actives.tolist(), widths.tolist(), strict=True)):
-            if self._augment or self.examples.random:
-                inputs, targets = self._read_each(rows[step, :active], plan, step, width)
+        rows, form = torch.from_numpy(plan.rows).to(self.examples.device), self.examples.form
+        for number, sizes in enumerate(plan.sizes.tolist()):
+            sizes = sizes[: len(sizes) - sizes.count(0)]
+            step = _Unread(self, rows[number], weights[number], sizes, plan.seeds, number)
+            if form.stacked and not (self._augment or form.random):
+                yield step
             else:
-                inputs, targets = self._read(rows[step, :active, :width].reshape(-1), None)
-            seed = derive(plan.seeds[0], step, 1)
-            yield Batch(inputs, targets, weights[step, :active, :width], unpadded.get(step), seed)
+                yield ListedStep([self._draw(step, c) for c in range(len(sizes))], form.stacked)
 
-    def _read_each(self, rows: Tensor, plan: Plan, step: int, width: int) -> tuple[Tensor, Tensor]:
-        """Every client draws from its own seed, whichever others share its batch."""
-        inputs, targets = [], []
-        for own_rows, size, seed in zip(rows, plan.sizes[step].tolist(), plan.seeds, strict=False):
-            seed_globals(derive(seed, step, 0), self.device)
-            x, y = self._read(own_rows[:size], self._augment)
-            inputs += [x, x[:1].expand(width - size, *x.shape[1:])]
-            targets += [y, y[:1].expand(width - size, *y.shape[1:])]
-        return torch.cat(inputs), torch.cat(targets)
+    def _draw(self, step: "_Unread", client: int) -> Batch:
+        """Every client draws from its own seed, whichever others share its step."""
+        seed_globals(derive(step.seeds[client], step.number, 0), self.device)
+        own = client, slice(step.sizes[client])
+        parts = self._read(step.rows[own], self._augment)
+        return Batch(*parts, step.weights[own], step.seed(client))
 
-    def _read(self, rows: Tensor, augment: Augment | None) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.examples.take(rows)
-        inputs = self._scaling.cast_(inputs.to(self.device, non_blocking=True))
+    def _read(self, rows: Tensor, augment: Augment | None) -> tuple[Tree, Tree]:
+        inputs, targets = to_device(self.examples.take(rows), self.device)
+        inputs = self._scaling.cast_(inputs)
         inputs = self._scaling.standardise_(augment(inputs) if augment else inputs)
-        dtype = self._scaling.dtype if targets.is_floating_point() else targets.dtype
-        return inputs, targets.to(self.device, dtype, non_blocking=True)
+        return map_tensors(_dense, (inputs, self._scaling.cast_targets(targets)))  # type: ignore[no-any-return]
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if tensor.layout == torch.strided else tensor
+
+
+@dataclass
+class _Unread(Step):
+    """Reads the examples when they are asked for, and then for many clients at once."""
+
+    feed: Feed
+    rows: Tensor
+    weights: Tensor
+    sizes: Sequence[int]
+    seeds: Sequence[int]
+    number: int
+    _read: dict[tuple[int, int, int], list[Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.shapes = self.sizes
+
+    def seed(self, client: int) -> int:
+        return derive(self.seeds[client], self.number, 1)
+
+    def batch(self, client: int) -> Batch:
+        own = client, slice(self.sizes[client])
+        return Batch(*self.feed.plain(self.rows[own]), self.weights[own], self.seed(client))
+
+    def stacked(self, clients: slice, width: int) -> list[Tensor]:
+        if (key := (clients.start, clients.stop, width)) not in self._read:
+            rows, weights = self.rows[clients, :width], self.weights[clients, :width]
+            if missing := width - rows.shape[1]:
+                rows = torch.cat([rows, rows[:, :1].expand(-1, missing)], 1)
+                weights = torch.nn.functional.pad(weights, (0, missing))
+            *tensors, _ = Batch(*self.feed.plain(rows.reshape(-1)), weights).tensors()
+            self._read[key] = [*(t.view(*rows.shape, *t.shape[1:]) for t in tensors), weights]
+        return self._read[key]

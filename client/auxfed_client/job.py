@@ -1,47 +1,19 @@
 """Everything that a worker needs and that never changes during a run."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-from torch import Tensor, nn
-
 from aux_opt import Algorithm, Vectors
+from auxfed_client.criterion import LossRecipe
 from auxfed_client.data.examples import Data
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.engines.traits import Traits
-from auxfed_client.errors import InputError, blame
 from auxfed_client.objective import Objective
 from auxfed_client.partition import Partition
-from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.recipe import ModelRecipe
 from auxfed_client.sampling import Sampler
 from auxfed_client.settings import DataSettings, LocalSettings
-
-
-@dataclass(frozen=True)
-class ModelRecipe:
-    """Makes the same model on every machine."""
-
-    factory: Callable[[], nn.Module]
-    seed: int
-    dtype: torch.dtype
-
-    def build(self, example: Tensor | None = None) -> nn.Module:
-        """`example` is a batch of inputs, from which lazy layers take their sizes."""
-        seed_globals(derive(self.seed, Purpose.MODEL))
-        with blame("while building the model"):
-            module = self.factory()
-            if not isinstance(module, nn.Module):
-                raise InputError(f"model: expected an nn.Module, not a {type(module).__name__}")
-            module = module.cpu()
-            module = module.double() if self.dtype == torch.float64 else module.float()
-            tensors = [*module.parameters(), *module.buffers()]
-            if example is not None and any(map(nn.parameter.is_lazy, tensors)):
-                with torch.no_grad():
-                    module.eval()(example.cpu())
-        return module
 
 
 @dataclass(frozen=True)
@@ -56,11 +28,13 @@ class Job:
     reading: DataSettings
     model: ModelRecipe
     frozen: Vectors
+    first_buffers: Vectors
     size: int
     """P, the number of trainable weights."""
     traits: Traits
     engine: Literal["loop", "batched"]
-    loss: str
+    precision: Literal["full", "bfloat16"]
+    loss: LossRecipe
     metrics: tuple[str, ...]
     algorithm: Algorithm
     local: LocalSettings
@@ -76,6 +50,20 @@ class Job:
     def probe_sampler(self) -> Sampler:
         size = self.algorithm.probe and self.algorithm.probe.batch_size
         return Sampler(size or self.local.batch_size, 1, None, self.step_sampler.replacement)
+
+    @property
+    def scoring_size(self) -> int:
+        """How many examples go through the model together in an evaluation."""
+        if self.loss.built_in != "model":
+            return self.traits.examples_at_once()
+        return self.step_sampler.width(self.traits.examples_at_once())
+
+    @property
+    def scores_whole_splits(self) -> bool:
+        """Whether the loss may compare examples, and so gets all of a split's outputs at once."""
+        return self.loss.built_in != "model" and not (
+            self.loss.built_in and self.traits.per_example
+        )
 
     @property
     def stored_widths(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Losses and metrics: functions of (output, target) that give one value per example."""
+"""The built-in losses and accuracy: functions of (output, target) with one value per example."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from auxfed_client.errors import InputError
-from auxfed_client.settings import is_reference
-from auxfed_client.usercode import Reference
 
-Measure = Callable[[Any, Tensor], Tensor]
+Measure = Callable[[Any, Any], Tensor]
 
 IGNORED = -100
 """PyTorch's mark for a position in a sequence that has no target."""
-_FEW_CLASSES = 16
-"""Fewer don't fill a CPU's vector registers, so the softmax is faster across the examples."""
 
 
 def logits(output: Any) -> Tensor:
@@ -25,14 +21,28 @@ def logits(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         raise InputError(
             f"loss: the model returns a {type(output).__name__}, and the built-in losses need a "
-            "tensor. Give your own, as loss: module:function"
+            "tensor. Give your own, as loss: module:function, or set loss: model"
         )
-    return output
+    return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
 
 
-def _classes_second(output: Any, target: Tensor) -> Tensor:
+def _one_tensor(target: Any) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise InputError(
+            f"loss: the target is a {type(target).__name__}, and the built-in losses need a "
+            "tensor. Give your own, as loss: module:function, or set loss: model"
+        )
+    return target
+
+
+def classes_second(output: Any, target: Any) -> Tensor:
     """Scores as [examples, classes, ...]. Sequence models usually put the classes last."""
-    scores = logits(output)
+    scores, target = logits(output), _one_tensor(target)
+    if scores.numel() == target.numel() and scores.shape[1:] in ((), (1,)):
+        raise InputError(
+            "loss: cross_entropy needs a score for each class, and the model gives one number for "
+            "each example. For one logit set loss: binary_cross_entropy, and for regression mse"
+        )
     if target.is_floating_point() and scores.shape == target.shape:  # class probabilities
         return scores
     last = scores.shape[:-1] == target.shape
@@ -50,52 +60,70 @@ def _classes_second(output: Any, target: Tensor) -> Tensor:
     return scores if second else scores.movedim(-1, 1)
 
 
-def _mean_over_positions(values: Tensor, target: Tensor) -> Tensor:
+def _mean_over_positions(values: Tensor, counted: Tensor | None = None) -> Tensor:
     if values.ndim == 1:
         return values
-    if target.is_floating_point():
+    if counted is None:
         return values.flatten(1).mean(1)
-    return values.flatten(1).sum(1) / (target != IGNORED).flatten(1).sum(1).clamp(min=1)
+    return values.flatten(1).sum(1) / counted.flatten(1).sum(1).clamp(min=1)
 
 
 def cross_entropy(output: Any, target: Tensor) -> Tensor:
-    scores = _classes_second(output, target)
-    if scores.is_cpu and target.ndim == 1 and scores.shape[1] < _FEW_CLASSES < len(scores):
-        return functional.nll_loss(scores.T.log_softmax(0).T, target, reduction="none")
-    losses = functional.cross_entropy(scores, target, reduction="none")
-    return _mean_over_positions(losses, target)
+    scores = classes_second(output, target)
+    if scores.ndim == 3 and not target.is_floating_point():  # as rows, which lie side by side
+        rows = scores.transpose(1, 2).flatten(0, 1)
+        losses = functional.cross_entropy(rows, target.flatten(), reduction="none").view_as(target)
+    else:
+        losses = functional.cross_entropy(scores, target, reduction="none")
+    return _mean_over_positions(losses, None if target.is_floating_point() else target != IGNORED)
 
 
-def accuracy(output: Any, target: Tensor) -> Tensor:
-    predicted = _classes_second(output, target).argmax(1)
-    right = predicted == (target.argmax(1) if target.is_floating_point() else target)
-    return _mean_over_positions(right.double(), target)
+def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the targets, as [examples, values]."""
+    predicted, target = logits(output), _one_tensor(target)
+    if predicted.numel() != target.numel():
+        raise InputError(
+            f"loss: {name} can't match outputs of shape {list(predicted.shape[1:])} to targets of "
+            f"shape {list(target.shape[1:])}"
+        )
+    return predicted.reshape(len(target), -1), target.reshape(len(target), -1)
 
 
 def mse(output: Any, target: Tensor) -> Tensor:
     """The mean of the squared errors of an example's outputs, without a factor ½."""
-    predicted = logits(output)
-    if predicted.numel() != target.numel():
-        raise InputError(
-            f"loss: mse can't match outputs of shape {list(predicted.shape[1:])} to targets of "
-            f"shape {list(target.shape[1:])}"
-        )
-    return (predicted.reshape(target.shape) - target).square().reshape(len(target), -1).mean(1)
+    predicted, target = _paired("mse", output, target)
+    return (predicted - target).square().mean(1)
 
 
-def load_measure(key: str, name: str) -> Measure:
-    """The loss or metric that the setting `key` names."""
-    if not is_reference(name):
-        return {"cross_entropy": cross_entropy, "mse": mse}[name]
-    function = Reference(key, name).load()
+def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
+    """The mean over an example's logits, each of which answers a question of its own."""
+    scores, target = _paired("binary_cross_entropy", output, target)
+    target = target.to(scores.dtype)
+    return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
 
-    def checked(output: Any, target: Tensor) -> Tensor:
-        values = torch.as_tensor(function(output, target))
-        if values.shape not in ((len(target),), (len(target), 1)):
-            raise InputError(
-                f"{key}: {name} must give one value per example, and gave shape "
-                f'{list(values.shape)} for {len(target)} examples. Try reduction="none"'
-            )
-        return values.reshape(-1)
 
-    return checked
+def accuracy(output: Any, target: Tensor, ignored: int = IGNORED) -> Tensor:
+    """Positions that are `ignored`, or whose label is none of the classes, don't count.
+
+    An example in which none counts gets NaN.
+    """
+    scores = classes_second(output, target)
+    if target.is_floating_point():
+        return _mean_over_positions((scores.argmax(1) == target.argmax(1)).double())
+    target = target.long()
+    counted = (target != ignored) & (target >= 0) & (target < scores.shape[1])
+    right = ((scores.argmax(1) == target) & counted).double()
+    counts = counted.reshape(len(target), -1).sum(1)
+    return right.reshape(len(target), -1).sum(1) / counts
+
+
+def binary_accuracy(output: Any, target: Tensor) -> Tensor:
+    scores, target = _paired("binary_cross_entropy", output, target)
+    return ((scores > 0) == (target > 0.5)).double().mean(1)
+
+
+BUILT_IN: dict[str, Measure] = {
+    "cross_entropy": cross_entropy,
+    "binary_cross_entropy": binary_cross_entropy,
+    "mse": mse,
+}

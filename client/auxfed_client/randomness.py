@@ -29,6 +29,7 @@ class Purpose(IntEnum):
     DROPOUT = 13
     DIAGNOSIS = 14
     STABILITY = 15
+    TRIAL = 16
 
 
 def derive(*keys: int) -> int:
@@ -42,18 +43,32 @@ def generator(*keys: int) -> np.random.Generator:
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
     """Seeds every generator that a user's model, transform or dataset may draw from."""
-    torch.default_generator.manual_seed(seed)  # torch.manual_seed costs 20 times as much
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    for each in torch_generators(device):
+        each.manual_seed(seed)  # torch.manual_seed costs 20 times as much
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
 
-def global_state() -> tuple[bytes, Any, Any]:
-    """Compares unequal after any draw from a global generator on the CPU."""
+def torch_generators(device: torch.device | None = None) -> list[torch.Generator]:
+    """Returns the default generators that code on this device draws from."""
+    if device is not None and device.type == "cuda":
+        return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+    return [torch.default_generator]
+
+
+def torch_state(device: torch.device | None = None) -> list[bytes]:
+    return [each.get_state().numpy().tobytes() for each in torch_generators(device)]
+
+
+def python_state() -> tuple[Any, ...]:
+    """Returns the state of NumPy's global generator and of Python's."""
     numpy_state: Any = np.random.get_state()
-    position = numpy_state[1].tobytes(), *numpy_state[2:]
-    return torch.get_rng_state().numpy().tobytes(), position, random.getstate()
+    return numpy_state[1].tobytes(), *numpy_state[2:], random.getstate()
+
+
+def global_state() -> tuple[Any, ...]:
+    """Returns a value that compares unequal after any draw from a global generator on the CPU."""
+    return torch_state(), python_state()
 
 
 @contextmanager

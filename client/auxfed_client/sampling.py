@@ -56,7 +56,7 @@ class Plan:
     """The batches of several clients, side by side. Clients with more steps come first."""
 
     rows: Rows
-    """[steps, clients, width]. A short batch is padded with one of the client's own rows."""
+    """[steps, clients, width]. A short batch is padded with its own first row."""
     sizes: Rows
     """[steps, clients], and 0 once a client has finished."""
     seeds: Sequence[int]
@@ -67,10 +67,10 @@ class Plan:
         sizes = np.zeros((len(batches), len(batches[0][1])), np.int64)
         for client, (_, own_sizes) in enumerate(batches):
             sizes[client, : len(own_sizes)] = own_sizes
-        rows = np.empty((*sizes.shape, sizes.max()), np.int64)
-        rows[:] = np.array([own_rows[0] for own_rows, _ in batches])[:, None, None]
+        rows = np.zeros((*sizes.shape, sizes.max()), np.int64)
         real = np.arange(sizes.max()) < sizes[..., None]
         rows[real] = np.concatenate([own_rows for own_rows, _ in batches])
+        rows = np.where(real, rows, rows[..., :1])
         return cls(np.ascontiguousarray(rows.swapaxes(0, 1)), sizes.T, seeds)
 
     @classmethod

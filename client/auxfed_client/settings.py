@@ -111,6 +111,7 @@ class DataSettings(Settings):
     test_path: AbsolutePath | None = None
     label: str | None = None
     client: str | None = None
+    collate: str | None = None
     args: dict[str, JsonValue] = {}
     normalize: bool | None = None
     test_fraction: Fraction = 0.2
@@ -143,6 +144,7 @@ class ModelSettings(Settings):
     name: str = "mlp"
     args: dict[str, JsonValue] = {}
     weights: AbsolutePath | None = None
+    save: Literal["all", "trainable"] = "all"
 
 
 class LocalSettings(Settings):

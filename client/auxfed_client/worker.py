@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 
 from aux_opt import Vectors
+from auxfed_client.batches import Batch, ListedStep, Step
+from auxfed_client.criterion import Criterion
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.examples import Examples
+from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.engines.trial import use_channels_last
-from auxfed_client.feed import Batch, Feed
+from auxfed_client.feed import Feed
+from auxfed_client.frozen import replace_frozen
 from auxfed_client.job import Job
-from auxfed_client.losses import load_measure, logits
+from auxfed_client.learner import Learner
+from auxfed_client.losses import logits
 from auxfed_client.network import Network
 from auxfed_client.objective import Objective
+from auxfed_client.randomness import seed_globals
 from auxfed_client.sampling import Plan
 
 
@@ -52,22 +57,42 @@ def _gpu_numerics(deterministic: bool) -> Iterator[None]:
 
 
 class Worker:
-    def __init__(self, job: Job, device: str) -> None:
+    """`network` spares building the model, if it is already on the device."""
+
+    def __init__(self, job: Job, device: str, network: Network | None = None) -> None:
         self.job, self.device = job, torch.device(device)
         augment = build_augment(job.reading.augment)
         read = [job.target.examples, job.helper.examples]
         read += [examples for examples, _ in job.data.held_out().values()]
         distinct = {id(examples): examples for examples in read}
         self._feeds = {k: Feed(e, job.scaling, augment, self.device) for k, e in distinct.items()}
+        self.network = network or self._build_network()
+        key = job.data.train.form.target_key
+        criterion = Criterion(job.loss, key, job.model.dtype, self.device)
+        self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
+        self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits)
+        self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop
+
+    def _build_network(self) -> Network:
+        job = self.job
+        seed_globals(0)
         example, _ = job.data.train.take(torch.zeros(2, dtype=torch.int64))
-        module = job.model.build(job.scaling(example)).to(self.device)
-        if job.traits.channels_last and self.device.type == "cpu":
-            use_channels_last(module)
-        self.network = Network(module)
-        self.network.load_frozen(job.frozen)
-        parts = self.network, load_measure("loss", job.loss), job.local.coupled_decay, job.traits
-        self.loop = LoopEngine(*parts)
-        self.engine = BatchedEngine(*parts) if job.engine == "batched" else self.loop
+        module = job.model.build(job.scaling(example))
+        replace_frozen(module, job.frozen)  # the model's own copies are freed
+        network = Network(module.to(self.device).train())
+        network.use_frozen(network.frozen(), job.model.widened)
+        network.load_buffers(job.first_buffers)
+        return network
+
+    def begin(self, training: bool) -> None:
+        """Starts a task, with nothing left of the one before."""
+        self.network.check_frozen()
+        if self.learner.purity.reset(warn=self.network.module.training):
+            self.engine.forget()
+        if training:
+            self.network.module.train()
+        else:
+            self.learner.eval(self.job.traits.scores_in_training_mode)
 
     def feed(self, examples: Examples) -> Feed:
         return self._feeds[id(examples)]
@@ -79,21 +104,26 @@ class Worker:
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=self.job.model.dtype).to(self.device)
 
-    def batches(
+    def steps(
         self, objective: Objective, plan: Plan, x: Tensor, buffers: Vectors
-    ) -> Iterator[Batch]:
+    ) -> Iterator[Step]:
         """`x` and `buffers` are the model that labels the examples, if they need labels."""
-        for batch in self.feed(objective.examples).batches(plan, objective.weights):
+        for step in self.feed(objective.examples).steps(plan, objective.weights):
             if objective.predicted:
-                batch = replace(batch, targets=self._predict(x, buffers, batch.inputs))
-            yield batch
+                batches = [step.batch(client) for client in range(len(step.sizes))]
+                labelled = [replace(b, targets=self._predict(x, buffers, b)) for b in batches]
+                step = ListedStep(labelled, objective.examples.form.stacked)
+            yield step
 
     @torch.no_grad()
-    def _predict(self, x: Tensor, buffers: Vectors, inputs: Tensor) -> Tensor:
+    def _predict(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor:
         network, was_training = self.network, self.network.module.training
-        with network.buffers_untouched():
-            network.load(x)
-            network.load_buffers(buffers)
-            scores = logits(network.module.eval()(inputs.clone()))
+        network.load(x)
+        network.load_buffers(buffers)
+        network.module.eval()
+        seed_globals(batch.seed, self.device)
+        with self.learner.purity.guarded():
+            scores = logits(self.learner.output(batch.inputs))
         network.module.train(was_training)
-        return scores.argmax(1)
+        one_logit = scores.numel() == len(batch)
+        return (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)

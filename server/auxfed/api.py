@@ -28,6 +28,8 @@ def simulate(
     model: Model | None = None,
     train: Train | None = None,
     test: Dataset[Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     callbacks: Callbacks = (),
     progress: bool = True,
 ) -> Result:
@@ -39,8 +41,12 @@ def simulate(
             nothing is kept on disk.
         model: A function that makes your model, or a model to copy, in place of `model.name`.
         train: One dataset for `partition` to split, or one for each client, in place of
-            `data.source`. An example is a pair of an input tensor and a target.
+            `data.source`. An example is (input, target), where each is a tensor or a tuple or
+            mapping of tensors, or else one mapping that holds the target under `data.label`.
         test: The test set for `train`. Without it, `data.test_fraction` is held out.
+        loss: A function of (output, target), or a loss such as `nn.CrossEntropyLoss(weight)`, in
+            place of the experiment's. It gives one value for each example, or one for the batch.
+        collate: Makes a list of examples of any kind into a batch, in place of `data.collate`.
         callbacks: Each is called with every round's record.
         progress: Whether to print the plan and the progress.
 
@@ -54,7 +60,7 @@ def simulate(
     if folder:
         folder.check_unused()
     observers = lineup(experiment.monitor, callbacks, progress)
-    return drive(experiment, Objects(model, train, test), folder, observers)
+    return drive(experiment, Objects(model, train, test, loss, collate), folder, observers)
 
 
 def resume(
@@ -64,6 +70,8 @@ def resume(
     model: Model | None = None,
     train: Train | None = None,
     test: Dataset[Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     callbacks: Callbacks = (),
     progress: bool = True,
     allow_changes: bool = False,
@@ -72,10 +80,10 @@ def resume(
 
     `overrides` may change the number of rounds, the monitoring and where the work runs, as in
     {"rounds": 200}. Anything that alters rounding, and edited code, needs `allow_changes`. A run
-    that was given `model`, `train` or `test` must be given the same again. The other arguments
-    and the errors are those of `simulate`.
+    that was given objects, such as `model` or `loss`, must be given the same again. The other
+    arguments and the errors are those of `simulate`.
     """
-    folder, objects = RunFolder(out), Objects(model, train, test)
+    folder, objects = RunFolder(out), Objects(model, train, test, loss, collate)
     folder.facts()  # don't leave a lock file in a folder that isn't a run's
     with folder.locked():
         facts = folder.facts()

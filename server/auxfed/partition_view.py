@@ -19,7 +19,7 @@ def holdings(experiment: Experiment, most: int) -> Holdings:
     with usercode.importable(experiment.code or Path.cwd()):
         data = preparing.read(experiment, Objects())
         experiment = preparing.with_data_defaults(experiment, Objects(), data)
-        return Holdings.of(*preparing.deal(experiment, data, None), most)
+        return Holdings.of(*preparing.deal(experiment, Objects(), data, None), most)
 
 
 def table(held: Holdings, width: int) -> Table:

@@ -8,22 +8,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import plain
 import zoo
 from aux_opt import Correction
 from auxfed import InputError
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
+from auxfed_client.buffers import ClientBuffers
+from auxfed_client.capture import layer_rules
+from auxfed_client.capture.products import product
 from auxfed_client.engines.base import Descent
-from auxfed_client.engines.folding import Folding
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
-from auxfed_client.engines.products import product
-from auxfed_client.losses import cross_entropy
 from auxfed_client.sampling import Plan
 from auxfed_client.worker import Worker
 from support import clients, experiment, flat, run, same_bits, seeded
 
 BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
 UNEVEN = "local.epochs=2 local.batch_size=3 algorithm.probe_batch_size=4 execution.chunk_size=3"
+
+
+def linear():
+    return nn.Linear(5, 3)
 
 
 def assert_engines_agree(*overrides, **objects):
@@ -40,7 +45,8 @@ def assert_engines_agree(*overrides, **objects):
 )
 @pytest.mark.parametrize(("make", "shape"), BATCHABLE)
 def test_engines_agree_on_users_models(make, shape, extra, vectorised, monkeypatch):
-    monkeypatch.setattr(Folding, "vectorises", staticmethod(lambda _: vectorised))  # as on a GPU
+    if vectorised:  # as on a GPU
+        monkeypatch.setattr(layer_rules, "WITHOUT_GROUPING", ())
     assert_engines_agree(UNEVEN, extra, model=make, train=zoo.data_for(shape, [1, 8, 4, 2]))
 
 
@@ -82,13 +88,6 @@ def test_a_large_product_rounds_alike_wherever_it_lies_in_memory():
     results = [product(*copy.copy_(values)) for copy in copies]
     assert all(torch.equal(result, results[0]) for result in results)
     torch.testing.assert_close(results[0], values[0] @ values[1], rtol=0, atol=1e-4)
-
-
-def test_cross_entropy_over_few_classes_is_torchs():
-    scores, target = 50 * torch.randn(40, 3).double(), torch.randint(3, (40,))
-    target[0] = -100
-    expected = nn.functional.cross_entropy(scores, target, reduction="none")
-    torch.testing.assert_close(cross_entropy(scores, target), expected)
 
 
 def test_engines_agree_on_augmented_batches():
@@ -137,11 +136,17 @@ def test_padding_never_reaches_the_loss(tmp_path):
     (tmp_path / "picky.py").write_text(
         "import torch\n"
         "def loss(output, target):\n"
-        "    assert len(output) == 6 or len(output.unique(dim=0)) == len(output)\n"
+        "    assert len(output.unique(dim=0)) == len(output)\n"
         "    return torch.nn.functional.cross_entropy(output, target, reduction='none')\n"
     )
     settings = f"code={tmp_path} loss=picky:loss local.batch_size=full execution.chunk_size=2"
-    assert_engines_agree(settings, train=clients([7, 2]))
+    data = clients([7, 2])
+    plain.assert_matches(
+        run(settings, "algorithm.name=fedavg", model=seeded(linear), train=data),
+        lambda: seeded(linear),
+        data,
+        plain.usual(nn.functional.cross_entropy),
+    )
 
 
 def test_both_gradients_on_a_batch_share_their_dropout_masks():
@@ -168,7 +173,8 @@ def test_steps_stay_on_the_device_and_never_read_a_value(make, shape, engine, ex
     steps, losses = worker.engine.descend(
         Descent(
             x,
-            worker.batches(job.helper, plan, x, {}),
+            ClientBuffers({}, len(ids)),
+            worker.steps(job.helper, plan, x, {}),
             count=worker.tensor(plan.counts),
             examples=16,
             correction=Correction(x.repeat(len(ids), 1), anchor=1, proximal=0.1),

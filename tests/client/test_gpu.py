@@ -43,14 +43,14 @@ def test_it_repeats_bit_for_bit_through_a_resume(objects, tmp_path):
 
 def test_the_steps_never_wait_for_the_device(monkeypatch):
     def watched(engine, task):
-        def batches(original=task.batches):
+        def batches(original=task.steps):
             for batch in original:  # the plan has gone to the device before the first
                 torch.cuda.set_sync_debug_mode("error")
                 steps.append(batch)
                 yield batch
             torch.cuda.set_sync_debug_mode("default")
 
-        return descend(engine, replace(task, batches=batches()))
+        return descend(engine, replace(task, steps=batches()))
 
     descend, steps = BatchedEngine.descend, []
     monkeypatch.setattr(BatchedEngine, "descend", watched)
@@ -58,4 +58,4 @@ def test_the_steps_never_wait_for_the_device(monkeypatch):
         run(UNEVEN, CUDA, **CNN)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert steps and all(batch.inputs.is_cuda for batch in steps)
+    assert steps and all(batch.batch(0).inputs.is_cuda for batch in steps)

@@ -123,8 +123,10 @@ def test_own_loss_and_metric(tmp_path):
     last = result.history[-1]
     assert (last["test_loss"], last["test_absolute"]) == pytest.approx((expected, expected))
     assert "test_accuracy" not in last
+    averaged = run(settings, "loss=mine:averaged", train=data, test=data)
+    torch.testing.assert_close(flat(averaged.model), flat(result.model))
     with pytest.raises(InputError, match="one value per example"):
-        run(settings, "loss=mine:averaged", train=data)
+        run(settings, "loss=mse evaluation.metrics=[mine:averaged]", train=data, test=data)
 
 
 def test_a_failing_model_shows_its_traceback_client_and_round():
@@ -143,7 +145,7 @@ def test_a_failing_model_shows_its_traceback_client_and_round():
     [
         ("model.name=lenet", "batched"),
         ("model.name=resnet18 model.args.norm=group model.args.stem=small", "batched"),
-        ("model.name=squeezenet1_1", "loop"),
+        ("model.name=squeezenet1_1", "batched"),
     ],
 )
 def test_built_in_image_models_fit_the_data(settings, engine):

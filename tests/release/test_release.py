@@ -23,11 +23,13 @@ def test_a_program_gives_the_releases_numbers(name):
     torch.testing.assert_close({k: found[k] for k in expected}, expected, rtol=1e-9, atol=1e-9)
 
 
-def test_a_run_that_the_release_batched_goes_on(tmp_path):
+def test_a_run_that_the_release_batched_goes_on(tmp_path, caplog):
     folder = shutil.copytree(STORED / "batched", tmp_path / "old")
     before = records(folder)
     result = resume(folder, ["rounds=6"], progress=False)
     assert result.history[:3] == before
+    assert result.experiment.execution.engine == "loop"
+    assert "was batched, and goes on with the loop engine" in caplog.text
     expected = load_file(folder / "after-round-6.safetensors")
     torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
 

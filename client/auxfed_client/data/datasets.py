@@ -1,103 +1,184 @@
 """The user's own PyTorch datasets."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from auxfed_client.data.examples import Data, Examples, Stored, digest
+from auxfed_client.data.collated import Collate, Collated
+from auxfed_client.data.columns import Sequences, column
+from auxfed_client.data.examples import Data, Examples, Form, Stored, digest
+from auxfed_client.data.items import is_example, read_example, target_key
 from auxfed_client.errors import InputError, blame
+from auxfed_client.losses import IGNORED
 from auxfed_client.partition import Partition
 from auxfed_client.randomness import global_state, seed_globals
+from auxfed_client.trees import Tree, leaves, map_leaves, map_tensors, outline, with_leaves
 
 
-class _OnDemand(Examples):
-    """Reads each example when a batch needs it."""
+@dataclass(frozen=True)
+class Reading:
+    budget: float
+    """How many bytes of inputs may stay in memory."""
+    label: str | None = None
+    collate: Collate | None = None
+    ignored: int = IGNORED
+    """What integer targets are padded with."""
 
-    def __init__(self, dataset: Any, targets: Tensor, fingerprint: str, random: bool) -> None:
-        self._dataset, self._targets, self._fingerprint = dataset, targets, fingerprint
-        self.random = random
+
+@dataclass(frozen=True)
+class _Joiner:
+    """Joins examples that have the form of `first`."""
+
+    first: tuple[Tree, Tree]
+    padded: list[bool]
+    """For each leaf, whether its length varies."""
+    ignored: int
+
+    def __call__(self, examples: Sequence[tuple[Tree, Tree]], side: int) -> Tree:
+        """Returns the columns of the inputs (side 0) or of the targets (side 1)."""
+        padded = with_leaves(self.first, self.padded)[side]
+        parts = zip(*(leaves(example[side]) for example in examples), strict=True)
+        columns = (
+            None if each[0] is None else column(each, varies, self.ignored * side)
+            for each, varies in zip(parts, leaves(padded), strict=True)
+        )
+        return with_leaves(self.first[side], columns)
+
+
+def _select(columns: Tree, rows: Tensor) -> Tree:
+    return map_leaves(lambda c: None if c is None else c.index_select(0, rows), columns)
+
+
+@dataclass(frozen=True, eq=False)
+class _Items(Examples):
+    """Without `inputs`, each example is read when a batch needs it."""
+
+    dataset: Any
+    inputs: Tree
+    targets: Tree
+    length: int
+    join: _Joiner
+    kind: Form
+    mark: str
+
+    @property
+    def form(self) -> Form:
+        return self.kind
 
     def __len__(self) -> int:
-        return len(self._targets)
+        return self.length
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, targets = zip(*(_read(self._dataset, row) for row in rows.tolist()), strict=True)
-        return torch.stack(inputs), torch.stack(targets)
+    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
+        columns = self.inputs, self.targets
+        if self.inputs is None:
+            read = [_read(self.dataset, row, self.kind.target_key) for row in rows.tolist()]
+            columns, rows = (self.join(read, 0), self.join(read, 1)), torch.arange(len(rows))
+        return _select(columns[0], rows), _select(columns[1], rows)
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return self.mark
 
     def all_targets(self) -> Tensor:
-        return self._targets
+        assert isinstance(self.targets, Tensor)
+        return self.targets
+
+    def target_values(self) -> Tensor | None:
+        if isinstance(self.targets, Sequences):
+            return self.targets.values.reshape(-1)
+        return super().target_values()
 
 
-def from_datasets(train: Any, test: Any, budget: float) -> Data:
+def from_datasets(train: Any, test: Any, reading: Reading) -> Data:
     """`train` is one dataset to partition, or a list or mapping with one for each client."""
     if isinstance(train, Mapping):
         train = [train[key] for key in sorted(train)]
     clients = None
-    if isinstance(train, Sequence) and not all(_is_pair(item) for item in train[:1]):
+    if isinstance(train, Sequence) and len(train) and not is_example(train[0]):
         clients = Partition.of_sizes([_length(part, "train") for part in train])
         train = ConcatDataset(train)
-    data = Data(gather(train, "train", budget), clients=clients)
-    return data if test is None else replace(data, test=gather(test, "test", budget))
+    data = Data(gather(train, "train", reading), clients=clients)
+    return data if test is None else replace(data, test=gather(test, "test", reading))
 
 
-def gather(dataset: Any, name: str, budget: float) -> Examples:
-    """Reads a dataset once. It stays in memory if it fits `budget` and has no augmentation."""
+def gather(dataset: Any, name: str, reading: Reading) -> Examples:
+    """Reads a dataset once. It stays in memory if it fits the budget and has no augmentation."""
     if _length(dataset, name) == 0:
         raise InputError(f"{name}: the dataset is empty")
     parts: list[Any] = dataset.datasets if type(dataset) is ConcatDataset else [dataset]
     with blame(f"while reading the {name} dataset"):
+        if reading.collate:
+            first, how = Subset(dataset, [0]), (reading.collate, reading.label)
+            _check_repeatable(name, lambda: Collated.of(first, *how).mark)
+            return Collated.of(dataset, *how)
         if all(type(part) is TensorDataset and len(part.tensors) == 2 for part in parts):
-            columns = zip(*(part.tensors for part in parts if len(part)), strict=True)
-            return Stored(*(torch.cat(column).detach().cpu() for column in columns))
-        _check_repeatable(dataset, name)
-        return _read_through(dataset, name, budget)
+            columns = list(zip(*(part.tensors for part in parts if len(part)), strict=True))
+            if all(len({tensor.shape[1:] for tensor in each}) == 1 for each in columns):
+                return Stored(*(torch.cat(each).detach().cpu() for each in columns))
+        key = target_key(dataset[0], reading.label)
+        _check_repeatable(name, lambda: digest(*leaves(_read(dataset, 0, key))))
+        return _read_through(dataset, name, key, reading)
 
 
-def _check_repeatable(dataset: Any, name: str) -> None:
-    readings = []
+def _read(dataset: Any, row: int, key: str | None) -> tuple[Tree, Tree]:
+    return read_example(dataset[row], key, f"data: example {row}")
+
+
+def _check_repeatable(name: str, read: Callable[[], str]) -> None:
+    readings = set()
     for _ in range(2):
         seed_globals(0)
-        readings.append(digest(*_read(dataset, 0)))
-    if readings[0] != readings[1]:
+        readings.add(read())
+    if len(readings) > 1:
         raise InputError(
             f"{name}: the dataset gives different examples under the same seed, so a run couldn't "
             "be repeated. Draw from the global generators of torch, NumPy or random, not your own"
         )
 
 
-def _read_through(dataset: Any, name: str, budget: float) -> Examples:
+def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) -> Examples:
     seed_globals(0)
     undrawn = global_state()
-    first = _read(dataset, 0)
-    fits = first[0].nbytes * len(dataset) <= budget and global_state() == undrawn
-    inputs = first[0].new_empty(len(dataset) if fits else 0, *first[0].shape)
-    targets = first[1].new_empty(len(dataset), *first[1].shape)
-    fingerprint = ""
+    first = _read(dataset, 0, key)
+    size = sum(tensor.nbytes for tensor in leaves(first[0]))
+    fits = size * len(dataset) <= reading.budget and global_state() == undrawn
+    shapes, lengths = _without_lengths(first), _lengths(first)
+    kept, padded, mark = [], [False] * len(lengths), ""
     for row in range(len(dataset)):
-        x, y = _read(dataset, row)
-        if (x.shape, y.shape) != (first[0].shape, first[1].shape):
+        example = _read(dataset, row, key)
+        if _without_lengths(example) != shapes:
             raise InputError(
-                f"{name}: example {row} has shapes {list(x.shape)} and {list(y.shape)}, but the "
-                f"first has {list(first[0].shape)} and {list(first[1].shape)}. Pad or resize them"
+                f"{name}: example {row} is {outline(example)}, but the first is {outline(first)}. "
+                "Only their first axes may differ. Pad or resize them, or set data.collate"
             )
-        if y.dtype != targets.dtype:
-            targets = targets.to(torch.promote_types(y.dtype, targets.dtype))
-        targets[row] = y
-        fingerprint = digest(fingerprint, x)
-        if fits:
-            inputs[row] = x
+        padded = [p or a != b for p, a, b in zip(padded, lengths, _lengths(example), strict=True)]
+        mark = digest(mark, *leaves(example[0]))
+        # A dataset may hand out the same memory for every example.
+        kept.append(map_tensors(Tensor.clone, example if fits else (None, example[1])))
     random = global_state() != undrawn
-    if fits and not random:
+    join = _Joiner(first, padded, reading.ignored)
+    inputs, targets = join(kept, 0) if fits and not random else None, join(kept, 1)
+    if isinstance(inputs, Tensor) and isinstance(targets, Tensor) and key is None:
         return Stored(inputs, targets)
-    return _OnDemand(dataset, targets, digest(fingerprint, targets), random)
+    varies = [any(leaves(side)) for side in with_leaves(first, padded)]
+    nested, labelled = not isinstance(first[0], Tensor), isinstance(targets, Tensor)
+    form = Form(random, nested, varies[0], varies[1], labelled=labelled, target_key=key)
+    parts = [(c.values, c.starts) if isinstance(c, Sequences) else c for c in leaves(targets)]
+    mark = digest(mark, *leaves(parts))
+    return _Items(
+        dataset if inputs is None else None, inputs, targets, len(dataset), join, form, mark
+    )
+
+
+def _without_lengths(example: Tree) -> Tree:
+    return map_tensors(lambda tensor: (tensor.ndim, tensor.shape[1:]), example)
+
+
+def _lengths(example: Tree) -> list[Any]:
+    return [None if tensor is None else tensor.shape[:1] for tensor in leaves(example)]
 
 
 def _length(dataset: Any, name: str) -> int:
@@ -108,23 +189,3 @@ def _length(dataset: Any, name: str) -> int:
             f"not a {type(dataset).__name__}"
         )
     return len(dataset)
-
-
-def _is_pair(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], _ARRAYS)
-
-
-_ARRAYS = (Tensor, np.ndarray)
-
-
-def _read(dataset: Any, row: int) -> tuple[Tensor, Tensor]:
-    item = dataset[row]
-    if not _is_pair(item) or isinstance(item[1], str | Mapping):
-        parts = item if isinstance(item, tuple | list) else [item]
-        raise InputError(
-            "data: an example must be (one input tensor, a numeric target), and example "
-            f"{row} is ({', '.join(type(part).__name__ for part in parts)}). "
-            "Convert images with ToTensor, and stack several inputs into one tensor"
-        )
-    x, y = (part if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in item)
-    return x.detach().cpu(), y.detach().cpu()

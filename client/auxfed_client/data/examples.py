@@ -1,7 +1,7 @@
 """Collections of examples, in memory or read on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,33 +11,68 @@ import xxhash
 from torch import Tensor
 
 from auxfed_client.partition import Partition, Rows
+from auxfed_client.trees import Tree
 
 
 def digest(*parts: Any) -> str:
     """A fingerprint of tensors, arrays and printable values."""
+    return digest_each(parts)
+
+
+def digest_each(parts: Iterable[Any]) -> str:
+    """Like `digest`, for parts that needn't all be in memory at once."""
     hasher = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, np.ndarray):
             part = torch.from_numpy(part.copy())
         if isinstance(part, Tensor):
             hasher.update(f"{part.dtype}{list(part.shape)}".encode())
-            hasher.update(part.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            flat = part.detach().contiguous().view(-1)
+            hasher.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
         else:
             hasher.update(repr(part).encode())
     return hasher.hexdigest()
 
 
+@dataclass(frozen=True)
+class Form:
+    """How a collection's examples become a batch. The default is two stacked tensors."""
+
+    random: bool = False
+    """Whether reading an example draws random numbers, as a dataset's own augmentation does."""
+    nested: bool = False
+    """Whether the inputs are anything other than one tensor."""
+    padded_inputs: bool = False
+    padded_targets: bool = False
+    collated: bool = False
+    """Whether the user's function makes the batches, in an order and a shape of its own."""
+    labelled: bool = True
+    """Whether every example's target is one tensor of one shape, so that `all_targets` works."""
+    target_key: str | None = None
+    """The target's key, if an example is one mapping."""
+
+    @property
+    def stacked(self) -> bool:
+        """Whether a batch's shape follows from its size, and each row is one example."""
+        return not (self.padded_inputs or self.padded_targets or self.collated)
+
+    @property
+    def plain_inputs(self) -> bool:
+        return not (self.nested or self.padded_inputs or self.collated)
+
+
 class Examples(ABC):
     """Inputs and targets, as their source gave them."""
 
-    random = False
-    """Whether reading an example draws random numbers, as a dataset's own augmentation does."""
+    @property
+    def form(self) -> Form:
+        return Form()
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
         """Copies of the inputs and targets of these rows, which are on `device`."""
 
     @abstractmethod
@@ -57,13 +92,17 @@ class Examples(ABC):
     def targets_of(self, rows: Tensor) -> Tensor:
         return self.all_targets()[rows]
 
+    def target_values(self) -> Tensor | None:
+        """Every number in the targets, whatever their shapes, unless they aren't single tensors."""
+        return self.all_targets().reshape(-1) if self.form.labelled else None
+
     def with_targets(self, targets: Tensor) -> "Examples":
         return _Selection(self, torch.arange(len(self)), targets)
 
     def select(self, rows: Rows) -> "Examples":
         return _Selection(self, torch.from_numpy(rows))
 
-    def pieces(self, rows: Rows, size: int = 256) -> Iterator[tuple[Tensor, Tensor]]:
+    def pieces(self, rows: Rows, size: int = 256) -> Iterator[tuple[Tree, Tree]]:
         for part in torch.from_numpy(rows).split(size):
             yield self.take(part)
 
@@ -106,12 +145,15 @@ class Stored(Examples):
 class _Selection(Examples):
     def __init__(self, source: Examples, rows: Tensor, targets: Tensor | None = None) -> None:
         self._source, self._rows, self._targets = source, rows, targets
-        self.random = source.random
+
+    @property
+    def form(self) -> Form:
+        return self._source.form
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
         inputs, targets = self._source.take(self._rows[rows])
         return inputs, targets if self._targets is None else self._targets[rows]
 

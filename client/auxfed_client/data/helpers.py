@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from auxfed_client.data.examples import Examples, Stored, digest
+from auxfed_client.data.examples import Examples, Form, Stored, digest
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.errors import InputError
 from auxfed_client.objective import Objective
@@ -32,6 +32,10 @@ def make_helper(
             return _coreset(settings, own, classes is not None, scaling, rng)
         case "rotated":
             return replace(own, examples=_rotated(examples, settings.angle))
+    if examples.form.collated:
+        raise InputError(
+            f"helper.kind: {settings.kind} can't relabel what a collate function makes"
+        )
     if classes is None or classes < 2:
         raise InputError(f"helper.kind: {settings.kind} needs a class label for each example")
     if settings.kind == "unlabeled":
@@ -49,8 +53,8 @@ class _Rotated(Examples):
     angle: float
 
     @property
-    def random(self) -> bool:  # type: ignore[override]
-        return self.source.random
+    def form(self) -> Form:
+        return self.source.form
 
     def __len__(self) -> int:
         return len(self.source)
@@ -66,7 +70,7 @@ class _Rotated(Examples):
 
 
 def _rotated(examples: Examples, angle: float) -> Examples:
-    if examples.take(torch.tensor([0]))[0].ndim != 4:
+    if not examples.form.plain_inputs or examples.take(torch.tensor([0]))[0].ndim != 4:
         raise InputError("helper.kind: rotated needs images of channels × height × width")
     rotated = _Rotated(examples, angle)
     if not isinstance(examples, Stored):
@@ -84,6 +88,9 @@ def _coreset(
 ) -> Objective:
     """A fraction of each client's examples, or of each of its classes under k-means."""
     kept, weights = [], np.ones(len(own.examples))
+    form = own.examples.form
+    if settings.method == "kmeans" and not (form.plain_inputs and form.labelled):
+        raise InputError("helper.method: kmeans needs inputs and targets of one shape each")
     targets = own.examples.all_targets().numpy() if settings.method == "kmeans" else None
     for client in range(len(own.partition)):
         rows = own.partition.rows(client)

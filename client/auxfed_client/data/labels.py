@@ -22,12 +22,10 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
     Labels stay as they are if the user's own model has an output for each, since its outputs may
     already mean something, and if they are sequences.
     """
-    if data.classes is not None:
+    if data.classes is not None or not _labelled(data):
         return data
-    targets = {name: split.all_targets() for name, split in data.splits().items()}
-    pooled = torch.cat([target.reshape(-1) for target in targets.values()])
-    one_each = targets["train"].numel() == len(data.train)
-    if not one_each:
+    pooled = _pooled(data)
+    if not _one_each(data):
         return data if pooled.is_floating_point() else _retarget(data, Tensor.long)
     if pooled.is_floating_point() and (fractional := pooled[pooled != pooled.round()]).numel():
         raise InputError(
@@ -35,8 +33,80 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
             "For regression, set loss: mse"
         )
     labels = pooled.long().unique()
-    if own_outputs is not None and labels[0] >= 0 and labels[-1] < own_outputs:
-        labels = torch.arange(own_outputs)
+    if own_outputs is not None and labels[-1] < own_outputs:
+        if labels[0] == IGNORED and labels[1:].ge(0).all():
+            raise InputError(
+                f"loss: the label {IGNORED} marks examples to skip, and cross_entropy skips only "
+                "positions in a sequence. Drop those examples, or use torch.nn:CrossEntropyLoss"
+            )
+        labels = torch.arange(own_outputs) if labels[0] >= 0 else labels
+    return _numbered(data, labels)
+
+
+def as_they_are(data: Data, own_outputs: int | None) -> Data:
+    """Notes the classes for one of torch's own losses, whose class weights go by the labels."""
+    if data.classes is not None or not _labelled(data) or _pooled(data).is_floating_point():
+        return data
+    data, pooled = _retarget(data, Tensor.long), _pooled(data)
+    outputs = own_outputs or int(pooled.max()) + 1
+    known = _one_each(data) and pooled.min() >= 0 and pooled.max() < outputs
+    return _numbered(data, torch.arange(outputs)) if known else data
+
+
+def as_binary(data: Data) -> Data:
+    """Makes two labels, such as ±1, into 0 and 1. Probabilities stay as they are."""
+    if not _labelled(data):
+        return data
+    labels = _pooled(data).unique()
+    whole = bool((labels == labels.long()).all())
+    outside = [label for label in labels.tolist() if not 0 <= label <= 1]
+    if data.classes is None and _one_each(data) and whole:
+        if outside and len(labels) == 2:
+            return _numbered(data, labels.long())
+        if not outside and not data.train.form.collated:
+            return _numbered(data, torch.arange(2))
+    if outside:
+        label = data.classes[int(outside[0])] if data.classes else outside[0]
+        raise InputError(
+            f"loss: binary_cross_entropy needs two classes, or targets from 0 to 1, and one label "
+            f"is {label!r}"
+        )
+    return data
+
+
+def check_range(data: Data, outputs: int, ignored: int) -> None:
+    """Refuses a label for which the model has no score."""
+    for name, split in data.splits().items():
+        if data.classes is not None and len(data.classes) <= outputs:
+            return
+        values = split.target_values()
+        if values is None or values.is_floating_point():
+            continue
+        wrong = values[((values < 0) | (values >= outputs)) & (values != ignored)].tolist()
+        if wrong and data.classes is not None:
+            numbers = [c for c in data.classes if isinstance(c, int) and not 0 <= c < outputs]
+            wrong = numbers[:1] if 0 in data.classes and numbers else [data.classes[wrong[0]]]
+        if wrong:
+            raise InputError(
+                f"loss: the {name} examples have the label {wrong[0]!r}, and the model scores only "
+                f"{outputs} classes. Give it more outputs or, if that label marks positions to "
+                f"skip, use the loss nn.CrossEntropyLoss(ignore_index={wrong[0]!r})"
+            )
+
+
+def _labelled(data: Data) -> bool:
+    return all(split.form.labelled for split in data.splits().values())
+
+
+def _pooled(data: Data) -> Tensor:
+    return torch.cat([split.all_targets().reshape(-1) for split in data.splits().values()])
+
+
+def _one_each(data: Data) -> bool:
+    return data.train.all_targets().numel() == len(data.train)
+
+
+def _numbered(data: Data, labels: Tensor) -> Data:
     numbered = _retarget(data, lambda target: torch.searchsorted(labels, target.long().view(-1)))
     return replace(numbered, classes=labels.tolist())
 
@@ -51,13 +121,14 @@ def _retarget(data: Data, change: Callable[[Tensor], Tensor]) -> Data:
     return replace(data, **changed)
 
 
-def count_outputs(data: Data, loss: str) -> int:
-    """How many outputs a built-in model needs."""
-    if data.classes is not None and loss != "mse":
+def count_outputs(data: Data, by_class: bool) -> int:
+    """How many outputs a built-in model needs. `by_class`: the loss may want one for each class."""
+    if data.classes is not None and by_class:
         return len(data.classes)
     targets = data.train.all_targets()
-    counts_classes = targets.ndim == 1 and not targets.is_floating_point() and targets.min() >= 0
-    return int(targets.max()) + 1 if counts_classes and loss != "mse" else targets[0].numel()
+    counts_classes = targets.ndim == 1 and not targets.is_floating_point()
+    counts_classes = counts_classes and bool(((targets >= 0) | (targets == IGNORED)).all())
+    return int(targets.max()) + 1 if counts_classes and by_class else targets[0].numel()
 
 
 def strata(data: Data) -> tuple[Rows, list[Any]]:
@@ -66,6 +137,11 @@ def strata(data: Data) -> tuple[Rows, list[Any]]:
     They are the classes. A regression's targets are cut into ten groups of equal size, and a
     target with several values goes by their mean.
     """
+    if not data.train.form.labelled:
+        raise InputError(
+            "partition.kind: dealing by label needs one target of one shape for each example. "
+            "Use iid or quantity, or give a dataset for each client"
+        )
     targets = data.train.all_targets()
     if data.classes is not None:
         return targets.numpy(), data.classes

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from auxfed_client.data.examples import Examples, Stored
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
+from auxfed_client.trees import Tree, map_tensors
 
 _SAMPLE = 10_000
 """Examples that are read on demand are standardised by the statistics of this many."""
@@ -20,21 +21,36 @@ class Scaling:
     dtype: torch.dtype
     keep_integers: bool = False
     """Whether integers are indices, as for an embedding, rather than quantities."""
+    keep_bytes: bool = False
+    """Whether 8-bit integers are indices too, rather than pixels."""
     mean: Tensor | None = None
     std: Tensor | None = None
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Tree) -> Tree:
         """A batch as the model takes it."""
-        return self.standardise_(self.cast_(inputs.clone()))
+        return self.standardise_(self.cast_(map_tensors(Tensor.clone, inputs)))
 
-    def cast_(self, inputs: Tensor) -> Tensor:
-        if inputs.dtype == torch.uint8:
+    def cast_(self, inputs: Tree) -> Tree:
+        if not isinstance(inputs, Tensor):
+            return map_tensors(self._cast_part, inputs)
+        if inputs.dtype == torch.uint8 and not self.keep_bytes:
             return inputs.to(self.dtype).mul_(1 / 255)
         if self.keep_integers and not inputs.is_floating_point():
             return inputs.long()
         return inputs.to(self.dtype)
 
-    def standardise_(self, inputs: Tensor) -> Tensor:
+    def _cast_part(self, part: Tensor) -> Tensor:
+        """Among several inputs, integers are ids or masks, unless they are a batch of images."""
+        if part.dtype == torch.uint8 and part.ndim >= 4:
+            return part.to(self.dtype).mul_(1 / 255)
+        if part.is_floating_point():
+            return part.to(self.dtype)
+        return part if part.dtype == torch.bool or part.is_complex() else part.long()
+
+    def cast_targets(self, targets: Tree) -> Tree:
+        return map_tensors(lambda t: t.to(self.dtype) if t.is_floating_point() else t, targets)
+
+    def standardise_(self, inputs: Tree) -> Tree:
         if self.mean is None or self.std is None:
             return inputs
         return inputs.sub_(self.mean).div_(self.std)

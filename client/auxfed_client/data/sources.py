@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 from auxfed_client.data import arrays, public, research, synthetic
-from auxfed_client.data.datasets import from_datasets
+from auxfed_client.data.datasets import Reading, from_datasets
 from auxfed_client.data.examples import Data, Examples
 from auxfed_client.errors import InputError
 from auxfed_client.partition import Partition, Rows
@@ -22,13 +22,15 @@ def memory_budget(settings: DataSettings) -> float:
     return settings.memory_gb * 1e9 if settings.memory_gb else psutil.virtual_memory().total / 8
 
 
-def read(settings: DataSettings, seed: int, clients: int | None = None) -> Data:
-    """`clients` is how many a generator should make."""
+def read(
+    settings: DataSettings, seed: int, clients: int | None = None, reading: Reading | None = None
+) -> Data:
+    """`clients` is how many a generator should make, and `reading` is for the user's datasets."""
     for key, path in {"data.path": settings.path, "data.test_path": settings.test_path}.items():
         if path and not path.exists():
             raise InputError(f"{key}: {path} doesn't exist")
     if is_reference(settings.source):
-        return _read_own(settings, seed)
+        return _read_own(settings, seed, reading or Reading(memory_budget(settings)))
     reader = _reader(settings, seed, clients)
     check_arguments("data", reader, settings.args)
     return reader(**settings.args)
@@ -62,7 +64,7 @@ def _reader(settings: DataSettings, seed: int, clients: int | None) -> Callable[
     return partial(tables.read_csv if source == "csv" else tables.read_parquet, settings)
 
 
-def _read_own(settings: DataSettings, seed: int) -> Data:
+def _read_own(settings: DataSettings, seed: int, reading: Reading) -> Data:
     seed_globals(derive(seed, Purpose.DATA))
     args = {**({"path": settings.path} if settings.path else {}), **settings.args}
     returned = Reference("data.source", settings.source, args)()
@@ -70,7 +72,7 @@ def _read_own(settings: DataSettings, seed: int) -> Data:
         raise InputError(
             f"data.source: {settings.source} must return (train, test), where test may be None"
         )
-    return from_datasets(returned[0], returned[1], memory_budget(settings))
+    return from_datasets(returned[0], returned[1], reading)
 
 
 def hold_out(data: Data, settings: DataSettings, server: int, seed: int) -> Data:

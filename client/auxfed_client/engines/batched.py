@@ -1,17 +1,23 @@
-"""The engine that advances a whole chunk of clients in each tensor operation."""
+"""The engine that advances a whole chunk of clients in each tensor operation.
 
-from collections.abc import Sequence
+It replays the graph of one client's pass. A batch that has no graph goes to the loop engine.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from aux_opt import Steps
+from auxfed_client.batches import Step
+from auxfed_client.buffers import ClientBuffers
+from auxfed_client.capture.graph import Graph
+from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.engines.base import Descent, Engine
-from auxfed_client.engines.folding import Folding
+from auxfed_client.engines.graphs import Graphs, Run
+from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank
-from auxfed_client.feed import Batch
 
 
 @dataclass
@@ -28,22 +34,43 @@ class _FusedSteps:
 
 
 class BatchedEngine(Engine):
+    """`known` has graphs that needn't be captured again, by shape."""
+
+    def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph] | None = None) -> None:
+        super().__init__(loop.learner, loop.decay, loop.traits)
+        self._loop, self._graphs = loop, Graphs(loop, known or {})
+
     def groups(self, clients: int) -> list[slice]:
         return [slice(0, clients)]
 
-    def data_gradient(self, weights: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        clients = len(batch.weights)
-        loss, gradients = self._pass(self._at(weights, clients), batch)
-        flat = weights.new_empty(clients, self.network.size)
-        for gradient, target in zip(gradients, self.network.views(flat), strict=True):
-            gradient.write_to(target)
-        return loss, flat
+    def forget(self) -> None:
+        self._loop.forget()
+        self._graphs = Graphs(self._loop, {})
 
-    def weighted_probe(self, x: Tensor, batch: Batch, weights: Tensor) -> Tensor:
-        """All are at x, so the sum is the gradient of one client that holds every example."""
-        pooled = (batch.weights * weights[:, None]).reshape(1, -1)
-        _, gradient = self.data_gradient(x, Batch(batch.inputs, batch.targets, pooled, batch.real))
-        return gradient[0].addcmul_(weights.sum(), x, value=self.decay)
+    def data_gradient(
+        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        clients = len(step.sizes)
+        losses, flat = weights.new_empty(clients), weights.new_empty(clients, self.network.size)
+        at = self._at(weights, clients)
+        for run in self._runs(step, weights.view(-1, self.network.size)[0], buffers):
+            losses[run.clients], gradients = self._pass(at, step, run, buffers, keep)
+            for gradient, target in zip(
+                gradients, self.network.views(flat[run.clients]), strict=True
+            ):
+                gradient.write_to(target)
+        return losses, flat
+
+    def weighted_probe(
+        self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
+    ) -> Tensor:
+        """No client's own gradient of a linear layer is formed."""
+        total, at_x = x * (self.decay * weights.sum()), self._at(x, len(weights))
+        for run in self._runs(step, x, buffers):
+            gradients = self._pass(at_x, step, run, buffers, keep=False)[1]
+            for gradient, target in zip(gradients, self.network.views(total), strict=True):
+                gradient.add_weighted_sum(target, weights[run.clients])
+        return total
 
     def descend(self, task: Descent) -> tuple[Steps, Tensor]:
         correction, lr = task.correction, task.optimizer.lr
@@ -51,36 +78,37 @@ class BatchedEngine(Engine):
         hidden = task.needs_mean_gradient and not (only_offset and lr)
         if hidden or not task.optimizer.is_plain or correction.first is not None:
             return super().descend(task)
-        weights, at_x = self._fast_weights(task), self._at(task.x, len(task.count))
+        weights: list[FastWeights] = []
+        at_x = self._at(task.x, len(task.count)) if correction.anchor else []
         pull = lr * (correction.scale * self.decay + correction.proximal)
         losses = task.x.new_zeros(len(task.count))
-        for batch in task.batches:
-            active = len(batch.weights)
-            loss, gradients = self._pass(weights, batch)
-            losses[:active] += loss
-            terms = [[(-lr * correction.scale, gradient)] for gradient in gradients]
-            if correction.anchor:
-                for own_terms, gradient in zip(terms, self._pass(at_x, batch)[1], strict=True):
+        for step in task.steps:
+            for run in self._runs(step, task.x, task.buffers):
+                weights = weights or self._fast_weights(task, step, run)
+                anchors = self._pass(at_x, step, run, task.buffers, keep=False)[1] if at_x else []
+                loss, gradients = self._pass(weights, step, run, task.buffers, keep=True)
+                losses[run.clients] += loss
+                terms = [[(-lr * correction.scale, gradient)] for gradient in gradients]
+                for own_terms, gradient in zip(terms, anchors, strict=False):
                     own_terms.append((lr * correction.anchor, gradient))
-            for parameter, own_terms in zip(weights, terms, strict=True):
-                parameter.step(active, pull, lr, own_terms)
+                pairs = zip(weights, terms, strict=True)
+                weights = [own.step(run.clients, pull, lr, own_terms) for own, own_terms in pairs]
         steps = _FusedSteps(task.count, None, weights)
         if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
             mean = steps.delta().div_(-lr * task.count[:, None])
             steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
         return steps, losses / task.count
 
-    @cached_property
-    def _places(self) -> dict[int, int]:
-        return {id(parameter): place for place, parameter in enumerate(self.network.parameters)}
+    def _runs(self, step: Step, x: Tensor, buffers: ClientBuffers) -> list[Run]:
+        if self._loop.fixed_buffers_hold(buffers):
+            return list(self._graphs.runs(step, x))
+        return [Run(slice(client, client + 1), None) for client in range(len(step.sizes))]
 
     def _at(self, weights: Tensor, clients: int) -> list[FastWeights]:
-        return [Dense(view.expand(clients, *view.shape[1:])) for view in self._rows(weights)]
+        views = self.network.views(weights.view(-1, self.network.size))
+        return [Dense(view.expand(clients, *view.shape[1:])) for view in views]
 
-    def _rows(self, weights: Tensor) -> list[Tensor]:
-        return self.network.views(weights.reshape(-1, self.network.size))
-
-    def _fast_weights(self, task: Descent) -> list[FastWeights]:
+    def _fast_weights(self, task: Descent, step: Step, first: Run) -> list[FastWeights]:
         """Every client at x. Decay splits into λ·(y − x), which pulls, and λ·x, which pushes."""
         clients, correction = len(task.count), task.correction
         push = correction.offset
@@ -88,26 +116,51 @@ class BatchedEngine(Engine):
             push = decay * task.x if push is None else push.add(task.x, alpha=decay)
         xs = self.network.views(task.x)
         pushes = [None] * len(xs) if push is None else self.network.views(push)
-        examples = task.examples * (2 if correction.anchor else 1)
+        passes = -(-task.examples // step.sizes[0]) * (2 if correction.anchor else 1)
+        linear_rows = first.compiled.linear_rows if first.compiled else {}
         weights: list[FastWeights] = []
         for place, (x, own_push) in enumerate(zip(xs, pushes, strict=True)):
-            rank = examples * self.traits.linear_rows.get(place, 0)
+            rank = passes * linear_rows.get(place, 0)
             if rank and rank * sum(x.shape) <= x.numel():  # the factors are the smaller form
                 weights.append(LowRank(clients, rank, x, own_push))
             else:
                 weights.append(Dense(x.repeat(clients, *[1] * x.ndim), x, own_push))
         return weights
 
-    @torch.enable_grad()
-    def _pass(self, weights: Sequence[FastWeights], batch: Batch) -> tuple[Tensor, list[Gradient]]:
-        """Each client's loss, and each parameter's gradient."""
-        with Folding(self._places, weights, len(batch.weights)) as folding:
-            outputs = self.network.module(batch.inputs)
-        if batch.real is None:
-            losses = self.loss(outputs, batch.targets)
-        else:
-            losses = self.loss(outputs[batch.real], batch.targets[batch.real])
-            losses = losses.new_zeros(len(outputs)).index_copy(0, batch.real, losses)
-        losses = (losses.view_as(batch.weights) * batch.weights).sum(1)
-        # Given the weights as grad_outputs instead, autograd would spend 0.3 s importing sympy.
-        return losses.detach(), folding.backward(losses.sum())
+    def _pass(
+        self, weights: list[FastWeights], step: Step, run: Run, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, list[Gradient]]:
+        """The run's losses, and each parameter's gradient."""
+        if run.compiled is None:
+            return self._pass_alone(weights, step, run.clients, buffers, keep)
+        try:
+            loss, gradients, changed = run.compiled(weights, step, run.clients, buffers)
+        except ShapeChanged:
+            return self._pass_alone(weights, step, run.clients, buffers, keep)
+        except (RuntimeError, IndexError):
+            # If the fault is in the data, plain PyTorch raises it with the user's own traceback.
+            self._pass_alone(weights, step, run.clients, buffers, keep=False)
+            raise
+        for name, values in changed.items() if keep else ():
+            buffers.store(name, run.clients, values)
+        return loss, gradients
+
+    def _pass_alone(
+        self,
+        weights: list[FastWeights],
+        step: Step,
+        clients: slice,
+        buffers: ClientBuffers,
+        keep: bool,
+    ) -> tuple[Tensor, list[Gradient]]:
+        weights[:] = dense = [own.dense() for own in weights]
+        count = clients.stop - clients.start
+        flat = torch.cat([own.rows(clients).reshape(count, -1) for own in dense], dim=1)
+        each = [
+            self._loop.client_gradient(own, step, client, buffers, keep)
+            for client, own in enumerate(flat, clients.start)
+        ]
+        for own, rewritten in zip(dense if keep else (), self.network.views(flat), strict=False):
+            own.rows(clients).copy_(rewritten)
+        losses, gradients = (torch.stack(parts) for parts in zip(*each, strict=True))
+        return losses, [Gradient(part) for part in self.network.views(gradients)]

@@ -1,43 +1,84 @@
 """The engine for any module: one client at a time, through ordinary autograd."""
 
-import torch
+from itertools import pairwise
+
 from torch import Tensor
 
+from auxfed_client.batches import Batch, Step
+from auxfed_client.buffers import ClientBuffers
+from auxfed_client.capture.graph import Uncapturable
+from auxfed_client.capture.rowwise import per_example_form
+from auxfed_client.capture.step import capture
 from auxfed_client.engines.base import Engine
-from auxfed_client.feed import Batch
+from auxfed_client.engines.traits import Traits
+from auxfed_client.learner import Learner
 from auxfed_client.randomness import seed_globals
-
-_WHOLE_BATCH = 512
-"""Larger batches go through the model in pieces where that changes nothing but rounding."""
 
 
 class LoopEngine(Engine):
+    def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
+        super().__init__(learner, decay, traits)
+        self.first_buffers = self.network.buffers()
+        self._forms: dict[int, str | None] = {}
+
     def groups(self, clients: int) -> list[slice]:
         return [slice(index, index + 1) for index in range(clients)]
 
-    def data_gradient(self, weights: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        self.network.load(weights.reshape(-1))
-        seed_globals(batch.seed, weights.device)
-        columns = batch.inputs, batch.targets, batch.weights.reshape(-1)
-        size = len(batch.targets)
-        if self.traits.separable:
-            size = max(_WHOLE_BATCH, self.traits.examples_at_once())
-        pieces = zip(*(column.split(size) for column in columns), strict=True)
-        loss, gradient = self.piece(*next(pieces))
-        for piece in pieces:
-            more_loss, more_gradient = self.piece(*piece)
-            loss, gradient = loss + more_loss, gradient.add_(more_gradient)
+    def forget(self) -> None:
+        self._forms.clear()
+
+    def data_gradient(
+        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        loss, gradient = self.client_gradient(weights.view(-1), step, 0, buffers, keep)
         return loss[None], gradient[None]
 
-    @torch.enable_grad()
-    def piece(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Σ weights·loss at the loaded weights, and its gradient."""
-        parameters = self.network.parameters
-        # A model may overwrite its input, and the same batch may be needed again.
-        loss = (self.loss(self.network.module(inputs.clone()), targets) * weights).sum()
-        if not loss.requires_grad:  # this batch took a branch with no trainable weight
-            return loss, weights.new_zeros(self.network.size)
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        flat = weights.new_empty(self.network.size)
-        torch._foreach_copy_(self.network.views(flat), [g.to_dense() for g in gradients])
-        return loss.detach(), flat
+    def client_gradient(
+        self, weights: Tensor, step: Step, client: int, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        """One client's loss and gradient, at weights [P]."""
+        learner, network, batch = self.learner, self.network, step.batch(client)
+        network.load(weights)
+        stacked = isinstance(step.shapes[client], int)
+        pieces = self._pieces(batch, buffers) if stacked else [batch]
+        network.load_buffers(buffers.of(client))
+        seed_globals(batch.seed, weights.device)
+        total = weights.new_zeros(())
+        with learner.differentiating():
+            for piece in pieces:
+                with learner.purity.guarded():
+                    loss = learner.total(learner.losses(piece)[1], piece.weights)
+                    learner.backward(loss)
+                total += loss.detach()
+            gradient = learner.gradient()
+        if keep:
+            network.save(weights)
+            for name, value in network.live_buffers():
+                moving = name in self.traits.moving_buffers or name in buffers.own
+                if moving or not value.equal(buffers.start[name]):
+                    buffers.store(name, slice(client, client + 1), value)
+        return total, gradient
+
+    def fixed_buffers_hold(self, buffers: ClientBuffers) -> bool:
+        """Whether the buffers that graphs take for constants still have their first values."""
+        moving = self.traits.moving_buffers
+        return buffers.own.keys() <= set(moving) and buffers.as_first(self.first_buffers, moving)
+
+    def _pieces(self, batch: Batch, buffers: ClientBuffers) -> list[Batch]:
+        """Cuts a very large batch, if the whole and each piece treat an example in the same way."""
+        size = self.traits.largest_batch()
+        if len(batch) <= size or not self.fixed_buffers_hold(buffers):
+            return [batch]
+        starts = [*range(0, len(batch) - 1, size), len(batch)]  # no piece is a lone example
+        pieces = [batch.part(slice(*ends)) for ends in pairwise(starts)]
+        whole = self._form(batch)
+        return pieces if whole and all(self._form(piece) == whole for piece in pieces) else [batch]
+
+    def _form(self, batch: Batch) -> str | None:
+        if len(batch) not in self._forms:
+            try:
+                parts = self.learner, batch, self.first_buffers, self.traits.moving_buffers
+                self._forms[len(batch)] = per_example_form(capture(*parts, dry=True))
+            except Uncapturable:
+                self._forms[len(batch)] = None
+        return self._forms[len(batch)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from auxfed_client.engines.products import is_large, product
+from auxfed_client.capture.products import product
 
 
 @dataclass
@@ -29,8 +29,21 @@ class Gradient:
         if self.dense is None and len(self.factors) == 1:
             delta, inputs = self.factors[0]
             target.baddbmm_(delta.mT, inputs, beta=0)
+        elif self.dense is not None and not self.factors:
+            target.copy_(self.dense)
         else:
             self.add_to(target.zero_(), 1)
+
+    def add_weighted_sum(self, target: Tensor, weights: Tensor) -> None:
+        """Adds Σ weights_i·gradient_i. The factors of all the clients make one product."""
+        if self.dense is not None:
+            target += (weights @ self.dense.reshape(len(weights), -1)).view_as(target)
+        for delta, inputs in self.factors:
+            target += _weighted_product(delta, inputs, weights)
+
+
+def _weighted_product(deltas: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
+    return product((deltas * weights[:, None, None]).flatten(0, 1).T, inputs.flatten(0, 1))
 
 
 Terms = list[tuple[float, Gradient]]
@@ -50,21 +63,22 @@ class Dense:
         self._x = values if x is None else x
         self._push = None if push is None else push.expand_as(values)
 
-    def linear(self, bias: Tensor, inputs: Tensor) -> Tensor:
-        """bias + inputs·yᵀ for the first len(inputs) clients."""
-        first = self.values[0].T
-        if self.values.stride(0) == 0 or (len(inputs) == 1 and is_large(inputs, first)):
-            return bias + product(inputs, first)  # all are at the same weights
-        return torch.baddbmm(bias, inputs, self.values[: len(inputs)].mT)
+    def dense(self) -> "Dense":
+        return self
 
-    def step(self, active: int, pull: float, lr: float, terms: Terms) -> None:
-        y = self.values[:active]
+    def rows(self, clients: slice) -> Tensor:
+        whole = clients.stop - clients.start == self.values.shape[0]
+        return self.values if whole else self.values[clients]
+
+    def step(self, clients: slice, pull: float, lr: float, terms: Terms) -> "Dense":
+        y = self.rows(clients)
         if pull:
             y.lerp_(self._x, pull)
         if self._push is not None:
-            y.sub_(self._push[:active], alpha=lr)
+            y.sub_(self._push[clients], alpha=lr)
         for coefficient, gradient in terms:
             gradient.add_to(y, coefficient)
+        return self
 
     def delta(self) -> Tensor:
         return self.values - self._x
@@ -84,35 +98,48 @@ class LowRank:
         self._x, self._push = x, push
         self._deltas = x.new_zeros(clients, rank, x.shape[0])
         self._inputs = x.new_zeros(clients, rank, x.shape[1])
-        self._rank = 0
+        self._ranks = [0] * clients
         self._pushed = x.new_zeros(clients)
-        self._pushed_so_far = 0.0  # the same for every client that is still stepping
+        self._pushed_on_host = [0.0] * clients
 
-    def linear(self, bias: Tensor, inputs: Tensor) -> Tensor:
-        active, push, pushed = len(inputs), self._push, self._pushed_so_far
-        shared = self._x
+    def dense(self) -> Dense:
+        return Dense(self.delta().add_(self._x), self._x, self._push)
+
+    def times(self, clients: slice, inputs: Tensor, transposed: bool) -> Tensor:
+        """Returns inputs·yᵀ or inputs·y, for clients that have all taken the same steps."""
+        x, push, pushed = self._x, self._push, self._pushed_on_host[clients.start]
         if push is not None and pushed and push.ndim == 2:
-            shared = shared.add(push, alpha=pushed)
-        outputs = bias + product(inputs, shared.T)
+            x = x.add(push, alpha=pushed)
+        outputs = product(inputs, x.T if transposed else x)
         if push is not None and pushed and push.ndim == 3:
-            outputs = outputs.baddbmm_(inputs, push[:active].mT, alpha=pushed)
-        if self._rank:
-            overlaps = inputs @ self._inputs[:active, : self._rank].mT
-            outputs = outputs.baddbmm_(overlaps, self._deltas[:active, : self._rank])
+            outputs.baddbmm_(
+                inputs, push[clients].mT if transposed else push[clients], alpha=pushed
+            )
+        if rank := max(self._ranks[clients]):
+            first, second = self._deltas[clients, :rank], self._inputs[clients, :rank]
+            first, second = (second, first) if transposed else (first, second)
+            outputs.baddbmm_(inputs @ first.mT, second)
         return outputs
 
-    def step(self, active: int, pull: float, lr: float, terms: Terms) -> None:
+    def step(self, clients: slice, pull: float, lr: float, terms: Terms) -> "LowRank | Dense":
+        """Returns the weights after the step, which are dense if the factors no longer fit."""
+        factors = [(c, *pair) for c, gradient in terms for pair in gradient.factors]
+        rank, count = max(self._ranks[clients]), clients.stop - clients.start
+        room = rank + sum(delta.shape[1] for _, delta, _ in factors) <= self._deltas.shape[1]
+        if not room or any(gradient.dense is not None for _, gradient in terms):
+            return self.dense().step(clients, pull, lr, terms)
         if pull:
-            self._deltas[:active, : self._rank] *= 1 - pull
+            self._deltas[clients, :rank] *= 1 - pull
         if self._push is not None:
-            self._pushed_so_far = (1 - pull) * self._pushed_so_far - lr
-            self._pushed[:active].fill_(self._pushed_so_far)
-        for coefficient, gradient in terms:
-            for delta, inputs in gradient.factors:
-                rows = slice(self._rank, self._rank + delta.shape[1])
-                self._deltas[:active, rows] = delta * coefficient
-                self._inputs[:active, rows] = inputs
-                self._rank = rows.stop
+            pushed = (1 - pull) * self._pushed_on_host[clients.start] - lr
+            self._pushed_on_host[clients] = [pushed] * count
+            self._pushed[clients].fill_(pushed)
+        for coefficient, delta, inputs in factors:
+            rows = slice(rank, rank := rank + delta.shape[1])
+            torch.mul(delta, coefficient, out=self._deltas[clients, rows])
+            self._inputs[clients, rows] = inputs
+        self._ranks[clients] = [rank] * count
+        return self
 
     def delta(self) -> Tensor:
         delta = self._deltas.mT @ self._inputs
@@ -121,8 +148,7 @@ class LowRank:
         return delta.addcmul_(self._pushed[:, None, None], self._push)
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
-        deltas = self._deltas * weights[:, None, None]
-        total = product(deltas.flatten(0, 1).T, self._inputs.flatten(0, 1)).view(-1)
+        total = _weighted_product(self._deltas, self._inputs, weights).view(-1)
         if self._push is None:
             return total
         pushed = weights * self._pushed

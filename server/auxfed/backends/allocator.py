@@ -1,4 +1,4 @@
-"""Keeps the C library from handing freed tensors back to the system after every step."""
+"""Decides when the C library hands freed tensors back to the system."""
 
 import ctypes
 import platform
@@ -15,3 +15,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
         mallopt(_TRIM_THRESHOLD, 512 * 2**20)
+
+
+def release_freed_memory() -> None:
+    """Hands back what is free now, such as a worker's own copy of the frozen weights."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from auxfed.backends.allocator import keep_freed_memory
+from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
 from auxfed.backends.parcels import Parcel, pack, unpack
 from auxfed_client import usercode
 from auxfed_client.errors import InputError, UserCodeError, blame
@@ -40,6 +40,7 @@ class Actor:
                 self._host = unpack(make_host)(environment.device)
         except (InputError, UserCodeError) as error:
             return True, pack(error)
+        release_freed_memory()
         return False, pack(None)
 
     def run(self, shared: Parcel, item: Parcel) -> tuple[bool, Parcel]:

@@ -7,6 +7,7 @@ opened only when the receiver chooses, by which time it can import the user's mo
 import io
 import pickle
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -20,9 +21,18 @@ def _tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tenso
 
 
 class _Packer(cloudpickle.CloudPickler):
+    """Tensors that read the same memory, as a model's frozen weights do, are packed once."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffers.append)  # type: ignore[no-untyped-call]
+        self._packed: dict[Hashable, torch.Tensor] = {}
+
     def reducer_override(self, value: Any) -> Any:
         plain = type(value) is torch.Tensor and value.layout == torch.strided
         if plain and value.is_cpu and value.numel() and not value.requires_grad:
+            place = value.data_ptr(), value.dtype, value.shape, value.stride()
+            if (first := self._packed.setdefault(place, value)) is not value:
+                return torch.detach, (first,)
             raw: Any = value.contiguous().view(-1).view(torch.uint8).numpy()
             return _tensor, (pickle.PickleBuffer(raw), value.dtype, tuple(value.shape))
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
@@ -31,8 +41,7 @@ class _Packer(cloudpickle.CloudPickler):
 def pack(value: Any) -> Parcel:
     buffers: list[pickle.PickleBuffer] = []
     with io.BytesIO() as file:
-        packer: Any = _Packer
-        packer(file, protocol=5, buffer_callback=buffers.append).dump(value)
+        _Packer(file, buffers).dump(value)  # type: ignore[no-untyped-call]
         return file.getvalue(), buffers
 
 

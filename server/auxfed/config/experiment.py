@@ -34,6 +34,7 @@ ALGORITHM_NAMES = (
     *("auxmom", "auxmvr", "fedavg", "fedprox", "scaffold", "fednova", "feddyn"),
     *("mime", "mimelite", "naive", "target_only"),
 )
+LOSS_NAMES = ("cross_entropy", "binary_cross_entropy", "mse", "model")
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 Spread = Annotated[float, Field(ge=0, le=10)]
@@ -137,6 +138,7 @@ class ExecutionSettings(Settings):
     gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     engine: Literal["auto", "loop", "batched"] = "auto"
+    precision: Literal["full", "bfloat16"] = "full"
     chunk_size: Count | None = None
     deterministic: bool = True
     state_memory_gb: NonNegative | None = None
@@ -165,7 +167,7 @@ class Experiment(Settings):
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
     cohort: CohortSettings = Field(default_factory=CohortSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
-    loss: Annotated[str, one_of("cross_entropy", "mse")] = "cross_entropy"
+    loss: Annotated[str, one_of(*LOSS_NAMES)] = "cross_entropy"
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)
     helper: HelperSettings = Field(default_factory=HelperSettings)
@@ -209,6 +211,8 @@ class Experiment(Settings):
             raise ValueError(
                 f"algorithm.probe_clients: {probed:,} includes the cohort, which is {cohort:,}"
             )
+        if self.execution.precision == "bfloat16" and self.dtype == "float64":
+            raise ValueError("execution.precision: bfloat16 needs dtype float32")
         if self.algorithm.name == "fednova" and self.local.optimizer != "sgd":
             raise ValueError("local.optimizer: fednova is defined for sgd only")
         if self.algorithm.args and not is_reference(self.algorithm.name):

@@ -10,8 +10,17 @@ from auxfed_client.errors import InputError
 _ROUNDING = tuple(
     f"execution.{key}" for key in ("engine", "chunk_size", "threads", "deterministic")
 )
+_FIXED = ("execution.precision",)
 # The data and the code may move, since their fingerprints are checked. So is the device's type.
-_FREE = ("rounds", "code", "data.path", "data.test_path", "data.memory_gb", "model.weights")
+_FREE: tuple[str, ...] = (
+    "rounds",
+    "code",
+    "data.path",
+    "data.test_path",
+    "data.memory_gb",
+    "model.weights",
+)
+_FREE += ("model.save",)
 _FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
 # Unless they are given, a run settles these when it starts.
 _SETTLED = (
@@ -42,15 +51,14 @@ def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: 
 
 
 def _is_free(key: str) -> bool:
-    return key in _FREE or key.startswith(_FREE_SECTIONS)
+    return key not in _FIXED and (key in _FREE or key.startswith(_FREE_SECTIONS))
 
 
 def decisive(experiment: Experiment) -> dict[str, Any]:
     """The settings that decide a run's result, less the defaults, to which a release may add."""
     values = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
-    return {
-        k: v for k, v in values if k in _ROUNDING or not k.startswith(("code", *_FREE_SECTIONS))
-    }
+    free = "code", "model.save", *_FREE_SECTIONS
+    return {k: v for k, v in values if k in (*_ROUNDING, *_FIXED) or not k.startswith(free)}
 
 
 def differences(stored: Experiment, asked: Experiment) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Measures the slow weights. The workers do the computing, a slice of examples each."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 
 from auxfed.backends.base import Backend
+from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import Record, State
 from auxfed.preparation.setup import Setup
-from auxfed_client.evaluation import Slice, Snapshot, evaluate, marks
+from auxfed_client.evaluation import MASS, Slice, Snapshot, evaluate, marks
 from auxfed_client.exchanges import Uploads
 
 
@@ -22,18 +22,19 @@ class Evaluator:
         wholes = [Slice("train", *holders.sample(settings.train_examples))]
         for name, weights in setup.scoring.items():
             wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
+        self._slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
-            wholes.append(Slice("train", *holders.sample("all"), gradient=True))
-        self._slices = [part for whole in wholes for part in self._cut(whole)]
+            self._slices += self._for_gradient(holders)
 
     def __call__(self, state: State) -> Record:
         started, sums = time.perf_counter(), Uploads()
         snapshot = Snapshot(state.round, state.x, state.buffers)
         for part in self._backend.map(evaluate, snapshot, self._slices):
             sums.add(part)
-        values = sums.total()
-        if "gradient" in values:
-            gradient = values.pop("gradient") + self._job.local.coupled_decay * state.x
+        totals = sums.total()
+        values = {n: total / totals[n + MASS] for n, total in totals.items() if n + MASS in totals}
+        if "gradient" in totals:
+            gradient = totals["gradient"] + self._job.local.coupled_decay * state.x
             values["grad_norm"] = gradient.norm()
         record = {name: _tidy(name, value.item()) for name, value in values.items()}
         return record | {"evaluation_seconds": time.perf_counter() - started}
@@ -43,15 +44,32 @@ class Evaluator:
         test = self._job.data.test
         if test is None or "accuracy" not in self._job.metrics:
             return None
-        slices = self._cut(Slice("test", np.arange(len(test)), np.ones(len(test))))
+        groups = self._job.data.test_owners  # a client's accuracy is a mean over whole groups
+        if groups is None:
+            by_class = self._job.data.classes
+            groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
+        slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
         snapshot = Snapshot(state.round, state.x, state.buffers)
         return torch.cat(list(self._backend.map(marks, snapshot, slices))).numpy()
 
-    def _cut(self, whole: Slice) -> Iterator[Slice]:
+    def _for_gradient(self, holders: Population) -> list[Slice]:
+        """A loss that may compare examples sees each client's whole, and no one else's."""
+        rows, weights = holders.sample("all")
+        if self._job.loss.is_by_example:
+            return self._cut(Slice("train", rows, weights, gradient=True))
+        ends = np.cumsum(holders.partition.sizes[holders.ids])[:-1]
+        each = zip(np.split(rows, ends), np.split(weights, ends), strict=True)
+        return [Slice("train", *own, gradient=True) for own in each]
+
+    def _cut(self, *wholes: Slice) -> list[Slice]:
         size = int(np.clip(2e9 / max(1, self._job.traits.work), 256, 5000))
-        for start in range(0, len(whole.rows), size):
-            part = slice(start, start + size)
-            yield replace(whole, rows=whole.rows[part], weights=whole.weights[part])
+        if self._job.loss.built_in == "model":  # its batches are fixed
+            size = -(-size // self._job.scoring_size) * self._job.scoring_size
+        return [
+            replace(whole, rows=whole.rows[at : at + size], weights=whole.weights[at : at + size])
+            for whole in wholes
+            for at in range(0, len(whole.rows), size)
+        ]
 
 
 def _tidy(name: str, value: float) -> float:

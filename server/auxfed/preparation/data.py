@@ -6,34 +6,62 @@ from typing import Any
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
 from auxfed_client import partition
+from auxfed_client.criterion import CLASS_LOSSES, LossRecipe
 from auxfed_client.data import labels, sources
-from auxfed_client.data.datasets import from_datasets
+from auxfed_client.data.collated import Collate, Collated
+from auxfed_client.data.datasets import Reading, from_datasets
 from auxfed_client.data.examples import Data
 from auxfed_client.errors import InputError
+from auxfed_client.losses import IGNORED
 from auxfed_client.partition import Partition
 from auxfed_client.settings import is_reference
+from auxfed_client.usercode import Reference
 
 _DEFAULT_CLIENTS = 10
 
 
 @dataclass(frozen=True)
 class Objects:
-    """What a script hands over in place of the experiment's model and data."""
+    """What a script hands over in place of the experiment's model, data and loss."""
 
     model: Any = None
     train: Any = None
     test: Any = None
+    loss: Any = None
+    collate: Any = None
 
     def given(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
 
+    def loss_recipe(self, experiment: Experiment) -> LossRecipe:
+        return LossRecipe(experiment.loss, self.loss)
+
+    def collate_function(self, experiment: Experiment) -> Collate | None:
+        name = experiment.data.collate
+        if self.collate is not None and not callable(self.collate):
+            raise InputError(f"collate: expected a function, not {self.collate!r}")
+        return self.collate or (Reference("data.collate", name).load() if name else None)
+
 
 def read(experiment: Experiment, objects: Objects) -> Data:
+    settings = experiment.data
+    ignored = getattr(objects.loss_recipe(experiment).load(), "ignore_index", IGNORED)
+    collate = objects.collate_function(experiment)
+    reading = Reading(sources.memory_budget(settings), settings.label, collate, ignored)
     if objects.train is not None:
-        return from_datasets(objects.train, objects.test, sources.memory_budget(experiment.data))
+        return from_datasets(objects.train, objects.test, reading)
     if objects.test is not None:
         raise InputError("test: a test dataset needs train= beside it")
-    return sources.read(experiment.data, data_seed(experiment), experiment.partition.clients)
+    return sources.read(settings, data_seed(experiment), experiment.partition.clients, reading)
+
+
+def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
+    """Has a built-in source's pairs go through the collate function, as the user's items do."""
+    collate = objects.collate_function(experiment)
+    if collate is None or from_code(experiment, objects):
+        return data
+    splits: dict[str, Any] = {n: Collated.around(s, collate) for n, s in data.splits().items()}
+    return replace(data, **splits)
 
 
 class Datasets:
@@ -48,7 +76,8 @@ class Datasets:
         generated = settings.source == "synthetic" or is_reference(settings.source)
         later = {"normalize", "augment", "test_fraction", "validation_fraction"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
-        return f"{settings.model_dump_json(exclude=later)}{seeds}"
+        pads_for = experiment.loss if is_reference(settings.source) else ""
+        return f"{settings.model_dump_json(exclude=later)}{seeds}{pads_for}"
 
     def read(self, experiment: Experiment) -> Data:
         if (key := self.key(experiment)) not in self._read:
@@ -85,10 +114,17 @@ def from_code(experiment: Experiment, objects: Objects) -> bool:
     return objects.train is not None or is_reference(experiment.data.source)
 
 
-def deal(experiment: Experiment, data: Data, own_outputs: int | None) -> tuple[Data, Partition]:
+def deal(
+    experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
+) -> tuple[Data, Partition]:
     """Numbers the classes, holds examples out, and gives the others to the clients."""
-    if experiment.loss == "cross_entropy":
+    loss = objects.loss_recipe(experiment)
+    if loss.built_in == "cross_entropy":
         data = labels.as_classes(data, own_outputs)
+    elif loss.built_in == "binary_cross_entropy":
+        data = labels.as_binary(data)
+    elif type(loss.load()) in CLASS_LOSSES:
+        data = labels.as_they_are(data, own_outputs)
     server = experiment.target.examples if experiment.target.kind == "server" else 0
     data = sources.hold_out(data, experiment.data, server, data_seed(experiment))
     if experiment.partition.kind == "natural":

@@ -22,7 +22,10 @@ class Holdings:
     @classmethod
     def of(cls, data: Data, partition: Partition, most: int) -> "Holdings":
         rows = [partition.rows(client) for client in range(min(most, len(partition)))]
-        if data.classes is None:
+        if not data.train.form.labelled:
+            names: list[Any] = ["all"]
+            held = [np.zeros_like(own) for own in rows]
+        elif data.classes is None:
             groups, names = labels.strata(data)
             held = [groups[own] for own in rows]
         else:

@@ -1,28 +1,34 @@
-"""Making an experiment's model, and trying it on a client's examples."""
+"""Making an experiment's model, and seeing what it makes of a few examples."""
 
-import copy
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from auxfed_client import losses
-from auxfed_client.engines import trial
-from auxfed_client.engines.traits import Traits
-from auxfed_client.errors import InputError, UserCodeError, blame, reading
+from auxfed_client.criterion import Criterion, call_model
+from auxfed_client.errors import InputError, reading
+from auxfed_client.frozen import NARROW, replace_frozen
 from auxfed_client.network import Network
+from auxfed_client.purity import untouched
+from auxfed_client.recipe import Copies, ModelRecipe
 from auxfed_client.settings import ModelSettings, is_reference
+from auxfed_client.trees import Tree, map_tensors
 from auxfed_client.usercode import Reference
+
+TRAINABLE_ONLY = {"saved": "trainable"}
+"""In the metadata of a file that leaves out what training can't change."""
 
 
 def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] | None:
     """What makes the user's own model, if they have one."""
     if isinstance(given, nn.Module):
-        return partial(copy.deepcopy, copy.deepcopy(given).cpu())
+        return Copies(given)
     if given is not None and not callable(given):
         raise InputError("model: expected an nn.Module, or a function that makes one")
     if given is None and is_reference(settings.name):
@@ -30,57 +36,90 @@ def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] 
     return given  # type: ignore[no-any-return]
 
 
+def as_network(module: nn.Module, weights: Path | None, recipe: ModelRecipe) -> Network:
+    """Checks the model, and loads the weights that it is to start from."""
+    if weights:
+        _load_weights(module, weights)
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and parameter.is_complex():
+            raise InputError(f"model: {name} is complex. Store it with torch.view_as_real")
+    for name, buffer in module.named_buffers():
+        if buffer.layout != torch.strided:
+            raise InputError(f"model: buffer {name} is sparse. Store it dense")
+    network = Network(module)
+    if not network.parameters:
+        raise InputError("model: it has no trainable parameter")
+    network.use_frozen(network.frozen(), recipe.widened)
+    return network
+
+
+def settle_frozen_type(network: Network, recipe: ModelRecipe, inputs: Tree) -> ModelRecipe:
+    """A model that casts its own activations to 16 bits needs its weights left as they are."""
+    frozen = network.frozen()
+    narrow = any(tensor.dtype in NARROW for tensor in frozen.values())
+    if narrow and try_output(network.module, inputs) is None:
+        replace_frozen(network.module, frozen)
+        recipe = replace(recipe, widens=try_output(network.module, inputs) is None)
+        network.use_frozen(frozen, recipe.widened)
+    return recipe
+
+
 def has_embedding(module: nn.Module) -> bool:
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
 
 
-def output_width(module: nn.Module, inputs: Tensor) -> int | None:
-    """How many classes the model scores. The trial reports a model that fails here."""
+def needs_pairs(module: nn.Module) -> bool:
+    """Whether the model has BatchNorm, whose statistics mean nothing for a batch of one."""
+    return any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
+
+
+@torch.no_grad()
+def try_output(module: nn.Module, inputs: Tree) -> Any:
+    """Returns the output in evaluation mode, or None. The trial reports a model that fails here."""
     try:
-        with torch.no_grad():
-            return losses.logits(module.eval()(inputs)).shape[1]
+        with untouched(module):
+            return call_model(module.eval(), map_tensors(Tensor.clone, inputs))
     except Exception:
         return None
 
 
-def load_weights(module: nn.Module, path: Path) -> None:
-    with reading(f"model.weights: {path}"):
-        missing, unexpected = module.load_state_dict(saved := load_file(path), strict=False)
-    state = module.state_dict(keep_vars=True)
-    loaded = {id(state[name]) for name in saved if name in state}  # tied weights are saved once
-    missing = [name for name in missing if id(state[name]) not in loaded]
-    if missing or unexpected:
-        raise InputError(
-            f"model.weights: {path} lacks {missing[:3] or 'nothing'}, "
-            f"and the model has no place for {unexpected[:3] or 'nothing'}"
-        )
-
-
-def examine(
-    network: Network, loss: str, batch: tuple[Tensor, Tensor], client: int, built_in: str | None
-) -> tuple[Traits, bool]:
-    """The model's traits, and whether it classifies. `built_in` is its name, if it is ours."""
+def count_scores(output: Any, targets: Tree) -> int | None:
+    """How many classes the output scores."""
+    scores = getattr(output, "logits", output)
+    if not isinstance(scores, Tensor) or scores.ndim < 2:
+        return None
     try:
-        with blame(f"on client {client}, in a trial before round 1"):
-            traits = trial.examine(network, losses.load_measure("loss", loss), *batch)
-            with torch.no_grad():
-                output = network.module.eval()(batch[0].clone())
-    except UserCodeError as error:
-        if built_in is None or is_reference(loss):
-            raise
-        raise InputError(
-            f"model.name: {built_in} doesn't fit examples of shape {list(batch[0].shape[1:])} "
-            f"and their targets: {str(error).splitlines()[-2]}"
-        ) from None
-    return traits, loss == "cross_entropy" or (loss != "mse" and _classifies(output, batch[1]))
+        return losses.classes_second(scores, targets).shape[1]
+    except InputError:
+        return scores.shape[1] if scores.ndim == 2 else None
 
 
-def _classifies(output: Any, targets: Tensor) -> bool:
-    """Whether accuracy means anything under the user's own loss."""
-    if targets.is_floating_point():
+def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
+    """Whether accuracy means anything under this loss."""
+    if criterion.built_in in losses.BUILT_IN or criterion.is_binary:
+        return criterion.built_in != "mse"
+    if not isinstance(targets, Tensor) or targets.is_floating_point():
+        return False
+    if criterion.built_in == "model" and targets.ndim > 1:  # it may shift its labels
         return False
     try:
         losses.accuracy(output, targets)
     except InputError:
         return False
     return losses.logits(output)[0].numel() > targets[0].numel()
+
+
+def _load_weights(module: nn.Module, path: Path) -> None:
+    with reading(f"model.weights: {path}"):
+        missing, unexpected = module.load_state_dict(saved := load_file(path), strict=False)
+        with safe_open(path, "pt") as file:
+            partial = TRAINABLE_ONLY.items() <= (file.metadata() or {}).items()
+    state = module.state_dict(keep_vars=True)
+    loaded = {id(state[name]) for name in saved if name in state}  # tied weights are saved once
+    missing = [name for name in missing if id(state[name]) not in loaded]
+    missing = [name for name in missing if not partial or state[name].requires_grad]
+    if missing or unexpected:
+        raise InputError(
+            f"model.weights: {path} lacks {missing[:3] or 'nothing'}, "
+            f"and the model has no place for {unexpected[:3] or 'nothing'}"
+        )

@@ -72,6 +72,11 @@ def scoring(experiment: Experiment, job: Job) -> dict[str, NDArray[np.float64]]:
         if experiment.target.kind == "client":
             labels = examples.all_targets().numpy() if job.data.classes else None
             mass = client_weights(job, experiment.target.client, owners, labels)
+            if mass is not None and not job.traits.per_example and np.ptp(mass[mass > 0]):
+                raise InputError(
+                    f"target.kind: client weighs each {name} example by its label, which needs a "
+                    "loss with one value per example. Use one, or data with natural clients"
+                )
         if mass is None:
             raise InputError(
                 f"target.client: no {name} example is client {experiment.target.client}'s own, or "

@@ -1,6 +1,7 @@
 """Puts an experiment's parts together, and refuses whatever can't run."""
 
 import inspect
+import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -17,27 +18,25 @@ from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import State
 from auxfed.preparation import data as preparing
-from auxfed.preparation import model as modelling
 from auxfed.preparation import roles
 from auxfed.preparation.data import Objects
-from auxfed_client.data import labels
-from auxfed_client.data.augment import build_augment
+from auxfed.preparation.fitting import fit
+from auxfed.preparation.model import TRAINABLE_ONLY, needs_pairs
+from auxfed_client import trial
+from auxfed_client.criterion import load_metric
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
-from auxfed_client.data.scaling import Scaling
-from auxfed_client.engines import trial
+from auxfed_client.engines.traits import Traits
 from auxfed_client.errors import InputError, blame
-from auxfed_client.feed import Feed
-from auxfed_client.job import Job, ModelRecipe
-from auxfed_client.losses import load_measure
-from auxfed_client.models import BuiltIn
+from auxfed_client.frozen import NARROW, as_stored, replace_frozen
+from auxfed_client.job import Job
 from auxfed_client.network import Network
 from auxfed_client.objective import Objective
 from auxfed_client.partition import Partition
-from auxfed_client.randomness import seed_globals
-from auxfed_client.sampling import Plan
 from auxfed_client.settings import is_reference
 from auxfed_client.usercode import Reference
+
+log = logging.getLogger("auxfed")
 
 
 @dataclass(frozen=True)
@@ -71,81 +70,77 @@ class Setup:
         return replace(self, experiment=experiment, job=job, population=population, holders=holders)
 
     def model_at(self, state: State) -> nn.Module:
-        self.network.load(state.x)
-        self.network.load_buffers(state.buffers)
-        return self.network.module.eval()
+        """Returns the model for the user to keep. Its frozen weights become plain tensors."""
+        network, job = self.network, self.job
+        network.load(state.x)
+        network.load_buffers(state.buffers)
+        cast = job.model.widened if job.precision == "full" else None
+        plain = {n: t.to(cast) if cast and t.dtype in NARROW else t for n, t in job.frozen.items()}
+        replace_frozen(network.module, plain)
+        return network.module.eval()
 
     def model_file(self, state: State) -> bytes:
         """The bytes of model.safetensors. It changes nothing, so any thread may call it."""
-        network = self.network
+        network, everything = self.network, self.experiment.model.save == "all"
         trained = dict(zip(map(id, network.parameters), network.views(state.x), strict=True))
-        tensors = {
-            name: trained.get(id(value), state.buffers.get(name, value)).detach()
-            for name, value in network.module.state_dict(keep_vars=True).items()
-            if isinstance(value, Tensor)
-        }
-        # Tied weights get a copy each.
-        own = {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()}
-        return save(own, {"format": "pt"})
+        tensors = {}
+        for name, value in network.module.state_dict(keep_vars=True).items():
+            moved = name in state.buffers and not state.buffers[name].equal(
+                self.job.first_buffers[name]
+            )
+            if isinstance(value, Tensor) and (everything or moved or id(value) in trained):
+                tensor = trained.get(id(value), state.buffers.get(name, as_stored(value))).detach()
+                # Tied weights get a copy each.
+                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+        return save(tensors, {"format": "pt"} | ({} if everything else TRAINABLE_ONLY))
 
 
-def prepare(experiment: Experiment, objects: Objects, data: Data | None = None) -> Setup:
+def prepare(
+    experiment: Experiment, objects: Objects, data: Data | None = None, resuming: bool = False
+) -> Setup:
     """`data` spares reading the experiment's source again."""
     experiment = with_defaults(experiment)
     algorithm = _algorithm(experiment)
     data = data or preparing.read(experiment, objects)
     experiment = preparing.with_data_defaults(experiment, objects, data)
-    dtype, seed = getattr(torch, experiment.dtype), experiment.seed
-    example, scaling = data.train.take(torch.zeros(2, dtype=torch.int64))[0], Scaling(dtype)
-
-    # The user's model decides how the data is read, and the data decides a built-in model's size.
-    if factory := modelling.own_factory(experiment.model, objects.model):
-        recipe = ModelRecipe(factory, seed, dtype)
-        module = recipe.build(scaling(example))
-        indices = modelling.has_embedding(module) or preparing.from_code(experiment, objects)
-        scaling = replace(scaling, keep_integers=indices)
-        outputs = modelling.output_width(module, scaling(example))
-        data, partition = preparing.deal(experiment, data, outputs)
-    else:
-        data, partition = preparing.deal(experiment, data, None)
-    if experiment.data.normalize:
-        scaling = scaling.fitted(data.train, seed)
-    client, batch = _trial_batch(experiment, data, partition, scaling)
-    if not factory:
-        shape, outputs = tuple(batch[0].shape[1:]), labels.count_outputs(data, experiment.loss)
-        built_in = BuiltIn(experiment.model.name, shape, outputs, experiment.model.args)
-        recipe = ModelRecipe(built_in, seed, dtype)
-        module = recipe.build()
-    if experiment.model.weights:
-        modelling.load_weights(module, experiment.model.weights)
-
-    network, name = Network(module), None if factory else experiment.model.name
-    traits, classifies = modelling.examine(network, experiment.loss, batch, client, name)
-    own = Objective(data.train, partition)
+    fitted = fit(experiment, objects, data)
+    data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
+    weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")
+    if weighted and not fitted.traits.per_example:
+        raise InputError(
+            "helper.method: kmeans weighs examples, so it needs a loss with one value per example"
+        )
+    x, buffers = network.weights(), network.buffers()
     job = Job(
-        seed=seed,
+        seed=experiment.seed,
         data=data,
-        partition=partition,
+        partition=fitted.partition,
         target=roles.target_objective(data, own),
-        helper=make_helper(experiment.helper, own, data.classes, scaling, seed),
-        scaling=scaling,
+        helper=make_helper(experiment.helper, own, data.classes, fitted.scaling, experiment.seed),
+        scaling=fitted.scaling,
         reading=experiment.data,
-        model=recipe,
+        model=fitted.recipe,
         frozen=network.frozen(),
+        first_buffers=buffers,
         size=network.size,
-        traits=traits,
+        traits=fitted.traits,
         engine="loop",
-        loss=experiment.loss,
-        metrics=("accuracy",) * classifies + _own_metrics(experiment.evaluation.metrics),
+        precision=experiment.execution.precision,
+        loss=objects.loss_recipe(experiment),
+        metrics=("accuracy",) * fitted.classifies + _own_metrics(experiment.evaluation.metrics),
         algorithm=algorithm,
         local=experiment.local,
     )
-    job = replace(job, engine=_engine(experiment.execution.engine, job))
+    population, holders = roles.populations(experiment, job, needs_pairs(network.module))
+    asked = experiment.execution.engine
+    with blame(f"on client {trial.trial_client(job, population.ids)}, in a trial before round 1"):
+        job = replace(job, traits=trial.examine(job, network, population.ids, asked != "loop"))
+    if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
+        job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
+    job = replace(job, engine=_engine(asked, job.traits, resuming))
     experiment = experiment.override({"execution.engine": job.engine})
-    population, holders = roles.populations(experiment, job, trial.needs_pairs(network))
-    x = network.weights()
     with blame("by the algorithm, before round 1"):
-        first_state = State(0, x, network.buffers(), algorithm.start(x))
+        first_state = State(0, x, buffers, algorithm.start(x))
     scoring = roles.scoring(experiment, job)
     return Setup(experiment, job, population, holders, scoring, network, first_state)
 
@@ -162,37 +157,28 @@ def _algorithm(experiment: Experiment) -> Algorithm:
     return kind(**{name: values[name] for name in inspect.signature(kind).parameters})
 
 
-def _trial_batch(
-    experiment: Experiment, data: Data, partition: Partition, scaling: Scaling
-) -> tuple[int, tuple[Tensor, Tensor]]:
-    """The largest client, and a few of its examples as training would see them."""
-    client, size = int(partition.sizes.argmax()), trial.CLIENTS * trial.WIDTH
-    rows = partition.rows(client)
-    rows = rows[np.linspace(0, len(rows) - 1, size).astype(int)]
-    seed_globals(0)
-    feed = Feed(data.train, scaling, build_augment(experiment.data.augment), torch.device("cpu"))
-    batch = next(feed.batches(Plan.of([(rows, [size])], [0])))
-    return client, (batch.inputs, batch.targets)
-
-
 def _own_metrics(names: list[str]) -> tuple[str, ...]:
     own = tuple(name for name in names if is_reference(name))
     taken = {"loss"}
     for name in own:
-        load_measure("evaluation.metrics", name)
+        load_metric(name)
         if (short := name.rpartition(":")[2]) in taken:
             raise InputError(f"evaluation.metrics: test_{short} is taken. Rename {name}")
         taken.add(short)
     return own
 
 
-def _engine(asked: str, job: Job) -> Literal["loop", "batched"]:
-    if asked == "batched" and job.traits.obstacle:
-        raise InputError(
-            f"execution.engine: batched can't run this model, because {job.traits.obstacle}. "
-            "Use auto or loop"
+def _engine(asked: str, traits: Traits, resuming: bool) -> Literal["loop", "batched"]:
+    """A stored run doesn't say whether `batched` was asked for or chosen, so it counts as auto."""
+    if asked == "batched" and traits.obstacle:
+        if not resuming:
+            raise InputError(
+                f"execution.engine: batched can't run this model, because {traits.obstacle}. "
+                "Use auto or loop"
+            )
+        log.warning(
+            "This run was batched, and goes on with the loop engine, because %s. That changes how "
+            "its sums round.",
+            traits.obstacle,
         )
-    widest = job.step_sampler.width(int(job.helper.partition.sizes.max()))
-    # A huge batch has to go through the model in pieces, which is the loop engine's way.
-    suits = not job.traits.obstacle and widest <= max(512, job.traits.examples_at_once())
-    return "batched" if asked == "batched" or (asked == "auto" and suits) else "loop"
+    return "loop" if asked == "loop" or traits.obstacle else "batched"

@@ -18,7 +18,7 @@ Numbers = NDArray[np.float64]
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
 _BESIDE_THE_POINT = (
-    *("seed", "partition.seed", "code", "data.memory_gb"),
+    *("seed", "partition.seed", "code", "data.memory_gb", "model.save"),
     *("execution.", "monitor.", "checkpoint."),
 )
 
@@ -132,7 +132,11 @@ def _split(runs: Iterable[Run], key: Callable[[Run], str]) -> list[list[Run]]:
 
 
 def _decisive(run: Run) -> dict[str, Any]:
-    return {k: v for k, v in run.settings.items() if not k.startswith(_BESIDE_THE_POINT)}
+    return {
+        key: value
+        for key, value in run.settings.items()
+        if key == "execution.precision" or not key.startswith(_BESIDE_THE_POINT)
+    }
 
 
 def _over_seeds(runs: list[Run]) -> Iterator[tuple[dict[str, Any], list[Run]]]:

@@ -28,7 +28,9 @@ def accuracies(job: Job, marks: NDArray[np.float64]) -> dict[str, Any]:
     assert data.test is not None
     labels = data.test.all_targets().numpy() if owners is None and data.classes else None
     clients = range(min(_MOST_CLIENTS, len(job.partition)))
-    weights = (client_weights(job, client, owners, labels) for client in clients)
+    masses = (client_weights(job, client, owners, labels) for client in clients)
+    labelled, marks = ~np.isnan(marks), np.nan_to_num(marks)
+    weights = (w * labelled if w is not None and (w * labelled).any() else None for w in masses)
     return {
         "scored_on": "labels" if owners is None else "own",
         "accuracy": [None if w is None else float(np.average(marks, weights=w)) for w in weights],

@@ -38,7 +38,7 @@ def drive(
     """`earlier` is the run.json of a run to resume, whose folder the caller has locked."""
     out = folder.path if folder else None
     with coordinating(experiment) as code, ExitStack() as stack:
-        setup = prepare(experiment.override({"code": code}), objects, data)
+        setup = prepare(experiment.override({"code": code}), objects, data, bool(earlier))
         store = stack.enter_context(closing(open_store(setup, out)))
         watchers = stack.enter_context(ExitStack())  # they outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
@@ -85,7 +85,7 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
     setup, experiment = run.setup, run.setup.experiment
     evaluate = Evaluator(setup, run.backend)
     # A loss can explode and stay finite. Cross-entropy has a scale, and other losses may not.
-    growth = 1e4 if experiment.loss == "cross_entropy" else 1e15
+    growth = 1e4 if setup.job.loss.built_in == "cross_entropy" else 1e15
     worst = growth * max(1, abs(setup.job.traits.first_loss))
     while run.state.round < experiment.rounds:
         if run.stop_requested.is_set():

@@ -12,8 +12,9 @@ import torch
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
 from auxfed_client import usercode
-from auxfed_client.data.examples import digest
+from auxfed_client.data.examples import digest, digest_each
 from auxfed_client.errors import InputError
+from auxfed_client.frozen import NARROW
 
 log = logging.getLogger("auxfed")
 
@@ -51,10 +52,24 @@ def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[st
                 *(job.partition.starts, job.partition.order),
             ),
             "model": digest(shapes),
-            "frozen": digest(*job.frozen.values()),
+            "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
+            "loss": _loss_mark(job.loss.given),
             "code": {name: digest(path.read_bytes()) for name, path in sorted(modules.items())},
         },
     }
+
+
+def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.dtype in NARROW else tensor
+
+
+def _loss_mark(loss: Any) -> str | None:
+    """A loss object's class and settings. A function's code is in its module's fingerprint."""
+    if not isinstance(loss, torch.nn.Module):
+        return None
+    settings = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str | None)}
+    settings.pop("training")
+    return digest(type(loss).__name__, settings, *(t.cpu() for t in loss.state_dict().values()))
 
 
 def _versions() -> dict[str, str]:
@@ -88,6 +103,7 @@ def check_same_run(before: dict[str, Any], now: dict[str, Any], allow_changes: b
         f"module {n}" for n, mark in was["code"].items() if is_now["code"].get(n, mark) != mark
     ]
     changed += ["the frozen weights"] * (was["frozen"] != is_now["frozen"])
+    changed += ["the loss"] * (was.get("loss") != is_now["loss"])
     changed += ["execution.device"] * (before["device"] != now["device"])
     if changed and not allow_changes:
         raise InputError(

@@ -17,6 +17,7 @@ from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup, prepare
 from auxfed_client.curvature import Difference, hessian_norm
+from auxfed_client.errors import InputError
 from auxfed_client.evaluation import Snapshot
 from auxfed_client.exchanges import Chunk, Order, probe_helpers
 from auxfed_client.worker import Worker
@@ -49,6 +50,8 @@ def diagnose(
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())
+        if not setup.job.traits.per_example:
+            raise InputError("loss: diagnose needs a loss with one value per example")
         store = ClientStore(0, setup.job.model.dtype, 0)
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
             setup = chunked(setup, backend.device)

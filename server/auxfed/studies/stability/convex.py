@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment, SystemSettings
 from auxfed.preparation.setup import Setup
-from auxfed_client.losses import load_measure
+from auxfed_client.losses import cross_entropy
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,25 @@ def analyse(setup: Setup) -> Convex | None:
     job, module = setup.job, setup.network.module
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     plain = all(type(m) in (nn.Linear, nn.Flatten, nn.Sequential) for m in module.modules())
-    if not plain or len(layers) != 1 or job.frozen or job.loss not in ("mse", "cross_entropy"):
+    if not plain or len(layers) != 1 or job.frozen or job.loss.name not in ("mse", "cross_entropy"):
+        return None
+    if not (job.target.examples.form.plain_inputs and job.target.examples.form.labelled):
         return None
     rows, shares = setup.holders.sample("all")
     inputs, targets = job.target.examples.take(torch.from_numpy(rows))
     inputs, layer = job.scaling(inputs).double().reshape(len(rows), -1), layers[0]
-    if inputs.shape[1] != layer.in_features or job.target.examples.random:
+    if inputs.shape[1] != layer.in_features or job.target.examples.form.random:
         return None
     if layer.bias is not None:
         inputs = nn.functional.pad(inputs, (0, 1), value=1)
     # The loss's curvature in the outputs is 2/outputs for mse, and at most ½ under a softmax.
-    curvature = 2 / layer.out_features if job.loss == "mse" else 0.5
+    curvature = 2 / layer.out_features if job.loss.name == "mse" else 0.5
     decay = job.local.coupled_decay
     smoothness = curvature * inputs.square().sum(1).max().item() + decay
     problem = inputs, targets, torch.from_numpy(shares), layer.out_features, decay
-    return Convex(smoothness, decay, (_least_squares if job.loss == "mse" else _logistic)(*problem))
+    return Convex(
+        smoothness, decay, (_least_squares if job.loss.name == "mse" else _logistic)(*problem)
+    )
 
 
 def _least_squares(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: float) -> float:
@@ -50,17 +54,14 @@ def _least_squares(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: fl
 
 
 def _logistic(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: float) -> float | None:
-    w, loss = (
-        x.new_zeros(x.shape[1], outputs, requires_grad=True),
-        load_measure("", "cross_entropy"),
-    )
+    w = x.new_zeros(x.shape[1], outputs, requires_grad=True)
     search = torch.optim.LBFGS(
         [w], max_iter=500, tolerance_grad=1e-9, tolerance_change=0, line_search_fn="strong_wolfe"
     )
 
     def risk() -> Tensor:
         search.zero_grad()
-        value = shares @ loss(x @ w, y) + decay / 2 * w.square().sum()
+        value = shares @ cross_entropy(x @ w, y) + decay / 2 * w.square().sum()
         value.backward()
         return value.detach()
 

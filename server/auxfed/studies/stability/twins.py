@@ -18,10 +18,11 @@ from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State
 from auxfed.preparation.setup import Setup
 from auxfed.runs.storage import open_store
+from auxfed_client.batches import Step
+from auxfed_client.buffers import ClientBuffers
 from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.evaluation import Slice, Snapshot, evaluate
-from auxfed_client.feed import Batch
-from auxfed_client.losses import load_measure
+from auxfed_client.evaluation import MASS, Slice, Snapshot, evaluate
+from auxfed_client.losses import BUILT_IN
 from auxfed_client.partition import Partition
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_client.worker import Worker
@@ -50,9 +51,11 @@ class Outcome:
 class _Tracer(LoopEngine):
     iterates: list[Tensor]
 
-    def gradient(self, weights: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool = False
+    ) -> tuple[Tensor, Tensor]:
         self.iterates.append(weights[0].to("cpu", copy=True))
-        return super().gradient(weights, batch)
+        return super().gradient(weights, step, buffers, keep)
 
 
 def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcome:
@@ -68,7 +71,8 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
 
     def risk(x: Tensor, population: Population) -> float:
         part = Slice("train", *population.sample("all"))
-        loss = evaluate(worker, Snapshot(state.round, x, state.buffers), part)["train_loss"]
+        sums = evaluate(worker, Snapshot(state.round, x, state.buffers), part)
+        loss = sums["train_loss"] / sums[f"train_loss{MASS}"]
         return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
 
     distance = (state.x - twin.x).norm().item()
@@ -99,7 +103,7 @@ def _train(setup: Setup, device: str, traced: bool) -> tuple[State, Worker, list
     worker, iterates = Worker(setup.job, device), list[Tensor]()
     if traced:
         loop = worker.loop
-        worker.engine = tracer = _Tracer(loop.network, loop.loss, loop.decay, loop.traits)
+        worker.engine = tracer = _Tracer(loop.learner, loop.decay, loop.traits)
         tracer.iterates = iterates
     with closing(open_store(setup, None)) as store:
         backend = InlineBackend(setup.experiment.execution, ExitStack())
@@ -116,7 +120,7 @@ def _linear_risks(setup: Setup, iterates: Tensor) -> Tensor:
     """F_S at many weights of a linear model."""
     job = setup.job
     inputs, targets = job.data.train.take(torch.from_numpy(job.partition.rows(0)))
-    inputs, loss = job.scaling(inputs).reshape(len(targets), -1), load_measure("loss", job.loss)
+    inputs, loss = job.scaling(inputs).reshape(len(targets), -1), BUILT_IN[job.loss.name]
     risks = []
     for part in iterates.split(max(1, 2**18 // len(inputs))):
         weight, *bias = setup.network.views(part)

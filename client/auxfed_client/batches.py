@@ -1,0 +1,79 @@
+"""One client's batch, and the batches that several clients take in the same step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from auxfed_client.trees import Tree, leaves, map_tensors, outline
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tree
+    targets: Tree
+    weights: Tensor
+    """Each example's weight in the loss."""
+    seed: int = 0
+    """For the random numbers of the model and the loss."""
+
+    def __len__(self) -> int:
+        return self.weights.shape[0]
+
+    def tensors(self) -> list[Tensor]:
+        return [
+            t for t in leaves((self.inputs, self.targets, self.weights)) if isinstance(t, Tensor)
+        ]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        inputs, targets, weights = map_tensors(change, (self.inputs, self.targets, self.weights))
+        return Batch(inputs, targets, weights, self.seed)
+
+    def part(self, rows: slice) -> "Batch":
+        return self.map(lambda tensor: tensor[rows])
+
+    def padded(self, width: int) -> "Batch":
+        """Repeats the first example, at a weight of 0."""
+        if width == len(self):
+            return self
+        batch = self.map(lambda t: torch.cat([t, t[:1].expand(width - len(t), *t.shape[1:])]))
+        batch.weights[len(self) :] = 0
+        return batch
+
+
+class Step(ABC):
+    """A batch for each of the first `len(sizes)` clients of a group."""
+
+    sizes: Sequence[int]
+    shapes: Sequence[Hashable]
+    """Equal for batches of the same shape. It is the size wherever that says all."""
+
+    @abstractmethod
+    def seed(self, client: int) -> int: ...
+
+    @abstractmethod
+    def batch(self, client: int) -> Batch: ...
+
+    @abstractmethod
+    def stacked(self, clients: slice, width: int) -> list[Tensor]:
+        """Returns the tensors of these clients' batches, padded to `width`, each as [C, ...]."""
+
+
+class ListedStep(Step):
+    def __init__(self, batches: Sequence[Batch], stacked: bool) -> None:
+        self._batches, self.sizes = batches, [len(batch) for batch in batches]
+        self.shapes = self.sizes
+        if not stacked:
+            self.shapes = [outline((b.inputs, b.targets, b.weights)) for b in batches]
+
+    def seed(self, client: int) -> int:
+        return self._batches[client].seed
+
+    def batch(self, client: int) -> Batch:
+        return self._batches[client]
+
+    def stacked(self, clients: slice, width: int) -> list[Tensor]:
+        each = (batch.padded(width).tensors() for batch in self._batches[clients])
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]

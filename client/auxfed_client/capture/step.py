@@ -1,0 +1,82 @@
+"""Records a learner's pass over one client's batch."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from aux_opt import Vectors
+from auxfed_client.batches import Batch
+from auxfed_client.capture.graph import Graph, Uncapturable, needed
+from auxfed_client.capture.recorder import Recorder
+from auxfed_client.learner import Learner
+from auxfed_client.randomness import Purpose, derive, python_state, seed_globals
+from auxfed_client.trees import leaves
+
+
+def capture(
+    learner: Learner, batch: Batch, buffers: Vectors, moving: Collection[str], dry: bool = False
+) -> Graph:
+    """Returns a graph that holds for every batch of this shape, or raises `Uncapturable`.
+
+    The `buffers` that aren't `moving` become its constants. The model is left as it was.
+    """
+    for leaf in leaves((batch.inputs, batch.targets)):
+        if not isinstance(leaf, Tensor | int | float | str | None):
+            raise Uncapturable(f"its batches hold a {type(leaf).__name__}")
+    seed_globals(derive(Purpose.TRIAL), learner.device)
+    undrawn = python_state()
+    try:
+        with learner.purity.capturing(), learner.differentiating():
+            graph = _record(learner, batch, buffers, moving, Recorder(learner.device, dry))
+    except (Uncapturable, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Uncapturable(f"recording it fails with {error!r:.200}") from error
+    if python_state() != undrawn:
+        raise Uncapturable("it draws from NumPy's or Python's random numbers")
+    return graph
+
+
+def _record(
+    learner: Learner, batch: Batch, buffers: Vectors, moving: Collection[str], recorder: Recorder
+) -> Graph:
+    network, traced_batch = learner.network, batch.map(recorder.input)
+    for parameter in network.parameters:
+        recorder.stand_in(parameter, recorder.input(parameter.detach(), owner="its own weights"))
+    traced, twins = {}, {}
+    for name, live in network.live_buffers():
+        if id(live) not in twins:
+            if name in moving:
+                twins[id(live)] = recorder.input(buffers[name].clone())
+            else:
+                twins[id(live)] = recorder.input(buffers[name], False, f"the buffer {name}")
+            recorder.stand_in(live, twins[id(live)])
+        elif name in moving:
+            raise Uncapturable(f"it changes the buffer {name}, which has two names")
+        traced[name] = twins[id(live)]
+    inputs = [recorder.value(tensor) for tensor in traced_batch.tensors()]
+    before = {name: recorder.value(tensor) for name, tensor in traced.items()}
+
+    with network.buffers_replaced(traced), recorder.recording():
+        losses = learner.losses(traced_batch)[1]
+        loss = learner.total(losses, traced_batch.weights)
+        recorder.backward(loss)
+        after = dict(network.live_buffers())
+
+    new = {n: v for n, tensor in after.items() if (v := recorder.value(tensor)) is not before[n]}
+    if unforeseen := new.keys() - set(moving):
+        raise Uncapturable(f"it replaces the buffer {min(unforeseen)}")
+    gradients = [None if p.grad is None else recorder.value(p.grad) for p in network.parameters]
+    results = [recorder.value(losses), recorder.value(loss), *gradients, *new.values()]
+    return Graph(
+        nodes=needed(recorder.builder.nodes, results),
+        batch=inputs,
+        parameters=[recorder.value(parameter) for parameter in network.parameters],
+        buffers={name: before[name] for name in moving},
+        losses=recorder.value(losses),
+        loss=recorder.value(loss),
+        gradients=gradients,
+        new_buffers=new,
+        stock_backward=not recorder.custom_backward,
+    )

@@ -1,0 +1,104 @@
+"""Examples of any kind, which the user's own function makes into batches."""
+
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auxfed_client.data.examples import Examples, Form, digest
+from auxfed_client.data.items import read_batch, target_key
+from auxfed_client.errors import InputError, blame
+from auxfed_client.randomness import seed_globals
+from auxfed_client.trees import Tree
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Collated(Examples):
+    items: Any
+    collate: Collate
+    key: str | None
+    mark: str = ""
+    targets: Tensor | None = None
+    """What each example has in a batch of its own."""
+
+    @classmethod
+    def of(cls, items: Any, collate: Collate, label: str | None) -> "Collated":
+        """Reads every item once, for the fingerprint and the labels."""
+        seed_globals(0)
+        with blame("by the collate function"):
+            examples, mark = cls(items, collate, target_key(collate([items[0]]), label)), ""
+            targets: list[Any] = []
+            for row in range(len(items)):
+                batch = examples.take(torch.tensor([row]))
+                mark = digest(mark, _pickled(batch))
+                targets.append(batch[1] if isinstance(batch[1], Tensor) else None)
+        shapes = {None if target is None else target.shape for target in targets}
+        labelled = len(shapes) == 1 and targets[0] is not None and targets[0].shape[:1] == (1,)
+        return replace(examples, mark=mark, targets=torch.cat(targets) if labelled else None)
+
+    @classmethod
+    def around(cls, source: Examples, collate: Collate) -> "Collated":
+        """Gives the function the (input, target) pairs of a built-in source."""
+        with blame("by the collate function"):
+            key = target_key(collate([_Pairs(source)[0]]), None)
+        return cls(_Pairs(source), collate, key, source.fingerprint(), source.all_targets())
+
+    @property
+    def form(self) -> Form:
+        labelled = self.targets is not None
+        return Form(random=True, collated=True, labelled=labelled, target_key=self.key)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
+        return read_batch(self.collate([self.items[row] for row in rows.tolist()]), self.key)
+
+    def fingerprint(self) -> str:
+        return self.mark
+
+    def all_targets(self) -> Tensor:
+        assert self.targets is not None
+        return self.targets
+
+    def with_targets(self, targets: Tensor) -> Examples:
+        raise InputError(
+            "data.collate: the labels in its batches must be int64 classes, numbered from 0, and "
+            f"they are {self.all_targets().dtype} {self.all_targets().unique()[:12].tolist()}"
+        )
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    source: Examples
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.source.take(torch.tensor([row]))
+        return inputs[0], targets[0]
+
+
+class _ByValue(pickle.Pickler):
+    """A tensor's own pickle holds its address, which differs from run to run."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        if value.layout == torch.strided:
+            return str, (digest(value),)
+        sparse = value.to_sparse_coo().coalesce()
+        return str, (digest(sparse.indices(), sparse.values()),)
+
+
+def _pickled(batch: Tree) -> bytes:
+    with io.BytesIO() as file:
+        _ByValue(file, protocol=4).dump(batch)
+        return file.getvalue()

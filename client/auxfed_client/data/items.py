@@ -1,0 +1,98 @@
+"""Splits one of a dataset's items, or a collated batch, into its input and its target."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from auxfed_client.errors import InputError, suggestion
+from auxfed_client.trees import Tree, map_leaves
+
+_ARRAYS = (Tensor, np.ndarray)
+_SHAPES = "(input, target), where each is a tensor or a tuple or mapping of tensors, or one mapping"
+
+
+def is_example(item: Any) -> bool:
+    """Whether an item of a list is one example, rather than a client's dataset."""
+    if isinstance(item, tuple):
+        return len(item) == 2 or not isinstance(item[0], tuple | list | Mapping)
+    if isinstance(item, list):
+        return len(item) == 2 and isinstance(item[0], _ARRAYS)
+    indexable = hasattr(item, "__len__") and hasattr(item, "__getitem__")
+    is_dataset = isinstance(item, torch.utils.data.Dataset)
+    return not is_dataset and (not indexable or hasattr(item, "keys") or isinstance(item, str))
+
+
+def target_key(item: Any, label: str | None) -> str | None:
+    """Returns the key of a mapping's target, if it is a mapping and has one."""
+    if not isinstance(item, Mapping):
+        return None
+    if label is not None and label not in item:
+        raise InputError(f"data.label: no key is {label!r}. {suggestion(label, map(str, item))}")
+    found = [label] if label else [key for key in ("label", "labels") if key in item]
+    if len(found) > 1:
+        raise InputError("data.label: the examples have both label and labels. Name the target")
+    return found[0] if found else None
+
+
+def split(item: Any, key: str | None, what: str) -> tuple[Any, Any]:
+    """A mapping without a target, as a model that computes its own loss may take, gets None."""
+    if isinstance(item, Mapping):
+        if key is not None and key not in item:
+            raise InputError(f"{what} has no {key!r}, as the first has")
+        return {name: item[name] for name in item if name != key}, item[key] if key else None
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        parts = item if isinstance(item, tuple | list) else [item]
+        raise InputError(
+            f"{what} must be {_SHAPES}, and is ({', '.join(type(p).__name__ for p in parts[:5])})"
+        )
+    return item[0], item[1]
+
+
+def read_example(item: Any, key: str | None, what: str) -> tuple[Tree, Tree]:
+    inputs, target = split(item, key, what)
+    inputs = _tensors(inputs, what, "input")
+    return inputs, None if target is None else _tensors(target, what, "target")
+
+
+def _is_numbers(item: Any) -> bool:
+    return isinstance(item, Number | np.generic | list)
+
+
+def _tensors(part: Any, what: str, name: str) -> Tree:
+    if isinstance(part, Tensor):
+        return part.detach().cpu()
+    if isinstance(part, Mapping):
+        return {key: _tensors(part[key], what, repr(key)) for key in sorted(part)}
+    # A tuple of numbers is one target, as NumPy reads it, but is several inputs.
+    several = isinstance(part, tuple) and name == "input"
+    if several or (isinstance(part, tuple | list) and not all(map(_is_numbers, part))):
+        return tuple(_tensors(item, what, f"{name} {i}") for i, item in enumerate(part))
+    try:
+        if isinstance(part, tuple | list | np.ndarray | np.generic | Number):
+            return torch.from_numpy(np.array(part))
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"{what} must be {_SHAPES}, and its {name} is a {type(part).__name__}. Convert images "
+        "with ToTensor, tokenize text, drop other fields, or make the batches with data.collate"
+    )
+
+
+def read_batch(batch: Any, key: str | None) -> tuple[Tree, Tree]:
+    """Splits what a collate function returned. Objects that aren't tensors stay as they are."""
+    inputs, target = split(batch, key, "data.collate: a batch")
+    if isinstance(inputs, tuple) and isinstance(target, tuple) and isinstance(target[0], Mapping):
+        inputs, target = list(inputs), list(target)  # zip(*examples), as detectors are fed
+
+    def plain(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return map_leaves(plain, dict(part))
+        if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+            return torch.from_numpy(part.copy())
+        return part.detach() if isinstance(part, Tensor) else part
+
+    return map_leaves(plain, inputs), map_leaves(plain, target)

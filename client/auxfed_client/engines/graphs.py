@@ -1,0 +1,93 @@
+"""Which clients of a step run together, and on which graph.
+
+The answer follows from the step and the traits alone. The graphs are only a cache, so a worker
+that has just started gives the same bits as one that has seen every shape.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import Tensor
+
+from auxfed_client.batches import Batch, Step
+from auxfed_client.capture.graph import Graph, Uncapturable
+from auxfed_client.capture.rowwise import per_example_form
+from auxfed_client.capture.step import capture
+from auxfed_client.engines.compiled import Compiled
+from auxfed_client.engines.loop import LoopEngine
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring clients that share a graph, or one client that has none."""
+
+    clients: slice
+    compiled: Compiled | None
+
+
+def paddable_form(graph: Graph) -> str | None:
+    """Padding would change which random numbers the real examples get."""
+    return None if graph.random else per_example_form(graph)
+
+
+class Graphs:
+    def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph]) -> None:
+        self._loop, self._traits = loop, loop.traits
+        sizes = (shape for shape in self._traits.shapes if isinstance(shape, int))
+        self._widths = sorted(sizes) if self._traits.paddable else []
+        self._compiled: dict[Hashable, Compiled | None] = {}
+        self._forms: dict[Hashable, str | None] = {}
+        for shape, graph in known.items():
+            self._learn(shape, graph)
+
+    def runs(self, step: Step, x: Tensor) -> Iterator[Run]:
+        """`x` is any weights at which the model can run."""
+        start, width = 0, 0
+        chosen: list[tuple[Compiled | None, int]] = []
+        for shape, alike in groupby(step.shapes):
+            size, count = step.sizes[start], len(list(alike))
+            if not size <= width <= 4 * size:  # or else these join the clients before them
+                width = next((wider for wider in self._widths if wider >= size), 0)
+            compiled = None
+            if size < width and self._pads(step, start, width, x):
+                compiled = self._compiled[width]
+            elif shape in self._traits.shapes:
+                self._see(shape, step, start, size, x)
+                compiled = self._compiled[shape]
+            chosen.append((compiled, count))
+            start += count
+        start = 0
+        for compiled, parts in groupby(chosen, lambda part: part[0]):
+            stop = start + sum(count for _, count in parts)
+            if compiled:
+                yield Run(slice(start, stop), compiled)
+            else:
+                yield from (Run(slice(client, client + 1), None) for client in range(start, stop))
+            start = stop
+
+    def _pads(self, step: Step, client: int, width: int, x: Tensor) -> bool:
+        """Whether the pass at the client's own size is the wider graph's, example by example."""
+        size = step.sizes[client]
+        self._see(size, step, client, size, x)
+        if self._forms[size] is None:
+            return False
+        self._see(width, step, client, width, x)
+        return self._forms[size] == self._forms[width]
+
+    def _see(self, shape: Hashable, step: Step, client: int, width: int, x: Tensor) -> None:
+        if shape not in self._forms:
+            self._learn(shape, self._capture(step.batch(client).padded(width), x))
+
+    def _learn(self, shape: Hashable, graph: Graph | None) -> None:
+        self._forms[shape] = paddable_form(graph) if graph and self._widths else None
+        if shape in self._traits.shapes:
+            self._compiled[shape] = Compiled(graph) if graph else None
+
+    def _capture(self, batch: Batch, x: Tensor) -> Graph | None:
+        loop = self._loop
+        loop.network.load(x)
+        with suppress(Uncapturable):
+            return capture(loop.learner, batch, loop.first_buffers, self._traits.moving_buffers)
+        return None

@@ -1,0 +1,75 @@
+"""Joins a split's outputs, so that a loss that compares examples sees all of them at once."""
+
+import logging
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auxfed_client.batches import Batch
+from auxfed_client.trees import Tree, leaves, with_leaves
+
+log = logging.getLogger("auxfed")
+
+_MOST_BYTES = 2**30
+
+
+def gathered(
+    pieces: Iterator[tuple[Any, Batch]], ignored: int, per_example: bool
+) -> Iterator[tuple[Any, Batch]]:
+    """Joins the pieces into one, or into as few as their shapes and the memory allow."""
+    kept: list[tuple[Any, Batch]] = []
+    size = 0
+    for output, batch in pieces:
+        own = sum(leaf.nbytes for leaf in leaves(output) if isinstance(leaf, Tensor))
+        if kept and not (
+            size + own <= _MOST_BYTES and _by_rows(output, batch) and _by_rows(*kept[0])
+        ):
+            if not per_example:
+                _warn_once()
+            yield _joined(kept, ignored)
+            kept, size = [], 0
+        kept.append((output, Batch(None, batch.targets, batch.weights)))
+        size += own
+    yield _joined(kept, ignored)
+
+
+@cache
+def _warn_once() -> None:
+    log.warning(
+        "A split's outputs exceed 1 GiB or don't have the examples on their first axis, so its "
+        "loss is the mean over several batches, weighted by their examples."
+    )
+
+
+def _by_rows(output: Any, batch: Batch) -> bool:
+    """Whether the output and the targets all have the same first axis."""
+    parts = [leaf for leaf in leaves((output, batch.targets)) if leaf is not None]
+    lengths = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for leaf in parts}
+    return len(lengths) == 1 and () not in lengths
+
+
+def _joined(pieces: list[tuple[Any, Batch]], ignored: int) -> tuple[Any, Batch]:
+    if len(pieces) == 1:
+        return pieces[0]
+    outputs, batches = zip(*pieces, strict=True)
+    targets = _concatenated([batch.targets for batch in batches], ignored)
+    weights = torch.cat([batch.weights for batch in batches])
+    return _concatenated([*outputs], 0), Batch(None, targets, weights)
+
+
+def _concatenated(trees: list[Tree], integer_padding: int) -> Tree:
+    """Sequences are padded to the longest."""
+
+    def join(parts: tuple[Tensor, ...]) -> Tensor:
+        shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+        integer = not (parts[0].is_floating_point() or parts[0].dtype == torch.bool)
+        whole = parts[0].new_full((sum(map(len, parts)), *shape), integer_padding * integer)
+        for rows, part in zip(whole.split([*map(len, parts)]), parts, strict=True):
+            rows[tuple(map(slice, part.shape))] = part
+        return whole
+
+    each = zip(*map(leaves, trees), strict=True)
+    return with_leaves(trees[0], (None if parts[0] is None else join(parts) for parts in each))

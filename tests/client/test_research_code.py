@@ -1,0 +1,279 @@
+"""Models and losses that a check on a few examples would misjudge, against plain PyTorch."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import TensorDataset
+
+import plain
+from auxfed import InputError, resume
+from auxfed_client.capture import step as recording
+from auxfed_client.engines import graphs, loop
+from support import clients, run, same_bits, seeded
+from zoo import Lambda
+
+CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
+SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=8 execution.chunk_size=4"
+
+
+def check(make, data, *overrides, loss=None, engine="batched"):
+    """`auto` must choose `engine`, and both it and `loop` must give plain PyTorch's weights."""
+    model, batch_loss = partial(seeded, make), plain.usual(loss or functional.cross_entropy)
+    for asked, chosen in {"auto": engine, "loop": "loop"}.items():
+        words = SETTINGS, *overrides, f"execution.engine={asked}"
+        result = run(*words, model=model, train=data, loss=loss)
+        assert result.experiment.execution.engine == chosen
+        plain.assert_matches(result, model, data, batch_loss)
+
+
+def linear():
+    return nn.Linear(5, 3)
+
+
+def around(forward):
+    return lambda: Lambda(forward, net=nn.Linear(5, 3))
+
+
+def weighted(output, target):
+    losses = functional.cross_entropy(output, target, CLASS_WEIGHTS, reduction="none")
+    return losses / CLASS_WEIGHTS[target].mean()
+
+
+def test_class_weights_when_the_first_client_has_one_class():
+    data = clients([30, 12, 9])
+    data[0].tensors[1].zero_()
+    check(linear, data, loss=weighted)
+
+
+def test_coxs_loss_never_pools_hospitals():
+    def cox(output, target):
+        risk, (time, event) = output[:, 0], target.unbind(1)
+        at_risk = (time[None] >= time[:, None]).double()
+        return -(risk - (at_risk @ risk.exp()).log()) * event
+
+    data = []
+    for x, _ in (dataset.tensors for dataset in clients([40, 25, 11])):
+        events = torch.arange(len(x)) % 10 == 9
+        data.append(TensorDataset(x, torch.stack([x[:, 0].exp(), events.double()], 1)))
+    check(lambda: nn.Linear(5, 1), data, loss=cox)
+
+
+@pytest.mark.parametrize(("loss", "passes"), [(weighted, [6000]), (None, [4096, 1904])])
+def test_a_huge_batch_is_cut_only_where_that_is_exact(loss, passes, monkeypatch):
+    x, y = clients([6000])[0].tensors
+    data, cut, pieces = [TensorDataset(x, y.sort().values)], loop.LoopEngine._pieces, []
+    monkeypatch.setattr(
+        loop.LoopEngine, "_pieces", lambda *args: pieces.append(cut(*args)) or pieces[-1]
+    )
+    check(linear, data, "local.batch_size=full algorithm.name=fedavg", loss=loss, engine="loop")
+    assert [len(piece) for piece in pieces[-1]] == passes
+
+
+def flipping(output, target):
+    flipped = torch.rand(len(target)) < 0.05
+    target = torch.where(flipped, torch.randint(3, target.shape), target)
+    return functional.cross_entropy(output, target, reduction="none")
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_a_loss_that_draws_resumes_bit_for_bit(engine, tmp_path):
+    objects = {"model": linear, "train": clients([30, 12, 40]), "loss": flipping}
+    straight = run(f"rounds=4 execution.engine={engine}", **objects)
+    run(f"rounds=2 execution.engine={engine}", out=tmp_path, **objects)
+    assert same_bits(
+        resume(tmp_path, {"rounds": 4}, progress=False, **objects).model, straight.model
+    )
+
+
+def test_a_loss_that_draws_gets_each_clients_own_numbers():
+    check(linear, clients([30, 12, 40]), loss=flipping)
+
+
+def test_a_model_that_cuts_its_own_batch():
+    model = around(lambda m, x: torch.cat([m.net(part) for part in x.split(64)]))
+    check(model, clients([150, 70, 70, 5]), "local.batch_size=100")
+
+
+def test_a_branch_on_the_batchs_size():
+    model = around(lambda m, x: m.net((x - x.mean(0)) / x.std(0) if len(x) >= 8 else x))
+    check(model, clients([20, 7, 8, 3]))
+
+
+def test_a_mask_that_seldom_hides_a_row():
+    def forward(m, x):
+        keep, out = x[:, 0] < 50, x.new_zeros(len(x), 3)
+        out[keep] = m.net(x[keep])
+        return out
+
+    data = clients([30, 6])
+    data[1].tensors[0][2, 0] = 99
+    check(around(forward), data, engine="loop")
+
+
+@pytest.mark.parametrize("as_instance", [False, True])
+def test_a_parameters_hook(as_instance):
+    def make():
+        model = seeded(linear)
+        model.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        return model
+
+    data = clients([20, 7, 8])
+    for engine in ("batched", "loop"):
+        words = SETTINGS, f"execution.engine={engine}"
+        result = run(*words, model=make() if as_instance else make, train=data)
+        plain.assert_matches(result, make, data, plain.usual(functional.cross_entropy))
+
+
+def test_a_faint_time_major_branch_under_adam():
+    def make():
+        def forward(m, x):
+            return m.net(x.mean(1)) + 1e-4 * m.side(x.transpose(0, 1)).tanh().mean(0)
+
+        return Lambda(forward, net=nn.Linear(5, 3), side=nn.Linear(5, 3))
+
+    check(make, clients([16, 12, 8], (4, 5)), "local.optimizer=adam local.lr=0.01")
+
+
+def tokens(sizes, kinds=7, dtype=torch.int64):
+    pairs = (dataset.tensors for dataset in clients(sizes, (4,)))
+    return [TensorDataset((x.mul(9).long() % kinds).to(dtype), y) for x, y in pairs]
+
+
+def bag(table):
+    return nn.Sequential(table, nn.Flatten(), nn.Linear(16, 3))
+
+
+def test_an_embedding_that_rewrites_its_own_weights():
+    model = lambda: bag(nn.Embedding(7, 4, max_norm=1))  # noqa: E731
+    check(model, tokens([20, 7]), "algorithm.name=fedavg", engine="loop")
+
+
+def test_category_codes_in_a_float_column():
+    def make():
+        def forward(m, x):
+            return m.net(x) + m.table(x[:, 0].long())
+
+        return Lambda(forward, net=nn.Linear(5, 3), table=nn.Embedding(3, 3))
+
+    data = clients([20, 7, 9])
+    for x, y in (dataset.tensors for dataset in data):
+        x[:, 0] = y.flip(0)
+    check(make, data)
+
+
+def test_bytes_that_are_looked_up_are_ids():
+    model = partial(seeded, lambda: bag(nn.Embedding(200, 4)))
+    result = run(SETTINGS, model=model, train=tokens([20, 7], 200, torch.uint8))
+    plain.assert_matches(result, model, tokens([20, 7], 200), plain.usual(functional.cross_entropy))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_gradient_checkpointing(reentrant):
+    def make():
+        def forward(m, x):
+            return checkpoint(m.rest, m.first(x), use_reentrant=reentrant)
+
+        rest = nn.Sequential(nn.Tanh(), nn.Dropout(), nn.Linear(6, 3))
+        return Lambda(forward, first=nn.Linear(5, 6), rest=rest)
+
+    check(make, clients([20, 7]), engine="loop")
+
+
+def test_an_unused_head():
+    make = lambda: Lambda(lambda m, x: m.net(x), net=linear(), spare=linear())  # noqa: E731
+    check(make, clients([20, 7]), "local.weight_decay=0.1")
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_recurrent_layers_are_batched(kind, dtype):
+    def make():
+        rnn = kind(5, 4, num_layers=2, bidirectional=True, dropout=0.2, batch_first=True)
+        return Lambda(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=rnn, head=nn.Linear(8, 3))
+
+    check_in(dtype, make, clients([16, 12, 5], (4, 5)))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_whole_transformer_is_batched(dropout, dtype):
+    def make():
+        def forward(m, x):
+            x, order = x + m.position, nn.Transformer.generate_square_subsequent_mask(4)
+            hidden = torch.cat([x.new_zeros(len(x), 1, dtype=torch.bool), x[:, 1:, 0] > 1], 1)
+            y = m.body(x, x, tgt_mask=order.to(x.dtype), memory_key_padding_mask=hidden)
+            return m.head(y.mean(1))
+
+        body = nn.Transformer(6, 2, 1, 1, 8, dropout, batch_first=True)
+        position = nn.Parameter(torch.randn(4, 6))
+        return Lambda(forward, body=body, position=position, head=nn.Linear(6, 3))
+
+    check_in(dtype, make, clients([16, 12, 5], (4, 6)))
+
+
+def check_in(dtype, make, data):
+    """In float32, PyTorch has other kernels for these layers."""
+    if dtype == "float64":
+        return check(make, data)
+    model = lambda: seeded(make).float()  # noqa: E731
+    data = [TensorDataset(x.float(), y) for x, y in (dataset.tensors for dataset in data)]
+    result = run(SETTINGS, "dtype=float32 execution.engine=batched", model=model, train=data)
+    loss = plain.usual(functional.cross_entropy)
+    return plain.assert_matches(result, model, data, loss, tolerance=1e-5)
+
+
+class Warming(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.t = 0
+
+    def forward(self, x):
+        self.t += 1
+        return super().forward(x) * (2 if self.t >= 20 else 1)
+
+
+@pytest.mark.parametrize("engine", ["auto", "loop"])
+def test_a_count_that_acts_only_later_is_refused(engine):
+    with pytest.raises(InputError, match=r"model\.t: one pass changes it.*register_buffer"):
+        run(f"execution.engine={engine}", model=Warming, train=clients([5]))
+
+
+def test_attributes_that_are_only_written_are_no_obstacle():
+    def forward(m, x):
+        m.calls += 1
+        m.features = m.net(x)
+        if m.mask is None:
+            m.mask = torch.tensor([1.0, 0.5, 2.0], dtype=x.dtype)
+        return m.features * m.mask
+
+    check(lambda: Lambda(forward, net=linear(), calls=0, mask=None), clients([20, 7]))
+
+
+def test_the_run_says_why_it_is_on_the_loop_engine(tmp_path, caplog):
+    model = around(lambda m, x: m.net(x) if x.sum() > 0 else -m.net(x))
+    with caplog.at_level(logging.WARNING):
+        run(model=model, train=clients([5]), out=tmp_path)
+    assert "depend on a tensor's values" in (tmp_path / "run.json").read_text()
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("make", [linear, around(lambda m, x: m.net(x - x.mean(0)))])
+def test_many_sizes_of_batch_are_each_recorded_once(make, monkeypatch):
+    seen = []
+
+    def capture(learner, batch, *rest):
+        seen.append(len(batch))
+        return recording.capture(learner, batch, *rest)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    data, model = clients(range(2, 50)), partial(seeded, make)
+    words = "local.batch_size=full algorithm.name=fedavg execution.chunk_size=20"
+    result = run(SETTINGS, words, model=model, train=data)
+    plain.assert_matches(result, model, data, plain.usual(functional.cross_entropy))
+    assert len(seen) == len(set(seen)) == (48 if make is linear else 24)
