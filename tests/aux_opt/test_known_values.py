@@ -100,10 +100,10 @@ def test_fedjaxs_values(settings, expected, monkeypatch):
         return (np.array([2, 1, 0, 0]), [2, 2]) if examples == 3 else (np.array([1, 0]), [2])
 
     monkeypatch.setattr(Sampler, "draw", draw)
-    monkeypatch.setattr("auxfed_client.losses.mse", linear_loss)
     data = [rows([2, 4, 6], [0] * 3), rows([8, 10], [0] * 2)]
-    settings = f"rounds=1 loss=mse local.lr=1 local.epochs=1 algorithm.name={settings}"
-    assert flat(run(settings, model=scalar(4), train=data).model) == pytest.approx(expected)
+    settings = f"rounds=1 local.lr=1 local.epochs=1 algorithm.name={settings}"
+    result = run(settings, model=scalar(4), train=data, loss=linear_loss)
+    assert flat(result.model) == pytest.approx(expected)
 
 
 def test_scaffolds_c_stays_the_weighted_mean_of_all_c_i(tmp_path):

@@ -1,0 +1,10 @@
+# pip install transformers peft
+# auxfed run examples/lora/experiment.yaml --out runs/lora     # or with algorithm.name=fedavg
+# python examples/lora/export.py runs/lora
+rounds: 6
+data: {source: "finetune:datasets"}
+model: {name: "finetune:model", save: trainable}
+loss: model
+algorithm: {name: auxmom, a: 1, probe_batch_size: 8}
+local: {steps: 4, batch_size: 4, lr: 0.3}
+evaluation: {every: 3, train_examples: 64}
