@@ -6,9 +6,7 @@ The text is Python's own documentation strings, so only the model is downloaded.
 import importlib
 import inspect
 
-import torch
 from torch import nn
-from torch.utils.data import TensorDataset
 from transformers import AutoModel, AutoTokenizer
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,15 +23,11 @@ def docstrings(name):
 def datasets(encoder=ENCODER, length=24):
     """No test set is given, so data.test_fraction is held out."""
     labelled = {text: label for label, name in enumerate(MODULES) for text in docstrings(name)}
-    tokens = AutoTokenizer.from_pretrained(encoder)(
-        list(labelled),
-        max_length=length,
-        truncation=True,
-        padding="max_length",
-        return_tensors="pt",
-    )
-    inputs = torch.stack([tokens.input_ids, tokens.attention_mask], dim=1)
-    return TensorDataset(inputs, torch.tensor(list(labelled.values()))), None
+    tokenizer = AutoTokenizer.from_pretrained(encoder)
+    return [
+        {**tokenizer(text, max_length=length, truncation=True), "label": label}
+        for text, label in labelled.items()
+    ], None
 
 
 class Classifier(nn.Module):
@@ -47,7 +41,8 @@ class Classifier(nn.Module):
         layers[len(layers) - trained_layers :].requires_grad_(True)
         self.head = nn.Linear(self.encoder.config.hidden_size, len(MODULES))
 
-    def forward(self, inputs):
-        ids, mask = inputs.unbind(1)
-        states = self.encoder(ids, attention_mask=mask).last_hidden_state
-        return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+    def forward(self, attention_mask, **tokens):
+        states = self.encoder(attention_mask=attention_mask, **tokens).last_hidden_state
+        return self.head(
+            (states * attention_mask[..., None]).sum(1) / attention_mask.sum(1)[:, None]
+        )

@@ -12,15 +12,10 @@ _ROUNDING = tuple(
 )
 _FIXED = ("execution.precision",)
 # The data and the code may move, since their fingerprints are checked. So is the device's type.
-_FREE: tuple[str, ...] = (
-    "rounds",
-    "code",
-    "data.path",
-    "data.test_path",
-    "data.memory_gb",
-    "model.weights",
+_FREE = (
+    *("rounds", "code", "data.path", "data.test_path", "data.memory_gb"),
+    *("model.weights", "model.save"),
 )
-_FREE += ("model.save",)
 _FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
 # Unless they are given, a run settles these when it starts.
 _SETTLED = (

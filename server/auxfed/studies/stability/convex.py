@@ -41,9 +41,8 @@ def analyse(setup: Setup) -> Convex | None:
     decay = job.local.coupled_decay
     smoothness = curvature * inputs.square().sum(1).max().item() + decay
     problem = inputs, targets, torch.from_numpy(shares), layer.out_features, decay
-    return Convex(
-        smoothness, decay, (_least_squares if job.loss.name == "mse" else _logistic)(*problem)
-    )
+    minimum = _least_squares if job.loss.name == "mse" else _logistic
+    return Convex(smoothness, decay, minimum(*problem))
 
 
 def _least_squares(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: float) -> float:

@@ -52,6 +52,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         )
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
+    if not setup.job.traits.per_example:
+        raise InputError("loss: a stability study needs a loss with one value per example")
     convex = analyse(setup)
     reason = obstacle(setup.experiment, convex, n)
     if rule := case.settings.rule:
