@@ -91,6 +91,36 @@ def running_mean(m, x):
     return x - m.mean + 1 / m.seen.to(x.dtype)
 
 
+def remembers(m, x):
+    y = x + m.f(m.older.clone())
+    if m.training:
+        m.older.copy_(m.newer)
+        m.newer.copy_(x.detach().mean(0))
+    return y
+
+
+def adapted(m, x):
+    return F.linear(x, m.f.weight + m.up @ m.down)
+
+
+def writes_in_place(rng):
+    name, argument = rng.choice(
+        [("gt_", 0.1), ("eq_", 0), ("pow_", 2), ("clamp_", -0.2), ("fmod_", 2)]
+    )
+
+    def forward(m, x):
+        y = getattr(x.detach().clone(), name)(argument)
+        return m.f(x) * (y + y / 3).cos()
+
+    return Lambda(forward, f=linear())
+
+
+def noise_in_a_view(m, x):
+    noise = torch.zeros(x.shape, dtype=x.dtype)
+    noise[:, :, 1:].normal_()
+    return m.f(x) + 0.1 * noise
+
+
 def clamps_its_weights(m, x):
     m.f.weight.data.clamp_(-0.3, 0.3)
     return m.f(x)
@@ -180,6 +210,10 @@ ROW_BY_ROW = [
             m.f(x.view(-1, WIDTH)).view(x.size(0), STEPS, -1) if x.is_contiguous() else m.f(x)
         )
     ),
+    lambda rng: Lambda(adapted, f=linear(), up=weights(WIDTH, 2), down=weights(2, WIDTH)),
+    lambda rng: Lambda(lambda m, x: x * m.f(m.query), query=weights(STEPS, WIDTH), f=linear()),
+    on_linear(lambda m, x: x @ (m.f.weight @ m.f.weight.T)),
+    writes_in_place,
     on_linear(writes_to_a_view),
     on_linear(fills_a_blank),
     lambda rng: nn.utils.parametrizations.weight_norm(linear()),
@@ -192,6 +226,8 @@ RANDOM = [
     lambda rng: rng.choice([nn.Dropout, nn.Dropout1d, nn.AlphaDropout])(0.3),
     lambda rng: as_image(nn.Conv2d(STEPS, STEPS, 1), nn.Dropout(0.3)),
     on_linear(lambda m, x: m.f(x) + 0.1 * torch.randn_like(x.transpose(0, 2)).transpose(0, 2)),
+    on_linear(noise_in_a_view),
+    on_linear(lambda m, x: m.f(x) * torch.rand_like(x).lt_(0.7).div_(0.7)),
     on_linear(lambda m, x: m.f(x) * (torch.rand(len(x), 1, 1) > 0.3)),
     on_linear(lambda m, x: m.f(x) * F.dropout(torch.ones(WIDTH, dtype=x.dtype), 0.3, m.training)),
     on_linear(lambda m, x: 0.7 * m.f(x) + 0.3 * x[torch.randperm(len(x))]),
@@ -202,6 +238,9 @@ ACROSS_THE_BATCH = [
     lambda rng: nn.InstanceNorm1d(STEPS, affine=True, track_running_stats=rng.random() < 0.5),
     lambda rng: Lambda(running_mean, mean=torch.zeros(STEPS, WIDTH), seen=torch.tensor(1)),
     lambda rng: Lambda(lambda m, x: m.net(x, x, x)[0], net=nn.MultiheadAttention(WIDTH, 2)),
+    lambda rng: Lambda(
+        remembers, f=linear(), older=torch.rand(STEPS, WIDTH), newer=torch.rand(STEPS, WIDTH)
+    ),
     on_linear(lambda m, x: m.f(x - x.mean(0))),
     on_linear(lambda m, x: m.f(x) / (1 + x.abs().max())),
     on_linear(lambda m, x: m.f(x).softmax(0) + x.roll(1, 0)),
@@ -290,6 +329,7 @@ LOSSES = [
     lambda o, y: F.binary_cross_entropy_with_logits(o, one_hot(y), pos_weight=W),
     lambda o, y: F.binary_cross_entropy(o.sigmoid(), one_hot(y), reduction="none").sum(1),
     lambda o, y: F.huber_loss(o, one_hot(y), reduction="none").mean(1),
+    lambda o, y: each(o, y).mean() + 0.01 * F.gelu(o).sum(),
     cox,
     contrastive,
     flipped,

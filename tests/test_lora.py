@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import plain
-from support import run, seeded, weights
+from support import clients, run, seeded, weights
+from zoo import Lambda
 
 
 def base():
@@ -51,3 +52,17 @@ def test_lora_trains_as_in_plain_pytorch_and_peft_loads_it_back(algorithm, tmp_p
     assert not logits.allclose(base().eval()(**batch).logits)
     by_token = functional.cross_entropy(logits[:, :-1].transpose(1, 2), batch["labels"][:, 1:])
     assert result.history[-1]["test_loss"] == pytest.approx(by_token.item(), rel=1e-5)
+
+
+def test_lora_on_torchs_attention_though_it_rewrites_frozen_weights():
+    def make():
+        def forward(m, x):
+            return m.attention(x, x, x)[0][:, 0, :3]
+
+        layer = seeded(lambda: torch.nn.MultiheadAttention(6, 2, batch_first=True))
+        adapters = LoraConfig(r=2, target_modules=["attention"])
+        return get_peft_model(Lambda(forward, attention=layer), adapters).double()
+
+    data = clients([9, 5], (4, 6))
+    result = run("algorithm.a=1 local.steps=2 local.batch_size=4", model=make, train=data)
+    plain.assert_matches(result, make, data, plain.usual(functional.cross_entropy))

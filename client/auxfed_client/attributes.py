@@ -15,12 +15,14 @@ import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from auxfed_client.data.examples import digest
 
 _ABSENT = object()
 _MOST_ENTRIES, _MOST_DEPTH = 500, 8
@@ -29,7 +31,11 @@ _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "
 _PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
 _OPAQUE = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _OPAQUE_TOO = (itertools.count, collections.deque, set, np.ndarray)
-_MODULE_PLUMBING = set(vars(nn.Module())) - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_MODULE_PLUMBING = set(vars(nn.Module())) - {"_modules", *_HOOKS}
+_SMALL = 2**16
+"""Larger arrays aren't watched by their values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +53,11 @@ class Slot:
             return dict.get(self.holder, self.key, _ABSENT)
         if isinstance(self.holder, list):
             return self.holder[self.key] if self.key < len(self.holder) else _ABSENT
+        if isinstance(self.holder, type):
+            return vars(self.holder).get(self.key, _ABSENT)
         try:
-            return self.holder.cell_contents if self.key is None else vars(self.holder)[self.key]
-        except (ValueError, KeyError):
+            return getattr(self.holder, self.key or "cell_contents")
+        except (ValueError, AttributeError):
             return _ABSENT
 
     def set(self, value: Any) -> None:
@@ -63,12 +71,13 @@ class Slot:
 
 
 class Snapshot:
-    """Everything that these objects can reach, as it is now."""
+    """Everything that these objects can reach, as it is now, but for the model's own buffers."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self._found: dict[str, tuple[Slot, Any, Any]] = {}
         self._dictionaries: list[tuple[str, dict[Any, Any], set[Any], bool]] = []
         self._seen: set[int] = set()
+        self._model = {id(part) for part in roots["model"].modules()}
         for name, root in roots.items():
             self._walk(root, name, False, 0)
 
@@ -77,7 +86,11 @@ class Snapshot:
         found = {}
         for name, (slot, value, mark) in self._found.items():
             now = slot.get()
-            if not (_same(now, value) and _mark(now) == mark):
+            if isinstance(mark, list):
+                same = _same(now, mark)
+            else:
+                same = _same(now, value) and _mark(now) == mark
+            if not same:
                 found[name] = slot
         for name, holder, keys, outside in self._dictionaries:
             for key in holder.keys() - keys:
@@ -86,7 +99,10 @@ class Snapshot:
 
     def restore(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            slot.set(self._found[slot.name][1] if slot.name in self._found else _ABSENT)
+            _, value, mark = self._found.get(slot.name, (slot, _ABSENT, None))
+            if isinstance(mark, list):
+                value[:] = mark
+            slot.set(value)
 
     def find(self, name: str) -> Slot | None:
         """Returns the slot of this name, which may still be absent from its dictionary."""
@@ -108,12 +124,14 @@ class Snapshot:
         if len(holder) <= _MOST_ENTRIES:
             self._dictionaries.append((name, holder, set(holder), outside))
             for key in [key for key in holder if key not in skip]:
-                if key == "_modules":
+                if key in ("_modules", "_buffers"):
                     self._walk(holder[key], name, outside, depth)
                 else:
                     self._add(f"{name}.{key}", holder, key, outside, depth)
 
     def _walk(self, value: Any, name: str, outside: bool, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self._hooks(value, _TENSOR_HOOKS, name, outside)
         dull = isinstance(value, (*_PRIMITIVES, *_OPAQUE, Tensor, ModuleType, logging.Logger))
         if dull or id(value) in self._seen or depth > _MOST_DEPTH:
             return
@@ -132,10 +150,29 @@ class Snapshot:
         elif parts := _parts(value):
             for place, part in enumerate(parts[:_MOST_ENTRIES]):
                 self._walk(part, f"{name}[{place}]", outside, depth + 1)
+        else:
+            self._object(value, name, outside, depth)
+
+    def _object(self, value: Any, name: str, outside: bool, depth: int) -> None:
+        if isinstance(value, nn.Module):
+            self._hooks(value, _HOOKS, name, outside)
+            skip = _MODULE_PLUMBING - (set() if id(value) in self._model else {"_buffers"})
+            self._entries(name, vars(value), outside, 0, skip)
+            for key, parameter in value.named_parameters(recurse=False):
+                self._hooks(parameter, _TENSOR_HOOKS, f"{name}.{key}", outside)
         elif isinstance(getattr(value, "__dict__", None), dict):
-            module = isinstance(value, nn.Module)
-            self._entries(name, vars(value), outside, 0 if module else depth, _MODULE_PLUMBING)
-            self._walk(type(value), name, outside, 0)
+            self._entries(name, vars(value), outside, depth)
+        for kind in filter(_is_users, type(value).__mro__):
+            for key, member in vars(kind).items():
+                if isinstance(member, MemberDescriptorType):  # of __slots__
+                    self._add(f"{name}.{key}", value, key, outside, depth)
+        self._walk(type(value), name, outside, 0)
+
+    def _hooks(self, owner: Any, kinds: Iterable[str], name: str, outside: bool) -> None:
+        """They are named by their order, since their keys differ from process to process."""
+        hooks = (hook for kind in kinds for hook in (getattr(owner, kind) or {}).values())
+        for place, hook in enumerate(hooks):
+            self._walk(hook, f"{name}.hooks[{place}]", outside, 0)
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code, cells = function.__code__, function.__closure__ or ()
@@ -190,18 +227,19 @@ def _is_users(thing: Any) -> bool:
 
 def _mark(value: Any) -> Any:
     """Returns something that changes when the object is changed in place."""
+    plain = type(value) is Tensor and value.layout == torch.strided and value.is_cpu
+    if plain and value.numel() <= _SMALL:  # writes to its `data` leave its version alone
+        return digest(value.resolve_conj())
     if isinstance(value, Tensor):
         return None if isinstance(value, nn.Parameter) or value.is_inference() else value._version
     if isinstance(value, list):
-        return len(value)
+        return list(value) if type(value) is list and len(value) <= _MOST_ENTRIES else len(value)
+    if isinstance(value, torch.Generator):
+        return digest(value.get_state())
     if isinstance(value, _OPAQUE):
-        return (
-            value.get_state().tolist()
-            if isinstance(value, torch.Generator)
-            else pickle.dumps(value)
-        )
+        return pickle.dumps(value)
     if isinstance(value, np.ndarray):
-        return value.tobytes() if value.size <= 2**16 else None
+        return value.tobytes() if value.size <= _SMALL else None
     if isinstance(value, _OPAQUE_TOO):
         return len(value) if isinstance(value, set) else repr(value)
     return None

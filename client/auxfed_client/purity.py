@@ -27,7 +27,8 @@ class StateError(InputError):
         return cls(
             f"{', '.join(sorted(names)[:3])}: one pass changes it and a later one reads it, so the "
             "result would depend on the workers and on crashes. Keep such state in a buffer of the "
-            "model, with register_buffer, and draw from torch's global generator"
+            "model, with register_buffer, and draw from torch's global generator. A loss that has "
+            "state belongs in the model, under loss: model"
         )
 
 
@@ -38,11 +39,17 @@ class _Unreadable:
         self.__dict__.update(_slot=slot, _real=real, _muted=muted)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _REPLACES and not self._muted:
+        if name == "data":
+            return self
+        if name in _REPLACES:
             self._slot.set(self._real)
-        elif name not in _ADDS:
+            return getattr(self._real, name)
+        if name not in _ADDS:
             self._refuse()
         return getattr(self._real, name) if not self._muted else self._absorb
+
+    def __delitem__(self, index: Any) -> None:
+        self.clear() if index == slice(None) else self._refuse()
 
     def _absorb(self, *args: Any, **kwargs: Any) -> "_Unreadable":
         return self
@@ -82,14 +89,19 @@ class Purity:
         """Runs one pass. `muted`: what it adds to its notes is dropped."""
         slots = [s for s in self._written.values() if outside_too or not s.outside]
         before = [slot.get() for slot in slots]
+        lists = []
         for slot, value in zip(slots, before, strict=True):
             if slot.name in self._scratch.notes:
                 slot.set(_Unreadable(slot, value, muted))
+            elif type(value) is list:
+                lists.append((value, list(value)))
         try:
             yield
         finally:
             for slot, value in zip(slots, before, strict=True):
                 slot.set(value)
+            for value, entries in lists:
+                value[:] = entries
 
     @contextmanager
     def capturing(self) -> Iterator[None]:

@@ -116,7 +116,8 @@ def _check_purity(
             f"model: {type(network.module).__name__} gives different outputs for the same weights, "
             "buffers, batch and seed, so it or the loss keeps state elsewhere"
             + (f" ({', '.join(sorted(written)[:3])})" if written else "")
-            + ". Put that in register_buffer"
+            + ". Put that in a buffer of the model, with register_buffer. A loss that has state "
+            "belongs in the model, under loss: model"
         )
     return traits, points[1]
 

@@ -1,6 +1,8 @@
 """Models and losses that a check on a few examples would misjudge, against plain PyTorch."""
 
 import logging
+import re
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -15,7 +17,7 @@ from auxfed import InputError, resume
 from auxfed_client.capture import step as recording
 from auxfed_client.engines import graphs, loop
 from support import clients, run, same_bits, seeded
-from zoo import Lambda
+from zoo import Lambda, batch_norm
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
 SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=8 execution.chunk_size=4"
@@ -217,15 +219,16 @@ def test_a_whole_transformer_is_batched(dropout, dtype):
     check_in(dtype, make, clients([16, 12, 5], (4, 6)))
 
 
-def check_in(dtype, make, data):
+def check_in(dtype, make, data, loss=None):
     """In float32, PyTorch has other kernels for these layers."""
     if dtype == "float64":
-        return check(make, data)
+        return check(make, data, loss=loss)
     model = lambda: seeded(make).float()  # noqa: E731
     data = [TensorDataset(x.float(), y) for x, y in (dataset.tensors for dataset in data)]
-    result = run(SETTINGS, "dtype=float32 execution.engine=batched", model=model, train=data)
-    loss = plain.usual(functional.cross_entropy)
-    return plain.assert_matches(result, model, data, loss, tolerance=1e-5)
+    words = "dtype=float32 execution.engine=batched"
+    result = run(SETTINGS, words, model=model, train=data, loss=loss)
+    batch_loss = plain.usual(loss or functional.cross_entropy)
+    return plain.assert_matches(result, model, data, batch_loss, tolerance=1e-5)
 
 
 class Warming(nn.Linear):
@@ -242,6 +245,160 @@ class Warming(nn.Linear):
 def test_a_count_that_acts_only_later_is_refused(engine):
     with pytest.raises(InputError, match=r"model\.t: one pass changes it.*register_buffer"):
         run(f"execution.engine={engine}", model=Warming, train=clients([5]))
+
+
+class WarmingLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("t", torch.zeros(()))
+
+    def forward(self, output, target):
+        self.t += 1
+        return functional.cross_entropy(output, target) + (self.t > 20) * output.square().mean()
+
+
+@dataclass(slots=True)
+class Thawing:
+    t: int = 0
+
+    def __call__(self, gradient):
+        self.t += 1
+        return gradient * (self.t > 20)
+
+
+def with_a_counting_hook():
+    model = linear()
+    model.weight.register_hook(Thawing())
+    return model
+
+
+def counting_behind_autograds_back():
+    def forward(m, x):
+        m.clock.data.add_(1)
+        return m.net(x) * (1 + (m.clock > 20))
+
+    model = around(forward)()
+    model.clock = torch.zeros(())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("objects", "name"),
+    [
+        ({"model": linear, "loss": WarmingLoss()}, "loss.t"),
+        ({"model": with_a_counting_hook}, "model.weight.hooks[0].t"),
+        ({"model": counting_behind_autograds_back}, "model.clock"),
+    ],
+)
+def test_a_count_is_found_wherever_it_is_kept(objects, name):
+    with pytest.raises(InputError, match=re.escape(f"{name}: one pass changes it")):
+        run(train=clients([5]), **objects)
+
+
+@pytest.mark.parametrize("way", ["clear", "delete", "replace before", "replace after"])
+def test_a_hook_may_collect_features_within_a_pass(way, caplog):
+    class Collecting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.features = nn.Sequential(linear(), nn.Tanh()), []
+            self.net[0].register_forward_hook(lambda *args: self.features.append(args[2]))
+
+        def forward(self, x):
+            if way == "clear":
+                self.features.clear()
+            elif way == "delete":
+                del self.features[:]
+            elif way == "replace before":
+                self.features = []
+            output = self.net(x) + self.features[0]
+            if way == "replace after":
+                self.features = []
+            return output
+
+    check(Collecting, clients([20, 7]))
+    assert not caplog.text
+
+
+def low_rank():
+    def forward(m, x):
+        return functional.linear(x, m.net.weight + m.up @ m.down)
+
+    up, down = (nn.Parameter(torch.randn(shape)) for shape in [(3, 2), (2, 5)])
+    return Lambda(forward, net=linear(), up=up, down=down)
+
+
+def memory_bank():
+    def forward(m, x):
+        output = m.net(x) + m.net(m.older.clone())
+        if m.training:
+            m.older.copy_(m.newer)
+            m.newer.copy_(x[:1])
+        return output
+
+    return Lambda(forward, net=linear(), newer=torch.randn(1, 5), older=torch.randn(1, 5))
+
+
+@pytest.mark.parametrize("make", [low_rank, memory_bank])
+def test_a_step_reads_the_weights_and_buffers_from_before_it(make):
+    check(make, clients([20, 7, 9]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.gt_(0) + x,
+        lambda x: x.pow_(2),
+        lambda x: x[:, 1:].normal_().repeat(1, 2)[:, :5],
+    ],
+)
+def test_writes_in_place_at_a_size_that_the_trial_never_sees(change):
+    model = around(lambda m, x: m.net(change(x.clone()) if len(x) < 8 else x))
+    check(model, clients([20, 7, 7]))
+
+
+def test_a_gradient_that_is_the_same_for_every_client():
+    def loss(output, target):
+        return functional.cross_entropy(output, target) + functional.gelu(output).sum() / 99
+
+    check_in("float32", linear, clients([20, 20, 7]), loss)
+
+
+def test_buffers_that_a_pass_makes_one_tensor():
+    def forward(m, x):
+        if m.training and m.steps == 0:
+            m.fast = m.slow = x.mean(0)
+        elif m.training:
+            m.fast, m.slow = m.fast.lerp(x.mean(0), 0.9), m.slow.lerp(x.mean(0), 0.1)
+        m.steps = m.steps + m.training
+        return m.net(x - m.fast + m.slow)
+
+    def make():
+        buffers = {"fast": torch.zeros(5), "slow": torch.zeros(5), "steps": torch.tensor(0)}
+        return Lambda(forward, net=linear(), **buffers)
+
+    check(make, clients([20, 7]), engine="loop")
+
+
+@pytest.mark.parametrize(
+    ("new", "message"),
+    [
+        (lambda m: m.net.bias.detach(), "is a view of a parameter"),
+        (lambda m: m.kept / 2, "a float"),
+    ],
+)
+def test_a_buffer_that_couldnt_be_kept_is_refused(new, message):
+    def forward(m, x):
+        m.kept = new(m) if m.training else m.kept
+        return m.net(x)
+
+    kept = torch.zeros(3, dtype=torch.float64 if "view" in message else torch.int64)
+    with pytest.raises(InputError, match=f"buffer kept .*{message}"):
+        run(model=Lambda(forward, net=linear(), kept=kept), train=clients([5]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model():
+    check(lambda: torch.jit.script(batch_norm()), clients([20, 7]))
 
 
 def test_attributes_that_are_only_written_are_no_obstacle():

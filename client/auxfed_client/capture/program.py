@@ -203,8 +203,11 @@ def _as_recorded(node: Node) -> Callable[..., Any]:
 def _on_copies(node: Node) -> Callable[..., list[Tensor]]:
     returns = len(node.outputs) > len(node.writes)
 
+    def copy(tensor: Tensor) -> Tensor:
+        return _copy_with(tensor, tensor.stride()) if node.random else tensor.clone()
+
     def call(*args: Any, **kwargs: Any) -> list[Tensor]:
-        copies = [arg.clone() if i in node.writes else arg for i, arg in enumerate(args)]
+        copies = [copy(arg) if i in node.writes else arg for i, arg in enumerate(args)]
         found = node.op(*copies, **kwargs)
         fresh = ([found] if isinstance(found, Tensor) else found) if returns else []
         return [*fresh, *(copies[place] for place in node.writes)]
@@ -218,10 +221,15 @@ def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
         return tensor
     if layout.same_strides(strides):
         return tensor.as_strided(layout.shape, layout.strides)
-    repeats = any(step == 0 and n > 1 for step, n in zip(layout.strides, layout.shape, strict=True))
-    if repeats:
-        return tensor.contiguous()
-    return tensor.new_empty_strided(layout.shape, layout.packed().strides).copy_(tensor)
+    return _copy_with(tensor, layout.strides)
+
+
+def _copy_with(tensor: Tensor, strides: Shape) -> Tensor:
+    """Gaps and repeats are kept, since they decide which kernel runs."""
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    once = tuple(slice(None if step else 1) for step in strides)
+    copy[once] = tensor[once]
+    return copy
 
 
 def _channels_last(images: Tensor) -> Tensor:

@@ -229,12 +229,18 @@ class Recorder(TorchDispatchMode):
         same_type = all(value.dtype == target.dtype for value in node.inputs)
         if about.op is aten.copy_.default and same_type and node.args[1].device == target.device:
             args[0].overwrite(self.builder.expand(node.args[1], target.shape))
-        elif about.out_of_place and same_type:
+        elif about.out_of_place and same_type and self._twin_agrees(about, node, args):
             node.op, node.writes = about.out_of_place, ()
             (new,) = self._outputs(schema(node.op), node, [args[0].real_tensor], [])
             args[0].overwrite(new)
         else:
             self._outputs(about, node, [], written)
+
+    def _twin_agrees(self, about: Schema, node: Node, args: tuple[Any, ...]) -> bool:
+        """`gt_` keeps its tensor's type, for one, and `gt` doesn't."""
+        reals = map_tensors(attrgetter("real_tensor"), args)
+        result = self._run(Node(about.out_of_place, ()), reals, dict(node.kwargs))
+        return bool(result.dtype == args[0].dtype)
 
     def _restride(self, about: Schema, node: Node, args: tuple[Any, ...]) -> Traced:
         """Records `as_strided`, and calls such as `transpose_` that change a tensor's layout."""

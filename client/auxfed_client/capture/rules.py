@@ -84,9 +84,16 @@ def _elementwise(node: Node) -> Callable[..., Any] | None:
     kwargs = {key: value for key, value in node.kwargs.items() if key != "memory_format"}
     call = Node(node.op, node.args, kwargs).bound(node.op)
     missing = [(slice(None), *[None] * (rank - v.ndim)) if v.varies else () for v in inputs]
+    if "backward" in str(node.op) and not all(value.varies for value in inputs):
+        # These never had to broadcast, and oneDNN's kernels don't.
+        call = partial(_broadcast, call)
     if all(len(index) <= 1 for index in missing):
         return call
     return lambda *tensors: call(*(t[i] for t, i in zip(tensors, missing, strict=True)))
+
+
+def _broadcast(call: Callable[..., Any], *tensors: Tensor) -> Any:
+    return call(*torch.broadcast_tensors(*tensors))
 
 
 def _past(dim: int) -> int:

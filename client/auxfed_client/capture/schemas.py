@@ -54,9 +54,13 @@ class Schema:
         if not self.name.endswith("_"):
             return None
         twin = getattr(getattr(aten, self.name[:-1], None), self.op._overloadname, None)
-        if twin is None or schema(twin).positional != self.positional:
+        if twin is None or _signature(twin) != _signature(self.op):
             return None
         return twin if Tag.pointwise in twin.tags else None
+
+
+def _signature(op: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
 
 
 @cache

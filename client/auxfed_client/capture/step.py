@@ -1,6 +1,8 @@
 """Records a learner's pass over one client's batch."""
 
+import sys
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -26,16 +28,27 @@ def capture(
             raise Uncapturable(f"its batches hold a {type(leaf).__name__}")
     seed_globals(derive(Purpose.TRIAL), learner.device)
     undrawn = python_state()
+    learner.network.restore_parameters()
     try:
-        with learner.purity.capturing(), learner.differentiating():
+        with learner.purity.capturing(), learner.differentiating(), _uncompiled():
             graph = _record(learner, batch, buffers, moving, Recorder(learner.device, dry))
     except (Uncapturable, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise Uncapturable(f"recording it fails with {error!r:.200}") from error
+    finally:
+        replaced = learner.network.restore_parameters()
+    if replaced:
+        raise Uncapturable(f"it replaces the parameter {min(replaced)}")
     if python_state() != undrawn:
         raise Uncapturable("it draws from NumPy's or Python's random numbers")
     return graph
+
+
+def _uncompiled() -> AbstractContextManager[object]:
+    """A model under torch.compile is recorded as written. Asking would import the compiler."""
+    compiler_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if compiler_in_use else nullcontext()
 
 
 def _record(

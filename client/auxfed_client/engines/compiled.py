@@ -93,9 +93,18 @@ class Compiled:
                 weights[place] = own = own.dense()
                 inputs[value] = own.rows(clients)
         count = clients.stop - clients.start
-        results = iter(self._program(inputs, count, lambda c: step.seed(clients.start + c)))
+        found = self._program(inputs, count, lambda c: step.seed(clients.start + c))
+        results = _apart_from(
+            [inputs[v] for v in (*graph.parameters, *graph.buffers.values())], found
+        )
         loss, new_buffers = next(results), {name: next(results) for name in graph.new_buffers}
         return loss, [terms.gradient(results) for terms in self._terms], new_buffers
+
+
+def _apart_from(lasting: list[object], results: list[Tensor]) -> Iterator[Tensor]:
+    """Copies each result that is a view of a weight or a buffer, which the step will overwrite."""
+    memory = {t.untyped_storage()._cdata for t in lasting if isinstance(t, Tensor)}
+    return iter([t.clone() if t.untyped_storage()._cdata in memory else t for t in results])
 
 
 def _product_with_weights(node: Node, parameters: set[Value]) -> tuple[Node, Call] | None:

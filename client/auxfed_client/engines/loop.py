@@ -53,6 +53,7 @@ class LoopEngine(Engine):
             gradient = learner.gradient()
         if keep:
             network.save(weights)
+            network.check_buffers()
             for name, value in network.live_buffers():
                 moving = name in self.traits.moving_buffers or name in buffers.own
                 if moving or not value.equal(buffers.start[name]):

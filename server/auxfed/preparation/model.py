@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from auxfed_client import losses
 from auxfed_client.criterion import Criterion, call_model
 from auxfed_client.errors import InputError, reading
-from auxfed_client.frozen import NARROW, replace_frozen
+from auxfed_client.frozen import NARROW
 from auxfed_client.network import Network
 from auxfed_client.purity import untouched
 from auxfed_client.recipe import Copies, ModelRecipe
@@ -58,7 +58,7 @@ def settle_frozen_type(network: Network, recipe: ModelRecipe, inputs: Tree) -> M
     frozen = network.frozen()
     narrow = any(tensor.dtype in NARROW for tensor in frozen.values())
     if narrow and try_output(network.module, inputs) is None:
-        replace_frozen(network.module, frozen)
+        network.use_frozen(frozen, None)
         recipe = replace(recipe, widens=try_output(network.module, inputs) is None)
         network.use_frozen(frozen, recipe.widened)
     return recipe
