@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import plain
+from auxfed import InputError
 from support import clients, run, seeded, weights
 from zoo import Lambda
 
@@ -66,3 +67,8 @@ def test_lora_on_torchs_attention_though_it_rewrites_frozen_weights():
     data = clients([9, 5], (4, 6))
     result = run("algorithm.a=1 local.steps=2 local.batch_size=4", model=make, train=data)
     plain.assert_matches(result, make, data, plain.usual(functional.cross_entropy))
+
+
+def test_unshifted_labels_under_the_default_loss_are_refused():
+    with pytest.raises(InputError, match="Set loss: model"):
+        run(model=adapted, train=[texts(9)])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from auxfed_client import losses
+from auxfed_client.data.examples import Form
+from auxfed_client.engines.traits import Traits
 from auxfed_client.errors import InputError, blame
 from auxfed_client.losses import IGNORED, Measure
 from auxfed_client.settings import is_reference
@@ -18,6 +21,9 @@ from auxfed_client.trees import Tree, leaves
 from auxfed_client.usercode import Reference
 
 CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+BINARY_LOSSES = (nn.BCEWithLogitsLoss, nn.BCELoss)
+_PAIRWISE = {*BINARY_LOSSES, nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss}
+_PAIRWISE |= {nn.PoissonNLLLoss, nn.SoftMarginLoss}
 _TARGET_NAMES = ("labels", "label", "targets", "target")
 
 
@@ -34,11 +40,6 @@ class LossRecipe:
     def built_in(self) -> str | None:
         """Returns the name, unless the loss is the user's own function or object."""
         return None if self.given is not None or is_reference(self.name) else self.name
-
-    @property
-    def is_by_example(self) -> bool:
-        """Whether each example's loss is known to depend on that example's output alone."""
-        return self.built_in in losses.BUILT_IN
 
     def load(self) -> Callable[..., Any] | None:
         """Returns the user's function or object. A class stands for its default instance."""
@@ -79,13 +80,20 @@ class Criterion:
     """Gives a model's output, and its loss as one value for each example or one for the batch."""
 
     def __init__(
-        self, recipe: LossRecipe, target_key: str | None, dtype: torch.dtype, device: torch.device
+        self,
+        recipe: LossRecipe,
+        form: Form,
+        dtype: torch.dtype,
+        device: torch.device,
+        traits: Traits | None = None,
     ) -> None:
-        self.built_in, self._target_key = recipe.built_in, target_key
+        self.built_in, self._target_key = recipe.built_in, form.target_key
+        self._labelled, self.class_axis = form.labelled, traits.class_axis if traits else None
         self.function = recipe.load()
         if isinstance(self.function, nn.Module):
             self.function = copy.deepcopy(self.function).to(device, dtype)
-        self.ignored: int = getattr(self.function, "ignore_index", IGNORED)
+        seen = traits.ignored if traits else IGNORED
+        self.ignored: int = getattr(self.function, "ignore_index", seen)
 
     @property
     def is_torchs(self) -> bool:
@@ -115,7 +123,11 @@ class Criterion:
         """Returns the loss of outputs that the model has already given."""
         if self.built_in == "model":
             return _loss_in(output)
-        if self.function is None:
+        if self.built_in == "cross_entropy":
+            values = losses.cross_entropy(output, targets, self.class_axis)
+            if targets.ndim == 1 and not self._labelled:  # a graph's nodes, or tokens in a row
+                return losses.mean_over_positions(values[None], targets[None] != IGNORED)[0]
+        elif self.function is None:
             values = losses.BUILT_IN[str(self.built_in)](output, targets)
         elif self.is_torchs:
             values = _torch_loss(self.function, output, targets)
@@ -132,7 +144,7 @@ class Criterion:
         )
 
     def accuracy(self) -> Measure:
-        by_class = partial(losses.accuracy, ignored=self.ignored)
+        by_class = partial(losses.accuracy, ignored=self.ignored, class_axis=self.class_axis)
         return losses.binary_accuracy if self.is_binary else by_class
 
     def _call_with_targets(self, module: nn.Module, inputs: Tree, targets: Tree) -> Any:
@@ -147,7 +159,9 @@ class Criterion:
         if len(taken) <= given and not any_number:  # an autoencoder, say, has no use for labels
             return call_model(module, inputs)
         if self._target_key:
-            return call_model(module, inputs, **{self._target_key: targets})
+            unfilled = [name for name in taken if name not in inputs and not any_number]
+            name = unfilled[0] if len(unfilled) == 1 else self._target_key
+            return call_model(module, inputs, **{name: targets})
         if isinstance(inputs, dict):
             named = targets if isinstance(targets, dict) else {"labels": targets}
             return call_model(module, inputs, **named)
@@ -156,14 +170,23 @@ class Criterion:
 
 def _torch_loss(loss: Any, output: Any, targets: Tree) -> Tensor:
     """Calls one of torch.nn's losses. Those that take more than two tensors get tuples' parts."""
-    output = getattr(output, "logits", output)
+    output = losses.unwrapped(output)
+    if type(loss) in _PAIRWISE and isinstance(output, Tensor) and isinstance(targets, Tensor):
+        # [B, 1] against [B] would broadcast to [B, B].
+        targets = targets.view_as(output) if _squeezed(output) == _squeezed(targets) else targets
+        targets = targets if targets.is_floating_point() else targets.to(output.dtype)
     parts = [[*side] if isinstance(side, tuple) else [side] for side in (output, targets)]
     if isinstance(loss, nn.GaussianNLLLoss):  # of a mean, the target and a variance
         parts = [parts[0][:1], parts[1], parts[0][1:]]
     args = [part for side in parts for part in side]
     triplet = isinstance(loss, nn.TripletMarginLoss | nn.TripletMarginWithDistanceLoss)
     values: Tensor = loss(*(args[:3] if triplet else args))
-    return values.flatten(1).mean(1) if values.ndim > 1 else values
+    skips = type(loss) in CLASS_LOSSES and not targets.is_floating_point()
+    return losses.mean_over_positions(values, targets != loss.ignore_index if skips else None)
+
+
+def _squeezed(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
 
 
 class NoLoss(InputError):
@@ -177,6 +200,11 @@ def _loss_in(output: Any) -> Tensor:
         return named.mean()
     scalars = [part for part in leaves(output) if isinstance(part, Tensor) and not part.ndim]
     if isinstance(output, Mapping) and scalars and len(scalars) == len(output):
+        if doubtful := [key for key in output if re.search("total|acc", str(key), re.IGNORECASE)]:
+            raise InputError(
+                f"loss: model adds up a dictionary's scalars, and {doubtful[0]!r} doesn't look "
+                "like a term. Return the loss under the key 'loss'"
+            )
         return torch.stack(scalars).sum()
     if len(scalars) == 1:
         return scalars[0]
@@ -186,13 +214,17 @@ def _loss_in(output: Any) -> Tensor:
     )
 
 
-def count_targets(module: nn.Module, targets: Tree, examples: int) -> int:
+def count_targets(module: nn.Module, targets: Tree, examples: int, ignored: int) -> int:
     """Returns how many targets a model's own loss is the mean over."""
     if not isinstance(targets, Tensor) or targets.is_floating_point():
         return examples
-    # Hugging Face's causal models predict each token from those before it, so never the first.
-    causal = any(
+    shifted = targets[:, 1:] if targets.ndim == 2 and is_causal(module) else targets
+    return int((shifted != ignored).sum())
+
+
+def is_causal(module: nn.Module) -> bool:
+    """Whether it is one of Hugging Face's models that predict each token from those before it."""
+    return any(
         getattr(type(part), "can_generate", bool)() and not part.config.is_encoder_decoder  # type: ignore[union-attr]
         for part in module.modules()
     )
-    return int(((targets[:, 1:] if causal and targets.ndim == 2 else targets) != IGNORED).sum())

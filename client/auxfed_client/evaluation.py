@@ -13,6 +13,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from auxfed_client.batches import Batch
 from auxfed_client.criterion import count_targets, load_metric
+from auxfed_client.data.examples import Examples
 from auxfed_client.errors import blame
 from auxfed_client.gathering import gathered
 from auxfed_client.losses import Measure
@@ -74,13 +75,16 @@ def _load(worker: Worker, snapshot: Snapshot, part: Slice) -> None:
     seed_globals(derive(worker.job.seed, Purpose.EVALUATION, int(part.rows[0])), worker.device)
 
 
+def _examples(worker: Worker, part: Slice) -> Examples:
+    return (worker.job.data.splits() | {"train": worker.job.target.examples})[part.split]
+
+
 def _batches(worker: Worker, part: Slice, size: int) -> Iterator[tuple[Tensor, Batch]]:
     """Gives batches, each with its places in the slice."""
-    job = worker.job
-    examples = (job.data.splits() | {"train": job.target.examples})[part.split]
+    examples = _examples(worker, part)
     rows, weights = torch.tensor(part.rows), torch.tensor(part.weights)
     groups: Iterable[Tensor] = [torch.arange(len(rows))]
-    if examples.form.collated and job.traits.per_example:  # the function may reorder a batch
+    if examples.form.collated:  # the function may reorder a batch
         groups = weights.argsort(stable=True).split(weights.unique(return_counts=True)[1].tolist())
     for places in (piece for group in groups for piece in group.split(size)):
         inputs, targets = worker.feed(examples).plain(rows[places])
@@ -101,7 +105,9 @@ def _scores(worker: Worker, part: Slice) -> Iterator[Vectors]:
     batches = (batch for _, batch in _batches(worker, part, job.scoring_size))
     outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, batch), batch) for batch in batches)
     if job.scores_whole_splits:
-        outputs = gathered(outputs, criterion.ignored, job.traits.per_example)
+        form = _examples(worker, part).form
+        known = form.padded_targets or (criterion.takes_classes and not form.labelled)
+        outputs = gathered(outputs, criterion.ignored if known else None, job.traits.per_example)
     for output, batch in outputs:
         with learner.autocast(), learner.purity.guarded():
             values = {"loss": criterion.of(output, batch.targets, len(batch))}
@@ -110,9 +116,8 @@ def _scores(worker: Worker, part: Slice) -> Iterator[Vectors]:
         for name, value in values.items():
             weights, value = batch.weights, value.double()
             if name == "loss" and criterion.built_in == "model":
-                weights = weights.mean() * count_targets(
-                    learner.network.module, batch.targets, len(batch)
-                )
+                module, ignored = learner.network.module, criterion.ignored
+                weights = weights.mean() * count_targets(module, batch.targets, len(batch), ignored)
                 value = value.where(weights > 0, 0)
             elif value.shape != weights.shape:
                 weights = (weights.sum() / value.numel()).expand_as(value)
@@ -126,7 +131,7 @@ def _scores(worker: Worker, part: Slice) -> Iterator[Vectors]:
 def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
     """Under a loss of the user's, the slice is one client's, and goes through the loss whole."""
     job, learner = worker.job, worker.learner
-    size = job.scoring_size if job.loss.is_by_example else len(part.rows)
+    size = len(part.rows) if job.loss_may_compare else job.scoring_size
     for _, batch in _batches(worker, part, size):
         weights = batch.weights.to(job.model.dtype)
         with _without_cudnn(), learner.differentiating(), learner.purity.guarded():

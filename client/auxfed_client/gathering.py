@@ -17,38 +17,45 @@ _MOST_BYTES = 2**30
 
 
 def gathered(
-    pieces: Iterator[tuple[Any, Batch]], ignored: int, per_example: bool
+    pieces: Iterator[tuple[Any, Batch]], padding: int | None, per_example: bool
 ) -> Iterator[tuple[Any, Batch]]:
-    """Joins the pieces into one, or into as few as their shapes and the memory allow."""
+    """Joins the pieces into one, or into as few as their shapes and the memory allow.
+
+    Sequences of unequal length are joined only if the targets' `padding` is known.
+    """
     kept: list[tuple[Any, Batch]] = []
-    size = 0
+    size, form = 0, None
     for output, batch in pieces:
-        own = sum(leaf.nbytes for leaf in leaves(output) if isinstance(leaf, Tensor))
-        if kept and not (
-            size + own <= _MOST_BYTES and _by_rows(output, batch) and _by_rows(*kept[0])
-        ):
+        own_size = sum(leaf.nbytes for leaf in leaves(output) if isinstance(leaf, Tensor))
+        own_form = _row_form(output, batch, any_length=padding is not None)
+        if kept and (size + own_size > _MOST_BYTES or form is None or own_form != form):
             if not per_example:
                 _warn_once()
-            yield _joined(kept, ignored)
+            yield _joined(kept, padding or 0)
             kept, size = [], 0
         kept.append((output, Batch(None, batch.targets, batch.weights)))
-        size += own
-    yield _joined(kept, ignored)
+        size, form = size + own_size, own_form
+    yield _joined(kept, padding or 0)
 
 
 @cache
 def _warn_once() -> None:
     log.warning(
-        "A split's outputs exceed 1 GiB or don't have the examples on their first axis, so its "
-        "loss is the mean over several batches, weighted by their examples."
+        "A split's outputs exceed 1 GiB, or have shapes that can't be joined, so its loss is the "
+        "mean over several batches, weighted by their examples."
     )
 
 
-def _by_rows(output: Any, batch: Batch) -> bool:
-    """Whether the output and the targets all have the same first axis."""
+def _row_form(output: Any, batch: Batch, any_length: bool) -> list[Any] | None:
+    """Returns the shape of a row of each tensor, if they all have the same rows."""
     parts = [leaf for leaf in leaves((output, batch.targets)) if leaf is not None]
     lengths = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for leaf in parts}
-    return len(lengths) == 1 and () not in lengths
+    if len(lengths) > 1 or () in lengths:
+        return None
+    if any_length:
+        return [leaf.ndim for leaf in parts]
+    pairs = any(leaf.shape == (len(batch), len(batch)) for leaf in parts)  # as in CLIP's logits
+    return None if pairs else [leaf.shape[1:] for leaf in parts]
 
 
 def _joined(pieces: list[tuple[Any, Batch]], ignored: int) -> tuple[Any, Batch]:

@@ -59,11 +59,14 @@ class Job:
         return self.step_sampler.width(self.traits.examples_at_once())
 
     @property
+    def loss_may_compare(self) -> bool:
+        """Whether an example's loss may depend on the others in its batch."""
+        return not (self.loss.built_in and self.traits.per_example)
+
+    @property
     def scores_whole_splits(self) -> bool:
-        """Whether the loss may compare examples, and so gets all of a split's outputs at once."""
-        return self.loss.built_in != "model" and not (
-            self.loss.built_in and self.traits.per_example
-        )
+        """Whether the loss gets all of a split's outputs at once."""
+        return self.loss_may_compare and self.loss.built_in != "model"
 
     @property
     def stored_widths(self) -> dict[str, int]:

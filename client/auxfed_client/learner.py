@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import inf
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ class Learner:
     def total(losses: Tensor, weights: Tensor) -> Tensor:
         """Weighs per-example losses. A loss of the whole batch stays as it is."""
         return (losses * weights).sum() if losses.ndim else losses.to(weights.dtype)
+
+    @staticmethod
+    def recorded(losses: Tensor, total: Tensor) -> Tensor:
+        """A batch's mean over no targets is NaN, with finite gradients. It counts as 0."""
+        return total.detach() if losses.ndim else total.detach().nan_to_num(0, inf, -inf)
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the parameters' `grad`, as a training loop does, so that every hook runs."""

@@ -1,6 +1,6 @@
 """The built-in losses and accuracy: functions of (output, target) with one value per example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,9 +15,16 @@ IGNORED = -100
 """PyTorch's mark for a position in a sequence that has no target."""
 
 
+def unwrapped(output: Any) -> Any:
+    """Returns the output's logits if it names any, as Hugging Face's models do, or else itself."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
 def logits(output: Any) -> Tensor:
-    """A model's output as a tensor. Hugging Face's and some of torchvision's wrap theirs."""
-    output = getattr(output, "logits", output)
+    """A model's output as a tensor."""
+    output = unwrapped(output)
     if not isinstance(output, Tensor):
         raise InputError(
             f"loss: the model returns a {type(output).__name__}, and the built-in losses need a "
@@ -35,8 +42,14 @@ def _one_tensor(target: Any) -> Tensor:
     return target
 
 
-def classes_second(output: Any, target: Any) -> Tensor:
-    """Scores as [examples, classes, ...]. Sequence models usually put the classes last."""
+def class_axes(scores: Tensor, target: Tensor) -> list[int]:
+    """Returns which of the second and the last axis could hold the classes."""
+    axes = sorted({1, scores.ndim - 1}) if scores.ndim > 1 else []
+    return [a for a in axes if scores.shape[:a] + scores.shape[a + 1 :] == target.shape]
+
+
+def classes_second(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
+    """Scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
     scores, target = logits(output), _one_tensor(target)
     if scores.numel() == target.numel() and scores.shape[1:] in ((), (1,)):
         raise InputError(
@@ -45,37 +58,36 @@ def classes_second(output: Any, target: Any) -> Tensor:
         )
     if target.is_floating_point() and scores.shape == target.shape:  # class probabilities
         return scores
-    last = scores.shape[:-1] == target.shape
-    second = scores.shape[:1] + scores.shape[2:] == target.shape
-    if not (last or second) or scores.ndim < 2:
+    axes = class_axes(scores, target)
+    if not axes:
         raise InputError(
             f"loss: cross_entropy can't match outputs of shape {list(scores.shape[1:])} to "
             f"targets of shape {list(target.shape[1:])}; it needs a score for each class"
         )
-    if last and second and scores.ndim > 2:
+    if len(axes) > 1 and class_axis not in axes:
         raise InputError(
             f"loss: with outputs of shape {list(scores.shape[1:])} it is unclear which axis "
             "holds the classes. Give your own loss, as loss: module:function"
         )
-    return scores if second else scores.movedim(-1, 1)
+    return scores.movedim(class_axis if class_axis in axes else axes[0], 1)
 
 
-def _mean_over_positions(values: Tensor, counted: Tensor | None = None) -> Tensor:
-    if values.ndim == 1:
+def mean_over_positions(values: Tensor, counted: Tensor | None = None) -> Tensor:
+    if values.ndim <= 1:
         return values
     if counted is None:
         return values.flatten(1).mean(1)
     return values.flatten(1).sum(1) / counted.flatten(1).sum(1).clamp(min=1)
 
 
-def cross_entropy(output: Any, target: Tensor) -> Tensor:
-    scores = classes_second(output, target)
+def cross_entropy(output: Any, target: Tensor, class_axis: int | None = None) -> Tensor:
+    scores = classes_second(output, target, class_axis)
     if scores.ndim == 3 and not target.is_floating_point():  # as rows, which lie side by side
         rows = scores.transpose(1, 2).flatten(0, 1)
         losses = functional.cross_entropy(rows, target.flatten(), reduction="none").view_as(target)
     else:
         losses = functional.cross_entropy(scores, target, reduction="none")
-    return _mean_over_positions(losses, None if target.is_floating_point() else target != IGNORED)
+    return mean_over_positions(losses, None if target.is_floating_point() else target != IGNORED)
 
 
 def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
@@ -102,14 +114,16 @@ def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
     return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
 
 
-def accuracy(output: Any, target: Tensor, ignored: int = IGNORED) -> Tensor:
+def accuracy(
+    output: Any, target: Tensor, ignored: int = IGNORED, class_axis: int | None = None
+) -> Tensor:
     """Positions that are `ignored`, or whose label is none of the classes, don't count.
 
     An example in which none counts gets NaN.
     """
-    scores = classes_second(output, target)
+    scores = classes_second(output, target, class_axis)
     if target.is_floating_point():
-        return _mean_over_positions((scores.argmax(1) == target.argmax(1)).double())
+        return mean_over_positions((scores.argmax(1) == target.argmax(1)).double())
     target = target.long()
     counted = (target != ignored) & (target >= 0) & (target < scores.shape[1])
     right = ((scores.argmax(1) == target) & counted).double()

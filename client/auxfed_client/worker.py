@@ -67,8 +67,8 @@ class Worker:
         distinct = {id(examples): examples for examples in read}
         self._feeds = {k: Feed(e, job.scaling, augment, self.device) for k, e in distinct.items()}
         self.network = network or self._build_network()
-        key = job.data.train.form.target_key
-        criterion = Criterion(job.loss, key, job.model.dtype, self.device)
+        form = job.data.train.form
+        criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
         self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
         self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits)
         self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop

@@ -1,5 +1,6 @@
 """Examples that are tuples, mappings, sequences of unequal length, or anything at all."""
 
+import json
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import plain
 from auxfed import InputError, resume
+from auxfed_client.engines.traits import Traits
 from support import clients, flat, run, same_bits, seeded
 
 SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=4 execution.chunk_size=3"
@@ -118,6 +120,98 @@ def test_a_loss_that_would_count_padding_is_refused():
     data = [[(ids, ids.double()) for ids in own] for own in sentences([11])]
     with pytest.raises(InputError, match="would count their padding"):
         run("loss=mse", model=lambda: nn.Embedding(7, 1), train=data)
+
+
+def test_a_length_may_equal_the_number_of_classes():
+    data = [[(ids, ids % 3) for ids in own] for own in sentences([11, 6], longest=4)]
+    result = run(SETTINGS, model=lambda: nn.Embedding(7, 3), train=data, test=data[0])
+    each = [functional.cross_entropy(result.model(ids), tags) for ids, tags in data[0]]
+    assert result.history[-1]["test_loss"] == pytest.approx(torch.stack(each).mean().item())
+
+
+def test_a_mask_that_would_be_padded_as_labels_is_refused():
+    data = [[(ids, (ids.double(), torch.ones_like(ids))) for ids in sentences([11])[0]]]
+    with pytest.raises(InputError, match="Give a mask the type bool"):
+        run(model=lambda: nn.Embedding(7, 1), train=data, loss=lambda output, target: output.sum())
+
+
+@pytest.mark.parametrize("collate", [None, padded])
+def test_a_label_out_of_range_in_a_sequence_is_named(collate):
+    data = [(ids, ids) for ids in sentences([40])[0]]
+    with pytest.raises(InputError, match="have the label 6"):
+        run("data.test_fraction=0.2", model=lambda: nn.Embedding(7, 6), train=data, collate=collate)
+
+
+def test_the_users_own_padding_is_scored_as_their_loss_takes_it(monkeypatch):
+    def collate(batch):
+        return tuple(pad_sequence(side, True) for side in zip(*batch, strict=True))
+
+    def loss(output, target):
+        return functional.cross_entropy(output.mT, target, ignore_index=0, reduction="none").sum(1)
+
+    def copying():
+        """It is right about every token, and wrong about the padding."""
+        return nn.Embedding.from_pretrained(torch.eye(7)[[1, 1, 2, 3, 4, 5, 6]], freeze=False)
+
+    monkeypatch.setattr(Traits, "examples_at_once", lambda _: 5)
+    data = [(ids, ids) for ids in sorted(sentences([23])[0], key=len)]
+    result = run(
+        "local.lr=1e-9", model=copying, train=[data], test=data, loss=loss, collate=collate
+    )
+    ids, _ = collate(data)
+    assert result.history[-1]["test_loss"] == pytest.approx(
+        loss(result.model(ids), ids).mean().item()
+    )
+    assert result.history[-1]["test_accuracy"] == 1
+
+
+def test_rows_that_are_skipped_dont_count_in_the_mean():
+    def in_a_row(batch):
+        return tuple(map(torch.cat, zip(*batch, strict=True)))
+
+    data = [[(ids, ids.masked_fill(ids > 4, -100)) for ids in own] for own in sentences([11, 6])]
+    loss = plain.usual(functional.cross_entropy)
+    result = check(lambda: nn.Embedding(7, 5), data, loss, in_a_row, collate=in_a_row)
+    whole = loss(result.model, in_a_row(data[0])).item()
+    assert result.history[-1]["test_loss"] == pytest.approx(whole)
+
+
+def test_a_list_of_token_lists_is_examples_and_one_of_matrices_is_ambiguous():
+    def collate(texts):
+        return padded([(ids := torch.tensor(text), ids) for text in texts])
+
+    objects = {"model": lambda: nn.Embedding(7, 7), "collate": collate}
+    texts = [ids.tolist() for ids in sentences([20])[0]]
+    assert run("partition.clients=3", train=texts, **objects).history[0]["clients"] == [0, 1, 2]
+    with pytest.raises(InputError, match="could be an example or a client"):
+        run(train=list(torch.ones(5, 3, 2)), **objects)
+
+
+def test_a_tuple_target_is_one_tensor_for_a_loss_that_takes_it_so():
+    def as_parts(output, target):
+        time, event = target
+        return (output[:, 0] - time).square() * event
+
+    def as_columns(output, target):
+        return as_parts(output, (target[:, 0], target[:, 1]))
+
+    data = examples(lambda x, site, y: (x, (float(x[0]), site % 2)))
+    objects = {"model": partial(seeded, lambda: nn.Linear(5, 1)), "train": data}
+    result = run(SETTINGS, loss=as_parts, **objects)
+    plain.assert_matches(result, objects["model"], data, plain.usual(as_parts))
+    assert same_bits(run(SETTINGS, loss=as_columns, **objects).model, result.model)
+
+
+def test_each_clients_accuracy_under_a_collate_function_that_reorders(tmp_path):
+    def backwards(batch):
+        return plain.default_collate(batch[::-1])
+
+    data = clients([30, 20, 40])
+    objects = {"model": lambda: nn.Linear(5, 3), "train": data[:2], "test": data[2]}
+    for name, collate in {"a": None, "b": backwards}.items():
+        run(out=tmp_path / name, loss=nn.CrossEntropyLoss(), collate=collate, **objects)
+    usual, reordered = (json.loads((tmp_path / name / "clients.json").read_text()) for name in "ab")
+    assert reordered["accuracy"] == pytest.approx(usual["accuracy"])
 
 
 def test_a_collate_function_may_sort_and_pack():

@@ -97,7 +97,7 @@ def test_a_run_keeps_its_precision(tmp_path):
         run("execution.precision=bfloat16")
 
 
-def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_path):
+def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_path, caplog):
     objects = {"model": adapted, "train": clients([20, 9])}
     words = "algorithm.name=fedavg local.batch_size=full model.save=trainable"
     first = run(words, "rounds=1 checkpoint.snapshot_every=1", out=tmp_path, **objects)
@@ -109,6 +109,10 @@ def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_pat
 
     onward = run(words, f"rounds=2 model.weights={tmp_path}/model.safetensors", **objects)
     torch.testing.assert_close(flat(onward.model), flat(run(words, **objects).model))
+    assert not caplog.text
+    other = partial(adapted, torch.float16)
+    run(f"model.weights={tmp_path}/model.safetensors", model=other, train=clients([9]))
+    assert "trained beside other frozen weights" in caplog.text
 
 
 def test_the_users_own_model_is_left_as_it_was():

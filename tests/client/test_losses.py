@@ -60,6 +60,22 @@ def test_torchs_loss_objects(loss, model, target):
     assert result.history[-1]["test_loss"] == pytest.approx(whole, rel=1e-12)
 
 
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.BCEWithLogitsLoss(pos_weight=WEIGHTS[:1])])
+def test_one_output_never_broadcasts_against_the_batchs_targets(loss):
+    data = with_targets(lambda x, y: y % 2)
+    result = run(SETTINGS, model=linear(1), train=data, loss=loss)
+    paired = plain.usual(lambda output, target: loss(output[:, 0], target.double()))
+    plain.assert_matches(result, linear(1), data, paired)
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_a_batch_with_no_target_to_count_is_no_divergence(engine):
+    data, loss = clients([20, 9]), nn.CrossEntropyLoss(ignore_index=1)
+    data[1].tensors[1].fill_(1)
+    result = run(SETTINGS, f"execution.engine={engine}", model=linear(), train=data, loss=loss)
+    plain.assert_matches(result, linear(), data, plain.usual(loss))
+
+
 def test_a_loss_of_the_whole_batch_is_scored_once_on_the_whole_split():
     def one_minus_correlation(output, target):
         return 1 - torch.corrcoef(torch.stack([output[:, 0], target]))[0, 1]
@@ -128,7 +144,7 @@ def test_mse_takes_outputs_and_targets_without_a_second_axis():
         ("", linear(1, nn.Flatten(0)), lambda x, y: x[:, 0], "For regression, set loss: mse"),
         ("", linear(3), lambda x, y: y + 5 * (x[:, 0] > 0), "label 5, and the model scores only 3"),
         ("loss=torch.nn:NLLLoss", linear(3), lambda x, y: y + 1, "have the label 3"),
-        ("loss=binary_cross_entropy", linear(1), lambda x, y: y, "one label is 2"),
+        ("loss=binary_cross_entropy", linear(1), lambda x, y: y, "and one is 2"),
         ("loss=model", linear(3), lambda x, y: y, "loss: model"),
     ],
 )
@@ -160,11 +176,15 @@ def test_a_void_label_is_named_before_the_run():
     "loss",
     [
         nn.CrossEntropyLoss(ignore_index=255),
+        nn.CrossEntropyLoss(ignore_index=255, reduction="none"),
         lambda o, t: functional.cross_entropy(o, t.long(), ignore_index=255),
     ],
 )
-def test_accuracy_leaves_void_pixels_out(loss):
+def test_scores_leave_void_pixels_out(loss):
     result = run("local.lr=1e-9", model=perfect_segmenter, train=[masks()], test=masks(), loss=loss)
+    images, labels = masks().tensors
+    expected = functional.cross_entropy(images[:, :, 1:], labels[:, 1:].long()).item()
+    assert result.history[-1]["test_loss"] == pytest.approx(expected)
     assert result.history[-1]["test_accuracy"] == 1
 
 

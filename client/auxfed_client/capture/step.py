@@ -75,6 +75,7 @@ def _record(
         losses = learner.losses(traced_batch)[1]
         loss = learner.total(losses, traced_batch.weights)
         recorder.backward(loss)
+        loss = learner.recorded(losses, loss)
         after = dict(network.live_buffers())
 
     new = {n: v for n, tensor in after.items() if (v := recorder.value(tensor)) is not before[n]}

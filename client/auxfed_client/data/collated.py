@@ -26,6 +26,8 @@ class Collated(Examples):
     mark: str = ""
     targets: Tensor | None = None
     """What each example has in a batch of its own."""
+    values: Tensor | None = None
+    """The distinct numbers in the targets, if they are tensors."""
 
     @classmethod
     def of(cls, items: Any, collate: Collate, label: str | None) -> "Collated":
@@ -40,7 +42,9 @@ class Collated(Examples):
                 targets.append(batch[1] if isinstance(batch[1], Tensor) else None)
         shapes = {None if target is None else target.shape for target in targets}
         labelled = len(shapes) == 1 and targets[0] is not None and targets[0].shape[:1] == (1,)
-        return replace(examples, mark=mark, targets=torch.cat(targets) if labelled else None)
+        values = None if None in shapes else torch.cat([t.flatten() for t in targets]).unique()
+        stacked = torch.cat(targets) if labelled else None
+        return replace(examples, mark=mark, targets=stacked, values=values)
 
     @classmethod
     def around(cls, source: Examples, collate: Collate) -> "Collated":
@@ -66,6 +70,9 @@ class Collated(Examples):
     def all_targets(self) -> Tensor:
         assert self.targets is not None
         return self.targets
+
+    def target_values(self) -> Tensor | None:
+        return super().target_values() if self.values is None else self.values
 
     def with_targets(self, targets: Tensor) -> Examples:
         raise InputError(

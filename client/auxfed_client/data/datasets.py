@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ class Reading:
     collate: Collate | None = None
     ignored: int = IGNORED
     """What integer targets are padded with."""
+    stack_targets: bool = False
+    """Whether a target that is a tuple becomes one tensor."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,13 @@ def _select(columns: Tree, rows: Tensor) -> Tree:
 class _Items(Examples):
     """Without `inputs`, each example is read when a batch needs it."""
 
-    dataset: Any
     inputs: Tree
     targets: Tree
     length: int
     join: _Joiner
     kind: Form
     mark: str
+    read: Callable[[int], tuple[Tree, Tree]] | None
 
     @property
     def form(self) -> Form:
@@ -74,8 +77,8 @@ class _Items(Examples):
 
     def take(self, rows: Tensor) -> tuple[Tree, Tree]:
         columns = self.inputs, self.targets
-        if self.inputs is None:
-            read = [_read(self.dataset, row, self.kind.target_key) for row in rows.tolist()]
+        if self.read:
+            read = [self.read(row) for row in rows.tolist()]
             columns, rows = (self.join(read, 0), self.join(read, 1)), torch.arange(len(rows))
         return _select(columns[0], rows), _select(columns[1], rows)
 
@@ -119,12 +122,12 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
             if all(len({tensor.shape[1:] for tensor in each}) == 1 for each in columns):
                 return Stored(*(torch.cat(each).detach().cpu() for each in columns))
         key = target_key(dataset[0], reading.label)
-        _check_repeatable(name, lambda: digest(*leaves(_read(dataset, 0, key))))
+        _check_repeatable(name, lambda: digest(*leaves(_read(dataset, key, False, 0))))
         return _read_through(dataset, name, key, reading)
 
 
-def _read(dataset: Any, row: int, key: str | None) -> tuple[Tree, Tree]:
-    return read_example(dataset[row], key, f"data: example {row}")
+def _read(dataset: Any, key: str | None, stack_target: bool, row: int) -> tuple[Tree, Tree]:
+    return read_example(dataset[row], key, f"data: example {row}", stack_target)
 
 
 def _check_repeatable(name: str, read: Callable[[], str]) -> None:
@@ -135,20 +138,22 @@ def _check_repeatable(name: str, read: Callable[[], str]) -> None:
     if len(readings) > 1:
         raise InputError(
             f"{name}: the dataset gives different examples under the same seed, so a run couldn't "
-            "be repeated. Draw from the global generators of torch, NumPy or random, not your own"
+            "be repeated. In it and in any collate function, draw from the global generators of "
+            "torch, NumPy or random, not your own"
         )
 
 
 def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) -> Examples:
     seed_globals(0)
     undrawn = global_state()
-    first = _read(dataset, 0, key)
+    read = partial(_read, dataset, key, reading.stack_targets)
+    first = read(0)
     size = sum(tensor.nbytes for tensor in leaves(first[0]))
     fits = size * len(dataset) <= reading.budget and global_state() == undrawn
     shapes, lengths = _without_lengths(first), _lengths(first)
     kept, padded, mark = [], [False] * len(lengths), ""
     for row in range(len(dataset)):
-        example = _read(dataset, row, key)
+        example = read(row)
         if _without_lengths(example) != shapes:
             raise InputError(
                 f"{name}: example {row} is {outline(example)}, but the first is {outline(first)}. "
@@ -165,12 +170,25 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
         return Stored(inputs, targets)
     varies = [any(leaves(side)) for side in with_leaves(first, padded)]
     nested, labelled = not isinstance(first[0], Tensor), isinstance(targets, Tensor)
+    _check_masks(name, targets)
     form = Form(random, nested, varies[0], varies[1], labelled=labelled, target_key=key)
+    if isinstance(targets, tuple) and all(isinstance(part, Tensor) for part in targets):
+        form = replace(form, stackable=len({part.shape for part in targets}) == 1)
     parts = [(c.values, c.starts) if isinstance(c, Sequences) else c for c in leaves(targets)]
     mark = digest(mark, *leaves(parts))
-    return _Items(
-        dataset if inputs is None else None, inputs, targets, len(dataset), join, form, mark
-    )
+    return _Items(inputs, targets, len(dataset), join, form, mark, read if inputs is None else None)
+
+
+def _check_masks(name: str, targets: Tree) -> None:
+    """Integer targets are padded as labels to skip, which would ruin a mask."""
+    padded = [part.values for part in leaves(targets) if isinstance(part, Sequences)]
+    integers = [values for values in padded if values.dtype == torch.int64]
+    masked = len(padded) < 2 or any(values.dtype == torch.bool for values in padded)
+    if not masked and any(values.min() >= 0 and values.max() == 1 for values in integers):
+        raise InputError(
+            f"{name}: one of the targets' sequences holds only 0 and 1, and could be labels or a "
+            "mask. Give a mask the type bool, or pad the batches yourself with data.collate"
+        )
 
 
 def _without_lengths(example: Tree) -> Tree:

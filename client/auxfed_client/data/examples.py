@@ -48,6 +48,8 @@ class Form:
     """Whether the user's function makes the batches, in an order and a shape of its own."""
     labelled: bool = True
     """Whether every example's target is one tensor of one shape, so that `all_targets` works."""
+    stackable: bool = False
+    """Whether a target is a tuple whose parts have one shape, and so could be one tensor."""
     target_key: str | None = None
     """The target's key, if an example is one mapping."""
 
@@ -162,6 +164,9 @@ class _Selection(Examples):
 
     def all_targets(self) -> Tensor:
         return self._source.targets_of(self._rows) if self._targets is None else self._targets
+
+    def target_values(self) -> Tensor | None:
+        return super().target_values() if self.form.labelled else self._source.target_values()
 
     def targets_of(self, rows: Tensor) -> Tensor:
         if self._targets is None:

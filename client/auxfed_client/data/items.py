@@ -20,7 +20,15 @@ def is_example(item: Any) -> bool:
     if isinstance(item, tuple):
         return len(item) == 2 or not isinstance(item[0], tuple | list | Mapping)
     if isinstance(item, list):
-        return len(item) == 2 and isinstance(item[0], _ARRAYS)
+        numbers = all(isinstance(part, Number) for part in item[:2])
+        return bool(item) and (numbers or (len(item) == 2 and isinstance(item[0], _ARRAYS)))
+    if isinstance(item, _ARRAYS) and item.ndim > 1:
+        raise InputError(
+            "train: in a list of tensors, each could be an example or a client. For examples, make "
+            "each a tuple or a mapping. For clients, make each a list or a TensorDataset"
+        )
+    if isinstance(item, _ARRAYS):
+        return True
     indexable = hasattr(item, "__len__") and hasattr(item, "__getitem__")
     is_dataset = isinstance(item, torch.utils.data.Dataset)
     return not is_dataset and (not indexable or hasattr(item, "keys") or isinstance(item, str))
@@ -52,27 +60,27 @@ def split(item: Any, key: str | None, what: str) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def read_example(item: Any, key: str | None, what: str) -> tuple[Tree, Tree]:
+def read_example(item: Any, key: str | None, what: str, stack_target: bool) -> tuple[Tree, Tree]:
     inputs, target = split(item, key, what)
+    if stack_target and isinstance(target, tuple):
+        target = list(target)
     inputs = _tensors(inputs, what, "input")
     return inputs, None if target is None else _tensors(target, what, "target")
 
 
-def _is_numbers(item: Any) -> bool:
-    return isinstance(item, Number | np.generic | list)
-
-
 def _tensors(part: Any, what: str, name: str) -> Tree:
+    """A tuple is several tensors. A list is one, unless its parts have different shapes."""
     if isinstance(part, Tensor):
         return part.detach().cpu()
     if isinstance(part, Mapping):
         return {key: _tensors(part[key], what, repr(key)) for key in sorted(part)}
-    # A tuple of numbers is one target, as NumPy reads it, but is several inputs.
-    several = isinstance(part, tuple) and name == "input"
-    if several or (isinstance(part, tuple | list) and not all(map(_is_numbers, part))):
+    arrays = isinstance(part, list) and part and all(isinstance(p, _ARRAYS) for p in part)
+    if isinstance(part, tuple) or (
+        arrays and (name == "input" or len({p.shape for p in part}) > 1)
+    ):
         return tuple(_tensors(item, what, f"{name} {i}") for i, item in enumerate(part))
     try:
-        if isinstance(part, tuple | list | np.ndarray | np.generic | Number):
+        if isinstance(part, list | np.ndarray | np.generic | Number):
             return torch.from_numpy(np.array(part))
     except (TypeError, ValueError):
         pass

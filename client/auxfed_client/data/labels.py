@@ -43,11 +43,13 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
     return _numbered(data, labels)
 
 
-def as_they_are(data: Data, own_outputs: int | None) -> Data:
-    """Notes the classes for one of torch's own losses, whose class weights go by the labels."""
+def as_they_are(data: Data, own_outputs: int | None, ignored: int) -> Data:
+    """Notes the classes for a loss that goes by the labels themselves, as class weights do."""
     if data.classes is not None or not _labelled(data) or _pooled(data).is_floating_point():
         return data
     data, pooled = _retarget(data, Tensor.long), _pooled(data)
+    if own_outputs is None and _one_each(data) and pooled.min() < 0 and ignored not in pooled:
+        return as_classes(data, None)  # such as ±1, for a built-in model
     outputs = own_outputs or int(pooled.max()) + 1
     known = _one_each(data) and pooled.min() >= 0 and pooled.max() < outputs
     return _numbered(data, torch.arange(outputs)) if known else data
@@ -66,10 +68,9 @@ def as_binary(data: Data) -> Data:
         if not outside and not data.train.form.collated:
             return _numbered(data, torch.arange(2))
     if outside:
-        label = data.classes[int(outside[0])] if data.classes else outside[0]
+        found = f"the classes are {data.classes[:9]}" if data.classes else f"one is {outside[0]}"
         raise InputError(
-            f"loss: binary_cross_entropy needs two classes, or targets from 0 to 1, and one label "
-            f"is {label!r}"
+            f"loss: binary cross-entropy needs two classes, or targets from 0 to 1, and {found}"
         )
     return data
 

@@ -1,14 +1,16 @@
 """From stored inputs to the model's: the cast, the division of bytes by 255, standardisation."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from auxfed_client.data.examples import Examples, Stored
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.trees import Tree, map_tensors
+from auxfed_client.trees import Tree, map_leaves, map_tensors
 
 _SAMPLE = 10_000
 """Examples that are read on demand are standardised by the statistics of this many."""
@@ -32,15 +34,19 @@ class Scaling:
 
     def cast_(self, inputs: Tree) -> Tree:
         if not isinstance(inputs, Tensor):
-            return map_tensors(self._cast_part, inputs)
+            return map_leaves(self._cast_part, inputs)
         if inputs.dtype == torch.uint8 and not self.keep_bytes:
             return inputs.to(self.dtype).mul_(1 / 255)
         if self.keep_integers and not inputs.is_floating_point():
             return inputs.long()
         return inputs.to(self.dtype)
 
-    def _cast_part(self, part: Tensor) -> Tensor:
+    def _cast_part(self, part: Any) -> Any:
         """Among several inputs, integers are ids or masks, unless they are a batch of images."""
+        if isinstance(part, PackedSequence):
+            return part._replace(data=self._cast_part(part.data))
+        if not isinstance(part, Tensor):
+            return part
         if part.dtype == torch.uint8 and part.ndim >= 4:
             return part.to(self.dtype).mul_(1 / 255)
         if part.is_floating_point():

@@ -47,9 +47,9 @@ class LoopEngine(Engine):
         with learner.differentiating():
             for piece in pieces:
                 with learner.purity.guarded():
-                    loss = learner.total(learner.losses(piece)[1], piece.weights)
-                    learner.backward(loss)
-                total += loss.detach()
+                    losses = learner.losses(piece)[1]
+                    learner.backward(loss := learner.total(losses, piece.weights))
+                total += learner.recorded(losses, loss)
             gradient = learner.gradient()
         if keep:
             network.save(weights)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from auxfed_client.losses import IGNORED
 from auxfed_client.purity import Scratch
 
 _WHOLE_BATCH = 512
@@ -16,6 +17,10 @@ class Traits:
     """Roughly the numbers that one example's forward pass produces."""
     per_example: bool = True
     """Whether the loss gives one value for each example, rather than one for the batch."""
+    ignored: int = IGNORED
+    """The label that the loss tells torch to skip."""
+    class_axis: int | None = None
+    """Where the scores for sequences have their classes, since a length may equal their number."""
     scores_in_training_mode: bool = False
     """Whether the model returns its loss only in training mode."""
     first_loss: float = 0.0

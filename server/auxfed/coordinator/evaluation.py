@@ -55,7 +55,7 @@ class Evaluator:
     def _for_gradient(self, holders: Population) -> list[Slice]:
         """A loss that may compare examples sees each client's whole, and no one else's."""
         rows, weights = holders.sample("all")
-        if self._job.loss.is_by_example:
+        if not self._job.loss_may_compare:
             return self._cut(Slice("train", rows, weights, gradient=True))
         ends = np.cumsum(holders.partition.sizes[holders.ids])[:-1]
         each = zip(np.split(rows, ends), np.split(weights, ends), strict=True)

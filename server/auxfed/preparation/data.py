@@ -6,7 +6,7 @@ from typing import Any
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
 from auxfed_client import partition
-from auxfed_client.criterion import CLASS_LOSSES, LossRecipe
+from auxfed_client.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
 from auxfed_client.data import labels, sources
 from auxfed_client.data.collated import Collate, Collated
 from auxfed_client.data.datasets import Reading, from_datasets
@@ -43,11 +43,13 @@ class Objects:
         return self.collate or (Reference("data.collate", name).load() if name else None)
 
 
-def read(experiment: Experiment, objects: Objects) -> Data:
+def read(experiment: Experiment, objects: Objects, stack_targets: bool = False) -> Data:
     settings = experiment.data
     ignored = getattr(objects.loss_recipe(experiment).load(), "ignore_index", IGNORED)
     collate = objects.collate_function(experiment)
-    reading = Reading(sources.memory_budget(settings), settings.label, collate, ignored)
+    reading = Reading(
+        sources.memory_budget(settings), settings.label, collate, ignored, stack_targets
+    )
     if objects.train is not None:
         return from_datasets(objects.train, objects.test, reading)
     if objects.test is not None:
@@ -119,12 +121,13 @@ def deal(
 ) -> tuple[Data, Partition]:
     """Numbers the classes, holds examples out, and gives the others to the clients."""
     loss = objects.loss_recipe(experiment)
+    function = loss.load()
     if loss.built_in == "cross_entropy":
         data = labels.as_classes(data, own_outputs)
-    elif loss.built_in == "binary_cross_entropy":
+    elif loss.built_in == "binary_cross_entropy" or type(function) in BINARY_LOSSES:
         data = labels.as_binary(data)
-    elif type(loss.load()) in CLASS_LOSSES:
-        data = labels.as_they_are(data, own_outputs)
+    elif type(function) in CLASS_LOSSES or (loss.built_in == "model" and own_outputs):
+        data = labels.as_they_are(data, own_outputs, getattr(function, "ignore_index", IGNORED))
     server = experiment.target.examples if experiment.target.kind == "server" else 0
     data = sources.hold_out(data, experiment.data, server, data_seed(experiment))
     if experiment.partition.kind == "natural":

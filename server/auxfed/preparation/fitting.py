@@ -1,5 +1,6 @@
-"""Fits the data, the model and the loss to each other, and refuses those that can't fit."""
+"""Fits the data, the model and the loss to each other, and tries them on a few examples."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
+from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Objects
-from auxfed.preparation.watching import Cost, looks_up
+from auxfed.preparation.watching import Cost, Skipped, looks_up
 from auxfed_client.batches import Batch
 from auxfed_client.criterion import Criterion, NoLoss
 from auxfed_client.data import labels
@@ -22,6 +24,7 @@ from auxfed_client.engines.traits import Traits
 from auxfed_client.errors import InputError, UserCodeError, blame
 from auxfed_client.feed import Feed
 from auxfed_client.learner import Learner
+from auxfed_client.losses import IGNORED, class_axes, unwrapped
 from auxfed_client.models import BuiltIn
 from auxfed_client.network import Network
 from auxfed_client.partition import Partition
@@ -47,6 +50,18 @@ class Fitted:
 
 
 def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
+    """A target that is a tuple becomes one tensor, if the loss takes it only in that form."""
+    try:
+        return _fit(experiment, objects, data)
+    except (InputError, UserCodeError):
+        if data.train.form.stackable:
+            with suppress(InputError, UserCodeError):
+                stacked = preparing.read(experiment, objects, stack_targets=True)
+                return _fit(experiment, objects, stacked)
+        raise
+
+
+def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     """The user's model decides how the data is read; the data decides a built-in model's size."""
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     factory, outputs = modelling.own_factory(experiment.model, objects.model), None
@@ -54,22 +69,21 @@ def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     if factory:
         recipe, network, scaling, outputs = _own_model(experiment, objects, factory, data)
     data, partition = preparing.deal(experiment, objects, data, outputs)
-    _check_inputs(experiment, data)
+    checks.check_inputs(experiment, data)
     if experiment.data.normalize:
         scaling = scaling.fitted(data.train, seed)
     data = preparing.collated(experiment, objects, data)
-    criterion = Criterion(objects.loss_recipe(experiment), data.train.form.target_key, dtype, _CPU)
+    criterion = Criterion(objects.loss_recipe(experiment), data.train.form, dtype, _CPU)
     client, batch = _few_examples(experiment, data, partition, scaling)
-    _check_targets(criterion, data, batch)
+    checks.check_targets(criterion, data, batch)
     if not factory:
         recipe = ModelRecipe(_built_in(experiment, criterion, data, batch), seed, dtype)
         network = modelling.as_network(recipe.build(), experiment.model.weights, recipe)
 
     learner = Learner(network, criterion, experiment.execution.precision, Scratch())
-    if criterion.takes_classes:
-        output = modelling.try_output(network.module, batch.inputs)
-        if (scores := modelling.count_scores(output, batch.targets) or 0) > 1:
-            labels.check_range(data, scores, criterion.ignored)
+    if not data.train.form.stacked:
+        criterion.class_axis = _class_axis(network.module, data, scaling)
+    checks.check_labels(criterion, network.module, data, batch)
     try:
         with blame(f"on client {client}, in a trial before round 1"):
             traits, output = _evaluate(learner, batch)
@@ -103,6 +117,8 @@ def _own_model(
     network = modelling.as_network(module, experiment.model.weights, recipe)
     recipe = modelling.settle_frozen_type(network, recipe, scaling(inputs))
     output = modelling.try_output(module, scaling(inputs))
+    if objects.loss_recipe(experiment).built_in == "model" and unwrapped(output) is output:
+        return recipe, network, scaling, None  # without logits, it needn't be a classifier
     return recipe, network, scaling, modelling.count_scores(output, targets)
 
 
@@ -122,36 +138,17 @@ def _built_in(experiment: Experiment, criterion: Criterion, data: Data, batch: B
     return BuiltIn(name, tuple(batch.inputs.shape[1:]), outputs, experiment.model.args)
 
 
-def _check_inputs(experiment: Experiment, data: Data) -> None:
-    if not all(split.form.plain_inputs for split in data.splits().values()):
-        for key in ("normalize", "augment"):
-            if getattr(experiment.data, key):
-                raise InputError(
-                    f"data.{key}: it needs inputs that are one tensor of one shape. For others, do "
-                    "that in the dataset or in the collate function"
-                )
-
-
-def _check_targets(criterion: Criterion, data: Data, batch: Batch) -> None:
-    if batch.targets is None and criterion.built_in != "model":
-        raise InputError(
-            "data.label: the examples have no key named label or labels. Name the target, or set "
-            "loss: model if the model needs none"
-        )
-    function = criterion.function
-    for name, parameter in function.named_parameters() if isinstance(function, nn.Module) else ():
-        if parameter.requires_grad:
-            raise InputError(
-                f"loss: its parameter {name} would never be trained. Freeze it, or move it into "
-                "the model and set loss: model"
-            )
-    blind = criterion.built_in in ("mse", "binary_cross_entropy") or criterion.is_torchs
-    skips = criterion.takes_classes or isinstance(function, nn.CTCLoss)
-    if blind and not skips and any(split.form.padded_targets for split in data.splits().values()):
-        raise InputError(
-            "loss: the targets have unequal lengths, and this loss would count their padding. "
-            "Give a loss of your own, and make each target (values, mask)"
-        )
+def _class_axis(module: nn.Module, data: Data, scaling: Scaling) -> int | None:
+    """Looks for an example whose length isn't the number of classes."""
+    feed = Feed(data.train, scaling, None, _CPU)
+    for row in torch.linspace(0, len(data.train) - 1, 4 * _EXAMPLES).long():
+        inputs, targets = feed.plain(row[None])
+        scores = unwrapped(modelling.try_output(module, inputs))
+        if not (isinstance(scores, Tensor) and isinstance(targets, Tensor)):
+            break
+        if len(axes := class_axes(scores, targets)) < 2:
+            return axes[0] if axes else None
+    return None
 
 
 def _few_examples(
@@ -169,10 +166,10 @@ def _few_examples(
 
 @torch.no_grad()
 def _evaluate(learner: Learner, batch: Batch, in_training_mode: bool = False) -> tuple[Traits, Any]:
-    module = learner.network.module
+    module, skipped = learner.network.module, Skipped()
     learner.eval(in_training_mode)
     try:
-        with untouched(module, learner.criterion.function), Cost(module) as cost:
+        with untouched(module, learner.criterion.function), Cost(module) as cost, skipped:
             output, losses = learner.losses(batch)
     except NoLoss:
         if in_training_mode:
@@ -182,5 +179,7 @@ def _evaluate(learner: Learner, batch: Batch, in_training_mode: bool = False) ->
         work=cost.work // len(batch),
         activations=max(1, cost.activations // len(batch)),
         per_example=losses.ndim > 0,
+        ignored=skipped.labels.pop() if len(skipped.labels) == 1 else IGNORED,
+        class_axis=learner.criterion.class_axis,
         scores_in_training_mode=in_training_mode,
     ), output

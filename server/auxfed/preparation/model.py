@@ -1,6 +1,7 @@
 """Making an experiment's model, and seeing what it makes of a few examples."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from auxfed_client import losses
 from auxfed_client.criterion import Criterion, call_model
+from auxfed_client.data.examples import digest_each
 from auxfed_client.errors import InputError, reading
 from auxfed_client.frozen import NARROW
 from auxfed_client.network import Network
@@ -21,8 +23,10 @@ from auxfed_client.settings import ModelSettings, is_reference
 from auxfed_client.trees import Tree, map_tensors
 from auxfed_client.usercode import Reference
 
-TRAINABLE_ONLY = {"saved": "trainable"}
-"""In the metadata of a file that leaves out what training can't change."""
+log = logging.getLogger("auxfed")
+
+LEFT_OUT = "frozen"
+"""In the metadata of a file that leaves out the frozen weights: their fingerprint."""
 
 
 def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] | None:
@@ -83,13 +87,13 @@ def try_output(module: nn.Module, inputs: Tree) -> Any:
         return None
 
 
-def count_scores(output: Any, targets: Tree) -> int | None:
+def count_scores(output: Any, targets: Tree, class_axis: int | None = None) -> int | None:
     """How many classes the output scores."""
-    scores = getattr(output, "logits", output)
+    scores = losses.unwrapped(output)
     if not isinstance(scores, Tensor) or scores.ndim < 2:
         return None
     try:
-        return losses.classes_second(scores, targets).shape[1]
+        return losses.classes_second(scores, targets, class_axis).shape[1]
     except InputError:
         return scores.shape[1] if scores.ndim == 2 else None
 
@@ -103,7 +107,7 @@ def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
     if criterion.built_in == "model" and targets.ndim > 1:  # it may shift its labels
         return False
     try:
-        losses.accuracy(output, targets)
+        criterion.accuracy()(output, targets)
     except InputError:
         return False
     return losses.logits(output)[0].numel() > targets[0].numel()
@@ -113,13 +117,25 @@ def _load_weights(module: nn.Module, path: Path) -> None:
     with reading(f"model.weights: {path}"):
         missing, unexpected = module.load_state_dict(saved := load_file(path), strict=False)
         with safe_open(path, "pt") as file:
-            partial = TRAINABLE_ONLY.items() <= (file.metadata() or {}).items()
+            left_out = (file.metadata() or {}).get(LEFT_OUT)
     state = module.state_dict(keep_vars=True)
     loaded = {id(state[name]) for name in saved if name in state}  # tied weights are saved once
     missing = [name for name in missing if id(state[name]) not in loaded]
-    missing = [name for name in missing if not partial or state[name].requires_grad]
+    missing = [name for name in missing if not left_out or state[name].requires_grad]
     if missing or unexpected:
         raise InputError(
             f"model.weights: {path} lacks {missing[:3] or 'nothing'}, "
             f"and the model has no place for {unexpected[:3] or 'nothing'}"
         )
+    frozen = (p for p in module.parameters() if not p.requires_grad)
+    if left_out and left_out != frozen_mark(frozen):
+        log.warning(
+            "model.weights: %s was trained beside other frozen weights than this model has. If "
+            "they are random, use the same seed.",
+            path,
+        )
+
+
+def frozen_mark(frozen: Iterable[Tensor]) -> str:
+    """Returns a fingerprint that doesn't depend on the weights' order or on a run's type."""
+    return digest_each(sorted(digest_each([tensor.to_dense().float()]) for tensor in frozen))

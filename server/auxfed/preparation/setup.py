@@ -3,6 +3,7 @@
 import inspect
 import logging
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -21,7 +22,7 @@ from auxfed.preparation import data as preparing
 from auxfed.preparation import roles
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import fit
-from auxfed.preparation.model import TRAINABLE_ONLY, needs_pairs
+from auxfed.preparation.model import LEFT_OUT, frozen_mark, needs_pairs
 from auxfed_client import trial
 from auxfed_client.criterion import load_metric
 from auxfed_client.data.examples import Data
@@ -92,7 +93,13 @@ class Setup:
                 tensor = trained.get(id(value), state.buffers.get(name, as_stored(value))).detach()
                 # Tied weights get a copy each.
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-        return save(tensors, {"format": "pt"} | ({} if everything else TRAINABLE_ONLY))
+        return save(
+            tensors, {"format": "pt"} | ({} if everything else {LEFT_OUT: self._frozen_mark})
+        )
+
+    @cached_property
+    def _frozen_mark(self) -> str:
+        return frozen_mark(self.job.frozen.values())
 
 
 def prepare(

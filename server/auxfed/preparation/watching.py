@@ -39,6 +39,21 @@ class Cost(TorchFunctionMode):
         return result
 
 
+class Skipped(TorchFunctionMode):
+    """Notes each `ignore_index` that a loss passes to torch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.labels: set[int] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            self.labels.add(kwargs["ignore_index"])
+        return func(*args, **(kwargs or {}))
+
+
 class _Lookups(TorchFunctionMode):
     """Follows the inputs for as long as they stay integers."""
 

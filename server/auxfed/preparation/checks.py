@@ -1,0 +1,62 @@
+"""Refuses examples that the settings, the model or the loss would misread."""
+
+from torch import Tensor, nn
+
+from auxfed.config.experiment import Experiment
+from auxfed.preparation import model as modelling
+from auxfed_client.batches import Batch
+from auxfed_client.criterion import Criterion, is_causal
+from auxfed_client.data import labels
+from auxfed_client.data.examples import Data
+from auxfed_client.errors import InputError
+
+
+def check_inputs(experiment: Experiment, data: Data) -> None:
+    if not all(split.form.plain_inputs for split in data.splits().values()):
+        for key in ("normalize", "augment"):
+            if getattr(experiment.data, key):
+                raise InputError(
+                    f"data.{key}: it needs inputs that are one tensor of one shape. For others, do "
+                    "that in the dataset or in the collate function"
+                )
+
+
+def check_targets(criterion: Criterion, data: Data, batch: Batch) -> None:
+    if batch.targets is None and criterion.built_in != "model":
+        raise InputError(
+            "data.label: the examples have no key named label or labels. Name the target, or set "
+            "loss: model if the model needs none"
+        )
+    function = criterion.function
+    for name, parameter in function.named_parameters() if isinstance(function, nn.Module) else ():
+        if parameter.requires_grad:
+            raise InputError(
+                f"loss: its parameter {name} would never be trained. Freeze it, or move it into "
+                "the model and set loss: model"
+            )
+    blind = criterion.built_in in ("mse", "binary_cross_entropy") or criterion.is_torchs
+    skips = criterion.takes_classes or isinstance(function, nn.CTCLoss)
+    if blind and not skips and any(split.form.padded_targets for split in data.splits().values()):
+        raise InputError(
+            "loss: the targets have unequal lengths, and this loss would count their padding. "
+            "Give a loss of your own, and make each target (values, mask), with a bool mask"
+        )
+
+
+def check_labels(criterion: Criterion, module: nn.Module, data: Data, batch: Batch) -> None:
+    """A model's own loss may skip labels, so it is held only to those of one for each example."""
+    targets, own_loss = batch.targets, criterion.built_in == "model"
+    if not isinstance(targets, Tensor) or not (criterion.takes_classes or own_loss):
+        return
+    output = modelling.try_output(module, batch.inputs)
+    if own_loss and (targets.ndim > 1 or not hasattr(output, "logits")):
+        return
+    if (scores := modelling.count_scores(output, targets, criterion.class_axis) or 0) > 1:
+        labels.check_range(data, scores, criterion.ignored)
+    ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else batch.inputs
+    alike = isinstance(ids, Tensor) and ids.shape == targets.shape
+    if alike and ((ids == targets) | (targets < 0)).all() and is_causal(module):
+        raise InputError(
+            "loss: the labels are the input tokens, which this model shifts only in its own loss. "
+            "Set loss: model"
+        )
