@@ -269,7 +269,7 @@ UNCAPTURABLE = [
     on_linear(lambda m, x: m.f(x) * (0.5 + random.random())),
     on_linear(lambda m, x: checkpoint(lambda y: F.dropout(m.f(y), 0.2), x, use_reentrant=False)),
     lambda rng: nn.BatchNorm1d(STEPS, momentum=None),
-    on_linear(lambda m, x: m.f(x) if x.sum() > 0 else x),
+    on_linear(lambda m, x: m.f(x) if x.sum() > 0.1 else x),
     on_linear(lambda m, x: m.f(x) / (1 + x.abs().max().item())),
     on_linear(
         lambda m, x: (
