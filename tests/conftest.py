@@ -13,6 +13,14 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Keeps compiled kernels out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUXFED_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
