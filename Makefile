@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/auxfed run
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 install: .venv/.installed
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -59,6 +60,11 @@ class Step(ABC):
     @abstractmethod
     def stacked(self, clients: slice, width: int) -> list[Tensor]:
         """Returns the tensors of these clients' batches, padded to `width`, each as [C, ...]."""
+
+    def joined(self, steps: Sequence[Self]) -> "Step":
+        """Returns one step with the batches of these, all of each client's together."""
+        batches = [step.batch(client) for client in range(len(self.sizes)) for step in steps]
+        return ListedStep(batches, isinstance(self.shapes[0], int))
 
 
 class ListedStep(Step):

@@ -59,13 +59,13 @@ class MergedBuffers:
                 merged.values[name] = rows.amax(0)
         return merged
 
-    def add(self, other: "MergedBuffers") -> None:
-        for name, value in other.values.items():
-            changed = other.changed[name]
-            if name in self.values:
-                merge = torch.add if _averaged(value) else torch.maximum
-                value, changed = merge(self.values[name], value), self.changed[name] | changed
-            self.values[name], self.changed[name] = value, changed
+    def __add__(self, other: "MergedBuffers") -> "MergedBuffers":
+        merged = MergedBuffers(self.values | other.values, self.changed | other.changed)
+        for name in self.values.keys() & other.values.keys():
+            merge = torch.add if _averaged(self.values[name]) else torch.maximum
+            merged.values[name] = merge(self.values[name], other.values[name])
+            merged.changed[name] = self.changed[name] | other.changed[name]
+        return merged
 
     def result(self, before: Vectors) -> Vectors:
         """A buffer that no client changed stays as it was: a mean of equal values would round."""

@@ -15,6 +15,7 @@ from auxfed_client.batches import Batch
 from auxfed_client.criterion import count_targets, load_metric
 from auxfed_client.data.examples import Examples
 from auxfed_client.errors import blame
+from auxfed_client.exchanges import Sums
 from auxfed_client.gathering import gathered
 from auxfed_client.losses import Measure
 from auxfed_client.partition import Rows
@@ -45,14 +46,15 @@ class Slice:
     """Whether the loss's gradient is wanted, rather than the metrics."""
 
 
-def evaluate(worker: Worker, snapshot: Snapshot, part: Slice) -> Vectors:
+def evaluate(worker: Worker, snapshot: Snapshot, part: Slice) -> Sums:
     """The slice's share of each metric, under its name in the run's records, and of its mass."""
     sums: Vectors = {}
     with blame(f"on the {part.split} examples after round {snapshot.round}"):
         _load(worker, snapshot, part)
-        for values in (_gradients if part.gradient else _scores)(worker, part):
+        each = _gradients(worker, part) if part.gradient else _scores(worker, snapshot, part)
+        for values in each:
             sums = {name: value + sums.get(name, 0) for name, value in values.items()}
-    return {name: value.cpu() for name, value in sums.items()}
+    return Sums(sums).on_host()
 
 
 @torch.no_grad()
@@ -63,7 +65,7 @@ def marks(worker: Worker, snapshot: Snapshot, part: Slice) -> Tensor:
     with blame(f"on the {part.split} examples after round {snapshot.round}"):
         _load(worker, snapshot, part)
         for places, batch in _batches(worker, part, worker.job.scoring_size):
-            values = accuracy(_output(worker, batch), batch.targets).cpu()
+            values = accuracy(_output(worker, snapshot, batch), batch.targets).cpu()
             found[places] = values if len(values) == len(batch) else values.nanmean()
     return found
 
@@ -91,19 +93,24 @@ def _batches(worker: Worker, part: Slice, size: int) -> Iterator[tuple[Tensor, B
         yield places, Batch(inputs, targets, weights[places].to(worker.device))
 
 
-def _output(worker: Worker, batch: Batch) -> Any:
+def _output(worker: Worker, snapshot: Snapshot, batch: Batch) -> Any:
     learner = worker.learner
+    if (
+        worker.outputs
+        and (found := worker.outputs(snapshot.x, snapshot.buffers, batch)) is not None
+    ):
+        return found
     with learner.purity.guarded():
         own_loss = learner.criterion.built_in == "model"
         return learner.losses(batch)[0] if own_loss else learner.output(batch.inputs)
 
 
 @torch.no_grad()
-def _scores(worker: Worker, part: Slice) -> Iterator[Vectors]:
+def _scores(worker: Worker, snapshot: Snapshot, part: Slice) -> Iterator[Vectors]:
     job, learner = worker.job, worker.learner
     criterion, metrics = learner.criterion, _metrics(worker, part.split)
     batches = (batch for _, batch in _batches(worker, part, job.scoring_size))
-    outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, batch), batch) for batch in batches)
+    outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, snapshot, b), b) for b in batches)
     if job.scores_whole_splits:
         form = _examples(worker, part).form
         known = form.padded_targets or (criterion.takes_classes and not form.labelled)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from operator import add
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from aux_opt import Clients, Vectors
 from auxfed_client.batches import Step
 from auxfed_client.buffers import ClientBuffers, MergedBuffers
-from auxfed_client.engines.base import Descent
+from auxfed_client.engines.base import Descent, squared_norm
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.errors import blame
 from auxfed_client.objective import Objective
@@ -35,62 +36,64 @@ class Order:
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some clients, the largest first."""
+    """Clients that are advanced together, the largest first."""
 
     ids: list[int]
     weights: list[float]
     shares: list[float] = field(default_factory=list)
     last_seen: list[int] = field(default_factory=list)
-    rows: list[Tensor | None] = field(default_factory=list)
-    """Each client's stored state, or None on its first visit."""
 
 
-@dataclass
-class Uploads:
-    """Adds up what clients send, in the order given. The `collected` names keep every row."""
+@dataclass(frozen=True)
+class Sums:
+    """Vectors that add up by name. The `collected` names keep every row instead."""
 
+    vectors: Vectors = field(default_factory=dict)
     collected: Collection[str] = ()
-    _parts: dict[str, list[Tensor]] = field(default_factory=dict)
 
-    def add(self, upload: Vectors) -> None:
-        for name, value in upload.items():
-            parts = self._parts.setdefault(name, [])
-            if parts and name not in self.collected:
-                parts[0] += value
-            else:
-                parts.append(value.clone())
+    def __add__(self, other: "Sums") -> "Sums":
+        joined = self.vectors | other.vectors
+        for name in self.vectors.keys() & other.vectors.keys():
+            parts = self.vectors[name], other.vectors[name]
+            joined[name] = torch.cat(parts) if name in other.collected else torch.add(*parts)
+        return Sums(joined, other.collected)
 
-    def total(self) -> Vectors:
-        return {n: torch.cat(p) if len(p) > 1 else p[0] for n, p in self._parts.items()}
+    def on_host(self) -> "Sums":
+        return Sums(_to_host(self.vectors), self.collected)
+
+    def copied(self) -> Vectors:
+        return {name: value.clone() for name, value in self.vectors.items()}
 
 
 @dataclass(frozen=True)
 class Update:
-    """What a chunk sends back after its steps."""
+    """What some clients send back after their steps."""
 
-    upload: Vectors
+    upload: Sums
     buffers: MergedBuffers
-    rows: Tensor
-    """The clients' new state, [C, width]."""
     loss: float
     """Σ p_i·(client i's mean loss over its steps)."""
-    squares: Tensor
-    """Σ‖y_i − x‖² and Σ‖offset_i‖², if they were to be measured."""
+    squared_moves: float
+    """Σ‖y_i − x‖², if it was to be measured."""
+    squared_offsets: float
+
+    def __add__(self, other: "Update") -> "Update":
+        return Update(*map(add, vars(self).values(), vars(other).values()))
 
 
-def probe(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
+def probe(worker: Worker, order: Order, chunk: Chunk) -> Sums:
     """Σ p_i·g_i over the chunk, at each of the order's points."""
-    points, sums = worker.receive(order.points), Uploads()
+    points, sums = worker.receive(order.points), Sums()
     worker.begin(training=True)
     target, engine, before = worker.job.target, worker.engine, worker.receive(order.buffers)
     for group in engine.groups(len(chunk.ids)):
         ids, weights = chunk.ids[group], worker.tensor(chunk.weights[group])
         with blame(_place(ids, order)):
             step, buffers = _probe_step(worker, target, order, ids), ClientBuffers(before, len(ids))
-            sums.add(
+            sums += Sums(
                 {n: engine.weighted_probe(x, step, buffers, weights) for n, x in points.items()}
             )
-    return _to_host(sums.total())
+    return sums.on_host()
 
 
 def probe_helpers(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
@@ -101,13 +104,19 @@ def probe_helpers(worker: Worker, order: Order, chunk: Chunk) -> Vectors:
 
 
 def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
-    """The chunk's local steps."""
+    """The local steps of clients that store nothing."""
+    return train_with_state(worker, order, chunk, ())[0]
+
+
+def train_with_state(
+    worker: Worker, order: Order, chunk: Chunk, stored_rows: Sequence[Tensor | None]
+) -> tuple[Update, Tensor]:
+    """The local steps, and the clients' new rows. A client has no row on its first visit."""
     worker.begin(training=True)
     job = worker.job
     x, message = order.x.to(worker.device, copy=True), worker.receive(order.message)
-    before, rows = worker.receive(order.buffers), _stack(worker, chunk)
-    uploads, buffers, loss = Uploads(job.algorithm.collected), MergedBuffers(), x.new_zeros(())
-    squares = x.new_zeros(2)
+    before, rows = worker.receive(order.buffers), _stack(worker, len(chunk.ids), stored_rows)
+    uploads, buffers, figures = Sums(), MergedBuffers(), x.new_zeros(3)
     for group in worker.engine.groups(len(chunk.ids)):
         with blame(_place(chunk.ids[group], order)):
             widths = job.stored_widths
@@ -127,20 +136,23 @@ def train(worker: Worker, order: Order, chunk: Chunk) -> Update:
             )
             steps, losses = worker.engine.descend(descent)
             if order.measure:
-                squares += _squares(steps.delta(), descent.correction.offset)
-            uploads.add(job.algorithm.upload(message, clients, steps))
+                figures[1] += steps.squared_norm()
+                figures[2] += _squared_offsets(descent.correction.offset, len(clients.ids))
+            upload = job.algorithm.upload(message, clients, steps)
+            uploads += Sums(Sums(upload).copied(), job.algorithm.collected)
             for name, value in clients.state.items():
                 if value is not stored[name]:  # the algorithm assigned it instead of updating it
                     stored[name].copy_(value)
-        buffers.add(MergedBuffers.of(descent.buffers, clients.weight))
-        loss += clients.weight @ losses
+        buffers += MergedBuffers.of(descent.buffers, clients.weight)
+        figures[0] += clients.weight @ losses
     buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
-    return Update(_to_host(uploads.total()), buffers, rows.cpu(), loss.item(), squares.cpu())
+    return Update(uploads.on_host(), buffers, *figures.tolist()), rows.cpu()
 
 
-def _squares(moves: Tensor, offset: Tensor | None) -> Tensor:
-    offset = moves.new_zeros(()) if offset is None else offset
-    return torch.stack([moves.norm(), offset.expand_as(moves).norm()]).square()
+def _squared_offsets(offset: Tensor | None, clients: int) -> Tensor | float:
+    if offset is None:
+        return 0
+    return squared_norm(offset) * (1 if offset.shape[:-1] == (clients,) else clients)
 
 
 def _place(ids: Sequence[int], order: Order) -> str:
@@ -152,10 +164,10 @@ def _to_host(vectors: Vectors) -> Vectors:
     return {name: value.cpu() for name, value in vectors.items()}
 
 
-def _stack(worker: Worker, chunk: Chunk) -> Tensor:
+def _stack(worker: Worker, clients: int, stored: Sequence[Tensor | None]) -> Tensor:
     width = sum(worker.job.stored_widths.values())
-    rows = torch.empty(len(chunk.ids), width, dtype=worker.job.model.dtype, device=worker.device)
-    for target, row in zip(rows, chunk.rows, strict=False):
+    rows = torch.empty(clients, width, dtype=worker.job.model.dtype, device=worker.device)
+    for target, row in zip(rows, stored, strict=False):
         target.zero_() if row is None else target.copy_(row)
     return rows
 

@@ -9,6 +9,7 @@ from auxfed_client.data.examples import Data
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.engines.traits import Traits
+from auxfed_client.kernels.nests import Target
 from auxfed_client.objective import Objective
 from auxfed_client.partition import Partition
 from auxfed_client.recipe import ModelRecipe
@@ -38,6 +39,8 @@ class Job:
     metrics: tuple[str, ...]
     algorithm: Algorithm
     local: LocalSettings
+    kernels: Target | None = None
+    """What auxfed's own kernels are written for, if the run has them."""
 
     @property
     def step_sampler(self) -> Sampler:

@@ -36,6 +36,13 @@ class Sampler:
             epoch.append(rest)
         return epoch * self.epochs
 
+    def totals(self, examples: Rows) -> tuple[Rows, Rows]:
+        """For clients with these many examples: those in all their batches, and about how many."""
+        width = examples if self.batch_size == "full" else examples.clip(max=self.batch_size)
+        if self.epochs:
+            return examples * self.epochs, -(-examples // width.clip(min=1)) * self.epochs
+        return width * (self.steps or 0), np.full_like(examples, self.steps or 0)
+
     def draw(self, examples: int, seed: int) -> tuple[Rows, list[int]]:
         """Places in the client's holding, for all its batches end to end, and their sizes."""
         sizes = self.sizes(examples)

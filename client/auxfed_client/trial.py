@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed_client.batches import ListedStep, Step
+from auxfed_client.batches import Batch, ListedStep, Step
 from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.graph import Uncapturable
 from auxfed_client.capture.step import capture
@@ -23,6 +23,8 @@ from auxfed_client.data.examples import digest
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.graphs import paddable_form
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.engines.native import NativeEngine
+from auxfed_client.engines.outputs import PIECE, CompiledOutputs
 from auxfed_client.engines.traits import Traits
 from auxfed_client.errors import InputError
 from auxfed_client.job import Job
@@ -36,6 +38,7 @@ from auxfed_client.worker import Worker
 log = logging.getLogger("auxfed")
 
 _MOST_GRAPHS = 24
+_MOST_COMPILED, _LEAST_SHARE = 6, 0.03
 _SAMPLED_CLIENTS, _SAMPLED_STEPS = 16, 8
 _NEXT_WIDTH = 0.75
 """Of the graphs that take padded batches, each is at least this much narrower than the last."""
@@ -61,10 +64,7 @@ def examine(job: Job, network: Network, clients: Rows, batched: bool) -> Traits:
         network.module.train()
         return Worker(replace(job, traits=traits, engine="loop"), "cpu", network)
 
-    worker = worker_with(job.traits)
-    client, sampler = [trial_client(job, clients)], replace(job.step_sampler, steps=1, epochs=None)
-    plans = (Plan.draw(sampler, job.helper.partition, client, Purpose.TRIAL, n) for n in (1, 2))
-    steps = [next(worker.steps(job.helper, plan, x, buffers)) for plan in plans]
+    steps = _trial_steps(worker_with(job.traits), clients)
     traits, y = _check_purity(worker_with, job.traits, steps, job.local.lr)
     if batched:
         traits = _plan_graphs(worker_with, traits, steps, torch.stack([x, y]), clients)
@@ -150,7 +150,53 @@ def _plan_graphs(
         if obstacle := _disagreement(engine, loop, both, weights):
             return replace(traits, obstacle=obstacle)
     counts = _count_sizes(worker.job, clients) if stacked else _count_shapes(worker, clients)
-    return replace(traits, shapes=frozenset(_choose(counts, traits)))
+    shapes = _choose(counts, traits)
+    common = _worth_compiling(shapes, counts, traits.paddable)
+    return replace(traits, shapes=frozenset(shapes), compiled_shapes=common)
+
+
+def try_kernels(job: Job, network: Network, clients: Rows) -> Traits:
+    """Compiles the job's kernels, and notes what speaks against them in steps or in evaluations."""
+    assert job.kernels
+    x, buffers = network.weights(), network.buffers()
+    worker = Worker(job, "cpu", network)
+    worker.begin(training=True)
+    batches = [step.batch(0) for step in _trial_steps(worker, clients)]
+    both = ListedStep(batches, job.helper.examples.form.stacked)
+    assert isinstance(worker.engine, NativeEngine)
+    obstacle = _disagreement(worker.engine, worker.loop, both, torch.stack([x, x]))
+    network.load(x)
+    network.load_buffers(buffers)
+    scores = not obstacle and _outputs_agree(worker, CompiledOutputs(worker.loop, job.kernels))
+    network.load_buffers(buffers)
+    worker.begin(training=True)
+    return replace(job.traits, kernel_obstacle=obstacle, scores_with_kernels=scores)
+
+
+@torch.no_grad()
+def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
+    job, network = worker.job, worker.network
+    examples, splits = job.target.examples, [job.target.examples, *job.data.splits().values()]
+    if job.loss.built_in == "model" or not all(each.form.stacked for each in splits):
+        return False
+    if any(getattr(part, "use_nested_tensor", False) and not getattr(part, "mask_check", True)
+           for part in network.module.modules()):  # fmt: skip
+        return False  # unrecorded, such an encoder gives zeros at masked positions
+    worker.begin(training=False)
+    rows = torch.arange(4 * PIECE) % len(examples)
+    batch = Batch(*worker.feed(examples).plain(rows), torch.ones(len(rows), dtype=torch.float64))
+    if (found := outputs(network.weights(), network.buffers(), batch)) is None:
+        return False
+    with worker.learner.purity.guarded():
+        expected = worker.learner.output(batch.inputs)
+    return bool((found - expected).norm() <= 1e-3 * expected.norm())
+
+
+def _trial_steps(worker: Worker, clients: Rows) -> list[Step]:
+    job, x, buffers = worker.job, worker.network.weights(), worker.network.buffers()
+    client, sampler = [trial_client(job, clients)], replace(job.step_sampler, steps=1, epochs=None)
+    plans = (Plan.draw(sampler, job.helper.partition, client, Purpose.TRIAL, n) for n in (1, 2))
+    return [next(worker.steps(job.helper, plan, x, buffers)) for plan in plans]
 
 
 def _disagreement(
@@ -216,3 +262,15 @@ def _choose(counts: Counter[Hashable], traits: Traits) -> list[Hashable]:
         if not ladder or size < _NEXT_WIDTH * ladder[-1] or size == common[0]:
             ladder.append(size)
     return [*ladder]
+
+
+def _worth_compiling(
+    shapes: list[Hashable], counts: Counter[Hashable], paddable: bool
+) -> frozenset[Hashable]:
+    """Returns the shapes whose graphs take a fair share of the examples."""
+    work, widths = Counter[Hashable](), sorted(s for s in shapes if paddable and isinstance(s, int))
+    for shape, count in counts.items():
+        size = shape if isinstance(shape, int) else 1
+        work[next((width for width in widths if width >= size), shape)] += count * size
+    fair = (s for s, own in work.most_common(_MOST_COMPILED) if own >= _LEAST_SHARE * work.total())
+    return frozenset(fair) & frozenset(shapes)

@@ -16,6 +16,8 @@ from auxfed_client.data.examples import Examples
 from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.engines.native import NativeEngine
+from auxfed_client.engines.outputs import CompiledOutputs
 from auxfed_client.feed import Feed
 from auxfed_client.frozen import replace_frozen
 from auxfed_client.job import Job
@@ -65,13 +67,25 @@ class Worker:
         read = [job.target.examples, job.helper.examples]
         read += [examples for examples, _ in job.data.held_out().values()]
         distinct = {id(examples): examples for examples in read}
-        self._feeds = {k: Feed(e, job.scaling, augment, self.device) for k, e in distinct.items()}
+        reading = job.scaling, augment, self.device, job.kernels
+        self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
         self.network = network or self._build_network()
         form = job.data.train.form
         criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
         self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
         self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits)
         self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop
+        if job.kernels:
+            self.engine = NativeEngine(self.loop, job.kernels)
+        self.outputs = self._compiled_outputs()
+
+    def _compiled_outputs(self) -> CompiledOutputs | None:
+        job = self.job
+        return (
+            CompiledOutputs(self.loop, job.kernels)
+            if job.kernels and job.traits.scores_with_kernels
+            else None
+        )
 
     def _build_network(self) -> Network:
         job = self.job
@@ -89,6 +103,7 @@ class Worker:
         self.network.check_frozen()
         if self.learner.purity.reset(warn=self.network.module.training):
             self.engine.forget()
+            self.outputs = self._compiled_outputs()
         if training:
             self.network.module.train()
         else:

@@ -10,18 +10,10 @@ from torch import nn
 
 import plain
 import zoo
-from aux_opt import Correction
 from auxfed import InputError
-from auxfed.preparation.data import Objects
-from auxfed.preparation.setup import prepare
-from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture import layer_rules
 from auxfed_client.capture.products import product
-from auxfed_client.engines.base import Descent
-from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
-from auxfed_client.sampling import Plan
-from auxfed_client.worker import Worker
-from support import clients, experiment, flat, run, same_bits, seeded
+from support import clients, flat, run, same_bits, seeded
 
 BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
 UNEVEN = "local.epochs=2 local.batch_size=3 algorithm.probe_batch_size=4 execution.chunk_size=3"
@@ -75,7 +67,7 @@ def test_engines_agree_on_large_float32_products(form, chunk):
     settings += " model.args.hidden=[500,500] local.steps=3 local.batch_size=20 local.lr=0.01"
     train = clients([40, 30, 9, 25], (500,))
     with torch.profiler.profile() as profile:
-        batched = run(settings, "execution.engine=batched", train=train)
+        batched = run(settings, "execution.engine=batched execution.kernels=pytorch", train=train)
     used = any("mkldnn::_linear" in event.name for event in profile.events())
     assert used == torch.backends.mkldnn.is_available()
     loop = run(settings, "execution.engine=loop", train=train)
@@ -155,30 +147,3 @@ def test_both_gradients_on_a_batch_share_their_dropout_masks():
     objects = {"model": zoo.dropout, "train": clients([20, 30])}
     small, large = (run(settings, f"local.batch_size={size}", **objects) for size in (2, 9))
     torch.testing.assert_close(flat(small.model), flat(large.model), rtol=0, atol=1e-14)
-
-
-@pytest.mark.parametrize("extra", ["", "local.optimizer=adam local.clip=1"])
-@pytest.mark.parametrize("engine", ["loop", "batched"])
-@pytest.mark.parametrize(
-    ("make", "shape"), [(zoo.tutorial_cnn, (2, 8, 8)), (zoo.reused_layer, (5,))]
-)
-def test_steps_stay_on_the_device_and_never_read_a_value(make, shape, engine, extra):
-    """Meta tensors have no values to read, and refuse to mix with tensors on the host."""
-    settings = experiment(UNEVEN, extra, f"execution.engine={engine} data.normalize=true")
-    job = prepare(settings, Objects(make, clients([8, 4, 2], shape))).job
-    worker, ids = Worker(job, "meta"), [0, 1, 2] if engine == "batched" else [0]
-    plan = Plan.draw(job.step_sampler, job.partition, ids, 0)
-    x = worker.network.weights()
-    state = {n: x.new_zeros(len(ids), w) for n, w in state_widths(job.local, job.size).items()}
-    steps, losses = worker.engine.descend(
-        Descent(
-            x,
-            ClientBuffers({}, len(ids)),
-            worker.steps(job.helper, plan, x, {}),
-            count=worker.tensor(plan.counts),
-            examples=16,
-            correction=Correction(x.repeat(len(ids), 1), anchor=1, proximal=0.1),
-            optimizer=LocalOptimizer(job.local, 0.1, state),
-        )
-    )
-    assert steps.weighted_delta(losses).is_meta

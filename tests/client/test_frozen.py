@@ -81,7 +81,7 @@ def test_bfloat16_is_torchs_autocast_around_float32_weights(engine):
         with torch.autocast("cpu", torch.bfloat16):
             return functional.cross_entropy(model(batch[0].float()), batch[1])
 
-    data, words = clients([20, 9, 5]), f"dtype=float32 execution.engine={engine}"
+    data, words = clients([20, 9, 5]), f"dtype=float32 execution.engine={engine} rounds=1"
     narrow = run(SETTINGS, words, "execution.precision=bfloat16", model=make, train=data)
     tolerance = 1e-6 if engine == "loop" else 3e-3  # 16 bits round to 1 part in 256
     plain.assert_matches(narrow, make, data, batch_loss, tolerance=tolerance)

@@ -1,4 +1,4 @@
-"""Both engines against plain PyTorch, on random models, losses and settings.
+"""Both engines and the kernels against plain PyTorch, on random models, losses and settings.
 
 FUZZ_SECONDS=3600 pytest -s tests/client/test_random_models.py -k long   # goes on past CI's seeds
 """
@@ -26,7 +26,7 @@ IN_CI = 60
 
 
 def check(seed, monkeypatch):
-    """Returns the engine that `auto` chose."""
+    """Returns the engine that `auto` chose, and the kernels of the last run."""
     rng = random.Random(f"settings {seed}")
     make, loss = partial(random_models.model, seed), rng.choice(random_models.LOSSES)
     sizes = [rng.choice([rng.randint(2, 6), rng.randint(2, 20)]) for _ in range(rng.randint(1, 5))]
@@ -50,16 +50,17 @@ def check(seed, monkeypatch):
         monkeypatch.setattr(traits.Traits, "largest_batch", lambda _: 4)
 
     chosen = []
-    for engine in ("auto", "loop"):
-        result = run(*words, f"execution.engine={engine}", model=make, train=data, loss=loss)
+    engines = ["engine=auto", "engine=loop", f"kernels={rng.choice([256, 512])}-bit"]
+    for engine in engines[: 2 if seed < IN_CI and seed % 4 else 3]:  # compiling takes a second
+        result = run(*words, f"execution.{engine}", model=make, train=data, loss=loss)
         if not chosen:
             batch_loss = plain.usual(loss or functional.cross_entropy)
             expected = plain.train(result.experiment, make, data, batch_loss).state_dict()
         torch.testing.assert_close(result.model.state_dict(), expected, rtol=1e-9, atol=1e-9)
-        chosen.append(result.experiment.execution.engine)
-    if chosen[0] == "loop" and random_models.is_capturable(seed, loss) and not huge:
+        chosen.append(result.experiment.execution)
+    if chosen[0].engine == "loop" and random_models.is_capturable(seed, loss) and not huge:
         run(*words, "execution.engine=batched", model=make, train=data, loss=loss)  # it says why
-    return chosen[0]
+    return chosen[0].engine, chosen[-1].kernels
 
 
 def draws(model, loss, dataset):
@@ -71,7 +72,7 @@ def draws(model, loss, dataset):
 
 @pytest.mark.parametrize("seed", range(IN_CI))
 def test_both_engines_give_plain_pytorchs_weights(seed, monkeypatch):
-    assert check(seed, monkeypatch) in ("batched", "loop")
+    assert check(seed, monkeypatch)[0] in ("batched", "loop")
 
 
 @pytest.mark.skipif("FUZZ_SECONDS" not in os.environ, reason="set FUZZ_SECONDS")

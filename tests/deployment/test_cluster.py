@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 
 from auxfed import Experiment
 from processes import local_cluster
-from support import AUXFED, ROOT, free_port, rounds_done, same_bits, wait_for, weights
+from support import AUXFED, ROOT, free_port, records, rounds_done, same_bits, wait_for, weights
 
 NET = """
 import os, pathlib, torch
@@ -21,14 +21,16 @@ class Net(torch.nn.Sequential):
             pathlib.Path(os.environ["NODE"]).touch()
         return super().forward(x)
 
-def make():
-    return Net(torch.nn.Flatten(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 10))
+def make():  # large enough for its sums and its clients' rows to stay on the nodes
+    layers = torch.nn.Linear(64, 400), torch.nn.Dropout(0.1), torch.nn.Linear(400, 10)
+    return Net(torch.nn.Flatten(), *layers)
 """
 EXPERIMENT = """
 data: {source: npz, path: digits.npz}
 model: {name: "net:make"}
+algorithm: {a: 0.7}
 local: {steps: 2}
-execution: {chunk_size: 1, device: cpu}
+execution: {chunk_size: 1, device: cpu, kernels: 256-bit}
 monitor: {report: false}
 """
 
@@ -76,6 +78,8 @@ def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
     assert cli("stop", f"127.0.0.1:{control}")[0] == 0
     assert job.wait() == 0
     assert "is being replaced" in processes.log(job).read_text()
+    assert "Replaying from round" in processes.log(job).read_text()
+    assert [record["round"] for record in records(out)] == [*range(1, rounds_done(out) + 1)]
 
     alone = f"rounds={rounds_done(out)}", "execution.backend=inline"
     assert cli("run", project / "e.yaml", *alone, "--out", "alone")[0] == 0

@@ -1,14 +1,16 @@
+import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
 
-from auxfed import InputError
+from auxfed import InputError, resume
+from auxfed.backends.base import StateLost
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.store import ClientStore
 from auxfed_client.partition import Partition
-from support import clients, run, same_bits
+from support import clients, run, same_bits, untimed
 
 
 def test_every_algorithm_sees_the_same_cohorts():
@@ -44,9 +46,9 @@ def test_uniform_weighting_reaches_the_train_loss():
 def test_the_store_shows_rows_only_once_they_are_committed(budget):
     store = ClientStore(2, torch.float32, budget)
     for round in range(1, 4):
-        store.stage([7, 3], torch.tensor([[round, 7.0], [round, 3.0]]), [round] * 2)
+        store.stage([7, 3], torch.tensor([[round, 7.0], [round, 3.0]]))
         assert store.row(7) is None if round == 1 else store.row(7).tolist() == [round - 1, 7]
-        store.commit()
+        store.commit(round)
         assert (store.row(3).tolist(), store.last_round(3)) == ([round, 3], round)
     store.close()
 
@@ -55,6 +57,29 @@ def test_spilled_state_gives_the_same_weights():
     settings, data = "rounds=6 cohort.size=4 model.args.hidden=[50]", clients([5] * 9)
     in_memory = run(settings, train=data).model
     assert same_bits(run(settings, "execution.state_memory_gb=1e-5", train=data).model, in_memory)
+
+
+@pytest.mark.parametrize("every", [None, 0, 999])
+@pytest.mark.parametrize("losses", [[13], [19], [19, 23]])
+def test_lost_rows_are_replayed_and_each_round_is_seen_once(
+    every, losses, tmp_path, monkeypatch, caplog
+):
+    def losing(store, client):
+        if next(reads) in losses:
+            raise StateLost
+        return place(store, client)
+
+    settings, data, seen = "rounds=6 cohort.size=4", clients([5] * 6), []
+    expected, place, reads = run(settings, train=data), ClientStore.place, itertools.count()
+    monkeypatch.setattr(ClientStore, "place", losing)
+    out, saving = (None, "") if every is None else (tmp_path, f"checkpoint.every_seconds={every}")
+    result = run(settings, saving, out=out, train=data, callbacks=[seen.append])
+    assert "Replaying" in caplog.text
+    assert same_bits(result.model, expected.model)
+    assert untimed(seen) == untimed(result.history) == untimed(expected.history)
+    if out:
+        longer = resume(out, ["rounds=8"], train=data, progress=False)
+        assert same_bits(longer.model, run(settings, "rounds=8", train=data).model)
 
 
 def test_state_that_cannot_fit_the_disk_is_refused():

@@ -10,6 +10,7 @@ from torch import nn
 
 import zoo
 from auxfed import RunError, UserCodeError, resume
+from auxfed.backends.exchange import Exchange
 from support import alive, clients, free_port, run, same_bits, untimed, wait_for
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("running_ray")]
@@ -36,6 +37,15 @@ def test_dropout_gives_the_same_weights_on_any_workers_in_any_order(workers):
     result = run(FAULTY, RAY, f"execution.workers={workers} algorithm.args.wait=0.03", **OBJECTS)
     assert same_bits(result.model, expected.model)
     assert untimed(result.history) == untimed(expected.history)
+
+
+def test_large_sums_are_merged_by_the_workers(monkeypatch):
+    reads, original = [], Exchange._read
+    monkeypatch.setattr(Exchange, "_read", staticmethod(lambda s: reads.append(s) or original(s)))
+    words, data = "rounds=2 model.args.hidden=[3000] execution.chunk_size=1", clients([5] * 16)
+    result = run(words, RAY, "execution.workers=3", train=data)
+    assert same_bits(result.model, run(words, train=data).model)
+    assert sum(hasattr(each, "handle") for each in reads) <= 4 * 2 * 2  # exchanges and rounds
 
 
 @pytest.mark.parametrize("fault", ["die", "hang"])

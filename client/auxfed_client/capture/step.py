@@ -1,7 +1,7 @@
 """Records a learner's pass over one client's batch."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -12,8 +12,10 @@ from auxfed_client.batches import Batch
 from auxfed_client.capture.graph import Graph, Uncapturable, needed
 from auxfed_client.capture.recorder import Recorder
 from auxfed_client.learner import Learner
-from auxfed_client.randomness import Purpose, derive, python_state, seed_globals
+from auxfed_client.randomness import Purpose, derive, preserved_globals, python_state, seed_globals
 from auxfed_client.trees import leaves
+
+_Work = Callable[[Learner, Batch, Recorder], tuple[Tensor, Tensor]]
 
 
 def capture(
@@ -23,15 +25,48 @@ def capture(
 
     The `buffers` that aren't `moving` become its constants. The model is left as it was.
     """
+    return _captured(_pass, learner, batch, buffers, moving, dry)
+
+
+def capture_output(
+    learner: Learner, batch: Batch, buffers: Vectors, moving: Collection[str]
+) -> Graph:
+    """Returns a graph without gradients, whose `losses` are the model's output."""
+    with preserved_globals():
+        return _captured(_output, learner, batch, buffers, moving, dry=False)
+
+
+def _pass(learner: Learner, batch: Batch, recorder: Recorder) -> tuple[Tensor, Tensor]:
+    losses = learner.losses(batch)[1]
+    loss = learner.total(losses, batch.weights)
+    recorder.backward(loss)
+    return losses, learner.recorded(losses, loss)
+
+
+def _output(learner: Learner, batch: Batch, recorder: Recorder) -> tuple[Tensor, Tensor]:
+    if not isinstance(output := learner.output(batch.inputs), Tensor):
+        raise Uncapturable("its output isn't one tensor")
+    return output, output
+
+
+def _captured(
+    work: _Work,
+    learner: Learner,
+    batch: Batch,
+    buffers: Vectors,
+    moving: Collection[str],
+    dry: bool,
+) -> Graph:
     for leaf in leaves((batch.inputs, batch.targets)):
         if not isinstance(leaf, Tensor | int | float | str | None):
             raise Uncapturable(f"its batches hold a {type(leaf).__name__}")
     seed_globals(derive(Purpose.TRIAL), learner.device)
     undrawn = python_state()
     learner.network.restore_parameters()
+    gradients = learner.differentiating() if work is _pass else torch.no_grad()
     try:
-        with learner.purity.capturing(), learner.differentiating(), _uncompiled():
-            graph = _record(learner, batch, buffers, moving, Recorder(learner.device, dry))
+        with learner.purity.capturing(), gradients, _uncompiled():
+            graph = _record(work, learner, batch, buffers, moving, Recorder(learner.device, dry))
     except (Uncapturable, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -52,7 +87,12 @@ def _uncompiled() -> AbstractContextManager[object]:
 
 
 def _record(
-    learner: Learner, batch: Batch, buffers: Vectors, moving: Collection[str], recorder: Recorder
+    work: _Work,
+    learner: Learner,
+    batch: Batch,
+    buffers: Vectors,
+    moving: Collection[str],
+    recorder: Recorder,
 ) -> Graph:
     network, traced_batch = learner.network, batch.map(recorder.input)
     for parameter in network.parameters:
@@ -72,10 +112,7 @@ def _record(
     before = {name: recorder.value(tensor) for name, tensor in traced.items()}
 
     with network.buffers_replaced(traced), recorder.recording():
-        losses = learner.losses(traced_batch)[1]
-        loss = learner.total(losses, traced_batch.weights)
-        recorder.backward(loss)
-        loss = learner.recorded(losses, loss)
+        losses, loss = work(learner, traced_batch, recorder)
         after = dict(network.live_buffers())
 
     new = {n: v for n, tensor in after.items() if (v := recorder.value(tensor)) is not before[n]}

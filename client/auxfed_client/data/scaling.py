@@ -32,6 +32,15 @@ class Scaling:
         """A batch as the model takes it."""
         return self.standardise_(self.cast_(map_tensors(Tensor.clone, inputs)))
 
+    @property
+    def moments(self) -> tuple[Tensor, Tensor] | None:
+        return None if self.mean is None or self.std is None else (self.mean, self.std)
+
+    def takes_pixels(self, inputs: Tensor) -> bool:
+        """Whether these are packed rows of bytes that are divided by 255."""
+        packed = inputs.ndim > 1 and inputs.numel() > 0 and inputs.is_contiguous()
+        return packed and inputs.dtype == torch.uint8 and not self.keep_bytes
+
     def cast_(self, inputs: Tree) -> Tree:
         if not isinstance(inputs, Tensor):
             return map_leaves(self._cast_part, inputs)

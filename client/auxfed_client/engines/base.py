@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -32,6 +33,16 @@ class Descent:
     needs_mean_gradient: bool = False
 
 
+class Moves(Steps, Protocol):
+    def squared_norm(self) -> Tensor:
+        """Σ‖y_i − x‖²."""
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    flat = tensor.reshape(-1)
+    return flat @ flat
+
+
 @dataclass
 class DenseSteps:
     count: Tensor
@@ -43,6 +54,9 @@ class DenseSteps:
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         return weights @ self._delta
+
+    def squared_norm(self) -> Tensor:
+        return squared_norm(self._delta)
 
 
 class Engine(ABC):
@@ -82,7 +96,7 @@ class Engine(ABC):
         """Σ weights_i·∇h_i(x), [P]."""
         return weights @ self.gradient(x, step, buffers)[1]
 
-    def descend(self, task: Descent) -> tuple[Steps, Tensor]:
+    def descend(self, task: Descent) -> tuple[Moves, Tensor]:
         """The outcome of the steps, and each client's mean loss over them."""
         x, correction = task.x, task.correction
         y = x.repeat(len(task.count), 1)

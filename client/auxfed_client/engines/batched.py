@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aux_opt import Steps
 from auxfed_client.batches import Step
 from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.program import ShapeChanged
-from auxfed_client.engines.base import Descent, Engine
+from auxfed_client.engines.base import Descent, Engine, Moves
 from auxfed_client.engines.graphs import Graphs, Run
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank
@@ -31,6 +30,9 @@ class _FusedSteps:
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         return torch.cat([w.weighted_delta(weights) for w in self._weights])
+
+    def squared_norm(self) -> Tensor:
+        return torch.stack([w.squared_norm() for w in self._weights]).sum()
 
 
 class BatchedEngine(Engine):
@@ -72,19 +74,36 @@ class BatchedEngine(Engine):
                 gradient.add_weighted_sum(target, weights[run.clients])
         return total
 
-    def descend(self, task: Descent) -> tuple[Steps, Tensor]:
+    def descend(self, task: Descent) -> tuple[Moves, Tensor]:
         correction, lr = task.correction, task.optimizer.lr
         only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
         hidden = task.needs_mean_gradient and not (only_offset and lr)
         if hidden or not task.optimizer.is_plain or correction.first is not None:
             return super().descend(task)
+        # Decay splits into λ·(y − x), which pulls towards x, and λ·x, which is a constant push.
+        pull, push = lr * (correction.scale * self.decay + correction.proximal), correction.offset
+        if decay := self.decay * (correction.scale - correction.anchor):
+            push = decay * task.x if push is None else push.add(task.x, alpha=decay)
+        steps, losses = self._descend_plainly(task, pull, push)
+        if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
+            mean = steps.delta() / (-lr * task.count[:, None])
+            steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
+        return steps, losses / task.count
+
+    def _descend_plainly(
+        self, task: Descent, pull: float, push: Tensor | None
+    ) -> tuple[Moves, Tensor]:
+        """Takes steps of y ← y + pull·(x − y) − η·(push + scale·∇(y) − anchor·∇(x)).
+
+        Returns their outcome, and the sum of each client's losses.
+        """
+        correction, lr = task.correction, task.optimizer.lr
         weights: list[FastWeights] = []
         at_x = self._at(task.x, len(task.count)) if correction.anchor else []
-        pull = lr * (correction.scale * self.decay + correction.proximal)
         losses = task.x.new_zeros(len(task.count))
         for step in task.steps:
             for run in self._runs(step, task.x, task.buffers):
-                weights = weights or self._fast_weights(task, step, run)
+                weights = weights or self._fast_weights(task, push, step, run)
                 anchors = self._pass(at_x, step, run, task.buffers, keep=False)[1] if at_x else []
                 loss, gradients = self._pass(weights, step, run, task.buffers, keep=True)
                 losses[run.clients] += loss
@@ -93,11 +112,7 @@ class BatchedEngine(Engine):
                     own_terms.append((lr * correction.anchor, gradient))
                 pairs = zip(weights, terms, strict=True)
                 weights = [own.step(run.clients, pull, lr, own_terms) for own, own_terms in pairs]
-        steps = _FusedSteps(task.count, None, weights)
-        if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
-            mean = steps.delta().div_(-lr * task.count[:, None])
-            steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
-        return steps, losses / task.count
+        return _FusedSteps(task.count, None, weights), losses
 
     def _runs(self, step: Step, x: Tensor, buffers: ClientBuffers) -> list[Run]:
         if self._loop.fixed_buffers_hold(buffers):
@@ -108,12 +123,11 @@ class BatchedEngine(Engine):
         views = self.network.views(weights.view(-1, self.network.size))
         return [Dense(view.expand(clients, *view.shape[1:])) for view in views]
 
-    def _fast_weights(self, task: Descent, step: Step, first: Run) -> list[FastWeights]:
-        """Every client at x. Decay splits into λ·(y − x), which pulls, and λ·x, which pushes."""
+    def _fast_weights(
+        self, task: Descent, push: Tensor | None, step: Step, first: Run
+    ) -> list[FastWeights]:
+        """Returns every client at x."""
         clients, correction = len(task.count), task.correction
-        push = correction.offset
-        if decay := self.decay * (correction.scale - correction.anchor):
-            push = decay * task.x if push is None else push.add(task.x, alpha=decay)
         xs = self.network.views(task.x)
         pushes = [None] * len(xs) if push is None else self.network.views(push)
         passes = -(-task.examples // step.sizes[0]) * (2 if correction.anchor else 1)

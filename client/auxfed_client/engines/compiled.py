@@ -1,6 +1,6 @@
 """A captured pass, ready for many clients, with linear layers' gradients left as their factors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,7 +16,7 @@ from auxfed_client.engines.weights import FastWeights, Gradient, LowRank
 
 
 @dataclass
-class _Terms:
+class GradientParts:
     """A gradient in the graph: the sum of `dense`, and of p·q or its transpose for each product."""
 
     dense: list[Value] = field(default_factory=list)
@@ -38,7 +38,7 @@ class _Terms:
         return not transposed
 
     @classmethod
-    def of(cls, gradient: Value | None) -> "_Terms":
+    def of(cls, gradient: Value | None) -> "GradientParts":
         terms = cls()
         if gradient is None or (terms.add(gradient) and len(terms.dense) <= 1):
             return terms
@@ -57,9 +57,9 @@ class _Terms:
 
 
 class Compiled:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self.width = graph, graph.batch[-1].shape[0]
-        self._terms = [_Terms.of(gradient) for gradient in graph.gradients]
+    def __init__(self, graph: Graph, shape: Hashable) -> None:
+        self.graph, self.shape, self.width = graph, shape, graph.batch[-1].shape[0]
+        self._terms = [GradientParts.of(gradient) for gradient in graph.gradients]
         results = [graph.loss, *graph.new_buffers.values()]
         results += [value for terms in self._terms for value in terms.values()]
         nodes, own, parameters = needed(graph.nodes, results), {}, set(graph.parameters)
@@ -81,7 +81,7 @@ class Compiled:
         self, weights: list[FastWeights], step: Step, clients: slice, buffers: ClientBuffers
     ) -> tuple[Tensor, list[Gradient], Vectors]:
         """Returns the clients' losses, each parameter's gradient, and the buffers that changed."""
-        graph = self._graph
+        graph = self.graph
         inputs: dict[Value, object] = {
             v: buffers.rows(n, clients) for n, v in graph.buffers.items()
         }

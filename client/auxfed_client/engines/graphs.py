@@ -83,7 +83,7 @@ class Graphs:
     def _learn(self, shape: Hashable, graph: Graph | None) -> None:
         self._forms[shape] = paddable_form(graph) if graph and self._widths else None
         if shape in self._traits.shapes:
-            self._compiled[shape] = Compiled(graph) if graph else None
+            self._compiled[shape] = Compiled(graph, shape) if graph else None
 
     def _capture(self, batch: Batch, x: Tensor) -> Graph | None:
         loop = self._loop

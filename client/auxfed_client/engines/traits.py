@@ -32,6 +32,12 @@ class Traits:
     """Why the batched engine can't run the model, if it can't."""
     shapes: frozenset[Hashable] = frozenset()
     """The shapes of batch that get a graph."""
+    compiled_shapes: frozenset[Hashable] = frozenset()
+    """Those of them that are common enough to get kernels, in a run that has any."""
+    kernel_obstacle: str | None = None
+    """Why the run has PyTorch's kernels, if it could have had others."""
+    scores_with_kernels: bool = False
+    """Whether evaluations may use them too."""
     paddable: bool = False
     """Whether it is worth trying to prove that other sizes of batch can share those graphs."""
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.products import product
+from auxfed_client.engines.base import squared_norm
 
 
 @dataclass
@@ -86,6 +87,9 @@ class Dense:
     def weighted_delta(self, weights: Tensor) -> Tensor:
         return weights @ self.delta().reshape(len(weights), -1)
 
+    def squared_norm(self) -> Tensor:
+        return squared_norm(self.delta())
+
 
 class LowRank:
     """A linear layer's weights as y = x + pushed·push + Dᵀ·A, where D and A stack the factors.
@@ -146,6 +150,12 @@ class LowRank:
         if self._push is None:
             return delta
         return delta.addcmul_(self._pushed[:, None, None], self._push)
+
+    def squared_norm(self) -> Tensor:
+        """‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ). With a push the terms nearly cancel, so the move is formed."""
+        if self._push is not None:
+            return squared_norm(self.delta())
+        return ((self._deltas @ self._deltas.mT) * (self._inputs @ self._inputs.mT)).sum()
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         total = _weighted_product(self._deltas, self._inputs, weights).view(-1)

@@ -1,18 +1,53 @@
 """What the coordinator asks of a backend, and the backend that runs in this process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor
 
 from auxfed.backends.resources import choose_device, this_machine
+from auxfed.backends.sums import Tree
 from auxfed.config.experiment import ExecutionSettings
 from auxfed_client.worker import numerics
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+
+
+class StateLost(Exception):
+    """A node left with clients' rows. The run goes back to a checkpoint, and makes them again."""
+
+
+class Held(ABC):
+    """A client's row that has stayed on the node that computed it."""
+
+    node: str
+
+    @abstractmethod
+    def fetch(self) -> Tensor:
+        """Raises `StateLost` if the node has gone."""
+
+
+class RowStore(Protocol):
+    """What a backend needs of the clients' state."""
+
+    row_bytes: int
+    in_memory: int
+    """How many rows this machine may keep in memory."""
+    most_rows: int
+
+    @property
+    def held(self) -> int: ...
+
+    def place(self, client: int) -> Tensor | Held | None: ...
+
+    def node_of(self, client: int) -> str | None: ...
+
+    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | Held]) -> None: ...
 
 
 class Backend(ABC):
@@ -37,6 +72,16 @@ class Backend(ABC):
     ) -> Iterator[Outcome]:
         """task(host, shared, item) for each item, in order. Only a few are in flight at a time."""
 
+    @abstractmethod
+    def total(
+        self, task: Callable[..., Any], shared: Any, tree: Tree[Any], store: RowStore | None = None
+    ) -> Any:
+        """Returns task(host, shared, item), added up along the tree. It may not be written to.
+
+        With a store, the task also takes the rows of `item.ids`, and also returns their new ones,
+        which are staged.
+        """
+
 
 class InlineBackend(Backend):
     workers = 1
@@ -55,6 +100,19 @@ class InlineBackend(Backend):
             with numerics(self.device, self._settings.threads, self._settings.deterministic):
                 outcome = task(self.host, shared, item)
             yield outcome
+
+    def total(
+        self, task: Callable[..., Any], shared: Any, tree: Tree[Any], store: RowStore | None = None
+    ) -> Any:
+        def compute(item: Any) -> Any:
+            if store is None:
+                return task(self.host, shared, item)
+            outcome, rows = task(self.host, shared, item, [store.place(c) for c in item.ids])
+            store.stage(item.ids, rows)
+            return outcome
+
+        with numerics(self.device, self._settings.threads, self._settings.deterministic):
+            return tree.total(compute)
 
 
 @contextmanager

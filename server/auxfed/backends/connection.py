@@ -32,6 +32,10 @@ def cluster_resources() -> Resources:
     return Resources("the cluster", [(int(n.get("CPU", 0)), int(n.get("GPU", 0))) for n in nodes])
 
 
+def object_store_bytes() -> float:
+    return float(ray.cluster_resources()["object_store_memory"])
+
+
 @contextmanager
 def private_ray(cores: int, gpus: int) -> Iterator[None]:
     """A Ray that listens on loopback, contacts no other host, and leaves nothing behind."""

@@ -2,15 +2,28 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import add
 from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import ObjectLostError
+from torch import Tensor
 
 from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
+from auxfed.backends.base import StateLost
 from auxfed.backends.parcels import Parcel, pack, unpack
 from auxfed_client import usercode
 from auxfed_client.errors import InputError, UserCodeError, blame
 from auxfed_client.worker import numerics
+
+INLINE_BYTES = 100 * 2**10
+"""Ray sends a smaller result to the caller, whether or not it is read."""
+
+Reply = tuple[bool, Parcel]
 
 
 @dataclass(frozen=True)
@@ -25,31 +38,70 @@ class Environment:
     search_path: list[str]
 
 
-class Actor:
-    """Calls return whether they failed, and the error or the outcome.
+class SumLost(Exception):
+    """A node left with a partial sum. The exchange can be run again."""
 
-    They never raise, so any exception from Ray means that the actor was lost.
+
+class Actor:
+    """A call's reply says whether it failed, and has the error or the outcome.
+
+    Calls never raise, so any exception from Ray means that the actor was lost.
     """
 
-    def start(self, environment: Environment, make_host: Parcel) -> tuple[bool, Parcel]:
+    def start(self, environment: Environment, make_host: Parcel) -> Reply:
         keep_freed_memory()
         self._stack = ExitStack()
-        try:
-            with blame("while a worker was starting"):
-                self._enter(environment)
-                self._host = unpack(make_host)(environment.device)
-        except (InputError, UserCodeError) as error:
-            return True, pack(error)
-        release_freed_memory()
-        return False, pack(None)
 
-    def run(self, shared: Parcel, item: Parcel) -> tuple[bool, Parcel]:
-        try:
-            with blame("on a worker"):
-                task, common = unpack(shared)
-                return False, pack(task(self._host, common, unpack(item)))
-        except (InputError, UserCodeError) as error:
-            return True, pack(error)
+        def start() -> str:
+            self._enter(environment)
+            self._host = unpack(make_host)(environment.device)
+            release_freed_memory()
+            return str(ray.get_runtime_context().get_node_id())
+
+        return _reply(start, "while a worker was starting")
+
+    def run(self, shared: Parcel, item: Parcel) -> Reply:
+        def run() -> Any:
+            task, common = unpack(shared)
+            return task(self._host, common, unpack(item))
+
+        return _reply(run)
+
+    @ray.method(num_returns=2)
+    def total(
+        self, shared: Parcel, work: Parcel, held: dict[int, Any], clients_apart: int
+    ) -> tuple[Any, ...]:
+        """Adds up a subtree. `held` has the handles of the rows that don't come with the work.
+
+        Returns the reply, the sum if it is large, and the new rows of `clients_apart` clients. The
+        reply has whatever isn't returned apart.
+        """
+        apart: list[Parcel | None] = [None] * (1 + clients_apart)
+
+        def total() -> tuple[Any, list[Tensor]]:
+            (task, common), (tree, rows), new = unpack(shared), unpack(work), []
+
+            def compute(item: Any) -> Any:
+                if rows is None:
+                    return task(self._host, common, item)
+                outcome, own = task(self._host, common, item, [rows.get(c) for c in item.ids])
+                new.append(own)
+                return outcome
+
+            if held:
+                rows.update(zip(held, _fetched([*held.values()], StateLost), strict=True))
+            found = _unless_large(tree.total(compute), apart)
+            if clients_apart:
+                apart[1:], new = [pack(row) for tile in new for row in tile], []
+            return found, new
+
+        return _reply(total), *apart
+
+    @ray.method(num_returns=2)
+    def merge(self, handles: list[Any]) -> tuple[Any, ...]:
+        """Adds two partial sums, and returns as `total` does."""
+        apart: list[Parcel | None] = [None]
+        return _reply(lambda: (_unless_large(add(*_fetched(handles, SumLost)), apart), [])), *apart
 
     def _enter(self, environment: Environment) -> None:
         device, folder = environment.device, environment.code
@@ -61,3 +113,30 @@ class Actor:
             usercode.restore(environment.files, folder)
         sys.path += [entry for entry in environment.search_path if entry not in sys.path]
         self._stack.enter_context(usercode.importable(folder))
+
+
+def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
+    try:
+        with blame(place):
+            try:
+                return False, pack(work())
+            except (StateLost, SumLost) as error:
+                return True, pack(error)
+    except (InputError, UserCodeError) as error:
+        return True, pack(error)
+
+
+def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:
+    try:
+        return [unpack(parcel) for parcel in ray.get(handles)]
+    except ObjectLostError:
+        raise lost from None
+
+
+def _unless_large(total: Any, apart: list[Parcel | None]) -> Any:
+    """Returns the sum, or puts it first in `apart` and returns None."""
+    parcel = pack(total)
+    if sum(buffer.raw().nbytes for buffer in parcel[1]) < INLINE_BYTES:
+        return total
+    apart[0] = parcel
+    return None

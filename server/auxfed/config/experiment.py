@@ -138,6 +138,7 @@ class ExecutionSettings(Settings):
     gpus_per_worker: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     threads: Annotated[int, Field(ge=1, le=1024)] = 1
     engine: Literal["auto", "loop", "batched"] = "auto"
+    kernels: Literal["auto", "pytorch", "256-bit", "512-bit"] = "auto"
     precision: Literal["full", "bfloat16"] = "full"
     chunk_size: Count | None = None
     deterministic: bool = True

@@ -8,7 +8,7 @@ from auxfed.config.reading import flatten
 from auxfed_client.errors import InputError
 
 _ROUNDING = tuple(
-    f"execution.{key}" for key in ("engine", "chunk_size", "threads", "deterministic")
+    f"execution.{key}" for key in ("engine", "kernels", "chunk_size", "threads", "deterministic")
 )
 _FIXED = ("execution.precision",)
 # The data and the code may move, since their fingerprints are checked. So is the device's type.
@@ -20,7 +20,8 @@ _FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
 # Unless they are given, a run settles these when it starts.
 _SETTLED = (
     *("data.normalize", "partition.kind", "partition.clients"),
-    *("local.schedule.rounds", "outer.schedule.rounds", "execution.engine", "execution.chunk_size"),
+    *("local.schedule.rounds", "outer.schedule.rounds", "execution.engine", "execution.kernels"),
+    "execution.chunk_size",
 )
 
 

@@ -3,13 +3,25 @@
 import math
 from dataclasses import replace
 
-from auxfed.preparation.setup import Setup
-from auxfed_client.job import Job
+import numpy as np
+from numpy.typing import NDArray
 
-# For each device type: the multiplications in a chunk's forward passes, and the bytes it may hold.
-_LIMITS = {"cpu": (4e8, 24e6), "cuda": (2e11, 2e9)}
-# What a step costs a CPU besides its arithmetic, in multiplications.
-_STEP_OVERHEAD = {"loop": 3e6, "batched": 1e5}
+from auxfed.backends.sums import halved
+from auxfed.preparation.setup import Setup
+from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.job import Job
+from auxfed_client.partition import Rows
+from auxfed_client.sampling import Sampler
+
+# Costs are in multiplications of a forward pass.
+_STEP_COST = {"loop": 3e6, "batched": 1e5}
+"""What each client's step costs besides its arithmetic."""
+_WORK = {"kernels": 2.5e8, "cpu": 4e8, "cuda": 2e11}
+"""What a chunk must cost for its own overhead to be slight."""
+_BYTES = {"kernels": 14e6, "cpu": 32e6, "cuda": 4e9}
+"""What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""
+_GPU_CLIENTS = 128
+"""More in a chunk make a GPU no busier, and leave a large cohort too few chunks for many GPUs."""
 
 
 def chunked(setup: Setup, device: str) -> Setup:
@@ -19,20 +31,42 @@ def chunked(setup: Setup, device: str) -> Setup:
     return replace(setup, experiment=setup.experiment.override({"execution.chunk_size": size}))
 
 
-def _chunk_size(job: Job, cohort: int, device: str) -> int:
-    """Small enough to spread over workers and to stay in cache, large enough to repay a message.
+def chunk_count(setup: Setup) -> int:
+    """Returns how many chunks a round usually has."""
+    size = setup.experiment.execution.chunk_size or 1
+    return sum(1 for _ in halved(np.ones(setup.cohort_size), size, range).items())
 
-    The number of chunks is a power of two where it can be, as most pools share that evenly.
-    """
-    work_limit, memory_limit = _LIMITS[device]
-    batches = job.step_sampler.sizes(math.ceil(job.helper.partition.sizes.mean()))
-    work = sum(batches) * job.traits.work + len(batches) * _STEP_OVERHEAD[job.engine]
-    numbers = sum(job.stored_widths.values())
+
+def client_costs(job: Job, sampler: Sampler, sizes: Rows) -> NDArray[np.float64]:
+    """Returns what the batches of clients with these many examples cost."""
+    examples, steps = sampler.totals(sizes)
+    return examples * float(job.traits.work) + np.maximum(steps, 1) * _STEP_COST[job.engine]
+
+
+def client_bytes(job: Job) -> int:
+    """Returns about the most that each client of a chunk takes on its device at once."""
+    numbers, probe = sum(job.stored_widths.values()), job.algorithm.probe
     if job.engine == "batched":
-        numbers = max(numbers, job.size) + max(batches) * job.traits.activations
-    else:
-        work_limit = _LIMITS["cpu"][0]  # one client at a time fills no device
-    fits = max(1, min(work_limit / work, memory_limit / max(1, numbers * job.model.dtype.itemsize)))
-    chunks: int = 2 ** math.ceil(math.log2(max(2 if device == "cpu" else 1, cohort / fits)))
-    size = math.ceil(cohort / chunks)
-    return size if math.ceil(cohort / size) == chunks else max(1, size - 1)
+        moments = sum(state_widths(job.local, job.size).values())
+        vectors = 1 + bool(probe) + 2 * bool(moments or job.local.clip)
+        numbers += vectors * job.size + (moments if job.local.state == "reset" else 0)
+    if job.engine == "batched" and not job.kernels:  # kernels hold one client's activations
+        widths = [job.step_sampler.width(int(job.helper.partition.sizes.max()))]
+        if probe:
+            widths.append(job.probe_sampler.width(int(job.target.partition.sizes.max())))
+        numbers += min(max(widths), job.traits.largest_batch()) * job.traits.activations
+    return max(1, numbers * job.model.dtype.itemsize)
+
+
+def _chunk_size(job: Job, cohort: int, device: str) -> int:
+    """Small enough to spread over many workers and to fit, large enough to repay its overhead."""
+    kind = "kernels" if job.kernels else device
+    typical = np.array([math.ceil(job.helper.partition.sizes.mean())])
+    cost = client_costs(job, job.step_sampler, typical)[0]
+    work = _WORK[kind if job.engine == "batched" else "cpu"]  # one at a time fills no device
+    on_gpu = device == "cuda"
+    # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
+    fitting = _BYTES[kind] / (client_bytes(job) * (3 if on_gpu else 1))
+    return max(
+        1, int(min(work / cost, fitting, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2, cohort))
+    )

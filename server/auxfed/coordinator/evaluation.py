@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from auxfed.backends import sums
 from auxfed.backends.base import Backend
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import Record, State
 from auxfed.preparation.setup import Setup
 from auxfed_client.evaluation import MASS, Slice, Snapshot, evaluate, marks
-from auxfed_client.exchanges import Uploads
 
 
 class Evaluator:
@@ -22,16 +22,15 @@ class Evaluator:
         wholes = [Slice("train", *holders.sample(settings.train_examples))]
         for name, weights in setup.scoring.items():
             wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
-        self._slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
+        slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
-            self._slices += self._for_gradient(holders)
+            slices += self._for_gradient(holders)
+        costs = [len(part.rows) * (3 if part.gradient else 1) for part in slices]
+        self._tree = sums.of_items(slices, costs)
 
     def __call__(self, state: State) -> Record:
-        started, sums = time.perf_counter(), Uploads()
-        snapshot = Snapshot(state.round, state.x, state.buffers)
-        for part in self._backend.map(evaluate, snapshot, self._slices):
-            sums.add(part)
-        totals = sums.total()
+        started, snapshot = time.perf_counter(), Snapshot(state.round, state.x, state.buffers)
+        totals = self._backend.total(evaluate, snapshot, self._tree).vectors
         values = {n: total / totals[n + MASS] for n, total in totals.items() if n + MASS in totals}
         if "gradient" in totals:
             gradient = totals["gradient"] + self._job.local.coupled_decay * state.x
@@ -62,7 +61,7 @@ class Evaluator:
         return [Slice("train", *own, gradient=True) for own in each]
 
     def _cut(self, *wholes: Slice) -> list[Slice]:
-        size = int(np.clip(2e9 / max(1, self._job.traits.work), 256, 5000))
+        size = int(np.clip(2e9 / max(1, self._job.traits.work), 256, 2048))
         if self._job.loss.built_in == "model":  # its batches are fixed
             size = -(-size // self._job.scoring_size) * self._job.scoring_size
         return [

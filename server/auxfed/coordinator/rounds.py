@@ -3,19 +3,20 @@
 The same code serves every algorithm, target, helper, engine and backend.
 """
 
-import itertools
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from aux_opt import Vectors
 from aux_opt.outer import OuterStep
 from auxfed.backends.base import Backend
+from auxfed.backends.sums import Tree, halved
+from auxfed.coordinator.chunks import client_costs
 from auxfed.coordinator.ledger import Ledger
 from auxfed.coordinator.population import Population, largest_first
 from auxfed.coordinator.state import Record, State
@@ -23,11 +24,11 @@ from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
 from auxfed.preparation.setup import Setup
 from auxfed_client import exchanges
-from auxfed_client.buffers import MergedBuffers
 from auxfed_client.errors import blame
-from auxfed_client.exchanges import Chunk, Order, Uploads
+from auxfed_client.exchanges import Chunk, Order, Sums, Update
 from auxfed_client.objective import Objective
 from auxfed_client.partition import Rows
+from auxfed_client.sampling import Sampler
 
 
 class _Stopwatch:
@@ -105,29 +106,25 @@ class Coordinator:
 
     def probe(self, order: Order, clients: Rows) -> Vectors:
         """g_f = Σ p_i·g_i, at each of the order's points."""
-        cuts = self._cut(clients, self.setup.holders, self.setup.job.target)
-        total = Uploads()
-        for part in self.backend.map(exchanges.probe, order, (Chunk(*cut) for cut in cuts)):
-            total.add(part)
-        return total.total()
+        job = self.setup.job
+        chunks = self._chunks(clients, self.setup.holders, job.target, job.probe_sampler)
+        total: Sums = self.backend.total(exchanges.probe, order, chunks)
+        return total.copied()
 
     def _train(self, order: Order, cohort: Rows) -> tuple[Vectors, Vectors, Record]:
         """What the clients upload, their merged buffers, and what to record of their steps."""
-        cuts = list(self._cut(cohort, self.setup.population, self.setup.job.helper))
-        chunks = (self._with_state(order.round, *cut) for cut in cuts)
-        uploads, buffers = Uploads(self.setup.job.algorithm.collected), MergedBuffers()
-        loss, squares = 0.0, torch.zeros(2, dtype=torch.float64)
-        updates = self.backend.map(exchanges.train, order, chunks)
-        for update, (ids, _) in zip(updates, cuts, strict=True):
-            uploads.add(update.upload)
-            buffers.add(update.buffers)
-            loss, squares = loss + update.loss, squares + update.squares
-            self.store.stage(ids, update.rows, itertools.repeat(order.round))
-        record = {"clients": cohort.tolist(), "local_loss": loss}
+        job, store = self.setup.job, self.store if self.store.width else None
+        chunks = self._chunks(
+            cohort, self.setup.population, job.helper, job.step_sampler, order.round
+        )
+        task = exchanges.train_with_state if store else exchanges.train
+        update: Update = self.backend.total(task, order, chunks, store)
+        record = {"clients": cohort.tolist(), "local_loss": update.loss}
         if order.measure:
-            record["drift"], momentum = (squares / len(cohort)).sqrt().tolist()
-            record |= {"momentum_norm": momentum} if self.setup.experiment.algorithm.is_aux else {}
-        return uploads.total(), buffers.result(order.buffers), record
+            record["drift"] = math.sqrt(max(0, update.squared_moves) / len(cohort))
+            if self.setup.experiment.algorithm.is_aux:
+                record["momentum_norm"] = math.sqrt(update.squared_offsets / len(cohort))
+        return update.upload.copied(), update.buffers.result(order.buffers), record
 
     def _outer_step(self, state: State, delta: torch.Tensor) -> tuple[Vectors, torch.Tensor]:
         outer = self.setup.experiment.outer
@@ -136,19 +133,21 @@ class Coordinator:
         alpha = outer.alpha * outer.schedule.factor(state.round + 1)
         return step(state.outer, state.x, delta, alpha)
 
-    def _cut(
-        self, clients: Rows, population: Population, objective: Objective
-    ) -> Iterator[tuple[list[int], list[float]]]:
-        """Each chunk's clients and their p_i."""
+    def _chunks(
+        self,
+        clients: Rows,
+        population: Population,
+        objective: Objective,
+        sampler: Sampler,
+        round: int | None = None,
+    ) -> Tree[Chunk]:
+        """Cuts the clients into chunks. Those of a `round`'s steps know their clients' history."""
+        clients = largest_first(objective.partition, clients)
+        columns = [clients.tolist(), population.weights(clients).tolist()]
+        if round is not None:
+            columns.append(population.shares(clients).tolist())
+            columns.append([round - (self.store.last_round(c) or round) for c in columns[0]])
+        costs = client_costs(self.setup.job, sampler, objective.partition.sizes[clients])
         size = self.setup.experiment.execution.chunk_size
         assert size is not None
-        clients = largest_first(objective.partition, clients)
-        weights = population.weights(clients)
-        for start in range(0, len(clients), size):
-            yield clients[start : start + size].tolist(), weights[start : start + size].tolist()
-
-    def _with_state(self, round: int, ids: list[int], weights: list[float]) -> Chunk:
-        last_seen = [round - (self.store.last_round(client) or round) for client in ids]
-        rows = [self.store.row(client) for client in ids] if self.store.width else []
-        shares = self.setup.population.shares(np.array(ids))
-        return Chunk(ids, weights, shares.tolist(), last_seen, rows)
+        return halved(costs, size, lambda start, stop: Chunk(*(c[start:stop] for c in columns)))

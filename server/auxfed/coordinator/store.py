@@ -1,6 +1,7 @@
-"""Per-client state: a row for each client that has trained, in memory or spilled to disk."""
+"""Per-client state: a row for each client that has trained, in memory, on disk or on a node."""
 
 import heapq
+import itertools
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from auxfed.backends.base import Held
+
 _SLAB_BYTES = 64 * 2**20
 
 
 class _Entry(NamedTuple):
-    slot: int
+    place: int | Held
     round: int
 
 
@@ -22,7 +25,8 @@ class ClientStore:
     """A round's rows are staged in free slots, and replace the old ones only on `commit`.
 
     So a round that is abandoned leaves no trace. The first slots are in memory, as many as fit
-    `budget` bytes, and the rest are in a nameless file under `spill_folder`.
+    `budget` bytes, and the rest are in a nameless file under `spill_folder`. A row that a worker's
+    node holds needs no slot.
     """
 
     def __init__(
@@ -30,54 +34,81 @@ class ClientStore:
     ) -> None:
         self.width, self.dtype = width, dtype
         self.row_bytes = max(1, width * dtype.itemsize)
-        self.unsaved: set[int] = set()
-        """The clients whose rows have changed since this was last cleared."""
-        self._in_memory = int(budget // self.row_bytes)
-        self._per_slab = max(1, min(self._in_memory, _SLAB_BYTES // self.row_bytes))
+        self.in_memory = int(budget // self.row_bytes)
+        self.most_rows = 0
+        """How many it is expected to hold at once."""
+        self._per_slab = max(1, min(self.in_memory, _SLAB_BYTES // self.row_bytes))
         self._slabs: list[Tensor] = []
         self._spill_folder = spill_folder
         self._file: IO[bytes] | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.unsaved: set[int] = set()
+        """The clients whose rows have changed since this was last cleared."""
+        self.held = 0
+        """How many of the committed rows are on workers' nodes."""
         self._entries: dict[int, _Entry] = {}
-        self._staged: dict[int, _Entry] = {}
+        self._staged: dict[int, int | Held] = {}
         self._free: list[int] = []
         self._slots = 0
 
-    def row(self, client: int) -> Tensor | None:
-        """Valid until the next commit, and not to be written to."""
+    def place(self, client: int) -> Tensor | Held | None:
+        """A tensor is valid until the next commit, and is not to be written to."""
         if client not in self._entries:
             return None
-        slot = self._entries[client].slot
-        if slot < self._in_memory:
+        slot = self._entries[client].place
+        if isinstance(slot, Held):
+            return slot
+        if slot < self.in_memory:
             return self._slab_row(slot)
         row = torch.empty(self.width, dtype=self.dtype)
         self._seek(slot).readinto(row.numpy().data)  # type: ignore[attr-defined]
         return row
 
+    def row(self, client: int) -> Tensor | None:
+        place = self.place(client)
+        return place.fetch() if isinstance(place, Held) else place
+
+    def node_of(self, client: int) -> str | None:
+        entry = self._entries.get(client)
+        return entry.place.node if entry and isinstance(entry.place, Held) else None
+
     def last_round(self, client: int) -> int | None:
         return self._entries[client].round if client in self._entries else None
 
-    def stage(self, clients: Sequence[int], rows: Tensor, rounds: Iterable[int]) -> None:
-        if not self.width:
-            return
-        for client, row, round in zip(clients, rows, rounds, strict=False):
-            slot = self._take_slot()
-            if slot < self._in_memory:
+    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | Held]) -> None:
+        for client, row in zip(clients, rows, strict=True):
+            self._release(self._staged.get(client))  # an exchange that ran again
+            if isinstance(row, Held):
+                self._staged[client] = row
+                continue
+            self._staged[client] = slot = self._take_slot()
+            if slot < self.in_memory:
                 self._slab_row(slot).copy_(row)
             else:
                 self._seek(slot).write(row.numpy().data)
-            self._staged[client] = _Entry(slot, round)
 
-    def commit(self) -> None:
-        for client in self._staged.keys() & self._entries.keys():
-            heapq.heappush(self._free, self._entries[client].slot)
-        self._entries |= self._staged
+    def commit(self, rounds: int | Sequence[int]) -> None:
+        """`rounds` is the round of the staged rows, or of each in the order of their staging."""
+        each = itertools.repeat(rounds) if isinstance(rounds, int) else rounds
+        for (client, place), round in zip(self._staged.items(), each, strict=False):
+            old = self._entries[client].place if client in self._entries else None
+            self._release(old)
+            self.held += isinstance(place, Held) - isinstance(old, Held)
+            self._entries[client] = _Entry(place, round)
         self.unsaved.update(self._staged)
         self._staged = {}
 
     def close(self) -> None:
+        self.clear()
         self._slabs = []
         if self._file:
             self._file.close()
+
+    def _release(self, place: int | Held | None) -> None:
+        if isinstance(place, int):
+            heapq.heappush(self._free, place)
 
     def _take_slot(self) -> int:
         if self._free:
@@ -95,5 +126,5 @@ class ClientStore:
     def _seek(self, slot: int) -> IO[bytes]:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._spill_folder)  # noqa: SIM115
-        self._file.seek((slot - self._in_memory) * self.row_bytes)
+        self._file.seek((slot - self.in_memory) * self.row_bytes)
         return self._file

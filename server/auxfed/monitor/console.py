@@ -90,6 +90,7 @@ def _plan(run: LiveRun) -> dict[str, str]:
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
     where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
+    why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
@@ -109,4 +110,5 @@ def _plan(run: LiveRun) -> dict[str, str]:
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
         f"{job.engine} engine{why}",
+        "kernels": f"auxfed's, {execution.kernels}" if job.kernels else f"PyTorch's{why_not}",
     } | {name: address for name, address in endpoints.items() if address}

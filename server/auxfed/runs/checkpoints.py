@@ -129,8 +129,8 @@ class Checkpoints:
     def _load_segment(self, name: str) -> list[int]:
         tensors, _ = _read(self._folder / name)
         ids: list[int] = tensors["ids"].tolist()
-        self._store.stage(ids, tensors["rows"], tensors["rounds"].tolist())
-        self._store.commit()
+        self._store.stage(ids, tensors["rows"])
+        self._store.commit(tensors["rounds"].tolist())
         return ids
 
     def _adopt(self, round: int, segments: dict[str, list[int]], new: dict[str, list[int]]) -> None:

@@ -1,21 +1,23 @@
 """A run from start to end: set up, play the rounds, and save whatever happens."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
 from auxfed import signals
-from auxfed.backends.base import open_backend
+from auxfed.backends.base import Outcome, StateLost, open_backend
 from auxfed.backends.pool import coordinating
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.chunks import chunked
+from auxfed.coordinator.chunks import chunk_count, chunked
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State, is_finite
-from auxfed.errors import DivergedError
+from auxfed.errors import DivergedError, RunError
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.data import Objects
+from auxfed.preparation.kernels import with_kernels
 from auxfed.preparation.setup import prepare
 from auxfed.runs import facts as run_facts
 from auxfed.runs.folder import RunFolder, strict
@@ -24,6 +26,8 @@ from auxfed.runs.result import Result
 from auxfed.runs.storage import open_store
 from auxfed_client.data.examples import Data
 from auxfed_client.worker import Worker
+
+log = logging.getLogger("auxfed")
 
 
 def drive(
@@ -42,7 +46,8 @@ def drive(
         store = stack.enter_context(closing(open_store(setup, out)))
         watchers = stack.enter_context(ExitStack())  # they outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
-        setup = chunked(setup, backend.device)
+        older = earlier is not None and "kernels" not in earlier
+        setup = chunked(with_kernels(setup, backend.device, older), backend.device)
         experiment = setup.experiment
 
         journal = Journal(setup)
@@ -62,8 +67,7 @@ def drive(
             for observer in observers:
                 observer.started(run)
             if run.state.round < experiment.rounds:
-                chunks = -(-setup.cohort_size // (experiment.execution.chunk_size or 1))
-                backend.start(partial(Worker, setup.job), code, chunks)
+                backend.start(partial(Worker, setup.job), code, chunk_count(setup))
             run.status = _play(run, Coordinator(setup, store, backend), observers)
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -83,14 +87,14 @@ def drive(
 def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer]) -> str:
     """Plays the remaining rounds, and says how that ended."""
     setup, experiment = run.setup, run.setup.experiment
-    evaluate = Evaluator(setup, run.backend)
+    evaluate, recovered = Evaluator(setup, run.backend), partial(_recovered, run, coordinator)
     # A loss can explode and stay finite. Cross-entropy has a scale, and other losses may not.
     growth = 1e4 if setup.job.loss.built_in == "cross_entropy" else 1e15
     worst = growth * max(1, abs(setup.job.traits.first_loss))
     while run.state.round < experiment.rounds:
         if run.stop_requested.is_set():
             return "stopped"
-        state, record = coordinator.play(run.state)
+        state, record = recovered(partial(coordinator.play, run.state))
         if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
             return "diverged"
         if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
@@ -101,12 +105,42 @@ def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer])
             run.journal.score_clients(state, evaluate)
         record = {name: strict(value) for name, value in record.items()}
         with signals.deferred():  # the round now counts, in all three places or in none
-            coordinator.store.commit()
+            coordinator.store.commit(state.round)
             run.state = state
             run.journal.add(state, record)
+        recovered(partial(_checkpoint, run))
         for observer in observers:
             observer.round_done(run, record)
     return "finished"
+
+
+def _checkpoint(run: LiveRun) -> None:
+    with signals.deferred():
+        run.journal.save_if_due(run.state)
+
+
+def _recovered(run: LiveRun, coordinator: Coordinator, action: Callable[[], Outcome]) -> Outcome:
+    """Takes an action that reads clients' rows. If a node has left with some, they are remade.
+
+    The rounds since the last checkpoint are played again, with the same bits and unobserved.
+    """
+    lost = False
+    for _ in range(run.setup.experiment.execution.retries + 1):
+        try:
+            if lost:
+                coordinator.store.clear()
+                state = run.journal.rewind()
+                log.warning(
+                    "A node left with clients' state. Replaying from round %s.", state.round
+                )
+                while state.round < run.state.round:
+                    state = coordinator.play(state)[0]
+                    coordinator.store.commit(state.round)
+                run.journal.caught_up = True
+            return action()
+        except StateLost:
+            lost, run.journal.caught_up = True, False
+    raise RunError("Nodes keep leaving with clients' state (execution.retries)")
 
 
 def _advice(experiment: Experiment, state: State) -> str:

@@ -36,6 +36,8 @@ def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[st
         "round": 0,
         "engine": job.engine,
         "engine_reason": job.traits.obstacle,
+        "kernels": setup.experiment.execution.kernels,
+        "kernels_reason": job.traits.kernel_obstacle,
         "device": device,
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "versions": {"python": platform.python_version(), **_versions()},

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from auxfed.backends.base import StateLost
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
@@ -27,6 +29,8 @@ class Journal:
 
     saved_at: float | None = None
     """When the last checkpoint was written, as Unix time."""
+    caught_up = True
+    """Whether the store has the rows of the run's latest round. While it replays, it doesn't."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -35,6 +39,13 @@ class Journal:
     def open(self) -> State:
         """The state to go on from."""
         return self._setup.first_state
+
+    def rewind(self) -> State:
+        """Returns the last state that was saved, and puts its rows in the emptied store."""
+        return self._setup.first_state
+
+    def save_if_due(self, state: State) -> None:
+        """Writes a checkpoint, if it is time for one."""
 
     def records(self) -> Iterable[Record]:
         return self._records
@@ -61,7 +72,7 @@ class FolderJournal(Journal):
         self, setup: Setup, folder: RunFolder, store: ClientStore, facts: dict[str, Any]
     ) -> None:
         super().__init__(setup)
-        self._folder, self._facts = folder, facts
+        self._folder, self._facts, self._store = folder, facts, store
         self._checkpoints = Checkpoints(folder.checkpoints, store)
         self._last_cost = 0.0
         self._last_save = time.monotonic()
@@ -81,6 +92,10 @@ class FolderJournal(Journal):
         self._save(state)
         return state
 
+    def rewind(self) -> State:
+        self._checkpoints = Checkpoints(self._folder.checkpoints, self._store)
+        return self._checkpoints.load(lambda round: True) or self._setup.first_state
+
     def records(self) -> Iterable[Record]:
         return self._folder.records()
 
@@ -98,7 +113,9 @@ class FolderJournal(Journal):
         if settings.snapshot_every and state.round % settings.snapshot_every == 0:
             (self._folder.path / "snapshots").mkdir(exist_ok=True)
             self._write_model(state, f"snapshots/round-{state.round:06d}.safetensors")
-        interval = settings.every_seconds
+
+    def save_if_due(self, state: State) -> None:
+        interval = self._setup.experiment.checkpoint.every_seconds
         if interval is None:
             interval = max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * self._last_cost)
         if time.monotonic() - self._last_save >= interval:
@@ -106,8 +123,9 @@ class FolderJournal(Journal):
 
     def close(self, state: State, status: str) -> None:
         try:
-            if self._folder.count_records() >= state.round:
-                self._save(state)
+            if self.caught_up and self._folder.count_records() >= state.round:
+                with suppress(StateLost):  # resuming then replays from the last checkpoint
+                    self._save(state)
             self._write_model(state, self._folder.model_file.name)
             self._folder.write_facts(self._facts | {"status": status, "round": state.round})
         except OSError as error:

@@ -1,5 +1,6 @@
 """Finding room for the per-client state, or refusing the run before it starts."""
 
+import math
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ def open_store(setup: Setup, out: Path | None) -> ClientStore:
         return store
     clients, cohort = len(setup.population), setup.cohort_size
     visited = clients * (1 - (1 - cohort / clients) ** experiment.rounds)
+    store.most_rows = math.ceil(visited) + cohort
     state = visited * store.row_bytes
     needed = max(0, state + cohort * store.row_bytes - budget)
     place = Path(tempfile.gettempdir())

@@ -71,7 +71,7 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
 
     def risk(x: Tensor, population: Population) -> float:
         part = Slice("train", *population.sample("all"))
-        sums = evaluate(worker, Snapshot(state.round, x, state.buffers), part)
+        sums = evaluate(worker, Snapshot(state.round, x, state.buffers), part).vectors
         loss = sums["train_loss"] / sums[f"train_loss{MASS}"]
         return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
 
@@ -111,7 +111,7 @@ def _train(setup: Setup, device: str, traced: bool) -> tuple[State, Worker, list
         coordinator, state = Coordinator(setup, store, backend), setup.first_state
         for _ in range(setup.experiment.rounds):
             state, _ = coordinator.play(state)
-            store.commit()
+            store.commit(state.round)
     return state, worker, iterates
 
 

@@ -1,0 +1,174 @@
+"""The batched engine on auxfed's own kernels, which take a CPU's clients one after another.
+
+A client's whole step is one stretch of machine code, so its tensors stay in the core's cache.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
+
+import torch
+from torch import Tensor
+
+from auxfed_client.batches import Step
+from auxfed_client.buffers import ClientBuffers
+from auxfed_client.capture.program import ShapeChanged
+from auxfed_client.engines.base import Descent, Moves
+from auxfed_client.engines.batched import BatchedEngine
+from auxfed_client.engines.compiled import Compiled
+from auxfed_client.engines.fused import Blend, FusedPass
+from auxfed_client.engines.graphs import Run
+from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.kernels import vectors
+from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.routine import Scratch, aligned_rows
+
+_STRETCH = 2**20
+"""The steps that one call takes have at most this many numbers in their batches."""
+
+
+@dataclass
+class _NativeSteps:
+    count: Tensor
+    mean_gradient: Tensor | None
+    _y: Tensor
+    _x: Tensor
+    _target: Target
+
+    def delta(self) -> Tensor:
+        return self._y - self._x
+
+    def weighted_delta(self, weights: Tensor) -> Tensor:
+        return vectors.weighted_moves(self._y, self._x, weights, self._target)
+
+    def squared_norm(self) -> Tensor:
+        return vectors.squared_moves(self._y, self._x, self._target).sum()
+
+
+class NativeEngine(BatchedEngine):
+    def __init__(self, loop: LoopEngine, target: Target) -> None:
+        super().__init__(loop)
+        self._target, self._scratch = target, Scratch()
+        self._passes: dict[tuple[Compiled, bool], FusedPass] = {}
+        self._zeros = self.network.weights().zero_()
+
+    def forget(self) -> None:
+        super().forget()
+        self._passes.clear()
+
+    def data_gradient(
+        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        clients = len(step.sizes)
+        out, at = weights.new_empty(clients, self.network.size), _rows(weights, clients)
+        blend = Blend(out, _rows(self._zeros, clients), _factors(weights, clients, 1))
+        return self._blend(at, step, buffers, keep, blend), out
+
+    def weighted_probe(
+        self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
+    ) -> Tensor:
+        total, clients = x * (self.decay * weights.sum()), len(weights)
+        blend = Blend(_rows(total, clients), _rows(total, clients), weights[:, None].repeat(1, 3))
+        self._blend(_rows(x, clients), step, buffers, False, blend)
+        return total
+
+    def _descend_plainly(
+        self, task: Descent, pull: float, push: Tensor | None
+    ) -> tuple[Moves, Tensor]:
+        x, clients, lr, correction = task.x, len(task.count), task.optimizer.lr, task.correction
+        shift, reach = push, -lr
+        if pull:
+            shift, reach = pull * x if push is None else torch.add(pull * x, push, alpha=-lr), 1
+        shift = None if shift is None else _rows(shift.to(x.dtype), clients)
+        y, at_x, anchor = aligned_rows(clients, len(x), x.dtype), _rows(x, clients), None
+        if correction.anchor:  # its term is added to the shift, anew for each step
+            factors = _factors(x, clients, lr * correction.anchor, 0, reach)
+            anchor = Blend(torch.empty_like(y), _rows(self._zeros, clients), factors, shift)
+            shift, reach = anchor.out, 1
+        blend = Blend(y, y, _factors(x, clients, -lr * correction.scale, 1 - pull, reach), shift)
+        losses, steps = x.new_zeros(clients), iter(task.steps)
+        for number, step in enumerate(steps if anchor else islice(steps, 1)):
+            if anchor:
+                self._blend(at_x, step, task.buffers, False, anchor)
+            own = blend if number else replace(blend, start=at_x)  # y has no values yet
+            losses[: len(step.sizes)] += self._blend(own.start, step, task.buffers, True, own)
+        for loss in self._later_steps(steps, task.buffers, blend):
+            losses[: len(loss)] += loss
+        return _NativeSteps(task.count, None, y, x, self._target), losses
+
+    def _later_steps(
+        self, steps: Iterable[Step], buffers: ClientBuffers, blend: Blend
+    ) -> Iterator[Tensor]:
+        """Takes steps of one shape in one call, where nothing between them needs PyTorch."""
+        y = blend.out
+        for shapes, alike in groupby(steps, lambda step: step.shapes):
+            step = next(remaining := iter(alike))
+            first, *others = self._runs(step, y[0], buffers)
+            fused, remaining = self._fused(first, blend), chain([step], remaining)
+            if others or not (fused and fused.is_self_contained):
+                yield from (self._blend(y, step, buffers, True, blend) for step in remaining)
+                continue
+            most = max(1, _STRETCH // (fused.imported * len(shapes)))
+            while stretch := list(islice(remaining, most)):
+                try:
+                    yield fused.take_steps(stretch, blend)
+                except (RuntimeError, IndexError):
+                    for step in stretch:  # so that plain PyTorch names the fault
+                        self._pass_alone(self._at(y, len(y)), step, first.clients, buffers, False)
+                    raise
+
+    def _fused(self, run: Run, blend: Blend) -> FusedPass | None:
+        if not (run.compiled and run.compiled.shape in self.traits.compiled_shapes):
+            return None
+        shifted = blend.shift is not None
+        if (key := (run.compiled, shifted)) not in self._passes:
+            self._passes[key] = FusedPass(run.compiled.graph, shifted, self._target, self._scratch)
+        return self._passes[key]
+
+    def _blend(
+        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool, blend: Blend
+    ) -> Tensor:
+        """Blends each client's gradient at its row of the weights, and returns the losses."""
+        runs = self._runs(step, weights[0], buffers)
+        losses = [self._blend_run(weights, step, run, buffers, keep, blend) for run in runs]
+        return torch.cat(losses) if len(losses) > 1 else losses[0]
+
+    def _blend_run(
+        self,
+        weights: Tensor,
+        step: Step,
+        run: Run,
+        buffers: ClientBuffers,
+        keep: bool,
+        blend: Blend,
+    ) -> Tensor:
+        if fused := self._fused(run, blend):
+            try:
+                loss, changed = fused(weights, step, run.clients, buffers, blend)
+            except ShapeChanged:  # PyTorch's operations all come before the blend
+                run = replace(run, compiled=None)
+            except (RuntimeError, IndexError):
+                self._pass_alone(self._at(weights, len(weights)), step, run.clients, buffers, False)
+                raise
+            else:
+                for name, values in changed.items() if keep else ():
+                    buffers.store(name, run.clients, values)
+                return loss
+        if keep and blend.start is weights and weights is not blend.out:
+            blend.out[run.clients] = weights[run.clients]  # the pass may rewrite its weights
+            weights, blend = blend.out, replace(blend, start=blend.out)
+        loss, gradients = self._pass(self._at(weights, len(weights)), step, run, buffers, keep)
+        flat = weights.new_empty(len(loss), self.network.size)
+        for gradient, target in zip(gradients, self.network.views(flat), strict=True):
+            gradient.write_to(target)
+        blend.apply(run.clients, flat)
+        return loss
+
+
+def _rows(vectors: Tensor, clients: int) -> Tensor:
+    packed = vectors if vectors.stride(-1) == 1 else vectors.contiguous()
+    return packed.expand(clients, -1)
+
+
+def _factors(like: Tensor, clients: int, alpha: float, beta: float = 1, gamma: float = 0) -> Tensor:
+    return like.new_tensor([alpha, beta, gamma]).expand(clients, 3)

@@ -1,0 +1,66 @@
+"""A model's outputs in evaluation mode, from kernels that take a few examples at a time.
+
+A batch is cut into pieces only where its operations show that they treat each example alone, and in
+the same way at both sizes. The pieces' activations then stay in the core's cache.
+"""
+
+from contextlib import suppress
+
+from torch import Tensor
+
+from aux_opt import Vectors
+from auxfed_client.batches import Batch
+from auxfed_client.buffers import ClientBuffers
+from auxfed_client.capture.graph import Graph, Uncapturable, Value
+from auxfed_client.capture.program import ShapeChanged
+from auxfed_client.capture.step import capture_output
+from auxfed_client.engines.graphs import paddable_form
+from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.routine import Scratch
+from auxfed_client.kernels.translation import Translation
+
+PIECE = 32
+
+
+class CompiledOutputs:
+    def __init__(self, loop: LoopEngine, target: Target) -> None:
+        self._loop, self._target = loop, target
+        self._forms: dict[int, str | None] = {}
+
+    def __call__(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor | None:
+        """Returns None if the batch has to go through the model itself, which has `x` loaded."""
+        pieces, at_hand = -(-len(batch) // PIECE), ClientBuffers(buffers, 1)
+        if pieces < 4 or not self._loop.fixed_buffers_hold(at_hand):
+            return None
+        if (form := self._form(batch.part(slice(PIECE)))) is None or form != self._form(batch):
+            return None
+        graph, tensors = self._graph, batch.padded(pieces * PIECE).tensors()
+        inputs: dict[Value, Tensor] = {self._weights: x.expand(pieces, -1)}
+        inputs |= {v: at_hand.rows(name, slice(0, pieces)) for name, v in graph.buffers.items()}
+        inputs |= {
+            v: t.unflatten(0, (pieces, PIECE)) for v, t in zip(graph.batch, tensors, strict=True)
+        }
+        with suppress(ShapeChanged, RuntimeError, IndexError):  # the model will name the fault
+            output, *faults = self._program(inputs, pieces, lambda piece: 0)
+            if not any(fault.any() for fault in faults):
+                return output.flatten(0, 1)[: len(batch)].contiguous()
+        return None
+
+    def _form(self, batch: Batch) -> str | None:
+        if len(batch) not in self._forms:
+            loop, self._forms[len(batch)] = self._loop, None
+            with suppress(Uncapturable):
+                graph = capture_output(
+                    loop.learner, batch, loop.first_buffers, loop.traits.moving_buffers
+                )
+                self._forms[len(batch)] = paddable_form(graph)
+                if len(batch) == PIECE and self._forms[PIECE]:
+                    self._compile(graph)
+        return self._forms[len(batch)]
+
+    def _compile(self, graph: Graph) -> None:
+        code = Translation(self._target, graph.parameters)
+        code.add(graph.nodes, [graph.losses])
+        self._graph, self._weights = graph, code.weights
+        self._program = code.program([code.result(graph.losses), *code.faults()], [], Scratch())

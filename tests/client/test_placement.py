@@ -1,0 +1,143 @@
+"""A whole round on a stand-in for a GPU, which refuses what a real one refuses."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import zoo
+from auxfed import UserCodeError
+from auxfed.coordinator.chunks import chunk_count, chunked, client_bytes
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
+from auxfed_client import evaluation, exchanges
+from auxfed_client.engines.base import Engine
+from auxfed_client.engines.batched import BatchedEngine
+from auxfed_client.worker import Worker
+from support import clients, experiment, seeded
+
+aten = torch.ops.aten
+UNEVEN = "local.epochs=2 local.batch_size=3 algorithm.probe_batch_size=4 data.normalize=true"
+
+
+class StrictDevice(TorchDispatchMode):
+    """Meta tensors mix with host tensors in most operations. Here, as on a GPU, they may not.
+
+    Reading a value gives zero, and is counted, since a GPU would have to finish its work first.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.waits = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if not any(tensor.is_meta for tensor in tensors):
+            return op(*args, **kwargs)
+        if op is aten._local_scalar_dense.default or op is aten.equal.default:
+            self.waits += 1
+            return True if op is aten.equal.default else 0
+        if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
+            self.waits += 1
+            return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        copies = op in (aten.copy_.default, aten._foreach_copy_.default) and tensors[0].is_meta
+        if not copies and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+            raise RuntimeError(f"{op} got tensors on two devices")
+        return op(*args, **kwargs)
+
+
+def normalised():
+    return nn.Sequential(
+        nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Dropout(), nn.Flatten(), nn.Linear(108, 3)
+    )
+
+
+def play_a_round(settings, make, monkeypatch):
+    """Returns what reaches the coordinator, and how often the steps waited for the device."""
+    objects = Objects(seeded(make), clients([8, 4, 2], (2, 8, 8)))
+    setup = prepare(experiment(UNEVEN, settings), objects)
+    job, state, device, waits = setup.job, setup.first_state, StrictDevice(), []
+
+    def counting(descend):
+        def counted(engine, task):
+            def steps(original=task.steps):
+                for step in original:  # the first may record a graph
+                    yield step
+                    waits.append(device.waits)
+
+            return descend(engine, replace(task, steps=steps()))
+
+        return counted
+
+    for kind in (Engine, BatchedEngine):
+        monkeypatch.setattr(kind, "descend", counting(kind.descend))
+    chunk = exchanges.Chunk([0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1])
+    points = job.algorithm.probe_at(state.algorithm, state.x) if job.algorithm.probe else {}
+    order = exchanges.Order(1, state.x, state.buffers, points, lr=0.1, measure=True)
+    rows = [None, *torch.zeros(2, sum(job.stored_widths.values()), dtype=torch.float64)]
+    with device:
+        worker = Worker(job, "meta")
+        target = exchanges.probe(worker, order, chunk).vectors if points else {}
+        order = replace(order, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1])
+        update, new_rows = exchanges.train_with_state(worker, order, chunk, rows)
+        part = evaluation.Slice("train", *setup.holders.sample("all"))
+        snapshot = evaluation.Snapshot(1, state.x, state.buffers)
+        scores = [
+            evaluation.evaluate(worker, snapshot, p) for p in (part, replace(part, gradient=True))
+        ]
+    sent = (
+        target,
+        update.upload.vectors,
+        vars(update.buffers),
+        new_rows,
+        [s.vectors for s in scores],
+    )
+    return tree_leaves(sent), len(set(waits)) - 1
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize(
+    ("settings", "make"),
+    [
+        ("algorithm.form=per_client local.weight_decay=0.1", normalised),
+        ("algorithm.name=auxmvr algorithm.form=shared", zoo.tutorial_cnn),
+        ("algorithm.name=scaffold local.optimizer=adam local.clip=1 local.state=keep", normalised),
+        ("algorithm.name=feddyn", zoo.tutorial_cnn),
+        ("algorithm.name=fednova helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
+    ],
+)
+def test_a_round_keeps_to_the_device_and_sends_host_tensors(engine, settings, make, monkeypatch):
+    sent, waits = play_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
+    assert sent and all(tensor.is_cpu for tensor in sent)
+    assert engine == "loop" or waits == 0
+
+
+def test_a_tensor_left_on_the_host_is_caught(monkeypatch):
+    monkeypatch.setattr(Worker, "tensor", lambda _, values: torch.tensor(values).double())
+    with pytest.raises(UserCodeError, match="two devices"):
+        play_a_round("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
+
+
+def on_gpus(*words):
+    many = "data.source=synthetic data.args.clients=10000 data.args.examples=200 dtype=float32"
+    return chunked(prepare(experiment(many, "data.normalize=false", *words), Objects()), "cuda")
+
+
+def test_a_gpus_chunks_make_room_for_the_probe_and_the_optimizers_state():
+    wide = "model.args.hidden=[2000,2000] local.steps=1 local.batch_size=2 algorithm.a=1"
+    extras = "algorithm.name=fedavg", "algorithm.probe_batch_size=2", "", "local.optimizer=adam"
+    setups = [on_gpus(wide, extra) for extra in extras]
+    needs = [client_bytes(setup.job) for setup in setups]
+    assert needs == sorted(set(needs)) and needs[3] > 6 * 4 * setups[3].job.size
+    assert all(
+        s.experiment.execution.chunk_size * n < 2e9 for s, n in zip(setups, needs, strict=True)
+    )
+
+
+def test_a_large_cohort_makes_chunks_for_many_gpus():
+    assert chunk_count(on_gpus("model.name=linear")) >= 100
+    assert chunk_count(on_gpus("model.name=linear cohort.size=100")) == 1
