@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install lint format generated bench scale gpu-bench soak
+.PHONY: demo test install lint format generated bench scale traffic frozen gpu-bench soak
 
 demo: install
 	$(BIN)/auxfed run
@@ -36,6 +36,12 @@ bench: install
 
 scale: install
 	$(BIN)/python benchmarks/scale.py $(ARGS)
+
+traffic: install
+	$(BIN)/python benchmarks/traffic.py
+
+frozen: install
+	$(BIN)/python benchmarks/frozen.py
 
 gpu-bench: install
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -12,25 +12,31 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import venv
 from collections import defaultdict
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-JOBS = ["linear", "mlp", "cnn", "resnet", "lstm", "transformer"]
+JOBS = ["linear", "mlp", "cnn", "resnet", "lstm", "wide_cnn", "transformer"]
 INSTALLS = {
     "flower": [["flwr[simulation]==1.42.0"]],
     "pfl": [["pfl==0.6.0"]],
     # Its next version needs Python 3.14.
     "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
 }
-FORMS = {
-    "per_client, a = 1": "algorithm.a=1",
-    "per_client, a = 0.7": "algorithm.a=0.7",
-    "shared": "algorithm.form=shared",
+AUXMOM = "algorithm.name=auxmom"
+VARIANTS = {
+    "AuxMOM, a = 1": (f"{AUXMOM} algorithm.a=1", ["mlp", "cnn"]),
+    "AuxMOM, a = 0.7": (f"{AUXMOM} algorithm.a=0.7", ["mlp", "cnn"]),
+    "AuxMOM, shared": (f"{AUXMOM} algorithm.form=shared", ["mlp", "cnn"]),
+    "a metrics port": ("monitor.metrics_port=9100 monitor.linger_seconds=0", ["mlp", "cnn"]),
+    "PyTorch's kernels": ("execution.kernels=pytorch", ["mlp", "cnn"]),
+    "bfloat16": ("execution.precision=bfloat16", ["mlp"]),
 }
-HALVES = "cnn, chunk_size 5"  # one chunk for each of the two workers
+"""Other settings of auxfed, and the jobs on which they are timed."""
+WHOLE = "linear, evaluated in every round"
 
 
 def peer_python(name):
@@ -46,27 +52,34 @@ def peer_python(name):
     return python
 
 
-def contenders(job, peers):
-    """For each column: the interpreter, the script and its extra arguments."""
-    commands = {"auxfed": [sys.executable, "auxfed_run.py"]}
-    commands |= {peer: [peer_python(peer), f"{peer}_fedavg.py"] for peer in peers}
-    commands["bare loop"] = [sys.executable, "bare_fedavg.py"]
-    if job in ("mlp", "cnn"):
-        for name, settings in FORMS.items():
-            commands[name] = [*commands["auxfed"], "algorithm.name=auxmom", *settings.split()]
-    if job == "cnn":
-        commands[HALVES] = [*commands["auxfed"], "execution.chunk_size=5"]
-    return commands
+def runs(jobs, peers, rounds):
+    """Gives each run's row, its column and its command."""
+    scripts = {"auxfed": [sys.executable, "auxfed_run.py"]}
+    scripts |= {peer: [peer_python(peer), f"{peer}_fedavg.py"] for peer in peers}
+    scripts["bare loop"] = [sys.executable, "bare_fedavg.py"]
+    for job in jobs:
+        for name, (settings, variant_jobs) in VARIANTS.items():
+            if job in variant_jobs:
+                yield job, name, [*scripts["auxfed"], job, str(rounds), *settings.split()]
+        for name, script in scripts.items():
+            yield job, name, [*script, job, str(rounds)]
+    for name, script in scripts.items() if "linear" in jobs else ():
+        yield WHOLE, name, [*script, "linear", str(4 * rounds), "--evaluate"]
 
 
-def measure(python, script, *arguments):
+def measure(*command):
+    """auxfed starts without a cache, so its first round includes compiling."""
     isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
-    command = [*isolate, 'ip link set lo up && exec "$@"', "sh", python, script, *arguments]
-    done = subprocess.run(command, cwd=HERE / "simulators", capture_output=True, text=True)
+    isolated = [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
+    with tempfile.TemporaryDirectory() as cache:
+        options = {"cwd": HERE / "simulators", "env": os.environ | {"AUXFED_KERNEL_CACHE": cache}}
+        started = time.perf_counter()
+        done = subprocess.run(isolated, capture_output=True, text=True, **options)
     if done.returncode:
-        print(f"{script} {arguments[0]} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
+        print(f"{command[1:]} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
         return None
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"peer"')))
+    line = next(line for line in done.stdout.splitlines() if line.startswith('{"peer"'))
+    return json.loads(line) | {"whole_s": round(time.perf_counter() - started, 1)}
 
 
 def help_seconds():
@@ -84,31 +97,39 @@ def table(title, header, rows):
         print("| " + " | ".join(row) + " |")
 
 
-def report(results, jobs, peers):
-    def median(job, name, key):
+def report(results, jobs, peers, machine):
+    def median(job, name, key="s_per_round"):
         values = [run[key] for run in results[job, name] if run]
         return statistics.median(values) if values else float("nan")
 
-    names = ["auxfed", *peers, "bare loop"]
+    names, timed = ["auxfed", *peers, "bare loop"], [*jobs, *[WHOLE] * ("linear" in jobs)]
     rows = []
-    for job, variant in (key for key in results if key[1] in ("auxfed", HALVES)):
-        times = [1000 * median(job, name, "s_per_round") for name in [variant, *names[1:]]]
+    for job in timed:
+        times = [median(job, name) for name in names]
         ratio = min(t for t in times[1:] if t > 0) / times[0]
-        label = job if variant == "auxfed" else variant
-        rows.append([label, *(f"{t:.0f}" for t in times), f"{ratio:.2f}×"])
-    table("Milliseconds a round", ["job", *names, "against the fastest"], rows)
+        share = f"{machine[job] / times[0] / (2 * machine['rate']):.0%}" if job in jobs else ""
+        rows.append([job, *(f"{1000 * t:.0f}" for t in times), f"{ratio:.1f}×", share])
+    header = ["job", *names, "against the fastest", "share of the product rate"]
+    table(f"Milliseconds a round. A core multiplies {machine['rate'] / 1e9:.0f} G/s", header, rows)
     for title, key, form in [
-        ("Test accuracy", "accuracy", ".3f"),
-        ("Seconds from start to the first finished round", "first_round_done_s", ".1f"),
+        ("Test loss", "loss", ".4f"),
+        ("Seconds from the start to the first round's end", "first_round_done_s", ".1f"),
+        ("Seconds from start to finish", "whole_s", ".1f"),
         ("Peak memory of all processes, MiB of PSS", "peak_pss_mib", ".0f"),
     ]:
-        rows = [[job, *(f"{median(job, name, key):{form}}" for name in names)] for job in jobs]
+        rows = [[job, *(f"{median(job, name, key):{form}}" for name in names)] for job in timed]
         table(title, ["job", *names], rows)
-    rows = []
-    for job in (job for job in jobs if (job, "shared") in results):
-        base, *times = (median(job, name, "s_per_round") for name in ["auxfed", *FORMS])
-        rows.append([job, *(f"{1000 * t:.0f} ({t / base:.2f}×)" for t in times)])
-    table("AuxMOM, milliseconds a round (against auxfed's FedAvg)", ["job", *FORMS], rows)
+    rows = [
+        [
+            job,
+            name,
+            f"{1000 * median(job, name):.0f}",
+            f"{median(job, name) / median(job, 'auxfed'):.2f}×",
+        ]
+        for job, name in list(results)
+        if name in VARIANTS
+    ]
+    table("Other settings", ["job", "with", "ms a round", "against auxfed's FedAvg"], rows)
     print(f"\nauxfed --help: {help_seconds():.2f} s")
 
 
@@ -116,17 +137,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--peers", nargs="*", choices=INSTALLS, default=list(INSTALLS))
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--passes", type=int, default=3)
     args = parser.parse_args()
     results = defaultdict(list)
     for _ in range(args.passes):
-        for job in args.jobs:
-            for name, (python, script, *extra) in contenders(job, args.peers).items():
-                results[job, name].append(measure(python, script, job, str(args.rounds), *extra))
-                print(name, results[job, name][-1], file=sys.stderr)
-    report(results, args.jobs, args.peers)
-    sys.exit(any(run is None for runs in results.values() for run in runs))
+        for job, name, command in runs(args.jobs, args.peers, args.rounds):
+            results[job, name].append(measure(*command))
+            print(name, results[job, name][-1], file=sys.stderr)
+    report(results, args.jobs, args.peers, measure(sys.executable, "arithmetic.py"))
+    sys.exit(any(run is None for each in results.values() for run in each))
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ from auxfed import simulate
 
 def bare_loop(w, rounds, device):
     """Its data is on the device too."""
-    x, y = workloads.load("train")
-    workloads.load = functools.cache(lambda split: (x.to(device), y.to(device)))
+    x, y = workloads.dealt()
+    workloads.dealt = functools.cache(lambda: (x.to(device), y.to(device)))
     model, times = workloads.make_model(w.model).to(device), []
     for round in range(1, rounds + 1):
         started = time.perf_counter()

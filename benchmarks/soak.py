@@ -24,6 +24,7 @@ SETTINGS = [
     "local.steps=2",
     "local.lr=0.01",
     "execution.chunk_size=1",
+    "execution.kernels=256-bit",
     "execution.workers=2",
     "execution.device=cpu",
     "checkpoint.every_seconds=0",

@@ -32,9 +32,10 @@ def main():
         if record["round"] == args.rounds:
             meter.sample()  # while the workers are still up
 
+    overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
     with tempfile.TemporaryDirectory() as out:
         result = simulate(
-            experiment(w, args.rounds).override(["execution.workers=2", *args.overrides]),
+            experiment(w, args.rounds).override(overrides),
             out,
             model=functools.partial(workloads.make_model, w.model),
             callbacks=[round_done],

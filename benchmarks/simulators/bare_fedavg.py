@@ -22,8 +22,8 @@ def main():
                 total[k].add_(v, alpha=n)
             examples += n
         weights = {k: (v / examples).to(v.dtype) for k, v in total.items()}
-        meter.round_done()
-    model.load_state_dict(weights)
+        model.load_state_dict(weights)
+        meter.round_done(model if args.evaluate else None)
     meter.report("bare", args, model)
 
 

@@ -102,7 +102,7 @@ def main():
         trainer.local_process(server.downlink_package(), workloads.cohort(w, trainer.rnd))
         for package in trainer.uplink_package():
             server.load(package)
-        meter.round_done()
+        meter.round_done(server.model if args.evaluate else None)
     meter.report("blazefl", args, server.model)
 
 

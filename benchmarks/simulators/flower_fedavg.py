@@ -5,6 +5,7 @@
                  Faster with many clients, but Context.state no longer belongs to a client.
 """
 
+import functools
 import os
 import pathlib
 import tempfile
@@ -84,6 +85,13 @@ def simulate(server_app, client_app, nodes, workers, threads):
         )
 
 
+def round_done(meter, model, rnd, arrays):
+    if model:
+        model.load_state_dict(arrays.to_torch_state_dict())
+    if rnd:
+        meter.round_done(model)
+
+
 def main():
     parser = workloads.parser(__doc__)
     parser.add_argument("--workers", type=int, default=2)
@@ -110,7 +118,7 @@ def main():
             ArrayRecord(model.state_dict()),
             num_rounds=args.rounds,
             train_config=ConfigRecord({"workload": args.workload, "threads": args.threads}),
-            evaluate_fn=lambda rnd, arrays: meter.round_done() if rnd else None,
+            evaluate_fn=functools.partial(round_done, meter, model if args.evaluate else None),
         )
         model.load_state_dict(result.arrays.to_torch_state_dict())
         meter.report("flower", args, model)

@@ -70,7 +70,7 @@ def run(args, meter):
     class Clock(TrainingProcessCallback):
         def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
             if meter:
-                meter.round_done()
+                meter.round_done(net if args.evaluate else None)
             return False, Metrics()
 
     class NoEvalFedAvg(FederatedAveraging):
