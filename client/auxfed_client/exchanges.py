@@ -7,10 +7,10 @@ from operator import add
 import torch
 from torch import Tensor
 
-from aux_opt import Clients, Vectors
+from aux_opt import Algorithm, Clients, Vectors
 from auxfed_client.batches import Step
 from auxfed_client.buffers import ClientBuffers, MergedBuffers
-from auxfed_client.engines.base import Descent, squared_norm
+from auxfed_client.engines.base import Descent, Summary, squared_norm
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.errors import blame
 from auxfed_client.objective import Objective
@@ -133,6 +133,9 @@ def train_with_state(
                 correction=job.algorithm.correct(message, clients),
                 optimizer=_optimizer(worker, order.lr, stored, len(clients.ids)),
                 needs_mean_gradient=job.algorithm.needs_mean_gradient,
+                summary=Summary(clients.weight, order.measure)
+                if _only_sums(job.algorithm)
+                else None,
             )
             steps, losses = worker.engine.descend(descent)
             if order.measure:
@@ -147,6 +150,12 @@ def train_with_state(
         figures[0] += clients.weight @ losses
     buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
     return Update(uploads.on_host(), buffers, *figures.tolist()), rows.cpu()
+
+
+def _only_sums(algorithm: Algorithm) -> bool:
+    """Whether it keeps FedAvg's `upload`, which never looks at a client's own move."""
+    inherited = getattr(algorithm.upload, "__func__", None) is Algorithm.upload
+    return inherited and not algorithm.needs_mean_gradient
 
 
 def _squared_offsets(offset: Tensor | None, clients: int) -> Tensor | float:

@@ -8,6 +8,7 @@ import os
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 from llvmlite import binding
@@ -18,6 +19,7 @@ import random_operations
 from auxfed_client.capture.recorder import Recorder
 from auxfed_client.kernels import codegen, contractions, library
 from auxfed_client.kernels.arrays import View
+from auxfed_client.kernels.masks import Masks
 from auxfed_client.kernels.nests import Nest, Target
 from auxfed_client.kernels.routine import Scratch
 from auxfed_client.kernels.script import Script
@@ -71,6 +73,16 @@ def test_an_operation_and_its_gradients_on_random_shapes(kind, seed, monkeypatch
             scale = max(1, wanted.abs().max().item(), math.sqrt(expected[0].numel()) / 10)
             tolerance = scale * (1e-11 if target.double else 2e-5)
             torch.testing.assert_close(actual.double(), wanted, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_masks_come_from_the_mersenne_twister(dtype):
+    sizes, chances, seeds = [3, 5001, 40, 9], [0.5, 0.9, 0.0, 1.0], [0, 7, 2**62 + 2**31 + 5]
+    found = Masks(list(zip(sizes, chances, strict=True)), dtype)(seeds)
+    for row, seed in zip(found, seeds, strict=True):
+        words = np.random.RandomState(seed % 2**32).randint(2**32, size=2 * sum(sizes), dtype="u4")
+        uniform = (words[::2] % 2**21 * 2.0**32 + words[1::2]) / 2**53
+        assert row.dtype == dtype and row.tolist() == (uniform < np.repeat(chances, sizes)).tolist()
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid])

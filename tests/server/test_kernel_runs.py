@@ -11,8 +11,10 @@ from torch.utils.data import TensorDataset
 import zoo
 from auxfed import InputError, UserCodeError, resume
 from auxfed.preparation import kernels
+from auxfed_client.engines import native
 from auxfed_client.engines.fused import FusedPass
 from auxfed_client.engines.outputs import CompiledOutputs
+from auxfed_client.kernels import masks
 from support import clients, run, same_bits, seeded, untimed
 
 OWN = "execution.kernels=256-bit"
@@ -53,13 +55,40 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
     assert_as_on_the_loop_engine(*words, model=seeded(zoo.tutorial_cnn), train=data)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.name=fedavg",
+        "algorithm.name=fedprox",
+        "algorithm.a=0.7 local.weight_decay=0.1",
+        "algorithm.form=shared local.weight_decay=0.1",
+    ],
+)
+def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings, monkeypatch):
+    turns, original = [], native.descend_in_turn
+    monkeypatch.setattr(
+        native, "descend_in_turn", lambda *a: turns.append(original(*a)) or turns[-1]
+    )
+    words = UNEVEN, settings, "rounds=2 evaluation.metrics=[drift]"
+    assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
+    assert len(turns) == 2
+
+
 def test_steps_that_share_a_call_keep_their_own_masks(monkeypatch):
     lengths, original = [], FusedPass.take_steps
     monkeypatch.setattr(
         FusedPass, "take_steps", lambda *a: lengths.append(len(a[1])) or original(*a)
     )
-    assert_as_on_the_loop_engine(UNEVEN, model=zoo.dropout, train=clients([16] * 3))
+    words = UNEVEN, "algorithm.name=scaffold"
+    assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
     assert max(lengths) == 7
+
+
+def test_the_bits_are_the_same_where_pytorch_draws_the_masks(monkeypatch):
+    objects = {"model": zoo.dropout, "train": clients([16, 16, 9])}
+    own = run(UNEVEN, OWN, **objects)
+    monkeypatch.setattr(masks, "_agrees_with_pytorch", lambda: False)
+    assert same_bits(run(UNEVEN, OWN, **objects).model, own.model)
 
 
 def images(count, seed):

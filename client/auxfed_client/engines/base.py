@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from auxfed_client.buffers import ClientBuffers
 from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.engines.traits import Traits
 from auxfed_client.learner import Learner
+
+
+class Summary(NamedTuple):
+    """Σ weights_i·(y_i − x) and, with `squares`, Σ‖y_i − x‖²."""
+
+    weights: Tensor
+    squares: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Descent:
     correction: Correction
     optimizer: LocalOptimizer
     needs_mean_gradient: bool = False
+    summary: Summary | None = None
+    """Given if nothing else will be asked of the moves."""
 
 
 class Moves(Steps, Protocol):

@@ -71,7 +71,7 @@ class FusedPass:
                 code.script.assign((outs[place], base))
         self._inputs = [code.weights, out, start, factors, shift][: 4 + shifted]
         self._program = code.program(results, [out], scratch)
-        self.imported = max(1, code.imported)
+        self._masks, self.imported = code.masks, max(1, code.imported)
         self.is_self_contained = not (code.exports or graph.buffers)
         """Whether PyTorch's part of a step, such as drawing masks, needs nothing from the last."""
 
@@ -89,10 +89,14 @@ class FusedPass:
 
     def take_steps(self, steps: Sequence[Step], blend: Blend) -> Tensor:
         """Takes each client through all these steps from `blend.out`, and sums its losses."""
-        clients, joined = len(steps[0].sizes), steps[0].joined(steps)
-        rows = torch.arange(clients).repeat_interleave(len(steps))
+        rows = torch.arange(len(steps[0].sizes)).repeat_interleave(len(steps))
         vectors = [Picked(each, rows) for each in (blend.out, *blend.vectors())]
-        return self._run(vectors, joined, slice(0, len(rows)), {})[0].view(clients, -1).sum(1)
+        return self.take_passes(steps, vectors).sum(1)
+
+    def take_passes(self, steps: Sequence[Step], vectors: Sequence[Picked]) -> Tensor:
+        """Returns the losses, [clients, steps]. The weights and the blend have a row for each."""
+        losses = self._run(vectors, steps[0].joined(steps), slice(0, len(vectors[0])), {})[0]
+        return losses.view(-1, len(steps))
 
     def _run(
         self, vectors: Sequence[object], step: Step, clients: slice, buffers: dict[Value, Tensor]
@@ -100,6 +104,8 @@ class FusedPass:
         graph, count = self._graph, clients.stop - clients.start
         batch = step.stacked(clients, graph.batch[-1].shape[0])
         inputs = dict(zip([*self._inputs, *graph.batch], [*vectors, *batch], strict=True)) | buffers
+        for value, draw in self._masks.items():
+            inputs[value] = draw([step.seed(c) for c in range(clients.start, clients.stop)])
         found = self._program(inputs, count, lambda c: step.seed(clients.start + c))
         reported = 1 + len(graph.new_buffers)
         if any(faults.any() for faults in found[reported:]):

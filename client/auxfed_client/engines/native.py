@@ -4,6 +4,7 @@ A client's whole step is one stretch of machine code, so its tensors stay in the
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 
@@ -18,6 +19,7 @@ from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.fused import Blend, FusedPass
 from auxfed_client.engines.graphs import Run
+from auxfed_client.engines.in_turn import descend_in_turn
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.kernels import vectors
 from auxfed_client.kernels.nests import Target
@@ -80,13 +82,22 @@ class NativeEngine(BatchedEngine):
         if pull:
             shift, reach = pull * x if push is None else torch.add(pull * x, push, alpha=-lr), 1
         shift = None if shift is None else _rows(shift.to(x.dtype), clients)
+        steps = iter(task.steps)
+        if task.summary and (clients > 1 or correction.anchor):
+            seen, fused = self._few_alike(steps, task, shift is not None)
+            if fused:
+                at_anchor = [[lr * correction.anchor, 1, 0]] if correction.anchor else []
+                factors = x.new_tensor([[-lr * correction.scale, 1 - pull, reach], *at_anchor])
+                with suppress(ShapeChanged, RuntimeError, IndexError):  # left to the way below
+                    return descend_in_turn(fused, task, seen, factors, shift, self._target)
+            steps = chain(seen, steps)
         y, at_x, anchor = aligned_rows(clients, len(x), x.dtype), _rows(x, clients), None
         if correction.anchor:  # its term is added to the shift, anew for each step
             factors = _factors(x, clients, lr * correction.anchor, 0, reach)
             anchor = Blend(torch.empty_like(y), _rows(self._zeros, clients), factors, shift)
             shift, reach = anchor.out, 1
         blend = Blend(y, y, _factors(x, clients, -lr * correction.scale, 1 - pull, reach), shift)
-        losses, steps = x.new_zeros(clients), iter(task.steps)
+        losses = x.new_zeros(clients)
         for number, step in enumerate(steps if anchor else islice(steps, 1)):
             if anchor:
                 self._blend(at_x, step, task.buffers, False, anchor)
@@ -96,31 +107,51 @@ class NativeEngine(BatchedEngine):
             losses[: len(loss)] += loss
         return _NativeSteps(task.count, None, y, x, self._target), losses
 
+    def _few_alike(
+        self, steps: Iterator[Step], task: Descent, shifted: bool
+    ) -> tuple[list[Step], FusedPass | None]:
+        """Takes some of the steps. If they are all, and one call can run them, returns its pass."""
+        seen = [next(steps)]
+        if not (fused := self._whole(seen[0], task.x, task.buffers, shifted)):
+            return seen, None
+        seen += islice(steps, most := _stretch(fused, seen[0]))
+        alike = len(seen) <= most and all(step.shapes == seen[0].shapes for step in seen)
+        return seen, fused if alike else None
+
+    def _whole(
+        self, step: Step, x: Tensor, buffers: ClientBuffers, shifted: bool
+    ) -> FusedPass | None:
+        """Returns the pass that takes all the step's clients with no help from PyTorch, if any."""
+        first, *others = self._runs(step, x, buffers)
+        fused = self._fused(first, shifted)
+        return fused if fused and fused.is_self_contained and not others else None
+
     def _later_steps(
         self, steps: Iterable[Step], buffers: ClientBuffers, blend: Blend
     ) -> Iterator[Tensor]:
         """Takes steps of one shape in one call, where nothing between them needs PyTorch."""
         y = blend.out
-        for shapes, alike in groupby(steps, lambda step: step.shapes):
+        for _, alike in groupby(steps, lambda step: step.shapes):
             step = next(remaining := iter(alike))
-            first, *others = self._runs(step, y[0], buffers)
-            fused, remaining = self._fused(first, blend), chain([step], remaining)
-            if others or not (fused and fused.is_self_contained):
+            fused = self._whole(step, y[0], buffers, blend.shift is not None)
+            remaining = chain([step], remaining)
+            if not fused:
                 yield from (self._blend(y, step, buffers, True, blend) for step in remaining)
                 continue
-            most = max(1, _STRETCH // (fused.imported * len(shapes)))
-            while stretch := list(islice(remaining, most)):
+            while stretch := list(islice(remaining, _stretch(fused, step))):
                 try:
                     yield fused.take_steps(stretch, blend)
+                except ShapeChanged:  # PyTorch's operations all come before the first step
+                    yield from (self._blend(y, each, buffers, True, blend) for each in stretch)
                 except (RuntimeError, IndexError):
-                    for step in stretch:  # so that plain PyTorch names the fault
-                        self._pass_alone(self._at(y, len(y)), step, first.clients, buffers, False)
+                    everyone = slice(0, len(step.sizes))
+                    for each in stretch:  # so that plain PyTorch names the fault
+                        self._pass_alone(self._at(y, len(y)), each, everyone, buffers, False)
                     raise
 
-    def _fused(self, run: Run, blend: Blend) -> FusedPass | None:
+    def _fused(self, run: Run, shifted: bool) -> FusedPass | None:
         if not (run.compiled and run.compiled.shape in self.traits.compiled_shapes):
             return None
-        shifted = blend.shift is not None
         if (key := (run.compiled, shifted)) not in self._passes:
             self._passes[key] = FusedPass(run.compiled.graph, shifted, self._target, self._scratch)
         return self._passes[key]
@@ -142,7 +173,7 @@ class NativeEngine(BatchedEngine):
         keep: bool,
         blend: Blend,
     ) -> Tensor:
-        if fused := self._fused(run, blend):
+        if fused := self._fused(run, blend.shift is not None):
             try:
                 loss, changed = fused(weights, step, run.clients, buffers, blend)
             except ShapeChanged:  # PyTorch's operations all come before the blend
@@ -163,6 +194,10 @@ class NativeEngine(BatchedEngine):
             gradient.write_to(target)
         blend.apply(run.clients, flat)
         return loss
+
+
+def _stretch(fused: FusedPass, step: Step) -> int:
+    return max(1, _STRETCH // (fused.imported * len(step.sizes)))
 
 
 def _rows(vectors: Tensor, clients: int) -> Tensor:

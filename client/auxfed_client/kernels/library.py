@@ -17,12 +17,12 @@ from auxfed_client.kernels.codegen import NAME, assembly
 from auxfed_client.kernels.nests import Nest
 
 _RUNNER = f"""
-define void @{NAME}(ptr %table, ptr %sources, i64 %count, i64 %clients) {{
+define void @{NAME}(ptr %table, ptr %sources, i64 %count, i64 %first, i64 %stop) {{
 entry:
   %bases = alloca i64, i64 %count
   br label %client
 client:
-  %c = phi i64 [0, %entry], [%c.next, %client.done]
+  %c = phi i64 [%first, %entry], [%c.next, %client.done]
   br label %source
 source:
   %s = phi i64 [0, %client], [%s.next, %located]
@@ -61,7 +61,7 @@ call:
   br label %row
 client.done:
   %c.next = add i64 %c, 1
-  %more.clients = icmp ult i64 %c.next, %clients
+  %more.clients = icmp ult i64 %c.next, %stop
   br i1 %more.clients, label %client, label %done
 done:
   ret void
@@ -91,7 +91,7 @@ class Library:
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
         self._addresses: dict[Nest, int] = {}
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
         self.run: Callable[..., None] = signature(self._load(_RUNNER))
 
     def address(self, nest: Nest) -> int:
@@ -99,6 +99,11 @@ class Library:
             if nest not in self._addresses:
                 self._addresses[nest] = self._load(assembly(nest))
             return self._addresses[nest]
+
+    def load(self, text: str) -> int:
+        """Returns the address of the one function in this assembly."""
+        with self._lock:
+            return self._load(text)
 
     def _load(self, text: str) -> int:
         name = "k" + xxhash.xxh3_128_hexdigest(f"{self._toolchain}\n{text}".encode())

@@ -1,7 +1,8 @@
 """A list of statements, ready to run for one client after another in a single call."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,17 @@ class Picked:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+
+class Runs(Picked):
+    """As a routine's first input, it has `after` called with the number of each run of rows."""
+
+    def __init__(
+        self, source: Tensor, rows: Tensor, length: int, after: Callable[[int], None]
+    ) -> None:
+        super().__init__(source, rows)
+        self.length, self.after = length, after
+        assert len(self) % length == 0
 
 
 class Scratch:
@@ -91,8 +103,13 @@ class Routine:
         for tensor in outputs:
             sources += tensor.data_ptr(), tensor.stride(0) * dtype.itemsize, 0
         sources += *self._fixed, self._scratch.address(self._scratch_size * dtype.itemsize), 0, 0
-        if clients:
-            library().run(self._table, self._sources(*sources), len(sources) // 3, clients)
+        run = partial(library().run, self._table, self._sources(*sources), len(sources) // 3)
+        if isinstance(runs := given[0], Runs):
+            for number, first in enumerate(range(0, clients, runs.length)):
+                run(first, first + runs.length)
+                runs.after(number)
+        elif clients:
+            run(0, clients)
         return outputs
 
 

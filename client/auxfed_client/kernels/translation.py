@@ -1,5 +1,6 @@
 """Turns a graph into a program in which compiled routines take turns with PyTorch's operations."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from auxfed_client.kernels import fusion
 from auxfed_client.kernels.arrays import Array, Buffer, Formula, View
 from auxfed_client.kernels.division import turns
 from auxfed_client.kernels.lowering import ENTRIES
+from auxfed_client.kernels.masks import Masks, are_masks
 from auxfed_client.kernels.nests import Statement, Target
 from auxfed_client.kernels.routine import Picked, Routine, Scratch
 from auxfed_client.kernels.script import Script
@@ -48,6 +50,8 @@ class Translation:
         """How many numbers compiled code reads from PyTorch's tensors, for each client."""
         self.exports = False
         """Whether any of PyTorch's operations reads the weights, or what was computed here."""
+        self.masks: dict[Value, Masks] = {}
+        """The input that the caller has to draw for each client, if there is one."""
         self.weights, views = self.flat_input()
         self._arrays.update(zip(parameters, views, strict=True))
         self._weights_buffer = views[0].buffer
@@ -68,6 +72,9 @@ class Translation:
         return value, views
 
     def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
+        if are_masks(draws := [node for node in nodes if node.random]):
+            self._declare_masks(draws)
+            nodes = [node for node in nodes if not node.random]
         nodes = needed(nodes, results)
         readers = Counter([*results, *(v for node in nodes for v in dict.fromkeys(node.inputs))])
         for compiled, others in turns(nodes, set(results), self.script.dtype):
@@ -130,6 +137,17 @@ class Translation:
                 nodes.append(self._routine(step.statements, made, scratch))
         return Program(nodes, results, self._calls)
 
+    def _declare_masks(self, draws: Sequence[Node]) -> None:
+        masks = [(math.prod(node.output.shape), node.args[1]) for node in draws]
+        value, whole = self.input(sum(size for size, _ in masks))
+        self.masks[value], start = Masks(masks, self.script.dtype), 0
+        self.imported += whole.buffer.size
+        for node, (size, _) in zip(draws, masks, strict=True):
+            assert node.strides
+            layout = Layout(node.output.shape, node.strides[0]).packed()
+            self._arrays[node.output] = whole.restrided(layout.shape, layout.strides, start)
+            start += size
+
     def _lower(self, node: Node, readers: Counter[Value]) -> None:
         def as_array(arg: Any) -> Any:
             return self.array(arg) if isinstance(arg, Value) else arg
@@ -159,13 +177,7 @@ class Translation:
         return node
 
     def _import(self, value: Value) -> View:
-        drawn = (
-            value.node and value.node.random and value.node.writes == (0,) and value.node.strides
-        )
-        order = Layout(value.shape, drawn[0]).order if drawn else list(range(value.ndim))
-        view = View.fresh(value.shape, order)
-        moved = None if order == sorted(order) else [0, *(axis + 1 for axis in order)]
-        pack = partial(_as_rows, moved, self.script.dtype)
+        view, pack = View.fresh(value.shape), partial(_as_rows, self.script.dtype)
         self._steps.append(self._node(pack, [value, self.weights], [self._tensor_of(view.buffer)]))
         self._as_tensors.add(value)
         self.imported += view.buffer.size
@@ -205,13 +217,11 @@ def _buffers(statements: Sequence[Statement]) -> list[Buffer]:
     return list(dict.fromkeys(view.buffer for each in statements for view in each.views))
 
 
-def _as_rows(
-    order: list[int] | None, dtype: torch.dtype, tensor: Tensor, weights: Tensor | Picked
-) -> Tensor:
+def _as_rows(dtype: torch.dtype, tensor: Tensor, weights: Tensor | Picked) -> Tensor:
     """Returns [C, size], with each row packed, and apart from the weights."""
     clients = tensor.shape[0]
     distinct = tensor if tensor.stride(0) else tensor[:1]
-    rows = (distinct.permute(order) if order else distinct).reshape(distinct.shape[0], -1)
+    rows = distinct.reshape(distinct.shape[0], -1)
     memory = (weights if isinstance(weights, Tensor) else weights.source).untyped_storage()
     if rows.dtype != dtype or rows.stride(1) != 1 or rows.untyped_storage()._cdata == memory._cdata:
         rows = rows.to(dtype, copy=True, memory_format=torch.contiguous_format)

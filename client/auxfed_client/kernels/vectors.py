@@ -17,15 +17,20 @@ _PIECE = 1024
 def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, target: Target) -> Tensor:
     """Returns Σ weights_i·(y_i − x)."""
     total, column = torch.zeros_like(x), weights.to(x.dtype).view(len(y), 1)
-    _weighted_moves(len(x), target)(y, x.expand_as(y), column, total.expand_as(y))
+    _weighted_moves(len(x), target, False)(y, x.expand_as(y), column, total.expand_as(y))
     return total
 
 
+def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, target: Target) -> None:
+    """Adds weight·(y − x) to the total, and puts y back at x. Each has one row."""
+    _weighted_moves(x.shape[1], target, True)(y, x, weight, total)
+
+
 @cache
-def _weighted_moves(size: int, target: Target) -> Routine:
+def _weighted_moves(size: int, target: Target, resets: bool) -> Routine:
     script, views = Script(target), [View.fresh([n]) for n in (size, size, 1, size)]
     y, x, weight, total = views
-    script.assign((total, fma(weight, y - x, total)))
+    script.assign((total, fma(weight, y - x, total)), *[(y, x)] * resets)
     return Routine(script.statements, [view.buffer for view in views], [], target, Scratch())
 
 

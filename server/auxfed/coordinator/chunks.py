@@ -18,7 +18,7 @@ _STEP_COST = {"loop": 3e6, "batched": 1e5}
 """What each client's step costs besides its arithmetic."""
 _WORK = {"kernels": 2.5e8, "cpu": 4e8, "cuda": 2e11}
 """What a chunk must cost for its own overhead to be slight."""
-_BYTES = {"kernels": 14e6, "cpu": 32e6, "cuda": 4e9}
+_BYTES = {"cpu": 32e6, "cuda": 4e9}
 """What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""
 _GPU_CLIENTS = 128
 """More in a chunk make a GPU no busier, and leave a large cohort too few chunks for many GPUs."""
@@ -66,7 +66,7 @@ def _chunk_size(job: Job, cohort: int, device: str) -> int:
     work = _WORK[kind if job.engine == "batched" else "cpu"]  # one at a time fills no device
     on_gpu = device == "cuda"
     # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
-    fitting = _BYTES[kind] / (client_bytes(job) * (3 if on_gpu else 1))
+    fitting = _BYTES[device] / (client_bytes(job) * (3 if on_gpu else 1))
     return max(
         1, int(min(work / cost, fitting, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2, cohort))
     )

@@ -21,8 +21,10 @@ _VECTORS = {"256-bit": (32, 16), "512-bit": (64, 32)}
 """A vector's bytes, and how many fit in the registers. ARM holds each in two of its 32."""
 _LEAST_WORK = 5e7
 """Multiplications in a round's forward passes. With fewer, a round is over in milliseconds."""
-_MOST_WEIGHTS = 4e6
-"""Beyond these, a client's weights don't stay in the cache, and PyTorch's products are as fast."""
+_MOST_WEIGHTS = 2e7
+_MOST_USED_ONCE = 1e6
+"""Where an example uses each weight about once, as in a perceptron, reading the weights takes the
+time. Beyond these, PyTorch's kernels do better, since a chunk's clients share one copy."""
 
 
 def with_kernels(setup: Setup, device: str, older: bool) -> Setup:
@@ -77,7 +79,8 @@ def _poor_fit(setup: Setup, width: str) -> str | None:
         return "this processor has neither AVX2 nor NEON"
     if setup.cohort_size * examples.mean() * job.traits.work < _LEAST_WORK:
         return "a round is too short to repay compiling"
-    if job.size + sum(tensor.numel() for tensor in job.frozen.values()) > _MOST_WEIGHTS:
+    weights = job.size + sum(tensor.numel() for tensor in job.frozen.values())
+    if weights > (_MOST_USED_ONCE if job.traits.work < 2 * weights else _MOST_WEIGHTS):
         return "they are as fast for so large a model"
     return "auxfed's use one thread" if setup.experiment.execution.threads > 1 else None
 
