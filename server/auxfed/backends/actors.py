@@ -1,6 +1,7 @@
 """The Ray backend: a pool of actors, each of which hosts many clients."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from auxfed.backends.host import INLINE_BYTES, Actor, Environment, SumLost
 from auxfed.backends.parcels import pack, unpack
 from auxfed.backends.resources import Resources, check_workers, choose_device
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
+from auxfed.backends.shared_rows import RowFile
 from auxfed.backends.sums import Tree
 from auxfed.config.experiment import ExecutionSettings
 from auxfed.errors import RunError
@@ -95,6 +97,7 @@ class RayBackend(Backend):
         self.device = choose_device(settings, self._resources)
         check_workers(settings, self.device, self._resources)
         self._scheduler: Scheduler | None = None
+        self._file: RowFile | None = None
 
     @property
     def workers(self) -> int:  # type: ignore[override]
@@ -161,10 +164,8 @@ class RayBackend(Backend):
         scheduler = self._started()
         for _ in range(self._settings.retries + 1):
             try:
-                exchange = Exchange(
-                    scheduler, task, shared, store, self._room(store), self._private
-                )
-                return exchange.total(tree)
+                places = self._room(store), self._file_for(store)
+                return Exchange(scheduler, task, shared, store, *places).total(tree)
             except SumLost:
                 log.warning("A node left with a partial sum, so the exchange runs again.")
             finally:
@@ -172,14 +173,18 @@ class RayBackend(Backend):
         raise RunError("Nodes keep leaving with their results (execution.retries)")
 
     def _room(self, store: RowStore | None) -> int:
-        """Returns how many of the store's rows may stay in Ray's memory.
-
-        On one machine that is all of them or none, so that the store's own limit holds.
-        """
-        if store is None or store.row_bytes < INLINE_BYTES:
+        """Returns how many of the store's rows may stay in the memory of a cluster's nodes."""
+        if store is None or store.row_bytes < INLINE_BYTES or self._private:
             return 0
-        room = int(self._store_bytes / 2 // store.row_bytes)
-        return room if not self._private or store.most_rows <= min(room, store.in_memory) else 0
+        return int(self._store_bytes / 2 // store.row_bytes)
+
+    def _file_for(self, store: RowStore | None) -> RowFile | None:
+        """One machine shares all of the rows or none, so that the store's own limit holds."""
+        if store is None or store.row_bytes < INLINE_BYTES or store.most_rows > store.in_memory:
+            return None
+        if self._private and hasattr(os, "memfd_create") and self._file is None:
+            self._file = RowFile(store.width, store.dtype)
+        return self._file
 
     def _started(self) -> Scheduler:
         assert self._scheduler is not None

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from auxfed.backends.resources import choose_device, this_machine
@@ -35,6 +36,8 @@ class Held(ABC):
 class RowStore(Protocol):
     """What a backend needs of the clients' state."""
 
+    width: int
+    dtype: torch.dtype
     row_bytes: int
     in_memory: int
     """How many rows this machine may keep in memory."""

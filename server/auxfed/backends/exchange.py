@@ -16,9 +16,10 @@ from torch import Tensor
 
 from auxfed.backends import sums
 from auxfed.backends.base import Held, RowStore, StateLost
-from auxfed.backends.host import SumLost
+from auxfed.backends.host import Rows, SumLost, is_large
 from auxfed.backends.parcels import pack, unpack
 from auxfed.backends.scheduler import Call, Done, Scheduler
+from auxfed.backends.shared_rows import FileRow, RowFile
 from auxfed.backends.sums import Tree
 
 _READ_DEPTH = 2
@@ -34,12 +35,10 @@ _TASK_BYTES = 256 * 2**20
 class ObjectRow(Held):
     handle: Any
     node: str
-    mapped: Any = None
-    """Its bytes, if they lie in this machine's shared memory, where they outlast Ray."""
 
     def fetch(self) -> Tensor:
         try:
-            return unpack(ray.get(self.handle) if self.mapped is None else self.mapped)  # type: ignore[no-any-return]
+            return unpack(ray.get(self.handle))  # type: ignore[no-any-return]
         except ObjectLostError as error:
             raise StateLost from error
 
@@ -53,7 +52,7 @@ class _Remote:
 
 
 class Exchange:
-    """`room` is how many rows may be left with the workers. `local` says that all share a node."""
+    """`room` is how many rows may be left in Ray's memory. With a `file`, all go there instead."""
 
     def __init__(
         self,
@@ -62,13 +61,16 @@ class Exchange:
         shared: Any,
         store: RowStore | None,
         room: int,
-        local: bool,
+        file: RowFile | None,
     ) -> None:
-        self._scheduler, self._task, self._store, self._local = scheduler, task, store, local
-        self._common, self._room = ray.put(pack((task, shared))), room
+        self._scheduler, self._task, self._store, self._file = scheduler, task, store, file
+        common, self._room = pack((task, shared)), room
+        self._common = ray.put(common) if is_large(common) else common
         self._parts: dict[Call, Tree[Any]] = {}
         self._parents: dict[Tree[Any], tuple[Tree[Any], int]] = {}
         self._sums: dict[Tree[Any], Any] = {}
+        self._slots: dict[int, int] = {}
+        """Where in the file each client's new row goes."""
 
     def total(self, tree: Tree[Any]) -> Any:
         scheduler, store = self._scheduler, self._store
@@ -100,7 +102,7 @@ class Exchange:
 
     def _home(self, part: Tree[Any]) -> str | None:
         """Returns the node that holds most of the part's rows."""
-        if self._store is None or self._local:
+        if self._store is None or self._file:
             return None
         nodes = Counter(self._store.node_of(client) for client in self._clients(part))
         return max(nodes.keys() - {None}, key=nodes.__getitem__, default=None)
@@ -108,21 +110,28 @@ class Exchange:
     def _send(self, part: Tree[Any], actor: Any) -> list[Any]:
         store, clients = self._store, self._clients(part)
         places = {client: store.place(client) for client in clients} if store else {}
+        if store is None:
+            return actor.total.remote(self._common, pack((part, None)), {}, 0)  # type: ignore[no-any-return]
         held = {c: row.handle for c, row in places.items() if isinstance(row, ObjectRow)}
-        rows = {c: row for c, row in places.items() if isinstance(row, Tensor)} if store else None
+        rows = Rows({c: row for c, row in places.items() if isinstance(row, Tensor)})
+        if self._file:
+            old = {c: row.slot for c, row in places.items() if isinstance(row, FileRow)}
+            rows = Rows(rows.given, self._file.slots, old, {c: self._file.take() for c in clients})
+            self._slots |= rows.new_slots
         apart = len(clients) if self._leaves_rows else 0
         method = actor.total.options(num_returns=2 + apart) if apart else actor.total
         return method.remote(self._common, pack((part, rows)), held, apart)  # type: ignore[no-any-return]
 
     def _finish(self, done: Done) -> None:
-        part, (small_sum, new_rows) = self._parts.pop(done.call), done.reply
-        handle, *rows = done.results
+        part, (small_sum, tiles) = self._parts.pop(done.call), done.reply
+        handle, *handles = done.results
         if self._store and done.call.kind is self._task:
-            mapped = ray.get(rows) if self._local else [None] * len(rows)
-            held = [ObjectRow(r, done.node, m) for r, m in zip(rows, mapped, strict=True)]
-            self._store.stage(
-                self._clients(part), held or [row for tile in new_rows for row in tile]
-            )
+            clients = self._clients(part)
+            rows: list[Tensor | Held] = [row for tile in tiles for row in tile]
+            rows += [ObjectRow(each, done.node) for each in handles]
+            if self._file:
+                rows = [FileRow(self._file, self._slots[c], done.node) for c in clients]
+            self._store.stage(clients, rows)
         self._settle(part, _Remote(handle, done.node) if small_sum is None else small_sum)
 
     def _settle(self, part: Tree[Any], found: Any) -> None:

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import add
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
 from auxfed.backends.base import StateLost
 from auxfed.backends.parcels import Parcel, pack, unpack
+from auxfed.backends.shared_rows import RowSlots
 from auxfed_client import usercode
 from auxfed_client.errors import InputError, UserCodeError, blame
 from auxfed_client.worker import numerics
@@ -36,6 +37,25 @@ class Environment:
     code: Path
     files: dict[str, bytes]
     search_path: list[str]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that come with a task, and the slots of those that are in the machine's file."""
+
+    given: dict[int, Tensor]
+    file: RowSlots | None = None
+    old_slots: dict[int, int] = field(default_factory=dict)
+    new_slots: dict[int, int] = field(default_factory=dict)
+
+    def of(self, client: int) -> Tensor | None:
+        if self.file and client in self.old_slots:
+            return self.file.read(self.old_slots[client])
+        return self.given.get(client)
+
+
+def is_large(parcel: Parcel) -> bool:
+    return sum(buffer.raw().nbytes for buffer in parcel[1]) >= INLINE_BYTES
 
 
 class SumLost(Exception):
@@ -84,12 +104,15 @@ class Actor:
             def compute(item: Any) -> Any:
                 if rows is None:
                     return task(self._host, common, item)
-                outcome, own = task(self._host, common, item, [rows.get(c) for c in item.ids])
-                new.append(own)
+                outcome, own = task(self._host, common, item, [rows.of(c) for c in item.ids])
+                if rows.file:
+                    rows.file.write([rows.new_slots[client] for client in item.ids], own)
+                else:
+                    new.append(own)
                 return outcome
 
             if held:
-                rows.update(zip(held, _fetched([*held.values()], StateLost), strict=True))
+                rows.given.update(zip(held, _fetched([*held.values()], StateLost), strict=True))
             found = _unless_large(tree.total(compute), apart)
             if clients_apart:
                 apart[1:], new = [pack(row) for tile in new for row in tile], []
@@ -136,7 +159,7 @@ def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:
 def _unless_large(total: Any, apart: list[Parcel | None]) -> Any:
     """Returns the sum, or puts it first in `apart` and returns None."""
     parcel = pack(total)
-    if sum(buffer.raw().nbytes for buffer in parcel[1]) < INLINE_BYTES:
+    if not is_large(parcel):
         return total
     apart[0] = parcel
     return None
