@@ -47,6 +47,9 @@ def measure(words):
         cpu.append(time.process_time())
         if record["round"] == experiment.rounds:
             memory.extend(p.memory_full_info().pss for p in [me, *me.children(recursive=True)])
+            files = Path("/proc/self/fd").iterdir()  # clients' shared rows are in no one's PSS
+            rows = [file for file in files if "memfd:auxfed" in str(file.resolve())]
+            memory.extend(512 * file.stat().st_blocks for file in rows)
 
     experiment = Experiment().override(f"{BASE} {words}".split())
     with tempfile.TemporaryDirectory() as out:
