@@ -21,6 +21,7 @@ import psutil
 EXPERIMENT = Path(__file__).resolve().parent.parent / "examples/own_cnn/experiment.yaml"
 SETTINGS = [
     "algorithm.a=0.5",
+    "model.args.width=32",  # so that sums and rows are large enough to stay with the workers
     "local.steps=2",
     "local.lr=0.01",
     "execution.chunk_size=1",
