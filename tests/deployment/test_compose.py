@@ -52,7 +52,7 @@ class Stack:
         words = shlex.split(words) if isinstance(words, str) else words
         words = [tool("prometheus"), *words] if name == "prometheus" else words  # its entry point
         own = {key: self.localise(value) for key, value in service.get("environment", {}).items()}
-        environment = self.environment | own | extra
+        environment = self.environment | own | extra | {"PYTHONUNBUFFERED": "1"}
         process = self.processes.start(list(map(self.localise, words)), environment)
         if "healthcheck" not in service:
             assert process.wait() == 0
@@ -64,6 +64,9 @@ class Stack:
             time.sleep(0.5)
             return self.processes.start(check, environment).wait() == 0
 
+        if "ray start" in " ".join(words):
+            # Unlike containers, these nodes share a folder: two that start at once take one socket.
+            wait_for(lambda: "runtime started" in self.processes.log(process).read_text())
         wait_for(healthy)
         return process
 
