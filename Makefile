@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/auxfed run
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 install: .venv/.installed
 

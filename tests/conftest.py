@@ -11,6 +11,7 @@ from processes import Processes
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+torch.set_num_threads(1)  # the tests run two at a time
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,6 +20,12 @@ def kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUXFED_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """Starts with the slow files, so that the test processes finish together."""
+    slow = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 def pytest_runtest_setup(item):

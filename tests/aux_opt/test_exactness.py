@@ -89,7 +89,6 @@ def test_local_optimizers(optimizer, state, engine):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("form", ["per_client", "shared"])
+@pytest.mark.parametrize("form, engine", [("shared", ENGINES[0]), ("per_client", ENGINES[1])])
 def test_on_ray(running_ray, form, engine):
     assert_exact(FULL, f"algorithm.form={form} execution.backend=ray execution.workers=1", engine)

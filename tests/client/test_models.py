@@ -150,6 +150,7 @@ def test_a_failing_model_shows_its_traceback_client_and_round():
 )
 def test_built_in_image_models_fit_the_data(settings, engine):
     data = clients([6, 6], (3, 18, 18))
-    result = run(settings, "rounds=1 local.steps=1 algorithm.name=fedavg dtype=float32", train=data)
+    brief = "rounds=1 local.steps=1 algorithm.name=fedavg dtype=float32 execution.kernels=pytorch"
+    result = run(settings, brief, train=data)
     assert result.model(data[0].tensors[0].float()).shape == (6, 3)
     assert result.experiment.execution.engine == engine

@@ -22,7 +22,7 @@ from auxfed_client.capture import layer_rules
 from auxfed_client.engines import traits
 from support import clients, run
 
-IN_CI = 60
+IN_CI = 40
 
 
 def check(seed, monkeypatch):

@@ -46,6 +46,7 @@ def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
     np.savez(project / "digits.npz", **dict(zip("xy", load_digits(return_X_y=True), strict=True)))
     environment = local_cluster(tmp_path) | {"RAY_TMPDIR": str(short_path)}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    environment["RAY_health_check_period_ms"] = "1000"  # so that a dead node is noticed in 5 s
 
     def node(*options, hidden=False, **extra):
         words = ["ray", "start", "--block", "--object-store-memory=100000000", *options]

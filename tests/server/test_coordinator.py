@@ -98,7 +98,7 @@ def test_a_run_leaves_the_callers_generators_and_threads_alone():
     seed()
     expected = observe()
     seed()
-    run(train=clients([4]))
+    run("execution.threads=2", train=clients([4]))
     assert observe() == expected
 
 

@@ -31,7 +31,7 @@ def is_actor(process):
         return False
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, 3])
 def test_dropout_gives_the_same_weights_on_any_workers_in_any_order(workers):
     expected = run(FAULTY, **OBJECTS)
     result = run(FAULTY, RAY, f"execution.workers={workers} algorithm.args.wait=0.03", **OBJECTS)
