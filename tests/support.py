@@ -1,5 +1,6 @@
 """Small problems and short ways to run them."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -103,9 +104,17 @@ def alive(processes):
     return [process for process in processes if running(process)]
 
 
+_FIRST_PORT = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_PORTS = iter(range(_FIRST_PORT, _FIRST_PORT + 500))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Above Ray's workers' ports and below the ephemeral ones, so no server takes it meanwhile."""
+    for port in _PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is left")
 
 
 def fetch(url):
