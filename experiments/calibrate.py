@@ -15,7 +15,7 @@ import sys
 
 from auxfed import DivergedError, Experiment
 from auxfed.preparation.data import Datasets, Objects
-from auxfed.runs.driver import drive
+from auxfed.runs.driver import run_experiment
 from auxfed.studies.advice import Constants, suggest
 from auxfed.studies.diagnosis import diagnose
 
@@ -44,7 +44,9 @@ def task(words, form):
 def score(experiment, overrides):
     experiment = experiment.override(overrides)
     try:
-        history = drive(experiment, Objects(), None, [], data=datasets.read(experiment)).history
+        history = run_experiment(
+            experiment, Objects(), None, [], data=datasets.read(experiment)
+        ).history
     except DivergedError:
         return math.inf
     return statistics.mean(r["train_loss"] for r in history[-10:] if "train_loss" in r)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from auxfed import Experiment, simulate
-from auxfed.runs.folder import RunFolder
+from auxfed.storage.folder import RunFolder
 
 
 def die_at(number):

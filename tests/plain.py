@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.sampling import Sampler
 
 
 def seed(number):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from auxfed.sweeps.plan import read_plan
+from auxfed.sweeps.spec import read_sweep
 from support import ROOT, clients, flat, records, run, seeded
 
 EXAMPLES = ROOT / "examples"
@@ -33,4 +33,4 @@ def test_the_docs_show_that_algorithm_as_it_is():
 def test_every_committed_experiment_is_valid():
     files = [*ROOT.glob("experiments/*.yaml"), *ROOT.glob("experiments/helpers/*.yaml")]
     files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml"]
-    assert len(files) > 10 and all(read_plan(file, []).candidates for file in files)
+    assert len(files) > 10 and all(read_sweep(file, []).candidates for file in files)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from auxfed.api import resume, simulate
     from auxfed.config.experiment import Experiment
-    from auxfed.errors import DivergedError, InputError, RunError, UserCodeError
     from auxfed.runs.result import Result
+    from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
 
 __all__ = [
     "DivergedError",
@@ -27,10 +27,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Experiment": "config.experiment",
-    "Result": "runs.result",
-    "resume": "api",
-    "simulate": "api",
+    "Experiment": "auxfed.config.experiment",
+    "Result": "auxfed.runs.result",
+    "resume": "auxfed.api",
+    "simulate": "auxfed.api",
 }
 
 
@@ -38,4 +38,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, so that `auxfed --help` doesn't wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'auxfed' has no attribute {name!r}")
-    return getattr(import_module(f"auxfed.{_HOMES.get(name, 'errors')}"), name)
+    return getattr(import_module(_HOMES.get(name, "auxfed_common.errors")), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

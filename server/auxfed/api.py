@@ -9,12 +9,12 @@ from torch.utils.data import Dataset
 
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.config.resuming import resumed
-from auxfed.monitor.lineup import lineup
 from auxfed.preparation.data import Objects
-from auxfed.runs.driver import drive
-from auxfed.runs.folder import RunFolder
+from auxfed.runs.driver import run_experiment
+from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
-from auxfed_client.errors import InputError
+from auxfed.storage.folder import RunFolder
+from auxfed_common.errors import InputError
 
 Model = nn.Module | Callable[[], nn.Module]
 Train = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[Any, Dataset[Any]]
@@ -59,8 +59,8 @@ def simulate(
     folder = None if out is None else RunFolder(out)
     if folder:
         folder.check_unused()
-    observers = lineup(experiment.monitor, callbacks, progress)
-    return drive(experiment, Objects(model, train, test, loss, collate), folder, observers)
+    observers = make_observers(experiment.monitor, callbacks, progress)
+    return run_experiment(experiment, Objects(model, train, test, loss, collate), folder, observers)
 
 
 def resume(
@@ -84,14 +84,14 @@ def resume(
     arguments and the errors are those of `simulate`.
     """
     folder, objects = RunFolder(out), Objects(model, train, test, loss, collate)
-    folder.facts()  # don't leave a lock file in a folder that isn't a run's
+    folder.metadata()  # don't leave a lock file in a folder that isn't a run's
     with folder.locked():
-        facts = folder.facts()
-        experiment = resumed(folder.experiment(), overrides, facts["round"], allow_changes)
-        if facts["objects"] != objects.given():
+        metadata = folder.metadata()
+        experiment = resumed(folder.experiment(), overrides, metadata["round"], allow_changes)
+        if metadata["objects"] != objects.given():
             raise InputError(
-                f"This run was given these objects: {', '.join(facts['objects']) or 'none'}. "
+                f"This run was given these objects: {', '.join(metadata['objects']) or 'none'}. "
                 "Pass the same ones to auxfed.resume"
             )
-        observers = lineup(experiment.monitor, callbacks, progress)
-        return drive(experiment, objects, folder, observers, facts, allow_changes)
+        observers = make_observers(experiment.monitor, callbacks, progress)
+        return run_experiment(experiment, objects, folder, observers, metadata, allow_changes)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from auxfed.backends.allocator import keep_freed_memory
-from auxfed.errors import DivergedError, InputError, RunError, UserCodeError
+from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
 
 if TYPE_CHECKING:
     from auxfed.config.experiment import Experiment
@@ -80,11 +80,11 @@ def run(
     experiment = _load(config, overrides)
     from auxfed import api
     from auxfed.config.resuming import differences
-    from auxfed.runs.folder import RunFolder
+    from auxfed.storage.folder import RunFolder
 
     if restartable and not out:
         raise InputError("--resume needs --out, to know where the run is")
-    if restartable and out and RunFolder(out).facts_file.exists():
+    if restartable and out and RunFolder(out).metadata_file.exists():
         changes = differences(RunFolder(out).experiment(), experiment)
         api.resume(out, changes, allow_changes=allow_changes)
     else:
@@ -98,11 +98,11 @@ def resume(
     allow_changes: AllowChanges = False,
 ) -> None:
     """Continue a run, or extend it with rounds=N."""
-    from auxfed.runs.folder import RunFolder
+    from auxfed.storage.folder import RunFolder
 
-    facts = RunFolder(folder).facts()
-    if facts["status"] == "finished" and not overrides:
-        print(f"{folder} has finished its {facts['round']} rounds. Extend it with rounds=N.")
+    metadata = RunFolder(folder).metadata()
+    if metadata["status"] == "finished" and not overrides:
+        print(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
         return
     from auxfed import api
 
@@ -131,7 +131,7 @@ def partition(
     experiment = _load(*_split(arguments))
     from rich.console import Console
 
-    from auxfed import partition_view
+    from auxfed.studies import partition_view
 
     console = Console()
     console.print(partition_view.table(partition_view.holdings(experiment, clients), console.width))
@@ -142,13 +142,13 @@ def sweep(
     arguments: Arguments = None, out: Out = None, allow_changes: AllowChanges = False
 ) -> None:
     """Run every combination of KEY=A,B,C, or a sweep file. The same --out continues it."""
-    from auxfed.sweeps.plan import read_plan
+    from auxfed.sweeps.spec import read_sweep
 
     config, overrides = _split(arguments)
-    plan = read_plan(config, overrides)
+    spec = read_sweep(config, overrides)
     from auxfed.sweeps.sweep import sweep
 
-    sweep(plan, out or _fresh_folder(config.stem), allow_changes)
+    sweep(spec, out or _fresh_folder(config.stem), allow_changes)
 
 
 @app.command()
@@ -190,8 +190,8 @@ def diagnose(
 @app.command()
 def stability(arguments: Arguments = None, out: Out = None) -> None:
     """Measure stability beside its bounds. Each KEY=A,B,C is varied on its own."""
-    from auxfed.runs.folder import RunFolder
-    from auxfed.studies.stability.plan import read_cases
+    from auxfed.storage.folder import RunFolder
+    from auxfed.studies.stability.cases import read_cases
 
     config, overrides = _split(arguments)
     cases, out = read_cases(config, overrides), out or _fresh_folder(f"{config.stem}-stability")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from torch import nn
 
+from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.sampling import Sampler
 from reference import Reference, mlp_gradient
 from support import clients, flat, run, seeded
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from auxfed.coordinator.store import ClientStore
-from auxfed.runs.checkpoints import Checkpoints
-from auxfed_client.sampling import Sampler
+from auxfed.storage.checkpoints import Checkpoints
+from auxfed_client.data.sampling import Sampler
 from support import flat, run, seeded
 
 CONVEX = "loss=mse local.batch_size=full algorithm.probe_batch_size=full evaluation.every=1000"

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from aux_opt import AuxMOM, AuxMVR, Lookahead
+from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.sampling import Sampler
 from support import clients, flat, run, same_bits, seeded
 
 DATA = clients([9, 14, 11])

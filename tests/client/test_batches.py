@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import plain
 from auxfed import InputError, resume
-from auxfed_client.engines.traits import Traits
+from auxfed_client.model.traits import Traits
 from support import clients, flat, run, same_bits, seeded
 
 SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=4 execution.chunk_size=3"

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 import plain
 from auxfed import InputError, resume
-from auxfed.backends.parcels import pack, unpack
+from auxfed.backends.payloads import pack, unpack
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
-from auxfed_client.worker import Worker
+from auxfed_client.workers.worker import Worker
 from support import clients, experiment, flat, run, same_bits, seeded, weights
 from zoo import Lambda
 
@@ -42,11 +42,11 @@ def adapted(dtype=torch.float64):
 @pytest.mark.parametrize("as_instance", [False, True])
 def test_workers_read_the_one_copy_that_was_sent(dtype, as_instance):
     model = adapted(dtype) if as_instance else partial(adapted, dtype)
-    parcel = pack(prepare(experiment(), Objects(model, clients([9]))).job)
+    payload = pack(prepare(experiment(), Objects(model, clients([9]))).job)
     size = 64 * 64 * dtype.itemsize
-    (sent,) = (raw for raw in parcel[1] if memoryview(raw).nbytes == size)
+    (sent,) = (raw for raw in payload[1] if memoryview(raw).nbytes == size)
     for _ in range(2):
-        held = Worker(unpack(parcel), "cpu").network.frozen()["body.weight"]
+        held = Worker(unpack(payload), "cpu").network.frozen()["body.weight"]
         assert held.dtype == dtype
         assert held.data_ptr() == torch.frombuffer(sent, dtype=dtype).data_ptr()
 

@@ -50,10 +50,10 @@ def test_the_steps_never_wait_for_the_device(monkeypatch):
                 yield batch
             torch.cuda.set_sync_debug_mode("default")
 
-        return descend(engine, replace(task, steps=batches()))
+        return train(engine, replace(task, steps=batches()))
 
-    descend, steps = BatchedEngine.descend, []
-    monkeypatch.setattr(BatchedEngine, "descend", watched)
+    train, steps = BatchedEngine.train, []
+    monkeypatch.setattr(BatchedEngine, "train", watched)
     try:
         run(UNEVEN, CUDA, **CNN)
     finally:

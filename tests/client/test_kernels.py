@@ -20,12 +20,17 @@ from auxfed_client.capture.recorder import Recorder
 from auxfed_client.kernels import codegen, contractions, library
 from auxfed_client.kernels.arrays import View
 from auxfed_client.kernels.masks import Masks
-from auxfed_client.kernels.nests import Nest, Target
+from auxfed_client.kernels.nests import Nest, VectorUnit
 from auxfed_client.kernels.routine import Scratch
 from auxfed_client.kernels.script import Script
 from auxfed_client.kernels.translation import Translation
 
-TARGETS = [Target(8, 16, False), Target(16, 32, False), Target(4, 16, True), Target(8, 32, True)]
+TARGETS = [
+    VectorUnit(8, 16, False),
+    VectorUnit(16, 32, False),
+    VectorUnit(4, 16, True),
+    VectorUnit(8, 32, True),
+]
 SINGLE = TARGETS[0]
 
 
@@ -137,7 +142,7 @@ def a_product(target):
 def test_each_processor_gets_its_own_vector_instructions(triple, cpu, target, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine = binding.Target.from_triple(triple).create_target_machine(cpu)
+    machine = binding.VectorUnit.from_triple(triple).create_target_machine(cpu)
     listing = machine.emit_assembly(binding.parse_assembly(codegen.assembly(a_product(target))))
     assert len(re.findall(instruction, listing)) >= 12
 

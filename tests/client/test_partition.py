@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from auxfed import InputError
-from auxfed_client.partition import split
-from auxfed_client.settings import PartitionSettings
+from auxfed_client.data.partition import split
+from auxfed_common.settings import PartitionSettings
 
 BALANCED = np.arange(2000) % 10
 

@@ -13,10 +13,10 @@ from auxfed import UserCodeError
 from auxfed.coordinator.chunks import chunk_count, chunked, client_bytes
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
-from auxfed_client import evaluation, exchanges
 from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
-from auxfed_client.worker import Worker
+from auxfed_client.workers import evaluation, exchanges
+from auxfed_client.workers.worker import Worker
 from support import clients, experiment, seeded
 
 aten = torch.ops.aten
@@ -62,32 +62,34 @@ def play_a_round(settings, make, monkeypatch):
     setup = prepare(experiment(UNEVEN, settings), objects)
     job, state, device, waits = setup.job, setup.first_state, StrictDevice(), []
 
-    def counting(descend):
+    def counting(train):
         def counted(engine, task):
             def steps(original=task.steps):
                 for step in original:  # the first may record a graph
                     yield step
                     waits.append(device.waits)
 
-            return descend(engine, replace(task, steps=steps()))
+            return train(engine, replace(task, steps=steps()))
 
         return counted
 
     for kind in (Engine, BatchedEngine):
-        monkeypatch.setattr(kind, "descend", counting(kind.descend))
+        monkeypatch.setattr(kind, "train", counting(kind.train))
     chunk = exchanges.Chunk([0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1])
     points = job.algorithm.probe_at(state.algorithm, state.x) if job.algorithm.probe else {}
-    order = exchanges.Order(1, state.x, state.buffers, points, lr=0.1, measure=True)
+    broadcast = exchanges.Broadcast(1, state.x, state.buffers, points, lr=0.1, measure=True)
     rows = [None, *torch.zeros(2, sum(job.stored_widths.values()), dtype=torch.float64)]
     with device:
         worker = Worker(job, "meta")
-        target = exchanges.probe(worker, order, chunk).vectors if points else {}
-        order = replace(order, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1])
-        update, new_rows = exchanges.train_with_state(worker, order, chunk, rows)
-        part = evaluation.Slice("train", *setup.holders.sample("all"))
-        snapshot = evaluation.Snapshot(1, state.x, state.buffers)
+        target = exchanges.probe(worker, broadcast, chunk).vectors if points else {}
+        broadcast = replace(
+            broadcast, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1]
+        )
+        update, new_rows = exchanges.train_with_state(worker, broadcast, chunk, rows)
+        part = evaluation.Slice("train", *setup.target_clients.sample("all"))
+        model = evaluation.ModelState(1, state.x, state.buffers)
         scores = [
-            evaluation.evaluate(worker, snapshot, p) for p in (part, replace(part, gradient=True))
+            evaluation.evaluate(worker, model, p) for p in (part, replace(part, gradient=True))
         ]
     sent = (
         target,

@@ -17,9 +17,9 @@ from torch.nn import functional
 import plain
 import random_models
 from auxfed import DivergedError
-from auxfed_client import trial
 from auxfed_client.capture import layer_rules
-from auxfed_client.engines import traits
+from auxfed_client.model import traits
+from auxfed_client.workers import trial
 from support import clients, run
 
 IN_CI = 40

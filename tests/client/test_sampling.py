@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from auxfed_client.sampling import Sampler
+from auxfed_client.data.sampling import Sampler
 
 
 @pytest.mark.parametrize(

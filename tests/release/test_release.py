@@ -38,8 +38,8 @@ def test_a_stored_sweep_is_reported_and_goes_on(tmp_path, cli):
     folder = shutil.copytree(STORED / "sweep", tmp_path / "old")
     lost, unfinished = folder / "FedAvg,seed=0", folder / "AuxMOM,local.lr=0.1,seed=0"
     shutil.rmtree(lost)
-    facts = unfinished / "run.json"
-    facts.write_text(facts.read_text().replace('"finished"', '"stopped"'))
+    metadata = unfinished / "run.json"
+    metadata.write_text(metadata.read_text().replace('"finished"', '"stopped"'))
     status, output = cli("sweep", folder / "sweep.yaml", "--out", folder)
     assert status == 0 and "2 runs to play; 1 are done already" in output
     assert "AuxMOM: local.lr=0.1  test accuracy 18.11%" in output

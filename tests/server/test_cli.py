@@ -19,8 +19,12 @@ def test_a_run_says_what_it_does_and_leaves_a_folder_that_repeats_it(cli):
     assert history[0]["clients"] == list(range(10))
     traffic = history[0]["exchanges"], history[0]["bytes_up"], history[0]["bytes_down"]
     assert traffic == (2, 2 * 10 * 4810 * 4, 2 * 10 * 4810 * 4)
-    facts = json.loads(Path("é a/run.json").read_text())
-    assert (facts["format_version"], facts["status"], facts["engine"]) == (1, "finished", "batched")
+    metadata = json.loads(Path("é a/run.json").read_text())
+    assert (metadata["format_version"], metadata["status"], metadata["engine"]) == (
+        1,
+        "finished",
+        "batched",
+    )
     assert cli("run", "é a/experiment.yaml", "--out", "b")[0] == 0
     assert same_bits(load_file("é a/model.safetensors"), load_file("b/model.safetensors"))
 

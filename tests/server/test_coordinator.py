@@ -9,7 +9,7 @@ from auxfed import InputError, resume
 from auxfed.backends.base import StateLost
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.store import ClientStore
-from auxfed_client.partition import Partition
+from auxfed_client.data.partition import Partition
 from support import clients, run, same_bits, untimed
 
 

@@ -22,7 +22,7 @@ UNEVEN = "local.epochs=2 local.batch_size=4 algorithm.probe_batch_size=4 executi
 BUSY = "rounds=1 dtype=float32 model.args.hidden=[400] local.steps=30 local.batch_size=32"
 
 
-def facts(folder):
+def metadata(folder):
     return json.loads((folder / "run.json").read_text())
 
 
@@ -142,7 +142,10 @@ def test_a_label_out_of_range_is_pytorchs_error(steps):
 def test_a_short_round_does_not_wait_for_the_compiler(tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "library", None)
     run("model.args.hidden=[64]", out=tmp_path)  # the demo
-    assert facts(tmp_path)["kernels"] == "pytorch" and "short" in facts(tmp_path)["kernels_reason"]
+    assert (
+        metadata(tmp_path)["kernels"] == "pytorch"
+        and "short" in metadata(tmp_path)["kernels_reason"]
+    )
 
 
 def test_a_resumed_run_keeps_its_kernels_on_another_processor(tmp_path, monkeypatch):
@@ -151,7 +154,7 @@ def test_a_resumed_run_keeps_its_kernels_on_another_processor(tmp_path, monkeypa
     run(BUSY, out=tmp_path)
     monkeypatch.setattr(kernels, "_native_width", lambda: "256-bit")
     assert same_bits(resume(tmp_path, ["rounds=2"], progress=False).model, straight.model)
-    assert facts(tmp_path)["kernels"] == "512-bit"
+    assert metadata(tmp_path)["kernels"] == "512-bit"
     with pytest.raises(InputError, match=r"execution\.kernels.*--allow-changes"):
         resume(tmp_path, ["rounds=3", "execution.kernels=pytorch"], progress=False)
 
@@ -164,4 +167,4 @@ def test_without_the_compiler_a_run_says_so_and_goes_on(tmp_path, monkeypatch, c
     monkeypatch.setattr(kernels, "library", missing)
     assert len(resume(tmp_path, ["rounds=2"], progress=False).history) == 2
     assert "takes PyTorch's instead, since llvmlite" in caplog.text
-    assert facts(tmp_path)["kernels"] == "pytorch"
+    assert metadata(tmp_path)["kernels"] == "pytorch"

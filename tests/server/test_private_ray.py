@@ -61,8 +61,8 @@ def test_a_signalled_run_leaves_no_process_and_resumes_exactly(number, processes
         assert process.wait() == -number
     else:
         assert process.wait() == 128 + number
-        facts = json.loads((out / "run.json").read_text())
-        assert (facts["status"], facts["round"]) == ("stopped", rounds_done(out))
+        metadata = json.loads((out / "run.json").read_text())
+        assert (metadata["status"], metadata["round"]) == ("stopped", rounds_done(out))
         assert "Traceback" not in processes.log(process).read_text()
     # After kill -9, Ray's two idle agents spend a minute trying to report it before they go.
     spared = "Agent" if number == signal.SIGKILL else "nothing"

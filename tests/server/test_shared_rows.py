@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from auxfed.backends.shared_rows import FileRow, RowFile
+from auxfed.backends.shared_memory import FileState, StateFile
 from auxfed.coordinator.store import ClientStore
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
@@ -13,11 +13,11 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs L
 
 def written(file, value):
     file.slots.write([slot := file.take()], torch.full((1, 3), value))
-    return FileRow(file, slot, "here")
+    return FileState(file, slot, "here")
 
 
 def test_a_row_keeps_its_slot_until_the_next_is_committed():
-    file, store = RowFile(3, torch.float32), ClientStore(3, torch.float32, 1e6)
+    file, store = StateFile(3, torch.float32), ClientStore(3, torch.float32, 1e6)
     slots = set()
     for round in range(1, 9):
         store.stage([4], [written(file, float(round))])
@@ -28,7 +28,7 @@ def test_a_row_keeps_its_slot_until_the_next_is_committed():
 
 
 def test_a_worker_that_wakes_late_spoils_nothing():
-    file = RowFile(3, torch.float32)
+    file = StateFile(3, torch.float32)
     given_to_the_sleeper = file.take()
     rows = [written(file, 1.0) for _ in range(3)]
     file.slots.write([given_to_the_sleeper], torch.zeros(1, 3))

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from auxfed.studies.diagnosis import diagnose
-from auxfed.studies.stability.plan import read_cases
+from auxfed.studies.stability.cases import read_cases
 from auxfed.studies.stability.study import study
 from support import ROOT, experiment
 

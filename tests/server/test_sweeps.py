@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from auxfed.preparation import data
-from auxfed.runs.journal import FolderJournal
+from auxfed.runs.progress import FolderJournal
 from auxfed.sweeps import sweep
 from support import records, same_bits, weights
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from auxfed_client.capture.graph import Node, Shape, Uncapturable, Value, aten, paste, window
+from auxfed_client.capture.graph import Node, Shape, Value, aten, paste, window
+from auxfed_client.model.purity import Uncapturable
 
 
 class Layout(NamedTuple):

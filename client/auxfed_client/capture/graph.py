@@ -14,10 +14,6 @@ aten = torch.ops.aten
 Shape = tuple[int, ...]
 
 
-class Uncapturable(Exception):
-    """No graph can stand for this pass. The message says why, as a clause about the model."""
-
-
 @dataclass(eq=False)
 class Value:
     """One client's tensor: an input of the graph, a constant, or the output of a node."""

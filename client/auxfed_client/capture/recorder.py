@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from auxfed_client.capture.builder import Builder, Layout
-from auxfed_client.capture.graph import Node, Uncapturable, Value, aten
+from auxfed_client.capture.graph import Node, Value, aten
 from auxfed_client.capture.schemas import Schema, schema
 from auxfed_client.capture.traced import Memory, Traced, kept_constant
+from auxfed_client.model.purity import Uncapturable
 from auxfed_client.randomness import torch_state
 from auxfed_client.trees import leaves, map_tensors, with_leaves
 

@@ -14,7 +14,7 @@ from auxfed_client.capture import rules
 from auxfed_client.capture.graph import Graph, Node, Value, aten, needed
 from auxfed_client.capture.rules import ops
 from auxfed_client.data.examples import digest
-from auxfed_client.frozen import as_stored
+from auxfed_client.model.frozen import as_stored
 from auxfed_client.trees import map_leaves
 
 

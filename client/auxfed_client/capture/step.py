@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed_client.batches import Batch
-from auxfed_client.capture.graph import Graph, Uncapturable, needed
+from auxfed_client.capture.graph import Graph, needed
 from auxfed_client.capture.recorder import Recorder
-from auxfed_client.learner import Learner
+from auxfed_client.data.batches import Batch
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.purity import Uncapturable
 from auxfed_client.randomness import Purpose, derive, preserved_globals, python_state, seed_globals
 from auxfed_client.trees import leaves
 

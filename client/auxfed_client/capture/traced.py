@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.builder import Builder, Layout
-from auxfed_client.capture.graph import Uncapturable, Value
+from auxfed_client.capture.graph import Value
+from auxfed_client.model.purity import Uncapturable
 from auxfed_client.trees import map_tensors
 
 

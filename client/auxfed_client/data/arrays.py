@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from auxfed_client.data.examples import Data, Stored
-from auxfed_client.errors import InputError, reading
-from auxfed_client.partition import Partition
+from auxfed_client.data.partition import Partition
+from auxfed_common.errors import InputError, reading
 
 Array = NDArray[Any]
 

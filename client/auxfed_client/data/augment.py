@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from auxfed_client.errors import InputError, suggestion
+from auxfed_common.errors import InputError, suggestion
 
 Augment = Callable[[Tensor], Tensor]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from auxfed_client.data.examples import Examples, Form, digest
 from auxfed_client.data.items import read_batch, target_key
-from auxfed_client.errors import InputError, blame
 from auxfed_client.randomness import seed_globals
 from auxfed_client.trees import Tree
+from auxfed_common.errors import InputError, user_errors
 
 Collate = Callable[[list[Any]], Any]
 
@@ -33,7 +33,7 @@ class Collated(Examples):
     def of(cls, items: Any, collate: Collate, label: str | None) -> "Collated":
         """Reads every item once, for the fingerprint and the labels."""
         seed_globals(0)
-        with blame("by the collate function"):
+        with user_errors("by the collate function"):
             examples, mark = cls(items, collate, target_key(collate([items[0]]), label)), ""
             targets: list[Any] = []
             for row in range(len(items)):
@@ -49,7 +49,7 @@ class Collated(Examples):
     @classmethod
     def around(cls, source: Examples, collate: Collate) -> "Collated":
         """Gives the function the (input, target) pairs of a built-in source."""
-        with blame("by the collate function"):
+        with user_errors("by the collate function"):
             key = target_key(collate([_Pairs(source)[0]]), None)
         return cls(_Pairs(source), collate, key, source.fingerprint(), source.all_targets())
 

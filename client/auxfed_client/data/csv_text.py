@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 _SEPARATORS = ";\t|,"  # a tie goes to the earlier
 _LOOK_AT = 60

@@ -11,13 +11,12 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from auxfed_client.data.collated import Collate, Collated
 from auxfed_client.data.columns import Sequences, column
-from auxfed_client.data.examples import Data, Examples, Form, Stored, digest
+from auxfed_client.data.examples import IGNORED, Data, Examples, Form, Stored, digest
 from auxfed_client.data.items import is_example, read_example, target_key
-from auxfed_client.errors import InputError, blame
-from auxfed_client.losses import IGNORED
-from auxfed_client.partition import Partition
+from auxfed_client.data.partition import Partition
 from auxfed_client.randomness import global_state, seed_globals
 from auxfed_client.trees import Tree, leaves, map_leaves, map_tensors, outline, with_leaves
+from auxfed_common.errors import InputError, user_errors
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
     if _length(dataset, name) == 0:
         raise InputError(f"{name}: the dataset is empty")
     parts: list[Any] = dataset.datasets if type(dataset) is ConcatDataset else [dataset]
-    with blame(f"while reading the {name} dataset"):
+    with user_errors(f"while reading the {name} dataset"):
         if reading.collate:
             first, how = Subset(dataset, [0]), (reading.collate, reading.label)
             _check_repeatable(name, lambda: Collated.of(first, *how).mark)

@@ -10,8 +10,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.trees import Tree
+
+IGNORED = -100
+"""PyTorch's label for a position in a sequence that has no target."""
 
 
 def digest(*parts: Any) -> str:
@@ -101,10 +104,10 @@ class Examples(ABC):
     def with_targets(self, targets: Tensor) -> "Examples":
         return _Selection(self, torch.arange(len(self)), targets)
 
-    def select(self, rows: Rows) -> "Examples":
+    def select(self, rows: Indices) -> "Examples":
         return _Selection(self, torch.from_numpy(rows))
 
-    def pieces(self, rows: Rows, size: int = 256) -> Iterator[tuple[Tree, Tree]]:
+    def pieces(self, rows: Indices, size: int = 256) -> Iterator[tuple[Tree, Tree]]:
         for part in torch.from_numpy(rows).split(size):
             yield self.take(part)
 
@@ -140,7 +143,7 @@ class Stored(Examples):
     def with_targets(self, targets: Tensor) -> Examples:
         return replace(self, targets=targets)
 
-    def select(self, rows: Rows) -> Examples:
+    def select(self, rows: Indices) -> Examples:
         return Stored(*self.take(torch.from_numpy(rows)))
 
 
@@ -185,9 +188,9 @@ class Data:
     """Labelled examples that no client holds."""
     clients: Partition | None = None
     """The data's own clients, if it has any."""
-    test_owners: Rows | None = None
+    test_owners: Indices | None = None
     """The client of each test example, where the data says so."""
-    validation_owners: Rows | None = None
+    validation_owners: Indices | None = None
     classes: list[Any] | None = None
     """What each class number stands for, once the targets are class numbers."""
 
@@ -195,7 +198,7 @@ class Data:
         named = {name: getattr(self, name) for name in ("train", "server", "validation", "test")}
         return {name: examples for name, examples in named.items() if examples is not None}
 
-    def held_out(self) -> dict[str, tuple[Examples, Rows | None]]:
+    def held_out(self) -> dict[str, tuple[Examples, Indices | None]]:
         """The splits that measure a model, each with its examples' owners."""
         named = {
             "validation": (self.validation, self.validation_owners),

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from auxfed_client.data.examples import Examples, Form, Stored, digest
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.scaling import Scaling
-from auxfed_client.errors import InputError
-from auxfed_client.objective import Objective
-from auxfed_client.partition import Partition, Rows
 from auxfed_client.randomness import Purpose, generator
-from auxfed_client.settings import HelperSettings
+from auxfed_common.errors import InputError
+from auxfed_common.settings import HelperSettings
 
 
 def make_helper(
@@ -112,7 +112,7 @@ def _coreset(
 
 def _cluster(
     inputs: Tensor, clusters: int, rng: np.random.Generator
-) -> tuple[Rows, NDArray[np.float64]]:
+) -> tuple[Indices, NDArray[np.float64]]:
     """The member nearest to each cluster's centre, and the cluster's size."""
     from sklearn.cluster import KMeans
     from threadpoolctl import threadpool_limits

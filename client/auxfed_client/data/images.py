@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from auxfed_client.data.examples import Data, Examples, Stored, digest
-from auxfed_client.errors import InputError, reading
-from auxfed_client.partition import Partition
+from auxfed_client.data.partition import Partition
+from auxfed_common.errors import InputError, reading
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 

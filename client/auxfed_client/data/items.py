@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed_client.errors import InputError, suggestion
 from auxfed_client.trees import Tree, map_leaves
+from auxfed_common.errors import InputError, suggestion
 
 _ARRAYS = (Tensor, np.ndarray)
 _SHAPES = "(input, target), where each is a tensor or a tuple or mapping of tensors, or one mapping"

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError
-from auxfed_client.losses import IGNORED
-from auxfed_client.partition import Rows
+from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.partition import Indices
+from auxfed_common.errors import InputError
 
 _BINS = 10
 
@@ -132,7 +131,7 @@ def count_outputs(data: Data, by_class: bool) -> int:
     return int(targets.max()) + 1 if counts_classes and by_class else targets[0].numel()
 
 
-def strata(data: Data) -> tuple[Rows, list[Any]]:
+def strata(data: Data) -> tuple[Indices, list[Any]]:
     """A group for each training example, and the groups' names, for partitions by label.
 
     They are the classes. A regression's targets are cut into ten groups of equal size, and a

@@ -11,7 +11,7 @@ import numpy as np
 
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "emnist": "EMNIST"}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 
 def read_libsvm(path: Path, test_path: Path | None, budget: float) -> Data:

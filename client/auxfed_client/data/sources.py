@@ -10,11 +10,11 @@ import psutil
 from auxfed_client.data import arrays, public, research, synthetic
 from auxfed_client.data.datasets import Reading, from_datasets
 from auxfed_client.data.examples import Data, Examples
-from auxfed_client.errors import InputError
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.settings import DataSettings, is_reference
-from auxfed_client.usercode import Reference, check_arguments
+from auxfed_common.errors import InputError
+from auxfed_common.settings import DataSettings, is_reference
+from auxfed_common.usercode import Reference, check_arguments
 
 
 def memory_budget(settings: DataSettings) -> float:
@@ -91,7 +91,9 @@ def hold_out(data: Data, settings: DataSettings, server: int, seed: int) -> Data
     return data
 
 
-def _without(data: Data, count: float, seed: int, turn: int) -> tuple[Data, Examples, Rows | None]:
+def _without(
+    data: Data, count: float, seed: int, turn: int
+) -> tuple[Data, Examples, Indices | None]:
     """The data less some random examples, those, and their owners. Every client keeps one."""
     order = generator(seed, Purpose.SPLIT, turn).permutation(len(data.train))
     owners = np.zeros_like(order) if data.clients is None else data.clients.owners()

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from auxfed_client.data.examples import Data, Examples, digest
-from auxfed_client.errors import InputError
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator
-from auxfed_client.settings import MAX_CLIENTS
+from auxfed_common.errors import InputError
+from auxfed_common.settings import MAX_CLIENTS
 
 _TESTED_CLIENTS = 300
 """The test set has examples of the first this many clients."""
 
 
-def _normals(seed: int, places: Rows, count: int) -> Tensor:
+def _normals(seed: int, places: Indices, count: int) -> Tensor:
     """[len(places), count] standard normals, by SplitMix64 and the inverse distribution."""
     counters = places.astype(np.uint64)[:, None] * np.uint64(count) + np.arange(
         count, dtype=np.uint64
@@ -34,7 +34,7 @@ def _normals(seed: int, places: Rows, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class _Generated(Examples):
-    starts: Rows
+    starts: Indices
     seed: int
     split: int
     alpha: float

@@ -13,8 +13,8 @@ import pandas as pd
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.csv_text import read_cells
 from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError, reading, suggestion
-from auxfed_client.settings import DataSettings
+from auxfed_common.errors import InputError, reading, suggestion
+from auxfed_common.settings import DataSettings
 
 log = logging.getLogger("auxfed")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from aux_opt import Correction, Steps
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
+from auxfed_client.data.batches import Step
 from auxfed_client.engines.optimizers import LocalOptimizer
-from auxfed_client.engines.traits import Traits
-from auxfed_client.learner import Learner
+from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.traits import Traits
 
 
 class Summary(NamedTuple):
@@ -24,7 +24,7 @@ class Summary(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Descent:
+class LocalTraining:
     """The local steps to take for a group of clients, those with the most steps first."""
 
     x: Tensor
@@ -105,7 +105,7 @@ class Engine(ABC):
         """Σ weights_i·∇h_i(x), [P]."""
         return weights @ self.gradient(x, step, buffers)[1]
 
-    def descend(self, task: Descent) -> tuple[Moves, Tensor]:
+    def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
         """The outcome of the steps, and each client's mean loss over them."""
         x, correction = task.x, task.correction
         y = x.repeat(len(task.count), 1)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.program import ShapeChanged
-from auxfed_client.engines.base import Descent, Engine, Moves
+from auxfed_client.data.batches import Step
+from auxfed_client.engines.base import Engine, LocalTraining, Moves
 from auxfed_client.engines.graphs import Graphs, Run
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank
+from auxfed_client.model.buffers import ClientBuffers
 
 
 @dataclass
@@ -74,12 +74,12 @@ class BatchedEngine(Engine):
                 gradient.add_weighted_sum(target, weights[run.clients])
         return total
 
-    def descend(self, task: Descent) -> tuple[Moves, Tensor]:
+    def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
         correction, lr = task.correction, task.optimizer.lr
         only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
         hidden = task.needs_mean_gradient and not (only_offset and lr)
         if hidden or not task.optimizer.is_plain or correction.first is not None:
-            return super().descend(task)
+            return super().train(task)
         # Decay splits into λ·(y − x), which pulls towards x, and λ·x, which is a constant push.
         pull, push = lr * (correction.scale * self.decay + correction.proximal), correction.offset
         if decay := self.decay * (correction.scale - correction.anchor):
@@ -91,7 +91,7 @@ class BatchedEngine(Engine):
         return steps, losses / task.count
 
     def _descend_plainly(
-        self, task: Descent, pull: float, push: Tensor | None
+        self, task: LocalTraining, pull: float, push: Tensor | None
     ) -> tuple[Moves, Tensor]:
         """Takes steps of y ← y + pull·(x − y) − η·(push + scale·∇(y) − anchor·∇(x)).
 
@@ -124,7 +124,7 @@ class BatchedEngine(Engine):
         return [Dense(view.expand(clients, *view.shape[1:])) for view in views]
 
     def _fast_weights(
-        self, task: Descent, push: Tensor | None, step: Step, first: Run
+        self, task: LocalTraining, push: Tensor | None, step: Step, first: Run
     ) -> list[FastWeights]:
         """Returns every client at x."""
         clients, correction = len(task.count), task.correction

@@ -7,12 +7,12 @@ from functools import partial
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.graph import Graph, Node, Value, aten, needed
 from auxfed_client.capture.products import multiply
 from auxfed_client.capture.program import Call, Program
+from auxfed_client.data.batches import Step
 from auxfed_client.engines.weights import FastWeights, Gradient, LowRank
+from auxfed_client.model.buffers import ClientBuffers
 
 
 @dataclass

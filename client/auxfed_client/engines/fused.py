@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.graph import Graph, Value
+from auxfed_client.data.batches import Step
 from auxfed_client.engines.compiled import GradientParts
 from auxfed_client.kernels.arrays import Array, View, fma
 from auxfed_client.kernels.contractions import Term, accumulate
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Picked, Scratch
 from auxfed_client.kernels.translation import Translation
+from auxfed_client.model.buffers import ClientBuffers
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Blend:
 class FusedPass:
     """A linear layer's gradient is never formed: the product of its factors goes into the blend."""
 
-    def __init__(self, graph: Graph, shifted: bool, target: Target, scratch: Scratch) -> None:
+    def __init__(self, graph: Graph, shifted: bool, target: VectorUnit, scratch: Scratch) -> None:
         self._graph, code = graph, Translation(target, graph.parameters)
         parts = [GradientParts.of(gradient) for gradient in graph.gradients]
         reported = [graph.loss, *graph.new_buffers.values()]

@@ -11,12 +11,13 @@ from itertools import groupby
 
 from torch import Tensor
 
-from auxfed_client.batches import Batch, Step
-from auxfed_client.capture.graph import Graph, Uncapturable
+from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.rowwise import per_example_form
 from auxfed_client.capture.step import capture
+from auxfed_client.data.batches import Batch, Step
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.model.purity import Uncapturable
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from auxfed_client.batches import Step
-from auxfed_client.engines.base import Descent
+from auxfed_client.data.batches import Step
+from auxfed_client.engines.base import LocalTraining
 from auxfed_client.engines.fused import FusedPass
 from auxfed_client.kernels import vectors
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Picked, Runs, aligned_rows
 
 
 @dataclass
 class SummedMoves:
-    """All that is left of the moves: what `Descent.summary` asked for."""
+    """All that is left of the moves: what `LocalTraining.summary` asked for."""
 
     count: Tensor
     _weights: Tensor
@@ -38,13 +38,13 @@ class SummedMoves:
         return torch.cat(self._squares).sum()
 
 
-def descend_in_turn(
+def train_in_turn(
     fused: FusedPass,
-    task: Descent,
+    task: LocalTraining,
     steps: Sequence[Step],
     factors: Tensor,
     shift: Tensor | None,
-    target: Target,
+    target: VectorUnit,
 ) -> tuple[SummedMoves, Tensor]:
     """Returns the moves, and the sum of each client's losses.
 

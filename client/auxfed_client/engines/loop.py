@@ -4,14 +4,14 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from auxfed_client.batches import Batch, Step
-from auxfed_client.buffers import ClientBuffers
-from auxfed_client.capture.graph import Uncapturable
 from auxfed_client.capture.rowwise import per_example_form
 from auxfed_client.capture.step import capture
+from auxfed_client.data.batches import Batch, Step
 from auxfed_client.engines.base import Engine
-from auxfed_client.engines.traits import Traits
-from auxfed_client.learner import Learner
+from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.purity import Uncapturable
+from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
 
 

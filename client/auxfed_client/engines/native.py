@@ -11,19 +11,19 @@ from itertools import chain, groupby, islice
 import torch
 from torch import Tensor
 
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
 from auxfed_client.capture.program import ShapeChanged
-from auxfed_client.engines.base import Descent, Moves
+from auxfed_client.data.batches import Step
+from auxfed_client.engines.base import LocalTraining, Moves
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.fused import Blend, FusedPass
 from auxfed_client.engines.graphs import Run
-from auxfed_client.engines.in_turn import descend_in_turn
+from auxfed_client.engines.in_turn import train_in_turn
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.kernels import vectors
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Scratch, aligned_rows
+from auxfed_client.model.buffers import ClientBuffers
 
 _STRETCH = 2**20
 """The steps that one call takes have at most this many numbers in their batches."""
@@ -35,7 +35,7 @@ class _NativeSteps:
     mean_gradient: Tensor | None
     _y: Tensor
     _x: Tensor
-    _target: Target
+    _target: VectorUnit
 
     def delta(self) -> Tensor:
         return self._y - self._x
@@ -48,7 +48,7 @@ class _NativeSteps:
 
 
 class NativeEngine(BatchedEngine):
-    def __init__(self, loop: LoopEngine, target: Target) -> None:
+    def __init__(self, loop: LoopEngine, target: VectorUnit) -> None:
         super().__init__(loop)
         self._target, self._scratch = target, Scratch()
         self._passes: dict[tuple[Compiled, bool], FusedPass] = {}
@@ -75,7 +75,7 @@ class NativeEngine(BatchedEngine):
         return total
 
     def _descend_plainly(
-        self, task: Descent, pull: float, push: Tensor | None
+        self, task: LocalTraining, pull: float, push: Tensor | None
     ) -> tuple[Moves, Tensor]:
         x, clients, lr, correction = task.x, len(task.count), task.optimizer.lr, task.correction
         shift, reach = push, -lr
@@ -89,7 +89,7 @@ class NativeEngine(BatchedEngine):
                 at_anchor = [[lr * correction.anchor, 1, 0]] if correction.anchor else []
                 factors = x.new_tensor([[-lr * correction.scale, 1 - pull, reach], *at_anchor])
                 with suppress(ShapeChanged, RuntimeError, IndexError):  # left to the way below
-                    return descend_in_turn(fused, task, seen, factors, shift, self._target)
+                    return train_in_turn(fused, task, seen, factors, shift, self._target)
             steps = chain(seen, steps)
         y, at_x, anchor = aligned_rows(clients, len(x), x.dtype), _rows(x, clients), None
         if correction.anchor:  # its term is added to the shift, anew for each step
@@ -108,7 +108,7 @@ class NativeEngine(BatchedEngine):
         return _NativeSteps(task.count, None, y, x, self._target), losses
 
     def _few_alike(
-        self, steps: Iterator[Step], task: Descent, shifted: bool
+        self, steps: Iterator[Step], task: LocalTraining, shifted: bool
     ) -> tuple[list[Step], FusedPass | None]:
         """Takes some of the steps. If they are all, and one call can run them, returns its pass."""
         seen = [next(steps)]

@@ -9,22 +9,23 @@ from contextlib import suppress
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed_client.batches import Batch
-from auxfed_client.buffers import ClientBuffers
-from auxfed_client.capture.graph import Graph, Uncapturable, Value
+from auxfed_client.capture.graph import Graph, Value
 from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.capture.step import capture_output
+from auxfed_client.data.batches import Batch
 from auxfed_client.engines.graphs import paddable_form
 from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Scratch
 from auxfed_client.kernels.translation import Translation
+from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.purity import Uncapturable
 
 PIECE = 32
 
 
 class CompiledOutputs:
-    def __init__(self, loop: LoopEngine, target: Target) -> None:
+    def __init__(self, loop: LoopEngine, target: VectorUnit) -> None:
         self._loop, self._target = loop, target
         self._forms: dict[int, str | None] = {}
 

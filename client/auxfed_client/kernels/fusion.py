@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from auxfed_client.kernels.arrays import Array, Buffer, Formula, NeedsCopy, View, parts_of
-from auxfed_client.kernels.nests import Nest, Statement, Target
+from auxfed_client.kernels.nests import Nest, Statement, VectorUnit
 from auxfed_client.kernels.schedules import schedule
 
 
@@ -20,7 +20,7 @@ def needed(statements: Sequence[Statement], wanted: set[Buffer]) -> list[Stateme
 
 
 def fused(
-    statements: Sequence[Statement], kept: Collection[Buffer], target: Target
+    statements: Sequence[Statement], kept: Collection[Buffer], target: VectorUnit
 ) -> list[Statement]:
     """Has a sum finish with the elementwise statement that alone reads it, such as a ReLU.
 
@@ -54,7 +54,7 @@ def _reads(statement: Statement | None, buffers: Collection[Buffer]) -> bool:
 
 
 def _joined(
-    done: list[Statement | None], place: int, reader: Statement, read: View, target: Target
+    done: list[Statement | None], place: int, reader: Statement, read: View, target: VectorUnit
 ) -> Statement | None:
     """Returns one statement that does the work of both, if there is one and it is no slower."""
     source = done[place]

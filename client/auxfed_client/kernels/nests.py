@@ -11,7 +11,7 @@ from auxfed_client.kernels.functions import IN_FLOAT32
 REDUCTIONS = ("sum", "max")
 
 
-class Target(NamedTuple):
+class VectorUnit(NamedTuple):
     """What the code is written for. It runs on any processor, and gives the same bits."""
 
     lanes: int
@@ -68,10 +68,10 @@ class Nest:
     """The instruction that goes to each of the first views."""
     bytes: frozenset[int]
     """The views that hold bytes."""
-    target: Target
+    target: VectorUnit
 
     @classmethod
-    def of(cls, statement: Statement, target: Target) -> "Nest":
+    def of(cls, statement: Statement, target: VectorUnit) -> "Nest":
         slots = {view: slot for slot, view in enumerate(statement.views)}
         code: dict[Instruction, int] = {}
         places: dict[Array, int] = {}

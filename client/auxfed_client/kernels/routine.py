@@ -9,7 +9,7 @@ from torch import Tensor
 
 from auxfed_client.kernels.arrays import Buffer
 from auxfed_client.kernels.library import library
-from auxfed_client.kernels.nests import Nest, Statement, Target
+from auxfed_client.kernels.nests import Nest, Statement, VectorUnit
 
 _LINE = 16
 """Arrays start at multiples of this many floats, so that vectors don't straddle cache lines."""
@@ -67,7 +67,7 @@ class Routine:
         statements: Sequence[Statement],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
-        target: Target,
+        target: VectorUnit,
         scratch: Scratch,
     ) -> None:
         self._inputs, self._outputs, self._scratch = inputs, outputs, scratch

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from auxfed_client.kernels.arrays import Array, Buffer, NeedsCopy, Operand, View, formula, full
-from auxfed_client.kernels.nests import Statement, Target
+from auxfed_client.kernels.nests import Statement, VectorUnit
 
 _LONG_SUM = 512
 """A longer sum is taken as a sum of sums, which rounds less."""
 
 
 class Script:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: VectorUnit) -> None:
         self.target = target
         self.dtype = torch.float64 if target.double else torch.float32
         self.statements: list[Statement] = []

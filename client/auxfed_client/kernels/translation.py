@@ -18,7 +18,7 @@ from auxfed_client.kernels.arrays import Array, Buffer, Formula, View
 from auxfed_client.kernels.division import turns
 from auxfed_client.kernels.lowering import ENTRIES
 from auxfed_client.kernels.masks import Masks, are_masks
-from auxfed_client.kernels.nests import Statement, Target
+from auxfed_client.kernels.nests import Statement, VectorUnit
 from auxfed_client.kernels.routine import Picked, Routine, Scratch
 from auxfed_client.kernels.script import Script
 from auxfed_client.trees import map_leaves
@@ -37,7 +37,7 @@ class Translation:
     The parameters are read from one flat vector for each client, which is the input `weights`.
     """
 
-    def __init__(self, target: Target, parameters: Sequence[Value]) -> None:
+    def __init__(self, target: VectorUnit, parameters: Sequence[Value]) -> None:
         self.script = Script(target)
         self._arrays: dict[Value, Any] = {}
         self._as_tensors: set[Value] = set()

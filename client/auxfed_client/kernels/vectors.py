@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.kernels.arrays import Array, Buffer, Shape, View, fma
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Picked, Routine, Scratch
 from auxfed_client.kernels.script import Script
 
@@ -14,33 +14,33 @@ _PIECE = 1024
 """A long sum is taken in pieces, which rounds less."""
 
 
-def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, target: Target) -> Tensor:
+def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, target: VectorUnit) -> Tensor:
     """Returns Σ weights_i·(y_i − x)."""
     total, column = torch.zeros_like(x), weights.to(x.dtype).view(len(y), 1)
     _weighted_moves(len(x), target, False)(y, x.expand_as(y), column, total.expand_as(y))
     return total
 
 
-def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, target: Target) -> None:
+def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, target: VectorUnit) -> None:
     """Adds weight·(y − x) to the total, and puts y back at x. Each has one row."""
     _weighted_moves(x.shape[1], target, True)(y, x, weight, total)
 
 
 @cache
-def _weighted_moves(size: int, target: Target, resets: bool) -> Routine:
+def _weighted_moves(size: int, target: VectorUnit, resets: bool) -> Routine:
     script, views = Script(target), [View.fresh([n]) for n in (size, size, 1, size)]
     y, x, weight, total = views
     script.assign((total, fma(weight, y - x, total)), *[(y, x)] * resets)
     return Routine(script.statements, [view.buffer for view in views], [], target, Scratch())
 
 
-def squared_moves(y: Tensor, x: Tensor, target: Target) -> Tensor:
+def squared_moves(y: Tensor, x: Tensor, target: VectorUnit) -> Tensor:
     """Returns partial sums of each ‖y_i − x‖²."""
     return torch.cat(_squared_moves(len(x), target)(y, x.expand_as(y)), 1)
 
 
 @cache
-def _squared_moves(size: int, target: Target) -> Routine:
+def _squared_moves(size: int, target: VectorUnit) -> Routine:
     script, y, x = Script(target), View.fresh([size]), View.fresh([size])
     squares, (whole, rest) = (y - x) * (y - x), divmod(size, _PIECE)
     pieces = [squares.narrow(0, 0, size - rest).reshape((whole, _PIECE))] if whole else []
@@ -53,7 +53,7 @@ class PixelReader:
     """Takes rows of stored bytes and scales them in one sweep, with the same bits as `Scaling`."""
 
     def __init__(
-        self, pixels: Tensor, moments: tuple[Tensor, Tensor] | None, target: Target
+        self, pixels: Tensor, moments: tuple[Tensor, Tensor] | None, target: VectorUnit
     ) -> None:
         self._pixels, self._shape = pixels.flatten(1), tuple(pixels.shape[1:])
         script, out = Script(target), View.fresh(self._shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
 from auxfed.config.experiment import ExecutionSettings
-from auxfed_client.worker import numerics
+from auxfed_client.workers.worker import numerics
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -23,7 +23,7 @@ class StateLost(Exception):
     """A node left with clients' rows. The run goes back to a checkpoint, and makes them again."""
 
 
-class Held(ABC):
+class RemoteState(ABC):
     """A client's row that has stayed on the node that computed it."""
 
     node: str
@@ -33,24 +33,24 @@ class Held(ABC):
         """Raises `StateLost` if the node has gone."""
 
 
-class RowStore(Protocol):
+class StateStore(Protocol):
     """What a backend needs of the clients' state."""
 
     width: int
     dtype: torch.dtype
-    row_bytes: int
+    state_bytes: int
     in_memory: int
     """How many rows this machine may keep in memory."""
-    most_rows: int
+    most_states: int
 
     @property
     def held(self) -> int: ...
 
-    def place(self, client: int) -> Tensor | Held | None: ...
+    def place(self, client: int) -> Tensor | RemoteState | None: ...
 
     def node_of(self, client: int) -> str | None: ...
 
-    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | Held]) -> None: ...
+    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | RemoteState]) -> None: ...
 
 
 class Backend(ABC):
@@ -77,7 +77,11 @@ class Backend(ABC):
 
     @abstractmethod
     def total(
-        self, task: Callable[..., Any], shared: Any, tree: Tree[Any], store: RowStore | None = None
+        self,
+        task: Callable[..., Any],
+        shared: Any,
+        tree: Tree[Any],
+        store: StateStore | None = None,
     ) -> Any:
         """Returns task(host, shared, item), added up along the tree. It may not be written to.
 
@@ -105,7 +109,11 @@ class InlineBackend(Backend):
             yield outcome
 
     def total(
-        self, task: Callable[..., Any], shared: Any, tree: Tree[Any], store: RowStore | None = None
+        self,
+        task: Callable[..., Any],
+        shared: Any,
+        tree: Tree[Any],
+        store: StateStore | None = None,
     ) -> Any:
         def compute(item: Any) -> Any:
             if store is None:
@@ -129,6 +137,6 @@ def open_backend(settings: ExecutionSettings, queue: int = 2) -> Iterator[Backen
         if settings.backend == "inline":
             yield InlineBackend(settings, stack)
         else:
-            from auxfed.backends.actors import RayBackend
+            from auxfed.backends.ray_backend import RayBackend
 
             yield RayBackend(settings, stack, queue)

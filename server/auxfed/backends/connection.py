@@ -16,8 +16,8 @@ from ray._private import node, ray_constants, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from auxfed.backends.resources import Resources, this_machine
-from auxfed.errors import RunError
 from auxfed.signals import deferred
+from auxfed_common.errors import RunError
 
 _SOCKET_ROOM = 30
 """A Unix socket's path has about 104 bytes, and Ray needs all but these."""

@@ -15,11 +15,11 @@ from ray.exceptions import ObjectLostError
 from torch import Tensor
 
 from auxfed.backends import sums
-from auxfed.backends.base import Held, RowStore, StateLost
-from auxfed.backends.host import Rows, SumLost, is_large
-from auxfed.backends.parcels import pack, unpack
+from auxfed.backends.actor import SumLost, TaskStates, is_large
+from auxfed.backends.base import RemoteState, StateLost, StateStore
+from auxfed.backends.payloads import pack, unpack
 from auxfed.backends.scheduler import Call, Done, Scheduler
-from auxfed.backends.shared_rows import FileRow, RowFile
+from auxfed.backends.shared_memory import FileState, StateFile
 from auxfed.backends.sums import Tree
 
 _READ_DEPTH = 2
@@ -32,7 +32,7 @@ _TASK_BYTES = 256 * 2**20
 
 
 @dataclass(eq=False)
-class ObjectRow(Held):
+class ObjectState(RemoteState):
     handle: Any
     node: str
 
@@ -59,9 +59,9 @@ class Exchange:
         scheduler: Scheduler,
         task: Any,
         shared: Any,
-        store: RowStore | None,
+        store: StateStore | None,
         room: int,
-        file: RowFile | None,
+        file: StateFile | None,
     ) -> None:
         self._scheduler, self._task, self._store, self._file = scheduler, task, store, file
         common, self._room = pack((task, shared)), room
@@ -76,7 +76,7 @@ class Exchange:
         scheduler, store = self._scheduler, self._store
         workers, seconds = max(1, scheduler.workers), scheduler.pace.get(self._task, 0) * tree.cost
         each = min(_MOST_TASKS_EACH, max(1, int(seconds / workers / _TASK_SECONDS)))
-        most = _TASK_BYTES // store.row_bytes if store else tree.size
+        most = _TASK_BYTES // store.state_bytes if store else tree.size
         parts = sums.tasks(tree, workers, workers * each if workers > 1 else 1, most)
         self._note_parents(tree, set(parts), 0)
         self._leaves_rows = store is not None and store.held + tree.size <= self._room
@@ -112,11 +112,13 @@ class Exchange:
         places = {client: store.place(client) for client in clients} if store else {}
         if store is None:
             return actor.total.remote(self._common, pack((part, None)), {}, 0)  # type: ignore[no-any-return]
-        held = {c: row.handle for c, row in places.items() if isinstance(row, ObjectRow)}
-        rows = Rows({c: row for c, row in places.items() if isinstance(row, Tensor)})
+        held = {c: row.handle for c, row in places.items() if isinstance(row, ObjectState)}
+        rows = TaskStates({c: row for c, row in places.items() if isinstance(row, Tensor)})
         if self._file:
-            old = {c: row.slot for c, row in places.items() if isinstance(row, FileRow)}
-            rows = Rows(rows.given, self._file.slots, old, {c: self._file.take() for c in clients})
+            old = {c: row.slot for c, row in places.items() if isinstance(row, FileState)}
+            rows = TaskStates(
+                rows.given, self._file.slots, old, {c: self._file.take() for c in clients}
+            )
             self._slots |= rows.new_slots
         apart = len(clients) if self._leaves_rows else 0
         method = actor.total.options(num_returns=2 + apart) if apart else actor.total
@@ -127,10 +129,10 @@ class Exchange:
         handle, *handles = done.results
         if self._store and done.call.kind is self._task:
             clients = self._clients(part)
-            rows: list[Tensor | Held] = [row for tile in tiles for row in tile]
-            rows += [ObjectRow(each, done.node) for each in handles]
+            rows: list[Tensor | RemoteState] = [row for tile in tiles for row in tile]
+            rows += [ObjectState(each, done.node) for each in handles]
             if self._file:
-                rows = [FileRow(self._file, self._slots[c], done.node) for c in clients]
+                rows = [FileState(self._file, self._slots[c], done.node) for c in clients]
             self._store.stage(clients, rows)
         self._settle(part, _Remote(handle, done.node) if small_sum is None else small_sum)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from auxfed import signals
 from auxfed.backends.base import Backend, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed_client import usercode
 from auxfed_client.randomness import preserved_globals
-from auxfed_client.worker import numerics
+from auxfed_client.workers.worker import numerics
+from auxfed_common import usercode
 
 _FOR_EVER = 1e9
 

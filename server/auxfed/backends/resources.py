@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from auxfed.config.experiment import ExecutionSettings
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 _WORKER_BYTES = 400e6
 """What a process takes once it has imported torch."""

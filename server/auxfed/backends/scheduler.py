@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from auxfed.config.experiment import ExecutionSettings
-from auxfed.errors import RunError
+from auxfed_common.errors import RunError
 
 log = logging.getLogger("auxfed")
 

@@ -8,8 +8,8 @@ from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from auxfed.config.messages import explain
 from auxfed.config.reading import apply_overrides, read_experiment
-from auxfed_client.errors import InputError
-from auxfed_client.settings import (
+from auxfed_common.errors import InputError
+from auxfed_common.settings import (
     AbsolutePath,
     BatchSize,
     Count,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from auxfed.config.reading import PATH_KEYS, parse_value, split_override
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 MAX_COMBINATIONS = 10_000
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from auxfed_client.errors import InputError, suggestion
+from auxfed_common.errors import InputError, suggestion
 
 Section = TypeVar("Section", bound=BaseModel)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20

@@ -5,7 +5,7 @@ from typing import Any
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.config.reading import flatten
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 _ROUNDING = tuple(
     f"execution.{key}" for key in ("engine", "kernels", "chunk_size", "threads", "deterministic")

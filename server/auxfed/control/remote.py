@@ -10,10 +10,9 @@ import grpc
 from auxfed.control.token import credential
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
-from auxfed.errors import RunError
 from auxfed.monitor.wording import summarise
-from auxfed.runs import files
-from auxfed_client.errors import InputError, reading
+from auxfed.storage import files
+from auxfed_common.errors import InputError, RunError, reading
 
 _STATUS_SECONDS = 60
 

@@ -16,7 +16,7 @@ from auxfed.control.token import credential
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
 from auxfed.monitor.observer import LiveRun, Observer
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 _PIECE_BYTES = 2**20
 _STREAMS = 64

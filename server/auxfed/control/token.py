@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from auxfed_client.errors import InputError, reading
+from auxfed_common.errors import InputError, reading
 
 
 def credential() -> str | None:

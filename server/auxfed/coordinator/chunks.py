@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from auxfed.backends.sums import halved
 from auxfed.preparation.setup import Setup
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import Sampler
 from auxfed_client.engines.optimizers import state_widths
-from auxfed_client.job import Job
-from auxfed_client.partition import Rows
-from auxfed_client.sampling import Sampler
+from auxfed_client.workers.job import Job
 
 # Costs are in multiplications of a forward pass.
 _STEP_COST = {"loop": 3e6, "batched": 1e5}
@@ -37,7 +37,7 @@ def chunk_count(setup: Setup) -> int:
     return sum(1 for _ in halved(np.ones(setup.cohort_size), size, range).items())
 
 
-def client_costs(job: Job, sampler: Sampler, sizes: Rows) -> NDArray[np.float64]:
+def client_costs(job: Job, sampler: Sampler, sizes: Indices) -> NDArray[np.float64]:
     """Returns what the batches of clients with these many examples cost."""
     examples, steps = sampler.totals(sizes)
     return examples * float(job.traits.work) + np.maximum(steps, 1) * _STEP_COST[job.engine]

@@ -12,25 +12,25 @@ from auxfed.backends.base import Backend
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import Record, State
 from auxfed.preparation.setup import Setup
-from auxfed_client.evaluation import MASS, Slice, Snapshot, evaluate, marks
+from auxfed_client.workers.evaluation import MASS, ModelState, Slice, evaluate, example_accuracies
 
 
 class Evaluator:
     def __init__(self, setup: Setup, backend: Backend) -> None:
         self._job, self._backend = setup.job, backend
-        settings, holders = setup.experiment.evaluation, setup.holders
-        wholes = [Slice("train", *holders.sample(settings.train_examples))]
+        settings, target_clients = setup.experiment.evaluation, setup.target_clients
+        wholes = [Slice("train", *target_clients.sample(settings.train_examples))]
         for name, weights in setup.scoring.items():
             wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
         slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
-            slices += self._for_gradient(holders)
+            slices += self._for_gradient(target_clients)
         costs = [len(part.rows) * (3 if part.gradient else 1) for part in slices]
         self._tree = sums.of_items(slices, costs)
 
     def __call__(self, state: State) -> Record:
-        started, snapshot = time.perf_counter(), Snapshot(state.round, state.x, state.buffers)
-        totals = self._backend.total(evaluate, snapshot, self._tree).vectors
+        started, model = time.perf_counter(), ModelState(state.round, state.x, state.buffers)
+        totals = self._backend.total(evaluate, model, self._tree).vectors
         values = {n: total / totals[n + MASS] for n, total in totals.items() if n + MASS in totals}
         if "gradient" in totals:
             gradient = totals["gradient"] + self._job.local.coupled_decay * state.x
@@ -38,7 +38,7 @@ class Evaluator:
         record = {name: _tidy(name, value.item()) for name, value in values.items()}
         return record | {"evaluation_seconds": time.perf_counter() - started}
 
-    def test_marks(self, state: State) -> NDArray[np.float64] | None:
+    def test_accuracies(self, state: State) -> NDArray[np.float64] | None:
         """The accuracy on each test example, if there is such a thing."""
         test = self._job.data.test
         if test is None or "accuracy" not in self._job.metrics:
@@ -48,15 +48,15 @@ class Evaluator:
             by_class = self._job.data.classes
             groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
         slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
-        snapshot = Snapshot(state.round, state.x, state.buffers)
-        return torch.cat(list(self._backend.map(marks, snapshot, slices))).numpy()
+        model = ModelState(state.round, state.x, state.buffers)
+        return torch.cat(list(self._backend.map(example_accuracies, model, slices))).numpy()
 
-    def _for_gradient(self, holders: Population) -> list[Slice]:
+    def _for_gradient(self, target_clients: Population) -> list[Slice]:
         """A loss that may compare examples sees each client's whole, and no one else's."""
-        rows, weights = holders.sample("all")
+        rows, weights = target_clients.sample("all")
         if not self._job.loss_may_compare:
             return self._cut(Slice("train", rows, weights, gradient=True))
-        ends = np.cumsum(holders.partition.sizes[holders.ids])[:-1]
+        ends = np.cumsum(target_clients.partition.sizes[target_clients.ids])[:-1]
         each = zip(np.split(rows, ends), np.split(weights, ends), strict=True)
         return [Slice("train", *own, gradient=True) for own in each]
 

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, generator
 
 
-def largest_first(partition: Partition, clients: Rows) -> Rows:
+def largest_first(partition: Partition, clients: Indices) -> Indices:
     """Chunks cut from this order hold clients of like size, and the slow ones start first."""
     return clients[np.argsort(-partition.sizes[clients], kind="stable")]
 
@@ -19,7 +19,7 @@ def largest_first(partition: Partition, clients: Rows) -> Rows:
 @dataclass(frozen=True)
 class Population:
     partition: Partition
-    ids: Rows
+    ids: Indices
     """Sorted. A client with too few examples to train on isn't among them."""
     weighting: Literal["examples", "uniform"]
     seed: int
@@ -27,14 +27,14 @@ class Population:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def cohort(self, round: int, size: int | Literal["all"]) -> Rows:
+    def cohort(self, round: int, size: int | Literal["all"]) -> Indices:
         """Drawn without replacement, and sorted."""
         if size == "all":
             return self.ids
         rng = generator(self.seed, Purpose.COHORT, round)
         return self.ids[np.sort(rng.choice(len(self), size, replace=False))]
 
-    def probed(self, round: int, cohort: Rows, size: int | Literal["cohort", "all"]) -> Rows:
+    def probed(self, round: int, cohort: Indices, size: int | Literal["cohort", "all"]) -> Indices:
         """The cohort, and as many other clients as make `size`."""
         if not isinstance(size, int):
             return cohort if size == "cohort" else self.ids
@@ -42,22 +42,22 @@ class Population:
         others = self.ids[drawn][~np.isin(self.ids[drawn], cohort)]
         return np.union1d(cohort, others[: size - len(cohort)])
 
-    def weights(self, clients: Rows) -> NDArray[np.float64]:
+    def weights(self, clients: Indices) -> NDArray[np.float64]:
         """p_i, which sums to one over `clients`."""
         mass = self._mass(clients)
         return mass / float(mass.sum())
 
-    def shares(self, clients: Rows) -> NDArray[np.float64]:
+    def shares(self, clients: Indices) -> NDArray[np.float64]:
         """q_i, which sums to one over the population."""
         return self._mass(clients) / self._total_mass
 
-    def sample(self, size: int | Literal["all"]) -> tuple[Rows, NDArray[np.float64]]:
+    def sample(self, size: int | Literal["all"]) -> tuple[Indices, NDArray[np.float64]]:
         """A fixed sample of the clients' rows, each weighted as their average weights it."""
         partition, sizes = self.partition, self.partition.sizes[self.ids]
         ends = np.cumsum(sizes)
         if isinstance(size, int) and size < ends[-1]:
             rng = generator(self.seed, Purpose.EVALUATION)
-            places: Rows = np.sort(rng.choice(ends[-1], size, replace=False))
+            places: Indices = np.sort(rng.choice(ends[-1], size, replace=False))
         else:
             places = np.arange(ends[-1])
         holder = ends.searchsorted(places, "right")
@@ -66,7 +66,7 @@ class Population:
         weights = self.shares(clients) / sizes[holder]
         return rows, weights / weights.sum()
 
-    def _mass(self, clients: Rows) -> NDArray[np.float64]:
+    def _mass(self, clients: Indices) -> NDArray[np.float64]:
         if self.weighting == "uniform":
             return np.ones(len(clients))
         return self.partition.sizes[clients].astype(np.float64)

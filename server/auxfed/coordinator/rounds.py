@@ -17,18 +17,18 @@ from aux_opt.outer import OuterStep
 from auxfed.backends.base import Backend
 from auxfed.backends.sums import Tree, halved
 from auxfed.coordinator.chunks import client_costs
-from auxfed.coordinator.ledger import Ledger
+from auxfed.coordinator.costs import Ledger
 from auxfed.coordinator.population import Population, largest_first
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
 from auxfed.preparation.setup import Setup
-from auxfed_client import exchanges
-from auxfed_client.errors import blame
-from auxfed_client.exchanges import Chunk, Order, Sums, Update
-from auxfed_client.objective import Objective
-from auxfed_client.partition import Rows
-from auxfed_client.sampling import Sampler
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import Sampler
+from auxfed_client.workers import exchanges
+from auxfed_client.workers.exchanges import Broadcast, Chunk, Sums, Update
+from auxfed_common.errors import user_errors
 
 
 class _Stopwatch:
@@ -53,12 +53,12 @@ class Coordinator:
         experiment, job, round = self.setup.experiment, self.setup.job, state.round + 1
         stopwatch = _Stopwatch()
         with stopwatch("seconds"):
-            with blame(f"by the algorithm in round {round}"):
+            with user_errors(f"by the algorithm in round {round}"):
                 probe = job.algorithm.probe
                 points = job.algorithm.probe_at(state.algorithm, state.x) if probe else {}
             lr = experiment.local.lr * experiment.local.schedule.factor(round)
             measure = "drift" in experiment.evaluation.metrics or experiment.monitor.metrics_port
-            order = Order(round, state.x, state.buffers, points, lr=lr, measure=bool(measure))
+            order = Broadcast(round, state.x, state.buffers, points, lr=lr, measure=bool(measure))
             system = System(experiment.system, experiment.seed)
             ledger = Ledger(job, system, order, remote=experiment.target.kind != "server")
             empty: Record = {"clients": [], "local_loss": None}
@@ -67,7 +67,7 @@ class Coordinator:
         return state, {"round": round, **record, **stopwatch.times, **ledger.record()}
 
     def _round(
-        self, state: State, order: Order, ledger: Ledger, stopwatch: _Stopwatch
+        self, state: State, order: Broadcast, ledger: Ledger, stopwatch: _Stopwatch
     ) -> tuple[State, Record] | None:
         """None if the clients that the round needs don't answer."""
         algorithm, probe = self.setup.job.algorithm, self.setup.job.algorithm.probe
@@ -81,7 +81,7 @@ class Coordinator:
             with stopwatch("probe_seconds"):
                 target, probed = self.probe(order, answered), probed[:0]
 
-        with blame(f"by the algorithm in round {order.round}"):
+        with user_errors(f"by the algorithm in round {order.round}"):
             memory, message = algorithm.broadcast(state.algorithm, state.x, target)
         cohort, answered = ledger.steps(cohort, message, probed)
         if not len(cohort) or (len(probed) and not len(answered)):
@@ -92,26 +92,26 @@ class Coordinator:
             with stopwatch("probe_seconds"):
                 received["g_f"] = self.probe(order, answered)["x"]
 
-        with blame(f"by the algorithm in round {order.round}"):
+        with user_errors(f"by the algorithm in round {order.round}"):
             memory, delta = algorithm.aggregate(memory, received)
             outer_state, x = self._outer_step(state, delta)
         return State(order.round, x, buffers, memory, outer_state), record
 
-    def probed(self, round: int, cohort: Rows) -> Rows:
+    def probed(self, round: int, cohort: Indices) -> Indices:
         """Those whose gradients make g_f."""
         experiment = self.setup.experiment
         if experiment.target.kind != "average":
-            return self.setup.holders.ids
+            return self.setup.target_clients.ids
         return self.setup.population.probed(round, cohort, experiment.algorithm.probe_clients)
 
-    def probe(self, order: Order, clients: Rows) -> Vectors:
+    def probe(self, order: Broadcast, clients: Indices) -> Vectors:
         """g_f = Σ p_i·g_i, at each of the order's points."""
         job = self.setup.job
-        chunks = self._chunks(clients, self.setup.holders, job.target, job.probe_sampler)
+        chunks = self._chunks(clients, self.setup.target_clients, job.target, job.probe_sampler)
         total: Sums = self.backend.total(exchanges.probe, order, chunks)
         return total.copied()
 
-    def _train(self, order: Order, cohort: Rows) -> tuple[Vectors, Vectors, Record]:
+    def _train(self, order: Broadcast, cohort: Indices) -> tuple[Vectors, Vectors, Record]:
         """What the clients upload, their merged buffers, and what to record of their steps."""
         job, store = self.setup.job, self.store if self.store.width else None
         chunks = self._chunks(
@@ -135,7 +135,7 @@ class Coordinator:
 
     def _chunks(
         self,
-        clients: Rows,
+        clients: Indices,
         population: Population,
         objective: Objective,
         sampler: Sampler,

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.backends.base import Held
+from auxfed.backends.base import RemoteState
 
 _SLAB_BYTES = 64 * 2**20
 
 
 class _Entry(NamedTuple):
-    place: int | Held
+    place: int | RemoteState
     round: int
 
 
@@ -33,11 +33,11 @@ class ClientStore:
         self, width: int, dtype: torch.dtype, budget: float, spill_folder: Path | None = None
     ) -> None:
         self.width, self.dtype = width, dtype
-        self.row_bytes = max(1, width * dtype.itemsize)
-        self.in_memory = int(budget // self.row_bytes)
-        self.most_rows = 0
+        self.state_bytes = max(1, width * dtype.itemsize)
+        self.in_memory = int(budget // self.state_bytes)
+        self.most_states = 0
         """How many it is expected to hold at once."""
-        self._per_slab = max(1, min(self.in_memory, _SLAB_BYTES // self.row_bytes))
+        self._per_slab = max(1, min(self.in_memory, _SLAB_BYTES // self.state_bytes))
         self._slabs: list[Tensor] = []
         self._spill_folder = spill_folder
         self._file: IO[bytes] | None = None
@@ -49,16 +49,16 @@ class ClientStore:
         self.held = 0
         """How many of the committed rows are on workers' nodes."""
         self._entries: dict[int, _Entry] = {}
-        self._staged: dict[int, int | Held] = {}
+        self._staged: dict[int, int | RemoteState] = {}
         self._free: list[int] = []
         self._slots = 0
 
-    def place(self, client: int) -> Tensor | Held | None:
+    def place(self, client: int) -> Tensor | RemoteState | None:
         """A tensor is valid until the next commit, and is not to be written to."""
         if client not in self._entries:
             return None
         slot = self._entries[client].place
-        if isinstance(slot, Held):
+        if isinstance(slot, RemoteState):
             return slot
         if slot < self.in_memory:
             return self._slab_row(slot)
@@ -68,19 +68,19 @@ class ClientStore:
 
     def row(self, client: int) -> Tensor | None:
         place = self.place(client)
-        return place.fetch() if isinstance(place, Held) else place
+        return place.fetch() if isinstance(place, RemoteState) else place
 
     def node_of(self, client: int) -> str | None:
         entry = self._entries.get(client)
-        return entry.place.node if entry and isinstance(entry.place, Held) else None
+        return entry.place.node if entry and isinstance(entry.place, RemoteState) else None
 
     def last_round(self, client: int) -> int | None:
         return self._entries[client].round if client in self._entries else None
 
-    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | Held]) -> None:
+    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | RemoteState]) -> None:
         for client, row in zip(clients, rows, strict=True):
             self._release(self._staged.get(client))  # an exchange that ran again
-            if isinstance(row, Held):
+            if isinstance(row, RemoteState):
                 self._staged[client] = row
                 continue
             self._staged[client] = slot = self._take_slot()
@@ -95,7 +95,7 @@ class ClientStore:
         for (client, place), round in zip(self._staged.items(), each, strict=False):
             old = self._entries[client].place if client in self._entries else None
             self._release(old)
-            self.held += isinstance(place, Held) - isinstance(old, Held)
+            self.held += isinstance(place, RemoteState) - isinstance(old, RemoteState)
             self._entries[client] = _Entry(place, round)
         self.unsaved.update(self._staged)
         self._staged = {}
@@ -106,7 +106,7 @@ class ClientStore:
         if self._file:
             self._file.close()
 
-    def _release(self, place: int | Held | None) -> None:
+    def _release(self, place: int | RemoteState | None) -> None:
         if isinstance(place, int):
             heapq.heappush(self._free, place)
 
@@ -119,12 +119,12 @@ class ClientStore:
     def _slab_row(self, slot: int) -> Tensor:
         slab, index = divmod(slot, self._per_slab)
         if slab == len(self._slabs):  # NumPy asks for huge pages, which fill several times faster
-            raw = np.empty((self._per_slab, self.row_bytes), np.uint8)
+            raw = np.empty((self._per_slab, self.state_bytes), np.uint8)
             self._slabs.append(torch.from_numpy(raw).view(self.dtype))
         return self._slabs[slab][index]
 
     def _seek(self, slot: int) -> IO[bytes]:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._spill_folder)  # noqa: SIM115
-        self._file.seek((slot - self.in_memory) * self.row_bytes)
+        self._file.seek((slot - self.in_memory) * self.state_bytes)
         return self._file

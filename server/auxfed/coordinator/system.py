@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.config.experiment import SystemSettings
-from auxfed_client.partition import Rows
+from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import Purpose, generator
 
 Numbers = NDArray[np.float64]
@@ -22,7 +22,7 @@ class System:
     settings: SystemSettings
     seed: int
 
-    def attendance(self, round: int, clients: Rows) -> tuple[Mask, Mask]:
+    def attendance(self, round: int, clients: Indices) -> tuple[Mask, Mask]:
         """Who is there at the start of the round, and who is still there at its end."""
         settings = self.settings
         if not (settings.dropout or settings.late_dropout):
@@ -32,7 +32,7 @@ class System:
         present = early >= settings.dropout
         return present, present & (late >= settings.late_dropout)
 
-    def seconds(self, clients: Rows, down: Numbers, examples: Numbers, up: Numbers) -> Numbers:
+    def seconds(self, clients: Indices, down: Numbers, examples: Numbers, up: Numbers) -> Numbers:
         """How long each client takes to receive bytes, take gradients and send bytes."""
         settings = self.settings
         if not settings.has_clock:

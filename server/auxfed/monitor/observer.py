@@ -9,7 +9,7 @@ from pathlib import Path
 from auxfed.backends.base import Backend
 from auxfed.coordinator.state import Record, State
 from auxfed.preparation.setup import Setup
-from auxfed.runs.journal import Journal
+from auxfed.runs.progress import Journal
 
 
 @dataclass

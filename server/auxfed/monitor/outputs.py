@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
-from auxfed.runs.folder import RunFolder
-from auxfed_client.errors import InputError
+from auxfed.storage.folder import RunFolder
+from auxfed_common.errors import InputError
 
 log = logging.getLogger("auxfed")
 

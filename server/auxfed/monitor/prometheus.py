@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from auxfed.config.experiment import MonitorSettings
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 # The latest value of a key of the records.
 _GAUGES = {

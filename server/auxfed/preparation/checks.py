@@ -4,11 +4,11 @@ from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import model as modelling
-from auxfed_client.batches import Batch
-from auxfed_client.criterion import Criterion, is_causal
 from auxfed_client.data import labels
+from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError
+from auxfed_client.model.criterion import Criterion, is_causal
+from auxfed_common.errors import InputError
 
 
 def check_inputs(experiment: Experiment, data: Data) -> None:

@@ -5,17 +5,15 @@ from typing import Any
 
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
-from auxfed_client import partition
-from auxfed_client.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
-from auxfed_client.data import labels, sources
+from auxfed_client.data import labels, partition, sources
 from auxfed_client.data.collated import Collate, Collated
 from auxfed_client.data.datasets import Reading, from_datasets
-from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError
-from auxfed_client.losses import IGNORED
-from auxfed_client.partition import Partition
-from auxfed_client.settings import is_reference
-from auxfed_client.usercode import Reference
+from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.partition import Partition
+from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
+from auxfed_common.errors import InputError
+from auxfed_common.settings import is_reference
+from auxfed_common.usercode import Reference
 
 _DEFAULT_CLIENTS = 10
 
@@ -116,7 +114,7 @@ def from_code(experiment: Experiment, objects: Objects) -> bool:
     return objects.train is not None or is_reference(experiment.data.source)
 
 
-def deal(
+def partitioned(
     experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
 ) -> tuple[Data, Partition]:
     """Numbers the classes, holds examples out, and gives the others to the clients."""

@@ -13,25 +13,25 @@ from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Objects
-from auxfed.preparation.watching import Cost, Skipped, looks_up
-from auxfed_client.batches import Batch
-from auxfed_client.criterion import Criterion, NoLoss
+from auxfed.preparation.inspection import Cost, Skipped, looks_up
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
-from auxfed_client.data.examples import Data
+from auxfed_client.data.batches import Batch
+from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.partition import Partition
+from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.data.scaling import Scaling
-from auxfed_client.engines.traits import Traits
-from auxfed_client.errors import InputError, UserCodeError, blame
-from auxfed_client.feed import Feed
-from auxfed_client.learner import Learner
-from auxfed_client.losses import IGNORED, class_axes, unwrapped
-from auxfed_client.models import BuiltIn
-from auxfed_client.network import Network
-from auxfed_client.partition import Partition
-from auxfed_client.purity import Scratch, untouched
+from auxfed_client.model.built_in import BuiltIn
+from auxfed_client.model.criterion import Criterion, NoLoss
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.losses import class_axes, unwrapped
+from auxfed_client.model.network import Network
+from auxfed_client.model.purity import Scratch, untouched
+from auxfed_client.model.recipe import ModelRecipe, is_lazy
+from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
-from auxfed_client.recipe import ModelRecipe, is_lazy
-from auxfed_client.sampling import Plan
+from auxfed_client.workers.feed import Feed
+from auxfed_common.errors import InputError, UserCodeError, user_errors
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 6
@@ -68,7 +68,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     scaling = Scaling(dtype)
     if factory:
         recipe, network, scaling, outputs = _own_model(experiment, objects, factory, data)
-    data, partition = preparing.deal(experiment, objects, data, outputs)
+    data, partition = preparing.partitioned(experiment, objects, data, outputs)
     checks.check_inputs(experiment, data)
     if experiment.data.normalize:
         scaling = scaling.fitted(data.train, seed)
@@ -85,7 +85,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
         criterion.class_axis = _class_axis(network.module, data, scaling)
     checks.check_labels(criterion, network.module, data, batch)
     try:
-        with blame(f"on client {client}, in a trial before round 1"):
+        with user_errors(f"on client {client}, in a trial before round 1"):
             traits, output = _evaluate(learner, batch)
     except UserCodeError as error:
         if factory or not criterion.built_in:
@@ -161,7 +161,7 @@ def _few_examples(
     rows = np.resize(rows, max(2, len(rows)))
     seed_globals(0)
     feed = Feed(data.train, scaling, build_augment(experiment.data.augment), _CPU)
-    return client, next(feed.steps(Plan.of([(rows, [len(rows)])], [0]))).batch(0)
+    return client, next(feed.steps(BatchIndices.of([(rows, [len(rows)])], [0]))).batch(0)
 
 
 @torch.no_grad()

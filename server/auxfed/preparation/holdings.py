@@ -8,15 +8,15 @@ import torch
 
 from auxfed_client.data import labels
 from auxfed_client.data.examples import Data
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.partition import Indices, Partition
 
 
 @dataclass(frozen=True)
 class Holdings:
     names: list[Any]
-    counts: Rows
+    counts: Indices
     """[clients, labels], for the first clients."""
-    sizes: Rows
+    sizes: Indices
     """Of every client."""
 
     @classmethod

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 
 from auxfed.preparation.setup import Setup
-from auxfed_client import trial
 from auxfed_client.kernels.library import library
-from auxfed_client.kernels.nests import Target
+from auxfed_client.kernels.nests import VectorUnit
+from auxfed_client.workers import trial
 
 log = logging.getLogger("auxfed")
 
@@ -35,7 +35,7 @@ def with_kernels(setup: Setup, device: str, older: bool) -> Setup:
         obstacle = "the run began with them" if older else _poor_fit(setup, chosen)
     if chosen != "pytorch" and not (obstacle := _impossible(setup, device) or obstacle):
         size, registers = _VECTORS[chosen]
-        target = Target(
+        target = VectorUnit(
             size // job.model.dtype.itemsize, registers, job.model.dtype == torch.float64
         )
         job = replace(job, kernels=target)

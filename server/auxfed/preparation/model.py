@@ -11,17 +11,17 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from auxfed_client import losses
-from auxfed_client.criterion import Criterion, call_model
 from auxfed_client.data.examples import digest_each
-from auxfed_client.errors import InputError, reading
-from auxfed_client.frozen import NARROW
-from auxfed_client.network import Network
-from auxfed_client.purity import untouched
-from auxfed_client.recipe import Copies, ModelRecipe
-from auxfed_client.settings import ModelSettings, is_reference
+from auxfed_client.model import losses
+from auxfed_client.model.criterion import Criterion, call_model
+from auxfed_client.model.frozen import NARROW
+from auxfed_client.model.network import Network
+from auxfed_client.model.purity import untouched
+from auxfed_client.model.recipe import Copies, ModelRecipe
 from auxfed_client.trees import Tree, map_tensors
-from auxfed_client.usercode import Reference
+from auxfed_common.errors import InputError, reading
+from auxfed_common.settings import ModelSettings, is_reference
+from auxfed_common.usercode import Reference
 
 log = logging.getLogger("auxfed")
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Population
 from auxfed_client.data.examples import Data
-from auxfed_client.errors import InputError
-from auxfed_client.job import Job
-from auxfed_client.objective import Objective
-from auxfed_client.partition import Partition, Rows
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.workers.job import Job
+from auxfed_common.errors import InputError
 
 log = logging.getLogger("auxfed")
 
@@ -87,7 +87,7 @@ def scoring(experiment: Experiment, job: Job) -> dict[str, NDArray[np.float64]]:
 
 
 def client_weights(
-    job: Job, client: int, owners: Rows | None, labels: Rows | None
+    job: Job, client: int, owners: Indices | None, labels: Indices | None
 ) -> NDArray[np.float64] | None:
     """Picks out a client's own held-out examples, or else reweights all of them to its labels."""
     if owners is not None and (own := owners == client).any():

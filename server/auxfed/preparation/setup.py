@@ -23,19 +23,19 @@ from auxfed.preparation import roles
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import fit
 from auxfed.preparation.model import LEFT_OUT, frozen_mark, needs_pairs
-from auxfed_client import trial
-from auxfed_client.criterion import load_metric
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
-from auxfed_client.engines.traits import Traits
-from auxfed_client.errors import InputError, blame
-from auxfed_client.frozen import NARROW, as_stored, replace_frozen
-from auxfed_client.job import Job
-from auxfed_client.network import Network
-from auxfed_client.objective import Objective
-from auxfed_client.partition import Partition
-from auxfed_client.settings import is_reference
-from auxfed_client.usercode import Reference
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Partition
+from auxfed_client.model.criterion import load_metric
+from auxfed_client.model.frozen import NARROW, as_stored, replace_frozen
+from auxfed_client.model.network import Network
+from auxfed_client.model.traits import Traits
+from auxfed_client.workers import trial
+from auxfed_client.workers.job import Job
+from auxfed_common.errors import InputError, user_errors
+from auxfed_common.settings import is_reference
+from auxfed_common.usercode import Reference
 
 log = logging.getLogger("auxfed")
 
@@ -47,7 +47,7 @@ class Setup:
     job: Job
     population: Population
     """The clients that take steps."""
-    holders: Population
+    target_clients: Population
     """Those whose losses f averages, in the target's partition."""
     scoring: dict[str, NDArray[np.float64]]
     """For each held-out split, its examples' weights."""
@@ -59,7 +59,7 @@ class Setup:
         size = self.experiment.cohort.size
         return len(self.population) if size == "all" else size
 
-    def redealt(self, partition: Partition, seed: int) -> "Setup":
+    def with_partition(self, partition: Partition, seed: int) -> "Setup":
         """The same experiment, with the clients holding these rows, and with other batches."""
         experiment, job = self.experiment.model_copy(update={"seed": seed}), self.job
         own, classes = Objective(job.data.train, partition), job.data.classes
@@ -67,8 +67,14 @@ class Setup:
         target = roles.target_objective(job.data, own)
         job = replace(job, seed=seed, partition=partition, target=target, helper=helper)
         population = replace(self.population, partition=partition, seed=seed)
-        holders = replace(self.holders, partition=target.partition, seed=seed)
-        return replace(self, experiment=experiment, job=job, population=population, holders=holders)
+        target_clients = replace(self.target_clients, partition=target.partition, seed=seed)
+        return replace(
+            self,
+            experiment=experiment,
+            job=job,
+            population=population,
+            target_clients=target_clients,
+        )
 
     def model_at(self, state: State) -> nn.Module:
         """Returns the model for the user to keep. Its frozen weights become plain tensors."""
@@ -138,18 +144,20 @@ def prepare(
         algorithm=algorithm,
         local=experiment.local,
     )
-    population, holders = roles.populations(experiment, job, needs_pairs(network.module))
+    population, target_clients = roles.populations(experiment, job, needs_pairs(network.module))
     asked = experiment.execution.engine
-    with blame(f"on client {trial.trial_client(job, population.ids)}, in a trial before round 1"):
+    with user_errors(
+        f"on client {trial.trial_client(job, population.ids)}, in a trial before round 1"
+    ):
         job = replace(job, traits=trial.examine(job, network, population.ids, asked != "loop"))
     if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
     job = replace(job, engine=_engine(asked, job.traits, resuming))
     experiment = experiment.override({"execution.engine": job.engine})
-    with blame("by the algorithm, before round 1"):
+    with user_errors("by the algorithm, before round 1"):
         first_state = State(0, x, buffers, algorithm.start(x))
     scoring = roles.scoring(experiment, job)
-    return Setup(experiment, job, population, holders, scoring, network, first_state)
+    return Setup(experiment, job, population, target_clients, scoring, network, first_state)
 
 
 def _algorithm(experiment: Experiment) -> Algorithm:

@@ -11,9 +11,9 @@ import jinja2
 from auxfed.reports import figures, tables
 from auxfed.reports.runs import Group, Run, grouped, is_score
 from auxfed.reports.table import Table
-from auxfed.runs import files
-from auxfed.sweeps.manifest import Manifest
-from auxfed_client.errors import InputError
+from auxfed.storage import files
+from auxfed.storage.manifest import Manifest
+from auxfed_common.errors import InputError
 
 _METRICS = ("test_accuracy", "test_loss", "train_loss", "grad_norm")
 

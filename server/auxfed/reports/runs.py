@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.config.reading import flatten
-from auxfed.runs.folder import RunFolder
+from auxfed.storage.folder import RunFolder
 
 Numbers = NDArray[np.float64]
 
@@ -36,7 +36,7 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        status = folder.facts()["status"]
+        status = folder.metadata()["status"]
         records = [{k: v for k, v in r.items() if k != "clients"} for r in folder.records()]
         names = dict.fromkeys(name for record in records for name in record)
         columns = {n: np.array([record.get(n) for record in records], float) for n in names}

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from auxfed.preparation.holdings import Holdings
 from auxfed.preparation.roles import client_weights
-from auxfed_client.job import Job
+from auxfed_client.workers.job import Job
 
 _MOST_CLIENTS, _MOST_LABELS = 500, 100
 
@@ -22,16 +22,18 @@ def holdings(job: Job) -> dict[str, Any]:
     }
 
 
-def accuracies(job: Job, marks: NDArray[np.float64]) -> dict[str, Any]:
-    """`marks` is the accuracy on each test example."""
+def accuracies(job: Job, by_example: NDArray[np.float64]) -> dict[str, Any]:
+    """`by_example` is the accuracy on each test example."""
     data, owners = job.data, job.data.test_owners
     assert data.test is not None
     labels = data.test.all_targets().numpy() if owners is None and data.classes else None
     clients = range(min(_MOST_CLIENTS, len(job.partition)))
     masses = (client_weights(job, client, owners, labels) for client in clients)
-    labelled, marks = ~np.isnan(marks), np.nan_to_num(marks)
+    labelled, by_example = ~np.isnan(by_example), np.nan_to_num(by_example)
     weights = (w * labelled if w is not None and (w * labelled).any() else None for w in masses)
     return {
         "scored_on": "labels" if owners is None else "own",
-        "accuracy": [None if w is None else float(np.average(marks, weights=w)) for w in weights],
+        "accuracy": [
+            None if w is None else float(np.average(by_example, weights=w)) for w in weights
+        ],
     }

@@ -14,23 +14,23 @@ from auxfed.coordinator.chunks import chunk_count, chunked
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State, is_finite
-from auxfed.errors import DivergedError, RunError
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.data import Objects
 from auxfed.preparation.kernels import with_kernels
 from auxfed.preparation.setup import prepare
-from auxfed.runs import facts as run_facts
-from auxfed.runs.folder import RunFolder, strict
-from auxfed.runs.journal import FolderJournal, Journal
+from auxfed.preparation.store import open_store
+from auxfed.runs import metadata as run_facts
+from auxfed.runs.progress import FolderJournal, Journal
 from auxfed.runs.result import Result
-from auxfed.runs.storage import open_store
+from auxfed.storage.folder import RunFolder, strict
 from auxfed_client.data.examples import Data
-from auxfed_client.worker import Worker
+from auxfed_client.workers.worker import Worker
+from auxfed_common.errors import DivergedError, RunError
 
 log = logging.getLogger("auxfed")
 
 
-def drive(
+def run_experiment(
     experiment: Experiment,
     objects: Objects,
     folder: RunFolder | None,
@@ -52,13 +52,13 @@ def drive(
 
         journal = Journal(setup)
         if folder:
-            facts = run_facts.describe(setup, objects, code, backend.device)
+            metadata = run_facts.describe(setup, objects, code, backend.device)
             if earlier:
-                run_facts.check_same_run(earlier, facts, allow_changes)
+                run_facts.check_same_run(earlier, metadata, allow_changes)
             else:
                 stack.enter_context(folder.locked())
                 folder.check_unused()
-            journal = FolderJournal(setup, folder, store, facts)
+            journal = FolderJournal(setup, folder, store, metadata)
         run = LiveRun(setup, backend, journal, out, setup.first_state)
         for observer in observers:
             watchers.enter_context(observer.watching(run))

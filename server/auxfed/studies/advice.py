@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from auxfed.config.experiment import Experiment
 from auxfed.studies.diagnosis import Diagnosis
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 MOST_STEPS = 32
 _LEAST_A = 0.1

@@ -16,11 +16,11 @@ from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup, prepare
-from auxfed_client.curvature import Difference, hessian_norm
-from auxfed_client.errors import InputError
-from auxfed_client.evaluation import Snapshot
-from auxfed_client.exchanges import Chunk, Order, probe_helpers
-from auxfed_client.worker import Worker
+from auxfed_client.workers.curvature import Difference, hessian_norm
+from auxfed_client.workers.evaluation import ModelState
+from auxfed_client.workers.exchanges import Broadcast, Chunk, probe_helpers
+from auxfed_client.workers.worker import Worker
+from auxfed_common.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def diagnose(
             ids = setup.population.cohort(0, min(helpers, len(setup.population))).tolist()
             backend.start(partial(Worker, setup.job), code, 2 * len(ids) + 1)
             state = setup.first_state
-            snapshot = Snapshot(0, state.x, state.buffers)
-            norms = list(backend.map(hessian_norm, snapshot, _hessians(setup, ids, examples)))
+            model = ModelState(0, state.x, state.buffers)
+            norms = list(backend.map(hessian_norm, model, _hessians(setup, ids, examples)))
             coordinator = Coordinator(setup, store, backend)
             variances = np.mean([_variances(coordinator, i, draws) for i in ids], axis=0)
     return Diagnosis(ids, max(norms[len(ids) :]), norms[: len(ids)], *variances.tolist())
@@ -68,7 +68,7 @@ def diagnose(
 def _hessians(setup: Setup, helpers: list[int], examples: int) -> list[Difference]:
     """Each f − h_i, then f, then each h_i."""
     population = replace(setup.population, partition=setup.job.helper.partition)
-    f = setup.holders.sample(examples)
+    f = setup.target_clients.sample(examples)
     hs = [replace(population, ids=np.array([i])).sample(examples) for i in helpers]
     return [*(Difference(f, h) for h in hs), Difference(f), *(Difference(None, h) for h in hs)]
 
@@ -82,9 +82,9 @@ def _variances(coordinator: Coordinator, helper: int, draws: int) -> list[float]
         cohort = setup.population.cohort(round, setup.experiment.cohort.size)
         if helper not in cohort:
             cohort = np.union1d(np.delete(cohort, round % len(cohort)), [helper])
-        order = Order(round, state.x, state.buffers, {"x": state.x})
-        g_f = coordinator.probe(order, coordinator.probed(round, cohort))["x"]
-        (own,) = coordinator.backend.map(probe_helpers, order, [Chunk([helper], [1.0])])
+        broadcast = Broadcast(round, state.x, state.buffers, {"x": state.x})
+        g_f = coordinator.probe(broadcast, coordinator.probed(round, cohort))["x"]
+        (own,) = coordinator.backend.map(probe_helpers, broadcast, [Chunk([helper], [1.0])])
         deviation = torch.stack([g_f, own["x"][0], g_f - own["x"][0]]) - mean
         mean += deviation / round  # Welford's method
         squares += deviation.square().sum(1) * (1 - 1 / round)

@@ -18,41 +18,42 @@ from auxfed.reports import tables
 from auxfed.reports.page import write_report
 from auxfed.reports.runs import Run, grouped, is_score
 from auxfed.reports.table import Estimate
-from auxfed.runs import facts, files
-from auxfed.runs.folder import RunFolder
-from auxfed.sweeps.manifest import Manifest
-from auxfed.sweeps.plan import Candidate, Plan
-from auxfed.sweeps.trial import Trial, play
+from auxfed.runs import metadata as metadata
+from auxfed.storage import files
+from auxfed.storage.folder import RunFolder
+from auxfed.storage.manifest import Manifest
+from auxfed.sweeps.spec import Candidate, SweepSpec
+from auxfed.sweeps.tasks import SweepRun, play
 from auxfed_client.data.examples import digest
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 _OVER = ("finished", "diverged")
 
 
-def sweep(plan: Plan, out: Path, allow_changes: bool = False) -> None:
+def sweep(spec: SweepSpec, out: Path, allow_changes: bool = False) -> None:
     """Runs whatever `out` doesn't hold yet."""
     folder = RunFolder(out)
     if not Manifest.read(folder.path):
         folder.check_unused()
-    with coordinating(plan.candidates[0].experiment) as code, ExitStack() as stack:
+    with coordinating(spec.candidates[0].experiment) as code, ExitStack() as stack:
         datasets = preparing.Datasets()
-        _rehearse(plan, datasets)
+        _rehearse(spec, datasets)
         stack.enter_context(folder.locked())
-        runner = _Runner(folder.path, plan, datasets, code, stack, allow_changes)
-        runner.play((c, seed) for c in plan.candidates for seed in plan.tuning_seeds)
-        best = _choose(plan, folder.path)
-        runner.play((c, seed) for c in best.values() for seed in plan.seeds)
+        runner = _Runner(folder.path, spec, datasets, code, stack, allow_changes)
+        runner.play((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
+        best = _choose(spec, folder.path)
+        runner.play((c, seed) for c in best.values() for seed in spec.seeds)
         manifest = runner.manifest
-        manifest.best |= {arm: [c.folder(seed) for seed in plan.seeds] for arm, c in best.items()}
+        manifest.best |= {arm: [c.folder(seed) for seed in spec.seeds] for arm, c in best.items()}
         manifest.write(folder.path)
     _conclude(folder, manifest, best)
 
 
-def _rehearse(plan: Plan, datasets: preparing.Datasets) -> None:
+def _rehearse(spec: SweepSpec, datasets: preparing.Datasets) -> None:
     """Prepares each distinct set-up, so that a bad value doesn't wait for its run's turn."""
     harmless: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
-    distinct = {c.experiment.model_dump_json(exclude=harmless): c for c in plan.candidates}
-    for experiment in (candidate.seeded(plan.seeds[0]) for candidate in distinct.values()):
+    distinct = {c.experiment.model_dump_json(exclude=harmless): c for c in spec.candidates}
+    for experiment in (candidate.seeded(spec.seeds[0]) for candidate in distinct.values()):
         prepare(experiment, Objects(), datasets.read(experiment))
 
 
@@ -60,14 +61,14 @@ class _Runner:
     def __init__(
         self,
         out: Path,
-        plan: Plan,
+        spec: SweepSpec,
         datasets: preparing.Datasets,
         code: Path,
         stack: ExitStack,
         allow_changes: bool,
     ) -> None:
         self.manifest = Manifest.read(out) or Manifest()
-        self._out, self._plan, self._datasets = out, plan, datasets
+        self._out, self._plan, self._datasets = out, spec, datasets
         self._code, self._stack, self._allow_changes = code, stack, allow_changes
         self._pool: Backend | None = None
 
@@ -95,34 +96,38 @@ class _Runner:
             outcome = last if run.status == "finished" else run.status
             print(f"{number}/{len(due)}  {trial.path.name}  {outcome}", flush=True)
 
-    def _trial(self, candidate: Candidate, seed: int) -> Trial:
+    def _trial(self, candidate: Candidate, seed: int) -> SweepRun:
         experiment, name = candidate.seeded(seed), candidate.folder(seed)
         splits, folder = self._datasets.read(experiment).splits(), RunFolder(self._out / name)
         mark = digest(decisive(experiment), *(split.fingerprint() for split in splits.values()))
-        if folder.facts_file.exists():
+        if folder.metadata_file.exists():
             if self.manifest.runs.get(name, mark) != mark:
                 raise InputError(f"{folder.path} has other settings or data. Choose another --out")
-            if not self._allow_changes and (edited := facts.edited(folder.facts(), self._code)):
+            if not self._allow_changes and (
+                edited := metadata.edited(folder.metadata(), self._code)
+            ):
                 raise InputError(
                     f"{edited[0]} has changed since {folder.path} was run. To mix their results, "
                     "pass --allow-changes"
                 )
         self.manifest.runs[name] = mark
-        return Trial(experiment, folder.path, self._datasets.key(experiment), self._allow_changes)
+        return SweepRun(
+            experiment, folder.path, self._datasets.key(experiment), self._allow_changes
+        )
 
 
 def _is_over(path: Path) -> bool:
     folder = RunFolder(path)
-    return folder.facts_file.exists() and folder.facts()["status"] in _OVER
+    return folder.metadata_file.exists() and folder.metadata()["status"] in _OVER
 
 
-def _choose(plan: Plan, out: Path) -> dict[str, Candidate]:
+def _choose(spec: SweepSpec, out: Path) -> dict[str, Candidate]:
     """For each arm, the best mean on the validation split. A seed that diverged rules one out."""
     best: dict[str, tuple[float, Candidate]] = {}
-    if not all(candidate.experiment.data.validation_fraction for candidate in plan.candidates):
+    if not all(candidate.experiment.data.validation_fraction for candidate in spec.candidates):
         return {}
-    for candidate in plan.candidates:
-        runs = [Run.read(out / candidate.folder(seed)) for seed in plan.tuning_seeds]
+    for candidate in spec.candidates:
+        runs = [Run.read(out / candidate.folder(seed)) for seed in spec.tuning_seeds]
         classifies = "validation_accuracy" in runs[0].columns
         metric = "validation_accuracy" if classifies else "validation_loss"
         score = statistics.fmean(run.final(metric) for run in runs) * (

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment, SystemSettings
 from auxfed.preparation.setup import Setup
-from auxfed_client.losses import cross_entropy
+from auxfed_client.model.losses import cross_entropy
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def analyse(setup: Setup) -> Convex | None:
         return None
     if not (job.target.examples.form.plain_inputs and job.target.examples.form.labelled):
         return None
-    rows, shares = setup.holders.sample("all")
+    rows, shares = setup.target_clients.sample("all")
     inputs, targets = job.target.examples.take(torch.from_numpy(rows))
     inputs, layer = job.scaling(inputs).double().reshape(len(rows), -1), layers[0]
     if inputs.shape[1] != layer.in_features or job.target.examples.form.random:

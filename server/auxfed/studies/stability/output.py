@@ -13,7 +13,7 @@ from auxfed.reports import figures
 from auxfed.reports.page import Section, write_page
 from auxfed.reports.runs import show
 from auxfed.reports.table import Estimate, Table
-from auxfed.runs import files
+from auxfed.storage import files
 from auxfed.studies.stability.study import Finding
 
 _QUANTITIES = {

@@ -15,10 +15,10 @@ from aux_opt.bounds import Bound
 from auxfed.backends.pool import coordinating, on_one_worker, open_pool
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
+from auxfed.studies.stability.cases import Case
 from auxfed.studies.stability.convex import Convex, analyse, obstacle
-from auxfed.studies.stability.plan import Case
 from auxfed.studies.stability.twins import Outcome, Study, measure
-from auxfed_client.errors import InputError
+from auxfed_common.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,15 @@ from auxfed.coordinator.population import Population
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State
 from auxfed.preparation.setup import Setup
-from auxfed.runs.storage import open_store
-from auxfed_client.batches import Step
-from auxfed_client.buffers import ClientBuffers
+from auxfed.preparation.store import open_store
+from auxfed_client.data.batches import Step
+from auxfed_client.data.partition import Partition
 from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.evaluation import MASS, Slice, Snapshot, evaluate
-from auxfed_client.losses import BUILT_IN
-from auxfed_client.partition import Partition
+from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.losses import BUILT_IN
 from auxfed_client.randomness import Purpose, derive, generator
-from auxfed_client.worker import Worker
+from auxfed_client.workers.evaluation import MASS, ModelState, Slice, evaluate
+from auxfed_client.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
     study, pair = studies[which[0]], which[1]
     whole = study.setup
     seed = derive(whole.experiment.seed, Purpose.STABILITY, pair)
-    first, second = (whole.redealt(part, seed) for part in _neighbours(whole, study.examples, seed))
+    first, second = (
+        whole.with_partition(part, seed) for part in _neighbours(whole, study.examples, seed)
+    )
     (state, worker, iterates), (twin, _, _) = (
         _train(first, device, study.traced),
         _train(second, device, False),
@@ -71,17 +73,21 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
 
     def risk(x: Tensor, population: Population) -> float:
         part = Slice("train", *population.sample("all"))
-        sums = evaluate(worker, Snapshot(state.round, x, state.buffers), part).vectors
+        sums = evaluate(worker, ModelState(state.round, x, state.buffers), part).vectors
         loss = sums["train_loss"] / sums[f"train_loss{MASS}"]
         return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
 
     distance = (state.x - twin.x).norm().item()
-    outcome = Outcome(distance, risk(state.x, whole.holders), risk(state.x, first.holders))
+    outcome = Outcome(
+        distance, risk(state.x, whole.target_clients), risk(state.x, first.target_clients)
+    )
     if not study.traced:
         return outcome
     fast = torch.stack(iterates)
     risks = _linear_risks(first, fast).view(first.experiment.rounds, -1)
-    return replace(outcome, fast_risks=risks, averaged_risk=risk(fast.mean(0), whole.holders))
+    return replace(
+        outcome, fast_risks=risks, averaged_risk=risk(fast.mean(0), whole.target_clients)
+    )
 
 
 def _neighbours(setup: Setup, examples: int, seed: int) -> tuple[Partition, Partition]:

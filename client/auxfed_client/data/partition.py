@@ -1,0 +1,151 @@
+"""Who holds which examples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from auxfed_client.randomness import Purpose, generator
+from auxfed_common.errors import InputError
+from auxfed_common.settings import PartitionSettings
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Client i holds rows order[starts[i]:starts[i + 1]]. No `order` means 0, 1, 2, ..."""
+
+    starts: Indices
+    order: Indices | None = None
+
+    @classmethod
+    def of_sizes(cls, sizes: Any, order: Indices | None = None) -> "Partition":
+        return cls(np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64), order)
+
+    @classmethod
+    def of_owners(cls, owners: Indices, clients: int) -> "Partition":
+        return cls.of_sizes(np.bincount(owners, minlength=clients), owners.argsort(kind="stable"))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    @cached_property
+    def sizes(self) -> Indices:
+        return np.diff(self.starts)
+
+    def at(self, positions: Indices) -> Indices:
+        """The rows at these places in the clients' holdings, laid end to end."""
+        return positions if self.order is None else self.order[positions]
+
+    def rows(self, client: int) -> Indices:
+        return self.at(np.arange(self.starts[client], self.starts[client + 1]))
+
+    def owners(self) -> Indices:
+        """The client of each row."""
+        owners = np.empty(self.starts[-1], np.int64)
+        owners[self.at(np.arange(len(owners)))] = np.repeat(np.arange(len(self)), self.sizes)
+        return owners
+
+
+def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indices]) -> Partition:
+    """Deals out all the examples. `labels` is only called by the kinds that look at them."""
+    clients, floor = settings.clients, settings.min_examples
+    assert clients is not None and settings.seed is not None
+    if clients * floor > examples:
+        raise InputError(
+            f"partition.clients: {clients:,} clients with at least {floor:,} each "
+            f"(partition.min_examples) need more than the {examples:,} training examples"
+        )
+    rng = generator(settings.seed, Purpose.PARTITION)
+    if settings.kind == "iid":
+        return Partition.of_sizes(_equal(examples, clients), rng.permutation(examples))
+    if settings.kind == "quantity":
+        proportions = rng.dirichlet(np.full(clients, settings.concentration))
+        sizes = floor + _apportion(examples - clients * floor, proportions)
+        return Partition.of_sizes(sizes, rng.permutation(examples))
+    if settings.kind == "shards":
+        owners = _shards(labels(), clients, settings.shards_per_client, rng)
+    elif settings.over == "clients":
+        owners = _each_class_over_clients(labels(), clients, settings.concentration, rng)
+    else:
+        owners = _each_client_over_classes(labels(), clients, settings.concentration, rng)
+    return Partition.of_owners(_top_up(owners, clients, floor, rng), clients)
+
+
+def _equal(total: int, parts: int) -> Indices:
+    return total // parts + (np.arange(parts) < total % parts).astype(np.int64)
+
+
+def _apportion(total: int, proportions: NDArray[np.float64]) -> Indices:
+    """Whole numbers in these proportions, which sum to `total` exactly."""
+    cuts = np.rint(np.cumsum(proportions[:-1]) * total).clip(max=total)
+    return np.diff(cuts, prepend=0, append=total).astype(np.int64)
+
+
+def _sorted_by_label(labels: Indices, rng: np.random.Generator) -> Indices:
+    shuffled = rng.permutation(len(labels))
+    return shuffled[labels[shuffled].argsort(kind="stable")]
+
+
+def _shards(labels: Indices, clients: int, each: int, rng: np.random.Generator) -> Indices:
+    """McMahan et al. (2017): sort by label, cut into equal shards, deal the shards."""
+    if clients * each > len(labels):
+        raise InputError(
+            f"partition.shards_per_client: {len(labels):,} training examples can't make "
+            f"{each:,} shards for each of {clients:,} clients"
+        )
+    holders = rng.permutation(clients * each) // each
+    owners = np.empty(len(labels), np.int64)
+    owners[_sorted_by_label(labels, rng)] = np.repeat(holders, _equal(len(labels), len(holders)))
+    return owners
+
+
+def _each_class_over_clients(
+    labels: Indices, clients: int, concentration: float, rng: np.random.Generator
+) -> Indices:
+    """As in NIID-Bench: every class has its own Dirichlet draw, so sizes vary."""
+    holders = []
+    for count in np.bincount(labels):
+        # A fresh order for each class keeps rounding from favouring the same clients.
+        shares = _apportion(count, rng.dirichlet(np.full(clients, concentration)))
+        holders.append(np.repeat(rng.permutation(clients), shares))
+    owners = np.empty(len(labels), np.int64)
+    owners[_sorted_by_label(labels, rng)] = np.concatenate(holders)
+    return owners
+
+
+def _each_client_over_classes(
+    labels: Indices, clients: int, concentration: float, rng: np.random.Generator
+) -> Indices:
+    """After Hsu et al. (2019): equal clients draw from their own label proportions."""
+    left = np.bincount(labels)
+    prior = left / left.sum() * np.count_nonzero(left)  # all ones when the classes are balanced
+    taken = np.zeros((clients, len(left)), np.int64)
+    for client, wanted in enumerate(_equal(len(labels), clients)):
+        taste = rng.dirichlet(concentration * prior)
+        while wanted:  # each pass fills the client or empties a class
+            odds = np.where(left > 0, taste, 0)
+            odds = odds if odds.sum() > 1e-100 else left
+            drawn = np.minimum(rng.multinomial(wanted, odds / odds.sum()), left)
+            taken[client] += drawn
+            left -= drawn
+            wanted -= drawn.sum()
+    owners = np.empty(len(labels), np.int64)
+    holders = np.tile(np.arange(clients), len(left))
+    owners[_sorted_by_label(labels, rng)] = np.repeat(holders, taken.T.ravel())
+    return owners
+
+
+def _top_up(owners: Indices, clients: int, floor: int, rng: np.random.Generator) -> Indices:
+    """Moves spare examples to clients below the floor. Drawing again instead might never end."""
+    sizes = np.bincount(owners, minlength=clients)
+    needy = np.repeat(np.arange(clients), (floor - sizes).clip(min=0))
+    if len(needy):
+        by_owner = _sorted_by_label(owners, rng)
+        rank = np.arange(len(owners)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        owners[rng.choice(by_owner[rank >= floor], len(needy), replace=False)] = needy
+    return owners

@@ -1,0 +1,100 @@
+"""Which of a client's examples make up each of its batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.randomness import derive, generator
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Either `steps` full batches, or `epochs` passes that each end on a short one."""
+
+    batch_size: int | Literal["full"]
+    steps: int | None = 1
+    epochs: int | None = None
+    replacement: bool = False
+
+    def width(self, examples: int) -> int:
+        """The usual batch of a client that has this many examples."""
+        return examples if self.batch_size == "full" else min(self.batch_size, examples)
+
+    def sizes(self, examples: int) -> list[int]:
+        """The size of each batch. Their number never falls as `examples` grows."""
+        width = self.width(examples)
+        if not self.epochs:
+            return [width] * (self.steps or 0)
+        whole, rest = divmod(examples, width)
+        epoch = [width] * whole
+        if rest == 1:  # a lone example joins the batch before it
+            epoch[-1] += 1
+        elif rest:
+            epoch.append(rest)
+        return epoch * self.epochs
+
+    def totals(self, examples: Indices) -> tuple[Indices, Indices]:
+        """For clients with these many examples: those in all their batches, and about how many."""
+        width = examples if self.batch_size == "full" else examples.clip(max=self.batch_size)
+        if self.epochs:
+            return examples * self.epochs, -(-examples // width.clip(min=1)) * self.epochs
+        return width * (self.steps or 0), np.full_like(examples, self.steps or 0)
+
+    def draw(self, examples: int, seed: int) -> tuple[Indices, list[int]]:
+        """Places in the client's holding, for all its batches end to end, and their sizes."""
+        sizes = self.sizes(examples)
+        total = sum(sizes)
+        if self.replacement and self.batch_size != "full" and self.batch_size <= examples:
+            return generator(seed).integers(examples, size=total), sizes
+        if self.width(examples) == examples:
+            return np.tile(np.arange(examples), len(sizes)), sizes
+        rng = generator(seed)
+        if 8 * total < examples:  # a small part of a large client: don't shuffle it all
+            return rng.choice(examples, total, replace=False), sizes
+        passes = [rng.permutation(examples) for _ in range(-(-total // examples))]
+        return np.concatenate(passes)[:total], sizes
+
+
+@dataclass(frozen=True)
+class BatchIndices:
+    """The batches of several clients, side by side. Clients with more steps come first."""
+
+    rows: Indices
+    """[steps, clients, width]. A short batch is padded with its own first row."""
+    sizes: Indices
+    """[steps, clients], and 0 once a client has finished."""
+    seeds: Sequence[int]
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[tuple[Indices, list[int]]], seeds: Sequence[int]
+    ) -> "BatchIndices":
+        """From each client's rows, end to end, and batch sizes."""
+        sizes = np.zeros((len(batches), len(batches[0][1])), np.int64)
+        for client, (_, own_sizes) in enumerate(batches):
+            sizes[client, : len(own_sizes)] = own_sizes
+        rows = np.zeros((*sizes.shape, sizes.max()), np.int64)
+        real = np.arange(sizes.max()) < sizes[..., None]
+        rows[real] = np.concatenate([own_rows for own_rows, _ in batches])
+        rows = np.where(real, rows, rows[..., :1])
+        return cls(np.ascontiguousarray(rows.swapaxes(0, 1)), sizes.T, seeds)
+
+    @classmethod
+    def draw(
+        cls, sampler: Sampler, partition: Partition, clients: Sequence[int], *keys: int
+    ) -> "BatchIndices":
+        """A client's batches depend on `keys` and its id, and not on the other clients."""
+        seeds, batches = [derive(*keys, client) for client in clients], []
+        for client, seed in zip(clients, seeds, strict=True):
+            start, stop = partition.starts[client : client + 2].tolist()
+            places, sizes = sampler.draw(stop - start, seed)
+            batches.append((partition.at(start + places), sizes))
+        return cls.of(batches, seeds)
+
+    @property
+    def counts(self) -> Indices:
+        """K_i, for each client."""
+        return np.asarray(np.count_nonzero(self.sizes, axis=0))

@@ -1,0 +1,141 @@
+"""The built-in losses and accuracy: functions of (output, target) with one value per example."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from auxfed_client.data.examples import IGNORED
+from auxfed_common.errors import InputError
+
+Measure = Callable[[Any, Any], Tensor]
+
+
+def unwrapped(output: Any) -> Any:
+    """Returns the output's logits if it names any, as Hugging Face's models do, or else itself."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return getattr(output, "logits", output)
+
+
+def logits(output: Any) -> Tensor:
+    """A model's output as a tensor."""
+    output = unwrapped(output)
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"loss: the model returns a {type(output).__name__}, and the built-in losses need a "
+            "tensor. Give your own, as loss: module:function, or set loss: model"
+        )
+    return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
+
+
+def _one_tensor(target: Any) -> Tensor:
+    if not isinstance(target, Tensor):
+        raise InputError(
+            f"loss: the target is a {type(target).__name__}, and the built-in losses need a "
+            "tensor. Give your own, as loss: module:function, or set loss: model"
+        )
+    return target
+
+
+def class_axes(scores: Tensor, target: Tensor) -> list[int]:
+    """Returns which of the second and the last axis could hold the classes."""
+    axes = sorted({1, scores.ndim - 1}) if scores.ndim > 1 else []
+    return [a for a in axes if scores.shape[:a] + scores.shape[a + 1 :] == target.shape]
+
+
+def classes_second(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
+    """Scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
+    scores, target = logits(output), _one_tensor(target)
+    if scores.numel() == target.numel() and scores.shape[1:] in ((), (1,)):
+        raise InputError(
+            "loss: cross_entropy needs a score for each class, and the model gives one number for "
+            "each example. For one logit set loss: binary_cross_entropy, and for regression mse"
+        )
+    if target.is_floating_point() and scores.shape == target.shape:  # class probabilities
+        return scores
+    axes = class_axes(scores, target)
+    if not axes:
+        raise InputError(
+            f"loss: cross_entropy can't match outputs of shape {list(scores.shape[1:])} to "
+            f"targets of shape {list(target.shape[1:])}; it needs a score for each class"
+        )
+    if len(axes) > 1 and class_axis not in axes:
+        raise InputError(
+            f"loss: with outputs of shape {list(scores.shape[1:])} it is unclear which axis "
+            "holds the classes. Give your own loss, as loss: module:function"
+        )
+    return scores.movedim(class_axis if class_axis in axes else axes[0], 1)
+
+
+def mean_over_positions(values: Tensor, counted: Tensor | None = None) -> Tensor:
+    if values.ndim <= 1:
+        return values
+    if counted is None:
+        return values.flatten(1).mean(1)
+    return values.flatten(1).sum(1) / counted.flatten(1).sum(1).clamp(min=1)
+
+
+def cross_entropy(output: Any, target: Tensor, class_axis: int | None = None) -> Tensor:
+    scores = classes_second(output, target, class_axis)
+    if scores.ndim == 3 and not target.is_floating_point():  # as rows, which lie side by side
+        rows = scores.transpose(1, 2).flatten(0, 1)
+        losses = functional.cross_entropy(rows, target.flatten(), reduction="none").view_as(target)
+    else:
+        losses = functional.cross_entropy(scores, target, reduction="none")
+    return mean_over_positions(losses, None if target.is_floating_point() else target != IGNORED)
+
+
+def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the targets, as [examples, values]."""
+    predicted, target = logits(output), _one_tensor(target)
+    if predicted.numel() != target.numel():
+        raise InputError(
+            f"loss: {name} can't match outputs of shape {list(predicted.shape[1:])} to targets of "
+            f"shape {list(target.shape[1:])}"
+        )
+    return predicted.reshape(len(target), -1), target.reshape(len(target), -1)
+
+
+def mse(output: Any, target: Tensor) -> Tensor:
+    """The mean of the squared errors of an example's outputs, without a factor ½."""
+    predicted, target = _paired("mse", output, target)
+    return (predicted - target).square().mean(1)
+
+
+def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
+    """The mean over an example's logits, each of which answers a question of its own."""
+    scores, target = _paired("binary_cross_entropy", output, target)
+    target = target.to(scores.dtype)
+    return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
+
+
+def accuracy(
+    output: Any, target: Tensor, ignored: int = IGNORED, class_axis: int | None = None
+) -> Tensor:
+    """Positions that are `ignored`, or whose label is none of the classes, don't count.
+
+    An example in which none counts gets NaN.
+    """
+    scores = classes_second(output, target, class_axis)
+    if target.is_floating_point():
+        return mean_over_positions((scores.argmax(1) == target.argmax(1)).double())
+    target = target.long()
+    counted = (target != ignored) & (target >= 0) & (target < scores.shape[1])
+    right = ((scores.argmax(1) == target) & counted).double()
+    counts = counted.reshape(len(target), -1).sum(1)
+    return right.reshape(len(target), -1).sum(1) / counts
+
+
+def binary_accuracy(output: Any, target: Tensor) -> Tensor:
+    scores, target = _paired("binary_cross_entropy", output, target)
+    return ((scores > 0) == (target > 0.5)).double().mean(1)
+
+
+BUILT_IN: dict[str, Measure] = {
+    "cross_entropy": cross_entropy,
+    "binary_cross_entropy": binary_cross_entropy,
+    "mse": mse,
+}

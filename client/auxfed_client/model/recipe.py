@@ -1,0 +1,83 @@
+"""Making the same model on every machine."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from auxfed_client.model.criterion import call_model
+from auxfed_client.model.frozen import NARROW
+from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.trees import Tree
+from auxfed_common.errors import InputError, user_errors
+
+
+@dataclass(frozen=True)
+class ModelRecipe:
+    factory: Callable[[], nn.Module]
+    seed: int
+    dtype: torch.dtype
+    widens: bool = True
+    """Whether frozen 16-bit weights act as the run's type. If not, the model casts for itself."""
+
+    @property
+    def widened(self) -> torch.dtype | None:
+        return self.dtype if self.widens else None
+
+    def build(self, example: Tree = None) -> nn.Module:
+        """`example` is a batch of inputs, from which lazy layers take their sizes."""
+        seed_globals(derive(self.seed, Purpose.MODEL))
+        with user_errors("while building the model"):
+            module = self.factory()
+            if not isinstance(module, nn.Module):
+                raise InputError(f"model: expected an nn.Module, not a {type(module).__name__}")
+            self._cast(module.cpu())
+            if example is not None and is_lazy(module):
+                with torch.no_grad():
+                    call_model(module.eval(), example)
+        return module
+
+    def _cast(self, module: nn.Module) -> None:
+        """Casts everything but frozen 16-bit weights, which would then take twice the memory."""
+        narrow = [p for p in module.parameters() if not p.requires_grad and p.dtype in NARROW]
+        kept = [p.data for p in narrow]
+        for parameter in narrow:
+            parameter.data = parameter.new_empty(0)
+        module.double() if self.dtype == torch.float64 else module.float()
+        for parameter, data in zip(narrow, kept, strict=True):
+            parameter.data = data
+
+
+def is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()]))
+
+
+class Copies:
+    """Makes copies of a model that the user has built. They share its frozen weights."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = copy.deepcopy(module).cpu()
+        # Copying a parameter drops its hooks.
+        self._hooks: dict[str, tuple[list[Any], list[Any]]] = {
+            name: (_listed(p._backward_hooks), _listed(p._post_accumulate_grad_hooks))
+            for name, p in module.named_parameters()
+            if p.requires_grad
+        }
+
+    def __call__(self) -> nn.Module:
+        frozen = (p for p in self._module.parameters() if not p.requires_grad)
+        shared = {id(p): nn.Parameter(p.data, False) for p in frozen if type(p) is nn.Parameter}
+        module = copy.deepcopy(self._module, shared)
+        for name, (on_gradient, after_gradient) in self._hooks.items():
+            for hook in on_gradient:
+                module.get_parameter(name).register_hook(hook)
+            for hook in after_gradient:
+                module.get_parameter(name).register_post_accumulate_grad_hook(hook)
+        return module
+
+
+def _listed(hooks: dict[Any, Any] | None) -> list[Any]:
+    return list((hooks or {}).values())

@@ -1,0 +1,50 @@
+"""What engines need to know about a model, as found by a trial before the run."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from auxfed_client.data.examples import IGNORED
+from auxfed_client.model.purity import Scratch
+
+_WHOLE_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Traits:
+    work: int = 0
+    """Roughly the multiplications in one example's forward pass."""
+    activations: int = 1
+    """Roughly the numbers that one example's forward pass produces."""
+    per_example: bool = True
+    """Whether the loss gives one value for each example, rather than one for the batch."""
+    ignored: int = IGNORED
+    """The label that the loss tells torch to skip."""
+    class_axis: int | None = None
+    """Where the scores for sequences have their classes, since a length may equal their number."""
+    scores_in_training_mode: bool = False
+    """Whether the model returns its loss only in training mode."""
+    first_loss: float = 0.0
+    """The loss on the trial's batch, before any training."""
+    scratch: Scratch = field(default_factory=Scratch)
+    moving_buffers: tuple[str, ...] = ()
+    """The buffers that training changes."""
+    obstacle: str | None = None
+    """Why the batched engine can't run the model, if it can't."""
+    shapes: frozenset[Hashable] = frozenset()
+    """The shapes of batch that get a graph."""
+    compiled_shapes: frozenset[Hashable] = frozenset()
+    """Those of them that are common enough to get kernels, in a run that has any."""
+    kernel_obstacle: str | None = None
+    """Why the run has PyTorch's kernels, if it could have had others."""
+    scores_with_kernels: bool = False
+    """Whether evaluations may use them too."""
+    paddable: bool = False
+    """Whether it is worth trying to prove that other sizes of batch can share those graphs."""
+
+    def examples_at_once(self) -> int:
+        """How many examples go through the model together when there is a choice."""
+        return max(32, min(4096, 2**24 // self.activations))
+
+    def largest_batch(self) -> int:
+        """Larger batches are taken in pieces where that is exact, and never side by side."""
+        return max(_WHOLE_BATCH, self.examples_at_once())

@@ -1,0 +1,1 @@
+"""A worker, and the tasks that it runs: probes, local steps, evaluations and the trial."""

@@ -1,0 +1,92 @@
+"""The workers' side of a diagnosis: the norms of Hessians, by power iteration."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import BatchIndices
+from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.workers.evaluation import ModelState
+from auxfed_client.workers.worker import Worker
+from auxfed_common.errors import user_errors
+
+_MOST_ITERATIONS, _TOLERANCE = 100, 1e-4
+
+Sample = tuple[Indices, NDArray[np.float64]]
+"""Rows, and their weights."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """∇²f − ∇²h, each on a sample of its examples. A side without a sample is left out."""
+
+    target: Sample | None = None
+    helper: Sample | None = None
+
+
+def hessian_norm(worker: Worker, model: ModelState, of: Difference) -> float:
+    """The largest eigenvalue in absolute value."""
+    job, x = worker.job, model.x.to(worker.device)
+    sides = [(1, job.target, of.target), (-1, job.helper, of.helper)]
+    # The fused attention and recurrent kernels have no second derivative.
+    with (
+        user_errors("while the Hessian was being measured"),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.cudnn.flags(enabled=False),
+    ):
+        products = [
+            (sign, _product(worker, model, objective, sample))
+            for sign, objective, sample in sides
+            if sample is not None
+        ]
+        generator = torch.Generator().manual_seed(derive(job.seed, Purpose.DIAGNOSIS))
+        v, norm = torch.randn(len(x), generator=generator, dtype=x.dtype).to(x.device), 0.0
+        for _ in range(_MOST_ITERATIONS):
+            v /= v.norm()
+            v = torch.stack([sign * product(v) for sign, product in products]).sum(0)
+            before, norm = norm, v.norm().item()
+            if not abs(norm - before) > _TOLERANCE * norm:
+                break
+    return norm
+
+
+def _product(
+    worker: Worker, model: ModelState, objective: Objective, sample: Sample
+) -> Callable[[Tensor], Tensor]:
+    """v ↦ ∇²(the weighted loss)·v, as training sees the loss, with fixed dropout masks."""
+    network, (rows, weights) = worker.network, sample
+    if objective.weights is not None:
+        weights = weights * objective.weights[rows]
+    parts = np.array_split(
+        np.arange(len(rows)), -(-len(rows) // worker.job.traits.examples_at_once())
+    )
+    indices = BatchIndices.of([(rows, [len(part) for part in parts])], [0])
+    batches = [s.batch(0) for s in worker.steps(objective, indices, model.x, model.buffers)]
+
+    def product(v: Tensor) -> Tensor:
+        worker.begin(training=True)
+        network.load(model.x.to(worker.device))
+        total = worker.job.local.coupled_decay * v
+        for part, batch in zip(parts, batches, strict=True):
+            network.load_buffers(model.buffers)
+            seed_globals(batch.seed, worker.device)
+            with worker.learner.purity.guarded():
+                loss = (worker.learner.losses(batch)[1] * worker.tensor(weights[part])).sum()
+                slope = _gradient(loss, network.parameters) @ v
+                total += _gradient(slope, network.parameters).detach()
+        return total
+
+    return product
+
+
+def _gradient(value: Tensor, parameters: list[torch.nn.Parameter]) -> Tensor:
+    value = value + 0 * parameters[0].square().sum()  # a constant has no graph to go through
+    parts = torch.autograd.grad(value, parameters, create_graph=True, materialize_grads=True)
+    return torch.cat([part.to_dense().reshape(-1) for part in parts])

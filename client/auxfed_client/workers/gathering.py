@@ -1,0 +1,82 @@
+"""Joins a split's outputs, so that a loss that compares examples sees all of them at once."""
+
+import logging
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from auxfed_client.data.batches import Batch
+from auxfed_client.trees import Tree, leaves, with_leaves
+
+log = logging.getLogger("auxfed")
+
+_MOST_BYTES = 2**30
+
+
+def gathered(
+    pieces: Iterator[tuple[Any, Batch]], padding: int | None, per_example: bool
+) -> Iterator[tuple[Any, Batch]]:
+    """Joins the pieces into one, or into as few as their shapes and the memory allow.
+
+    Sequences of unequal length are joined only if the targets' `padding` is known.
+    """
+    kept: list[tuple[Any, Batch]] = []
+    size, form = 0, None
+    for output, batch in pieces:
+        own_size = sum(leaf.nbytes for leaf in leaves(output) if isinstance(leaf, Tensor))
+        own_form = _row_form(output, batch, any_length=padding is not None)
+        if kept and (size + own_size > _MOST_BYTES or form is None or own_form != form):
+            if not per_example:
+                _warn_once()
+            yield _joined(kept, padding or 0)
+            kept, size = [], 0
+        kept.append((output, Batch(None, batch.targets, batch.weights)))
+        size, form = size + own_size, own_form
+    yield _joined(kept, padding or 0)
+
+
+@cache
+def _warn_once() -> None:
+    log.warning(
+        "A split's outputs exceed 1 GiB, or have shapes that can't be joined, so its loss is the "
+        "mean over several batches, weighted by their examples."
+    )
+
+
+def _row_form(output: Any, batch: Batch, any_length: bool) -> list[Any] | None:
+    """Returns the shape of a row of each tensor, if they all have the same rows."""
+    parts = [leaf for leaf in leaves((output, batch.targets)) if leaf is not None]
+    lengths = {leaf.shape[:1] if isinstance(leaf, Tensor) else () for leaf in parts}
+    if len(lengths) > 1 or () in lengths:
+        return None
+    if any_length:
+        return [leaf.ndim for leaf in parts]
+    pairs = any(leaf.shape == (len(batch), len(batch)) for leaf in parts)  # as in CLIP's logits
+    return None if pairs else [leaf.shape[1:] for leaf in parts]
+
+
+def _joined(pieces: list[tuple[Any, Batch]], ignored: int) -> tuple[Any, Batch]:
+    if len(pieces) == 1:
+        return pieces[0]
+    outputs, batches = zip(*pieces, strict=True)
+    targets = _concatenated([batch.targets for batch in batches], ignored)
+    weights = torch.cat([batch.weights for batch in batches])
+    return _concatenated([*outputs], 0), Batch(None, targets, weights)
+
+
+def _concatenated(trees: list[Tree], integer_padding: int) -> Tree:
+    """Sequences are padded to the longest."""
+
+    def join(parts: tuple[Tensor, ...]) -> Tensor:
+        shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+        integer = not (parts[0].is_floating_point() or parts[0].dtype == torch.bool)
+        whole = parts[0].new_full((sum(map(len, parts)), *shape), integer_padding * integer)
+        for rows, part in zip(whole.split([*map(len, parts)]), parts, strict=True):
+            rows[tuple(map(slice, part.shape))] = part
+        return whole
+
+    each = zip(*map(leaves, trees), strict=True)
+    return with_leaves(trees[0], (None if parts[0] is None else join(parts) for parts in each))

@@ -1,0 +1,78 @@
+"""Everything that a worker needs and that never changes during a run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from aux_opt import Algorithm, Vectors
+from auxfed_client.data.examples import Data
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Partition
+from auxfed_client.data.sampling import Sampler
+from auxfed_client.data.scaling import Scaling
+from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.kernels.nests import VectorUnit
+from auxfed_client.model.criterion import LossRecipe
+from auxfed_client.model.recipe import ModelRecipe
+from auxfed_client.model.traits import Traits
+from auxfed_common.settings import DataSettings, LocalSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    seed: int
+    data: Data
+    partition: Partition
+    """Of `data.train`."""
+    target: Objective
+    helper: Objective
+    scaling: Scaling
+    reading: DataSettings
+    model: ModelRecipe
+    frozen: Vectors
+    first_buffers: Vectors
+    size: int
+    """P, the number of trainable weights."""
+    traits: Traits
+    engine: Literal["loop", "batched"]
+    precision: Literal["full", "bfloat16"]
+    loss: LossRecipe
+    metrics: tuple[str, ...]
+    algorithm: Algorithm
+    local: LocalSettings
+    kernels: VectorUnit | None = None
+    """What auxfed's own kernels are written for, if the run has them."""
+
+    @property
+    def step_sampler(self) -> Sampler:
+        local = self.local
+        fixed = self.algorithm.steps
+        steps, epochs = (fixed, None) if fixed else (local.steps, local.epochs)
+        return Sampler(local.batch_size, steps, epochs, local.sampling == "replacement")
+
+    @property
+    def probe_sampler(self) -> Sampler:
+        size = self.algorithm.probe and self.algorithm.probe.batch_size
+        return Sampler(size or self.local.batch_size, 1, None, self.step_sampler.replacement)
+
+    @property
+    def scoring_size(self) -> int:
+        """How many examples go through the model together in an evaluation."""
+        if self.loss.built_in != "model":
+            return self.traits.examples_at_once()
+        return self.step_sampler.width(self.traits.examples_at_once())
+
+    @property
+    def loss_may_compare(self) -> bool:
+        """Whether an example's loss may depend on the others in its batch."""
+        return not (self.loss.built_in and self.traits.per_example)
+
+    @property
+    def scores_whole_splits(self) -> bool:
+        """Whether the loss gets all of a split's outputs at once."""
+        return self.loss_may_compare and self.loss.built_in != "model"
+
+    @property
+    def stored_widths(self) -> dict[str, int]:
+        """The parts of the row that the coordinator stores for each client, in order."""
+        kept = state_widths(self.local, self.size) if self.local.state == "keep" else {}
+        return dict.fromkeys(self.algorithm.client_state, self.size) | kept

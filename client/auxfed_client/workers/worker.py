@@ -1,0 +1,144 @@
+"""A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from aux_opt import Vectors
+from auxfed_client.data.augment import build_augment
+from auxfed_client.data.batches import Batch, ListedStep, Step
+from auxfed_client.data.examples import Examples
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.sampling import BatchIndices
+from auxfed_client.engines.base import Engine
+from auxfed_client.engines.batched import BatchedEngine
+from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.engines.native import NativeEngine
+from auxfed_client.engines.outputs import CompiledOutputs
+from auxfed_client.model.criterion import Criterion
+from auxfed_client.model.frozen import replace_frozen
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.losses import logits
+from auxfed_client.model.network import Network
+from auxfed_client.randomness import seed_globals
+from auxfed_client.workers.feed import Feed
+from auxfed_client.workers.job import Job
+
+
+@contextmanager
+def numerics(device: str, threads: int, deterministic: bool) -> Iterator[None]:
+    """Pins the process-wide settings that decide how sums round, and puts them back."""
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with _gpu_numerics(deterministic) if device == "cuda" else torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads_before)
+
+
+@contextmanager
+def _gpu_numerics(deterministic: bool) -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs it to repeat
+    before = torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()
+    fast = not deterministic
+    torch.use_deterministic_algorithms(deterministic)
+    torch.set_float32_matmul_precision("high" if fast else "highest")
+    try:
+        with torch.backends.cudnn.flags(
+            enabled=True, benchmark=fast, deterministic=deterministic, allow_tf32=fast
+        ):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(before[0])
+        torch.set_float32_matmul_precision(before[1])
+
+
+class Worker:
+    """`network` spares building the model, if it is already on the device."""
+
+    def __init__(self, job: Job, device: str, network: Network | None = None) -> None:
+        self.job, self.device = job, torch.device(device)
+        augment = build_augment(job.reading.augment)
+        read = [job.target.examples, job.helper.examples]
+        read += [examples for examples, _ in job.data.held_out().values()]
+        distinct = {id(examples): examples for examples in read}
+        reading = job.scaling, augment, self.device, job.kernels
+        self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
+        self.network = network or self._build_network()
+        form = job.data.train.form
+        criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
+        self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
+        self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits)
+        self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop
+        if job.kernels:
+            self.engine = NativeEngine(self.loop, job.kernels)
+        self.outputs = self._compiled_outputs()
+
+    def _compiled_outputs(self) -> CompiledOutputs | None:
+        job = self.job
+        return (
+            CompiledOutputs(self.loop, job.kernels)
+            if job.kernels and job.traits.scores_with_kernels
+            else None
+        )
+
+    def _build_network(self) -> Network:
+        job = self.job
+        seed_globals(0)
+        example, _ = job.data.train.take(torch.zeros(2, dtype=torch.int64))
+        module = job.model.build(job.scaling(example))
+        replace_frozen(module, job.frozen)  # the model's own copies are freed
+        network = Network(module.to(self.device).train())
+        network.use_frozen(network.frozen(), job.model.widened)
+        network.load_buffers(job.first_buffers)
+        return network
+
+    def begin(self, training: bool) -> None:
+        """Starts a task, with nothing left of the one before."""
+        self.network.check_frozen()
+        if self.learner.purity.reset(warn=self.network.module.training):
+            self.engine.forget()
+            self.outputs = self._compiled_outputs()
+        if training:
+            self.network.module.train()
+        else:
+            self.learner.eval(self.job.traits.scores_in_training_mode)
+
+    def feed(self, examples: Examples) -> Feed:
+        return self._feeds[id(examples)]
+
+    def receive(self, vectors: Vectors) -> Vectors:
+        """Private copies on the device. A matrix product's rounding can depend on alignment."""
+        return {name: value.to(self.device, copy=True) for name, value in vectors.items()}
+
+    def tensor(self, values: object) -> Tensor:
+        return torch.tensor(values, dtype=self.job.model.dtype).to(self.device)
+
+    def steps(
+        self, objective: Objective, indices: BatchIndices, x: Tensor, buffers: Vectors
+    ) -> Iterator[Step]:
+        """`x` and `buffers` are the model that labels the examples, if they need labels."""
+        for step in self.feed(objective.examples).steps(indices, objective.weights):
+            if objective.predicted:
+                batches = [step.batch(client) for client in range(len(step.sizes))]
+                labelled = [replace(b, targets=self._predict(x, buffers, b)) for b in batches]
+                step = ListedStep(labelled, objective.examples.form.stacked)
+            yield step
+
+    @torch.no_grad()
+    def _predict(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor:
+        network, was_training = self.network, self.network.module.training
+        network.load(x)
+        network.load_buffers(buffers)
+        network.module.eval()
+        seed_globals(batch.seed, self.device)
+        with self.learner.purity.guarded():
+            scores = logits(self.learner.output(batch.inputs))
+        network.module.train(was_training)
+        one_logit = scores.numel() == len(batch)
+        return (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)

@@ -1,0 +1,110 @@
+"""The ways in which a run fails, and whose fault each one is."""
+
+import difflib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from auxfed import Result
+
+OUR_PACKAGES = ("auxfed", "auxfed_client", "auxfed_common", "aux_opt")
+
+_LIBRARIES = ("torch", "numpy", "ray", "llvmlite")
+"""Our own code calls these as much as the user's does."""
+_MODEL_CODE = ("torch.nn.", "torch.autograd", "torch.utils.data")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+
+
+class InputError(ValueError):
+    """A setting, a file or a model can't be used as it is. The message says which and why."""
+
+
+class UserCodeError(RuntimeError):
+    """A model, loss, dataset or algorithm raised. The message has its traceback and the place."""
+
+
+class RunError(RuntimeError):
+    """The run failed through no mistake of yours: workers died, memory ran out, or auxfed erred."""
+
+
+class InternalError(RunError):
+    """auxfed's own code raised."""
+
+
+class DivergedError(ArithmeticError):
+    """The weights or the loss stopped being finite.
+
+    Attributes:
+        result: The `Result` of the run, with the last finite weights.
+    """
+
+    def __init__(self, message: str, result: "Result") -> None:
+        super().__init__(message)
+        self.result = result
+
+
+@contextmanager
+def user_errors(place: str) -> Iterator[None]:
+    """Reports an exception as the user's. It is for calls that run nothing but their code."""
+    try:
+        yield
+    except (InputError, UserCodeError, RunError):
+        raise
+    except Exception as error:
+        raise _explained(error, place, users=True) from None
+
+
+@contextmanager
+def attributed_errors(place: str) -> Iterator[None]:
+    """Reports an exception as the user's if it came through their code, and otherwise as ours."""
+    try:
+        yield
+    except (InputError, UserCodeError, RunError):
+        raise
+    except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        users = any(_is_users(frame.f_globals.get("__name__", "")) for frame in frames)
+        raise _explained(error, place, users) from None
+
+
+def _is_users(module: str) -> bool:
+    others = (*OUR_PACKAGES, *_LIBRARIES, *sys.stdlib_module_names)
+    return module.startswith(_MODEL_CODE) or module.partition(".")[0] not in others
+
+
+def _explained(error: Exception, place: str, users: bool) -> Exception:
+    """Returns an error that holds the traceback as text, so that it can cross machines."""
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    ):
+        return RunError(
+            f"Memory ran out {place}: {str(error) or 'MemoryError'}\nTry a smaller "
+            "local.batch_size, algorithm.probe_batch_size or execution.chunk_size, or fewer workers"
+        )
+    trace = f"{''.join(traceback.format_exception(error))}This was raised {place}."
+    if users:
+        return UserCodeError(trace)
+    return InternalError(f"{trace} It is a fault in auxfed itself: please report it.")
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """Reports a library's failure to read a file as bad input. Each has its own exceptions."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: can't be read: {str(error).strip()}") from error
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the nearest known name, or else the known names."""
+    by_lower_case = {option.lower(): option for option in known}
+    if close := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    options = list(by_lower_case.values())
+    return f"Choose from {', '.join(options[:20])}{', …' if len(options) > 20 else '.'}"

@@ -1,0 +1,107 @@
+"""The user's own modules: importing them by `module:name`, and carrying them to other nodes."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from auxfed_common.errors import InputError, suggestion, user_errors
+
+_OUR_PACKAGES = ("auxfed", "auxfed_client", "auxfed_common", "aux_opt")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`module:name`, with the key that named it. It is imported wherever it is used."""
+
+    key: str
+    target: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+
+    def load(self) -> Callable[..., Any]:
+        module_name, _, name = self.target.partition(":")
+        if not all(part.isidentifier() for part in (*module_name.split("."), name)):
+            raise InputError(f"{self.key}: {self.target!r} must look like module:name")
+        with user_errors(f"while importing {module_name} for {self.key}"):
+            try:
+                module = importlib.import_module(module_name)
+            except ModuleNotFoundError as error:
+                if not f"{module_name}.".startswith(f"{error.name}."):
+                    raise  # the module exists, and something that it imports doesn't
+                raise InputError(
+                    f"{self.key}: there is no module {module_name!r} in {sys.path[0]}, "
+                    "and none is installed"
+                ) from None
+        found: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(found):
+            known = [key for key, value in vars(module).items() if callable(value)]
+            raise InputError(
+                f"{self.key}: {getattr(module, '__file__', module_name)} has no function or class "
+                f"{name!r}. {suggestion(name, known) if known else ''}"
+            )
+        return found
+
+    def __call__(self) -> Any:
+        """What the function returns when called with `args`."""
+        function = self.load()
+        check_arguments(self.key, function, self.args)
+        with user_errors(f"by {self.target}"):
+            return function(**self.args)
+
+
+def check_arguments(key: str, function: Callable[..., Any], args: Mapping[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(**args)
+    except TypeError as error:
+        raise InputError(f"{key.partition('.')[0]}.args: {error}") from None
+
+
+def imported_from(folder: Path) -> dict[str, Path]:
+    """The files of the loaded modules that were found by looking in `folder`, by module name."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        top = name.partition(".")[0]
+        if isinstance(file, str) and top not in _OUR_PACKAGES:
+            home = str(folder / top)
+            if file == f"{home}.py" or file.startswith(f"{home}/"):
+                found[name] = Path(file)
+    return found
+
+
+@contextmanager
+def importable(folder: Path) -> Iterator[None]:
+    """Lets `folder` be imported from, then forgets the modules that came from it.
+
+    Another experiment's model.py, or this one's after an edit, is then read afresh.
+    """
+    already_loaded = set(sys.modules)
+    on_path = str(folder) in sys.path or ("" in sys.path and folder == Path.cwd())
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if not on_path:  # otherwise the caller may go on to use those modules
+            for name in imported_from(folder):
+                for loaded in {name, name.partition(".")[0]} - already_loaded:
+                    sys.modules.pop(loaded, None)
+
+
+def bundle(folder: Path) -> dict[str, bytes]:
+    """The modules in `folder` and the packages there that are in use, by relative path."""
+    packages = {path.relative_to(folder).parts[0] for path in imported_from(folder).values()}
+    files = [*folder.glob("*.py"), *(f for p in packages for f in (folder / p).rglob("*.py"))]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files if file.is_file()}
+
+
+def unbundle(files: Mapping[str, bytes], folder: Path) -> None:
+    """Writes a snapshot into `folder`."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -1,0 +1,165 @@
+"""The Ray actor: it holds one host, and runs tasks on it."""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from operator import add
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import ObjectLostError
+from torch import Tensor
+
+from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
+from auxfed.backends.base import StateLost
+from auxfed.backends.payloads import Payload, pack, unpack
+from auxfed.backends.shared_memory import StateSlots
+from auxfed_client.workers.worker import numerics
+from auxfed_common import usercode
+from auxfed_common.errors import InputError, UserCodeError, user_errors
+
+INLINE_BYTES = 100 * 2**10
+"""Ray sends a smaller result to the caller, whether or not it is read."""
+
+Reply = tuple[bool, Payload]
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What an actor sets up before it opens anything that may refer to the user's code."""
+
+    device: str
+    threads: int
+    deterministic: bool
+    code: Path
+    files: dict[str, bytes]
+    search_path: list[str]
+
+
+@dataclass(frozen=True)
+class TaskStates:
+    """The rows that come with a task, and the slots of those that are in the machine's file."""
+
+    given: dict[int, Tensor]
+    file: StateSlots | None = None
+    old_slots: dict[int, int] = field(default_factory=dict)
+    new_slots: dict[int, int] = field(default_factory=dict)
+
+    def of(self, client: int) -> Tensor | None:
+        if self.file and client in self.old_slots:
+            return self.file.read(self.old_slots[client])
+        return self.given.get(client)
+
+
+def is_large(payload: Payload) -> bool:
+    return sum(buffer.raw().nbytes for buffer in payload[1]) >= INLINE_BYTES
+
+
+class SumLost(Exception):
+    """A node left with a partial sum. The exchange can be run again."""
+
+
+class Actor:
+    """A call's reply says whether it failed, and has the error or the outcome.
+
+    Calls never raise, so any exception from Ray means that the actor was lost.
+    """
+
+    def start(self, environment: Environment, make_host: Payload) -> Reply:
+        keep_freed_memory()
+        self._stack = ExitStack()
+
+        def start() -> str:
+            self._enter(environment)
+            self._host = unpack(make_host)(environment.device)
+            release_freed_memory()
+            return str(ray.get_runtime_context().get_node_id())
+
+        return _reply(start, "while a worker was starting")
+
+    def run(self, shared: Payload, item: Payload) -> Reply:
+        def run() -> Any:
+            task, common = unpack(shared)
+            return task(self._host, common, unpack(item))
+
+        return _reply(run)
+
+    @ray.method(num_returns=2)
+    def total(
+        self, shared: Payload, work: Payload, held: dict[int, Any], clients_apart: int
+    ) -> tuple[Any, ...]:
+        """Adds up a subtree. `held` has the handles of the rows that don't come with the work.
+
+        Returns the reply, the sum if it is large, and the new rows of `clients_apart` clients. The
+        reply has whatever isn't returned apart.
+        """
+        apart: list[Payload | None] = [None] * (1 + clients_apart)
+
+        def total() -> tuple[Any, list[Tensor]]:
+            (task, common), (tree, rows), new = unpack(shared), unpack(work), []
+
+            def compute(item: Any) -> Any:
+                if rows is None:
+                    return task(self._host, common, item)
+                outcome, own = task(self._host, common, item, [rows.of(c) for c in item.ids])
+                if rows.file:
+                    rows.file.write([rows.new_slots[client] for client in item.ids], own)
+                else:
+                    new.append(own)
+                return outcome
+
+            if held:
+                rows.given.update(zip(held, _fetched([*held.values()], StateLost), strict=True))
+            found = _unless_large(tree.total(compute), apart)
+            if clients_apart:
+                apart[1:], new = [pack(row) for tile in new for row in tile], []
+            return found, new
+
+        return _reply(total), *apart
+
+    @ray.method(num_returns=2)
+    def merge(self, handles: list[Any]) -> tuple[Any, ...]:
+        """Adds two partial sums, and returns as `total` does."""
+        apart: list[Payload | None] = [None]
+        return _reply(lambda: (_unless_large(add(*_fetched(handles, SumLost)), apart), [])), *apart
+
+    def _enter(self, environment: Environment) -> None:
+        device, folder = environment.device, environment.code
+        self._stack.enter_context(numerics(device, environment.threads, environment.deterministic))
+        files = environment.files.items()
+        if not all((folder / n).is_file() and (folder / n).read_bytes() == c for n, c in files):
+            # This is another machine, or the code has been edited since the run began.
+            folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="auxfed-")))
+            usercode.unbundle(environment.files, folder)
+        sys.path += [entry for entry in environment.search_path if entry not in sys.path]
+        self._stack.enter_context(usercode.importable(folder))
+
+
+def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
+    try:
+        with user_errors(place):
+            try:
+                return False, pack(work())
+            except (StateLost, SumLost) as error:
+                return True, pack(error)
+    except (InputError, UserCodeError) as error:
+        return True, pack(error)
+
+
+def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:
+    try:
+        return [unpack(payload) for payload in ray.get(handles)]
+    except ObjectLostError:
+        raise lost from None
+
+
+def _unless_large(total: Any, apart: list[Payload | None]) -> Any:
+    """Returns the sum, or puts it first in `apart` and returns None."""
+    payload = pack(total)
+    if not is_large(payload):
+        return total
+    apart[0] = payload
+    return None

@@ -1,0 +1,198 @@
+"""The Ray backend: a pool of actors, each of which hosts many clients."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from auxfed.backends import connection
+from auxfed.backends.actor import INLINE_BYTES, Actor, Environment, SumLost
+from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
+from auxfed.backends.exchange import Exchange
+from auxfed.backends.payloads import pack, unpack
+from auxfed.backends.resources import Resources, check_workers, choose_device
+from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
+from auxfed.backends.shared_memory import StateFile
+from auxfed.backends.sums import Tree
+from auxfed.config.experiment import ExecutionSettings
+from auxfed.signals import deferred
+from auxfed_common import usercode
+from auxfed_common.errors import InputError, RunError
+
+log = logging.getLogger("auxfed")
+
+_AHEAD = 4
+"""Results wait in memory for the earlier ones, so each actor may be this many tasks ahead."""
+_SURVEY_SECONDS = 2
+
+
+class _Actors:
+    """The scheduler's pool. `useful` workers are the most that would have work."""
+
+    def __init__(
+        self, settings: ExecutionSettings, device: str, resources: Resources, useful: int
+    ) -> None:
+        self._settings, self._device, self._useful = settings, device, useful
+        self.resources, self._surveyed = resources, self.now()
+        self._class: Any = ray.remote(Actor).options(
+            num_cpus=settings.threads,
+            num_gpus=settings.gpus_per_worker if device == "cuda" else 0,
+            scheduling_strategy="SPREAD",
+            enable_task_events=False,
+        )
+        self.start_arguments: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        return str(self.resources)
+
+    def wanted(self) -> int:
+        settings = self._settings
+        if not self.resources.crowd and self.now() - self._surveyed > _SURVEY_SECONDS:
+            self.resources, self._surveyed = connection.cluster_resources(), self.now()
+        slots = int(self.resources.slots(settings, self._device) * settings.cluster_share)
+        return settings.workers or max(1, min(slots, self._useful))
+
+    def spawn(self) -> tuple[Any, Any]:
+        actor = self._class.remote()
+        return actor, actor.start.remote(*self.start_arguments)
+
+    def first_ready(self, replies: Sequence[Any], seconds: float) -> Any | None:
+        return next(iter(ray.wait(list(replies), timeout=seconds)[0]), None)
+
+    def read(self, reply: Any) -> Any:
+        try:
+            failed, payload = ray.get(reply)
+        except RayError as error:
+            raise WorkerLost(type(error).__name__) from None
+        if failed:
+            raise unpack(payload)
+        return unpack(payload)
+
+    def kill(self, worker: Any) -> None:
+        ray.kill(worker)
+
+    now = staticmethod(time.monotonic)
+
+
+class RayBackend(Backend):
+    def __init__(self, settings: ExecutionSettings, stack: ExitStack, queue: int) -> None:
+        super().__init__(settings, stack)
+        self._queue = queue
+        if settings.address and not ray.is_initialized():
+            stack.enter_context(connection.joined(settings.address))
+        self._private = not ray.is_initialized()
+        self._resources = (
+            connection.local_resources() if self._private else connection.cluster_resources()
+        )
+        self.device = choose_device(settings, self._resources)
+        check_workers(settings, self.device, self._resources)
+        self._scheduler: Scheduler | None = None
+        self._file: StateFile | None = None
+
+    @property
+    def workers(self) -> int:  # type: ignore[override]
+        return self._scheduler.workers if self._scheduler else 0
+
+    @property
+    def retries(self) -> int:  # type: ignore[override]
+        return self._scheduler.retries if self._scheduler else 0
+
+    def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
+        settings = self._settings
+        try:
+            payload = pack(make_host)
+        except Exception as error:
+            raise InputError(
+                f"The model, data or algorithm can't be sent to workers: {error}. Define it in a "
+                "module, without open files or locks, or set execution.backend: inline"
+            ) from error
+        self._actors = actors = _Actors(settings, self.device, self._resources, useful)
+        if self._private:
+            gpus = self._resources.gpus if self.device == "cuda" else 0
+            with deferred():
+                cores = actors.wanted() * settings.threads
+                self._stack.enter_context(connection.private_ray(cores, gpus))
+        self._scheduler = Scheduler(actors, settings, self._queue, prompt=self._private)
+        self._stack.callback(self._end_actors, self._scheduler)
+        search_path = [] if settings.address else list(sys.path)
+        numerics = self.device, settings.threads, settings.deterministic
+        environment = Environment(*numerics, code, usercode.bundle(code), search_path)
+        # The parcel has the data, of which Ray keeps one copy on each node.
+        actors.start_arguments = environment, ray.put(payload)
+        self._store_bytes = connection.object_store_bytes()
+        self._scheduler.await_workers(actors.wanted() if self._private else 1)
+
+    def map(
+        self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
+    ) -> Iterator[Outcome]:
+        scheduler, common, items = self._started(), ray.put(pack((task, shared))), iter(items)
+        calls: list[Call] = []
+        finished: dict[Call, Outcome] = {}
+
+        def send(item: Item, actor: Any) -> list[Any]:
+            return [actor.run.remote(common, pack(item))]
+
+        try:
+            while True:
+                room = max(0, _AHEAD * max(1, scheduler.workers) - len(calls))
+                fresh = [Call(task, partial(send, item)) for item in islice(items, room)]
+                calls += fresh
+                scheduler.waiting += fresh
+                if not calls:
+                    return
+                if calls[0] in finished:
+                    yield finished.pop(calls.pop(0))
+                else:
+                    done = scheduler.next()
+                    finished[done.call] = done.reply
+        finally:
+            scheduler.end_exchange()
+
+    def total(
+        self,
+        task: Callable[..., Any],
+        shared: Any,
+        tree: Tree[Any],
+        store: StateStore | None = None,
+    ) -> Any:
+        scheduler = self._started()
+        for _ in range(self._settings.retries + 1):
+            try:
+                places = self._room(store), self._file_for(store)
+                return Exchange(scheduler, task, shared, store, *places).total(tree)
+            except SumLost:
+                log.warning("A node left with a partial sum, so the exchange runs again.")
+            finally:
+                scheduler.end_exchange()
+        raise RunError("Nodes keep leaving with their results (execution.retries)")
+
+    def _room(self, store: StateStore | None) -> int:
+        """Returns how many of the store's rows may stay in the memory of a cluster's nodes."""
+        if store is None or store.state_bytes < INLINE_BYTES or self._private:
+            return 0
+        return int(self._store_bytes / 2 // store.state_bytes)
+
+    def _file_for(self, store: StateStore | None) -> StateFile | None:
+        """One machine shares all of the rows or none, so that the store's own limit holds."""
+        if store is None or store.state_bytes < INLINE_BYTES or store.most_states > store.in_memory:
+            return None
+        if self._private and hasattr(os, "memfd_create") and self._file is None:
+            self._file = StateFile(store.width, store.dtype)
+        return self._file
+
+    def _started(self) -> Scheduler:
+        assert self._scheduler is not None
+        return self._scheduler
+
+    def _end_actors(self, scheduler: Scheduler) -> None:
+        scheduler.close()
+        self._actors.start_arguments = ()

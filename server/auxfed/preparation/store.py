@@ -1,0 +1,37 @@
+"""Finding room for the per-client state, or refusing the run before it starts."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from auxfed.coordinator.store import ClientStore
+from auxfed.preparation.setup import Setup
+from auxfed_common.errors import InputError
+
+
+def open_store(setup: Setup, out: Path | None) -> ClientStore:
+    experiment, job = setup.experiment, setup.job
+    gigabytes = experiment.execution.state_memory_gb
+    budget = psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
+    store = ClientStore(sum(job.stored_widths.values()), job.model.dtype, budget, out)
+    if not store.width:
+        return store
+    clients, cohort = len(setup.population), setup.cohort_size
+    visited = clients * (1 - (1 - cohort / clients) ** experiment.rounds)
+    store.most_states = math.ceil(visited) + cohort
+    state = visited * store.state_bytes
+    needed = max(0, state + cohort * store.state_bytes - budget)
+    place = Path(tempfile.gettempdir())
+    if out:  # two checkpoints are kept, less what an earlier sitting has already written
+        place = next(folder for folder in (out, *out.parents) if folder.exists())
+        needed += 2 * state - sum(file.stat().st_size for file in out.glob("checkpoint/*"))
+    if needed > (free := shutil.disk_usage(place).free):
+        raise InputError(
+            f"This run would store state for about {visited:,.0f} clients, which needs "
+            f"{needed / 1e9:,.1f} GB of disk, and {place} has {free / 1e9:,.1f} GB. AuxMOM stores "
+            "none with algorithm.form: shared, and a local optimizer none with local.state: reset"
+        )
+    return store

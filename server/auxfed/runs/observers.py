@@ -1,0 +1,31 @@
+"""The observers that an experiment asks for. Each is imported only if it is wanted."""
+
+from collections.abc import Callable, Iterable
+
+from auxfed.config.experiment import MonitorSettings
+from auxfed.coordinator.state import Record
+from auxfed.monitor.console import ConsoleObserver
+from auxfed.monitor.observer import Callback, Observer
+from auxfed.monitor.outputs import ReportObserver, TensorBoardObserver
+
+
+def make_observers(
+    settings: MonitorSettings, callbacks: Iterable[Callable[[Record], object]], progress: bool
+) -> list[Observer]:
+    """The first is the last to leave."""
+    observers: list[Observer] = []
+    if settings.metrics_port:
+        from auxfed.monitor.prometheus import PrometheusObserver
+
+        observers.append(PrometheusObserver(settings))
+    if settings.control_port:
+        from auxfed.control.service import ControlObserver
+
+        observers.append(ControlObserver(settings))
+    if progress:
+        observers.append(ConsoleObserver())
+    if settings.report:
+        observers.append(ReportObserver())
+    if settings.tensorboard:
+        observers.append(TensorBoardObserver())
+    return [*observers, *map(Callback, callbacks)]

@@ -1,0 +1,146 @@
+"""A run's folder: its experiment, its facts, its records and its model."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from auxfed.config.experiment import Experiment
+from auxfed.storage import files
+from auxfed_common.errors import InputError, reading
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    with reading(path):
+        values: dict[str, Any] = json.loads(path.read_bytes())
+        version = values["format_version"]
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{path}: format_version is {version!r}, and this auxfed reads {FORMAT_VERSION}. "
+            "Upgrade auxfed"
+        )
+    return values
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.experiment_file = self.path / "experiment.yaml"
+        self.metadata_file = self.path / "run.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.model_file = self.path / "model.safetensors"
+        self.clients_file = self.path / "clients.json"
+        self.report_file = self.path / "report.html"
+        self.checkpoints = self.path / "checkpoint"
+
+    def check_unused(self) -> None:
+        """A run begins when its run.json appears. A start that died before then left no run."""
+        if self.metadata_file.exists():
+            raise InputError(
+                f"--out: {self.path} already holds a run. Choose another folder, or continue it "
+                "with `auxfed resume`"
+            )
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"--out: {self.path} is a file")
+        names = {entry.name for entry in self.path.glob("*")}
+        debris = {_LOCK, "experiment.yaml"} if _LOCK in names else set()
+        if any(name not in debris and not name.endswith(files.PARTIAL) for name in names):
+            raise InputError(f"--out: {self.path} isn't empty. Choose another folder")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its holder dies, however that happens."""
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"{self.path}: another process is running this run") from None
+        except OSError as error:
+            raise InputError(f"{self.path}: can't be written to: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def metadata(self) -> dict[str, Any]:
+        if not self.metadata_file.is_file():
+            raise InputError(f"{self.path}: this is not a run folder, as it has no run.json")
+        return read_versioned(self.metadata_file)
+
+    def write_metadata(self, metadata: dict[str, Any]) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **metadata}, indent=2, allow_nan=False)
+        files.write_text(self.metadata_file, text + "\n")
+
+    def experiment(self) -> Experiment:
+        return Experiment.from_file(self.experiment_file)
+
+    def write_experiment(self, experiment: Experiment) -> None:
+        values = experiment.model_dump(mode="json")
+        text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        files.write_text(self.experiment_file, text)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """The finished rounds. A last line that a crash cut short isn't one."""
+        if self.metrics_file.exists():
+            with reading(self.metrics_file), self.metrics_file.open("rb") as lines:
+                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+    def follow(self) -> Iterator[dict[str, Any] | None]:
+        """The rounds as they are written, with None whenever the next isn't there yet."""
+        with self.metrics_file.open("rb") as file:
+            line = b""
+            while True:
+                line += file.readline()
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+                    line = b""
+                else:
+                    yield None
+
+    def clients(self) -> dict[str, Any]:
+        with reading(self.clients_file):
+            return json.loads(self.clients_file.read_bytes()) if self.clients_file.exists() else {}
+
+    def write_clients(self, values: dict[str, Any]) -> None:
+        files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
+
+    def append(self, record: dict[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record, allow_nan=False) + "\n")
+
+    def count_records(self) -> int:
+        with self.metrics_file.open("rb") as lines:
+            return sum(line.endswith(b"\n") for line in lines)
+
+    def keep_records(self, rounds: int) -> None:
+        """Drops the rounds after a checkpoint, which are about to be played again."""
+        with self.metrics_file.open("rb") as lines:
+            length = sum(map(len, islice(lines, rounds)))
+        os.truncate(self.metrics_file, length)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that starts like a number, since our loader reads 1e3 as one."""
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = "'" if data[:1] in tuple("+-.0123456789") else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

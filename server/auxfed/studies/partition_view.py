@@ -1,0 +1,43 @@
+"""Who holds what, as a table with a picture of each client's labels."""
+
+from pathlib import Path
+
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+
+from auxfed.config.experiment import Experiment
+from auxfed.preparation import data as preparing
+from auxfed.preparation.data import Objects
+from auxfed.preparation.holdings import Holdings
+from auxfed_common import usercode
+
+_BARS = "·▁▂▃▄▅▆▇█"
+
+
+def holdings(experiment: Experiment, most: int) -> Holdings:
+    with usercode.importable(experiment.code or Path.cwd()):
+        data = preparing.read(experiment, Objects())
+        experiment = preparing.with_data_defaults(experiment, Objects(), data)
+        return Holdings.of(*preparing.partitioned(experiment, Objects(), data, None), most)
+
+
+def table(held: Holdings, width: int) -> Table:
+    """A column for each label where they fit in `width`, and always a bar for each."""
+    sizes, hidden = held.sizes, len(held.sizes) - len(held.counts)
+    caption = (
+        f"{len(sizes):,} clients hold {sizes.sum():,} examples: from {sizes.min():,} to "
+        f"{sizes.max():,} each, median {np.median(sizes):g}."
+    ) + (f" {hidden:,} clients aren't shown." if hidden else "")
+    headings = [str(name) for name in held.names]
+    cell = len(str(held.counts.max()))
+    fits = 24 + sum(max(cell, len(heading)) + 2 for heading in headings) <= width
+    grid = Table(box=None, caption=caption, caption_justify="left", padding=(0, 0, 0, 1))
+    for heading in ("client", "examples", *(headings if fits else [])):
+        grid.add_column(Text(heading), justify="right")
+    grid.add_column("labels", style="cyan", overflow="fold")
+    for client, counts in enumerate(held.counts):
+        heights = np.ceil(counts / max(1, counts.max()) * (len(_BARS) - 1)).astype(int)
+        numbers = [client, sizes[client], *(counts if fits else [])]
+        grid.add_row(*map(str, numbers), "".join(_BARS[height] for height in heights))
+    return grid

@@ -1,0 +1,127 @@
+"""From a sweep file and the command line to the settings to try."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from auxfed.config.experiment import Experiment
+from auxfed.config.grid import MAX_COMBINATIONS, Grid, as_grid, combinations, parse_grid
+from auxfed.config.messages import section
+from auxfed.config.reading import anchor_paths, apply_overrides, flatten, read_experiment
+from auxfed_common.errors import InputError
+from auxfed_common.settings import Count, Seed, Settings
+
+_NAME_BYTES = 160
+_POOL = ("backend", "workers", "address", "device", "gpus_per_worker")
+
+
+class SweepSettings(Settings):
+    """The `sweep` section, which makes an experiment file a sweep file."""
+
+    seeds: list[Seed] = []
+    tuning_seeds: Count | None = None
+    grid: dict[str, JsonValue] = {}
+    arms: dict[str, dict[str, JsonValue] | None] = {}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One combination of settings, which is run once for each seed."""
+
+    arm: str
+    varied: dict[str, Any]
+    experiment: Experiment
+
+    def seeded(self, seed: int) -> Experiment:
+        return self.experiment.override({"seed": seed, "monitor.name": self.arm})
+
+    def describe(self, separator: str = " ") -> str:
+        """The settings that set it apart, as overrides."""
+        return separator.join(f"{key}={_text(value)}" for key, value in flatten(self.varied))
+
+    def folder(self, seed: int) -> str:
+        """Readable where it can be, and always distinct and valid."""
+        name = f"{self.arm},{self.describe(',')}" if self.varied else self.arm
+        safe = (
+            re.sub(r"[^\w.,=+-]+|^[.-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
+        )
+        if safe != name.replace(" ", "_"):
+            safe += f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        return f"{safe},seed={seed}"
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class SweepSpec:
+    candidates: list[Candidate]
+    seeds: list[int]
+    tuning_seeds: list[int]
+    """Those that every candidate is run with. The others are for each arm's best."""
+
+
+def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
+    """What the command line sets takes the place of what the file's grid and arms set."""
+    values, given = read_experiment(path), parse_grid(overrides)
+    own = {key: given.pop(key) for key in list(given) if key.startswith("sweep.")}
+    values = apply_overrides(values, {k: v if k == "sweep.seeds" else v[0] for k, v in own.items()})
+    sweep = section("sweep", SweepSettings, values.pop("sweep", None))
+    shared = _anchored(as_grid(sweep.grid), path)
+    seeds = given.pop("seed", None) or shared.pop("seed", None) or sweep.seeds
+    shared.pop("seed", None)
+
+    candidates = []
+    for arm, settings in (sweep.arms or {"": {}}).items():
+        grid = shared | _anchored(as_grid(settings or {}), path) | given
+        if "seed" in grid:
+            raise InputError(f"sweep.arms.{arm}: all arms share their seeds, in sweep.seeds")
+        for chosen in combinations(grid):
+            experiment = Experiment.from_dict(apply_overrides(values, chosen))
+            varied = {key: value for key, value in chosen.items() if len(grid[key]) > 1}
+            if not arm:
+                varied.pop("algorithm.name", None)
+            candidates.append(Candidate(arm or experiment.algorithm.name, varied, experiment))
+    first = candidates[0].experiment
+    seeds = [first.override({"seed": seed}).seed for seed in seeds or [first.seed]]
+    spec = SweepSpec(candidates, seeds, seeds[: sweep.tuning_seeds])
+    _check(spec)
+    return spec
+
+
+def _anchored(grid: Grid, path: Path) -> Grid:
+    def anchor(key: str, value: Any) -> Any:
+        values = anchor_paths(apply_overrides({}, {key: value}), path.absolute().parent)
+        for part in key.split("."):
+            values = values[part]
+        return values
+
+    return {key: [anchor(key, value) for value in values] for key, values in grid.items()}
+
+
+def _check(spec: SweepSpec) -> None:
+    if (runs := len(spec.candidates) * len(spec.seeds)) > MAX_COMBINATIONS:
+        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+    seen = set()
+    for name in (c.folder(seed) for c in spec.candidates for seed in spec.seeds):
+        if name.lower() in seen:
+            raise InputError(f"{name} is in the sweep twice")
+        seen.add(name.lower())
+    experiments = [candidate.experiment for candidate in spec.candidates]
+    if any(e.monitor.metrics_port or e.monitor.control_port for e in experiments):
+        raise InputError(
+            "monitor.metrics_port, monitor.control_port: a sweep's runs can't share one"
+        )
+    if len({(e.code, *(getattr(e.execution, k) for k in _POOL)) for e in experiments}) > 1:
+        raise InputError(
+            f"A sweep has one pool: code and execution's {', '.join(_POOL)} can't vary"
+        )
+    if spec.tuning_seeds != spec.seeds and not all(e.data.validation_fraction for e in experiments):
+        raise InputError("sweep.tuning_seeds: choosing settings needs data.validation_fraction")
