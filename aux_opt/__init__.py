@@ -4,10 +4,14 @@ The public names are those in `__all__`, and those in `bounds.__all__`. Those fo
 algorithm are provisional.
 """
 
-from aux_opt import bounds
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Steps, Vectors
-from aux_opt.optim.auxiliary import AuxMOM, AuxMVR
-from aux_opt.optim.lookahead import Lookahead
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aux_opt import bounds
+    from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Steps, Vectors
+    from aux_opt.optim.auxiliary import AuxMOM, AuxMVR
+    from aux_opt.optim.lookahead import Lookahead
 
 __all__ = [
     "Algorithm",
@@ -22,3 +26,19 @@ __all__ = [
     "Vectors",
     "bounds",
 ]
+
+_HOMES = {"AuxMOM": "optim.auxiliary", "AuxMVR": "optim.auxiliary", "Lookahead": "optim.lookahead"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Imports on first use, so that the algorithms can be listed without torch."""
+        if name not in __all__:
+            raise AttributeError(f"module 'aux_opt' has no attribute {name!r}")
+        if name == "bounds":
+            return import_module("aux_opt.bounds")
+        return getattr(import_module(f"aux_opt.{_HOMES.get(name, 'algorithms.base')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

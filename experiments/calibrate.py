@@ -14,8 +14,8 @@ import statistics
 import sys
 
 from auxfed import DivergedError, Experiment
-from auxfed.preparation.data import Datasets, Objects
-from auxfed.runs.driver import run_experiment
+from auxfed.preparation.data import Datasets
+from auxfed.runs.driver import Options, run_experiment
 from auxfed.studies.advice import Constants, suggest
 from auxfed.studies.diagnosis import diagnose
 
@@ -44,9 +44,8 @@ def task(words, form):
 def score(experiment, overrides):
     experiment = experiment.override(overrides)
     try:
-        history = run_experiment(
-            experiment, Objects(), None, [], data=datasets.read(experiment)
-        ).history
+        options = Options(progress=False, data=datasets.read(experiment))
+        history = run_experiment(experiment, None, options).history
     except DivergedError:
         return math.inf
     return statistics.mean(r["train_loss"] for r in history[-10:] if "train_loss" in r)

@@ -1,30 +1,37 @@
-"""The built-in algorithms, by the name that an experiment file gives them."""
+"""The built-in algorithms, by the name that an experiment file gives them.
 
-from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM
-from aux_opt.algorithms.auxmvr import PerClientAuxMVR, SharedAuxMVR
-from aux_opt.algorithms.base import Algorithm
-from aux_opt.algorithms.fedavg import FedAvg
-from aux_opt.algorithms.feddyn import FedDyn
-from aux_opt.algorithms.fednova import FedNova
-from aux_opt.algorithms.fedprox import FedProx
-from aux_opt.algorithms.mime import Mime, MimeLite
-from aux_opt.algorithms.naive import Naive, TargetOnly
-from aux_opt.algorithms.scaffold import Scaffold
+To add one, write its class in a file here, and add its line to `ALGORITHMS`. Its constructor's
+parameters are its settings: `rho: float = 0.05` makes the key `algorithm.rho`, with that type and
+default, and `local_momentum` receives `local.momentum`. It refuses a value with a ValueError.
+"""
 
-# Keyed by (name, form). A constructor's parameters are filled from the `algorithm` and `local`
-# settings of the same name.
-ALGORITHMS: dict[tuple[str, str | None], type[Algorithm]] = {
-    ("auxmom", "per_client"): PerClientAuxMOM,
-    ("auxmom", "shared"): SharedAuxMOM,
-    ("auxmvr", "per_client"): PerClientAuxMVR,
-    ("auxmvr", "shared"): SharedAuxMVR,
-    ("fedavg", None): FedAvg,
-    ("feddyn", None): FedDyn,
-    ("fednova", None): FedNova,
-    ("fedprox", None): FedProx,
-    ("mime", None): Mime,
-    ("mimelite", None): MimeLite,
-    ("naive", None): Naive,
-    ("scaffold", None): Scaffold,
-    ("target_only", None): TargetOnly,
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from aux_opt.algorithms.base import Algorithm
+
+# "name" or "name/form": "file:Class". They are text so that reading an experiment needs no torch.
+ALGORITHMS = {
+    "auxmom/per_client": "auxmom:PerClientAuxMOM",
+    "auxmom/shared": "auxmom:SharedAuxMOM",
+    "auxmvr/per_client": "auxmvr:PerClientAuxMVR",
+    "auxmvr/shared": "auxmvr:SharedAuxMVR",
+    "fedavg": "fedavg:FedAvg",
+    "feddyn": "feddyn:FedDyn",
+    "fednova": "fednova:FedNova",
+    "fedprox": "fedprox:FedProx",
+    "mime": "mime:Mime",
+    "mimelite": "mime:MimeLite",
+    "naive": "naive:Naive",
+    "scaffold": "scaffold:Scaffold",
+    "target_only": "naive:TargetOnly",
 }
+
+NAMES = tuple(dict.fromkeys(key.partition("/")[0] for key in ALGORITHMS))
+
+
+def load(name: str, form: str = "") -> "type[Algorithm]":
+    """Imports an algorithm's class. One that has a single form ignores `form`."""
+    file, _, kind = (ALGORITHMS.get(f"{name}/{form}") or ALGORITHMS[name]).partition(":")
+    return getattr(import_module(f"{__name__}.{file}"), kind)  # type: ignore[no-any-return]

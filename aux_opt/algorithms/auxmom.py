@@ -9,12 +9,12 @@ from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe
 
 
 def momentum_(m: Tensor, estimate: Tensor, a: float | Tensor) -> Tensor:
-    """m ← (1 − a)·m + a·estimate, in place."""
+    """Sets m ← (1 − a)·m + a·estimate, in place."""
     return m.lerp_(estimate, a)
 
 
 def difference(message: Vectors, clients: Clients, point: str) -> Tensor:
-    """d_i = g_f − g_i at one of the probed points, written over g_i."""
+    """Returns d_i = g_f − g_i at one of the probed points, written over g_i."""
     g_i = clients.gradients[point]
     return torch.sub(message[point], g_i, out=g_i)
 
@@ -22,7 +22,8 @@ def difference(message: Vectors, clients: Clients, point: str) -> Tensor:
 class PerClientAuxMOM(Algorithm):
     """G = ∇h_i(y) + m_i, where m_i follows ∇f(x) − ∇h_i(x)."""
 
-    def __init__(self, a: float, probe_batch_size: int | Literal["full"] | None = None) -> None:
+    # a = 1 did best in experiments/cross-*.yaml. It would leave the other forms no momentum.
+    def __init__(self, a: float = 1.0, *, probe_batch_size: int | Literal["full"]) -> None:
         self.a = a
         self.probe = Probe(probe_batch_size, helpers=True)
         self.client_state = ("m",) if a < 1 else ()  # at a = 1 the past has no weight
@@ -44,7 +45,7 @@ class SharedAuxMOM(Algorithm):
 
     costs = Costs(gradients_per_step=2)
 
-    def __init__(self, a: float, probe_batch_size: int | Literal["full"] | None = None) -> None:
+    def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         self.a = a
         self.probe = Probe(probe_batch_size)
 

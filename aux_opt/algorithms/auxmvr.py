@@ -3,6 +3,8 @@
 Each probe takes its gradients at this round's x and at the last round's, on one batch.
 """
 
+from typing import Literal
+
 from torch import Tensor
 
 from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM, difference
@@ -10,7 +12,7 @@ from aux_opt.algorithms.base import Clients, Correction, Vectors
 
 
 def variance_reduced_(m: Tensor, now: Tensor, before: Tensor, keep: float | Tensor) -> Tensor:
-    """m ← estimate(x) + (1 − a)·(m − estimate(x_prev)), in place, where `keep` is 1 − a."""
+    """Sets m ← estimate(x) + (1 − a)·(m − estimate(x_prev)), in place, where `keep` is 1 − a."""
     return m.sub_(before).mul_(keep).add_(now)
 
 
@@ -19,6 +21,11 @@ def _points(state: Vectors, x: Tensor) -> Vectors:
 
 
 class PerClientAuxMVR(PerClientAuxMOM):
+    """G = ∇h_i(y) + m_i, where m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev)) and d_i = g_f − g_i."""
+
+    def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
+        super().__init__(a, probe_batch_size=probe_batch_size)
+
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
         return _points(state, x)
 
@@ -34,6 +41,8 @@ class PerClientAuxMVR(PerClientAuxMOM):
 
 
 class SharedAuxMVR(SharedAuxMOM):
+    """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m ← g_f(x) + (1 − a)·(m − g_f(x_prev))."""
+
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
         return _points(state, x)
 

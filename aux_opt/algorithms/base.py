@@ -6,8 +6,7 @@
     clients       upload      say what goes back
     coordinator   aggregate   make the round's Δ, which the outer step applies
 
-P is the number of trainable weights. The client hooks see C clients at once, one per row. Any
-hook may run twice or on another machine, so none may keep anything on `self`.
+P is the number of trainable weights. The client hooks see C clients at once, one per row.
 
 The protocol is provisional: it may gain hooks and fields.
 """
@@ -22,26 +21,35 @@ Vectors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Probe:
-    """A first exchange, in which gradients at the slow weights are combined into g_f."""
+    """A first exchange, in which gradients at the slow weights are combined into g_f.
+
+    Attributes:
+        batch_size: A number, "full", or None for the batch size of the local steps.
+        helpers: Whether `correct` needs each client's own g_i, on the batch that went into g_f.
+            It is then in `clients.gradients`.
+        with_update: Whether g_f can travel with the updates, because the steps don't need it. It
+            then reaches `aggregate`, as received["g_f"], and not `broadcast`.
+    """
 
     batch_size: int | Literal["full"] | None = None
-    """None means the batch size of the local steps."""
     helpers: bool = False
-    """Whether `correct` needs each client's own g_i, on the batch that went into g_f."""
     with_update: bool = False
-    """The steps don't need g_f, so it needs no exchange of its own. It then reaches `aggregate`,
-    as received["g_f"], and not `broadcast`."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """What the local steps would cost a real client, for the accounts and the virtual clock."""
+    """What the local steps would cost a real client, for the records and the virtual clock.
+
+    Attributes:
+        uploads: Model-sized vectors sent back. At 0 there is no exchange, since a server could
+            take the steps.
+        gradients_per_step: Gradients of h_i that each step takes.
+        free_steps: How many of the first steps need no gradient of h_i.
+    """
 
     uploads: float = 1
-    """Model-sized vectors sent back. At 0 there is no exchange: a server could take the steps."""
     gradients_per_step: int = 1
     free_steps: int = 0
-    """How many of the steps need no gradient of h_i."""
 
 
 @dataclass(frozen=True)
@@ -49,18 +57,23 @@ class Correction:
     """G = scale·∇h_i(y; ξ) − anchor·∇h_i(x; ξ) + proximal·(y − x) + offset.
 
     It is data rather than a function so that engines can fold it into their matrix products.
+
+    Attributes:
+        offset: Added in every step: [P] for all clients, or [C, P].
+        scale: The factor on the gradient at the fast weights y.
+        anchor: The factor on a second gradient, at the slow weights x and on the same batch.
+        proximal: The factor on y − x, which pulls y back towards x.
+        first: [P], which takes the place of G in the first step.
     """
 
     offset: Tensor | None = None
-    """[P] for all clients, or [C, P]."""
     scale: float = 1.0
     anchor: float = 0.0
     proximal: float = 0.0
     first: Tensor | None = None
-    """[P], which takes the place of G in the first step."""
 
     def apply_(self, gradient: Tensor, at_x: Tensor | None, y: Tensor, x: Tensor) -> Tensor:
-        """G for the first len(y) clients, written over their ∇h_i(y; ξ)."""
+        """Returns G for the first len(y) clients, written over their ∇h_i(y; ξ)."""
         if self.scale != 1:
             gradient *= self.scale
         if at_x is not None:
@@ -74,72 +87,92 @@ class Correction:
 
 @dataclass(frozen=True)
 class Clients:
-    """Some of a round's clients."""
+    """C of a round's clients, as the client hooks see them.
+
+    Attributes:
+        ids: Their numbers.
+        weight: p_i, [C], which sums to one over the cohort.
+        share: q_i, [C], which sums to one over the population.
+        last_seen: [C, 1]: how many rounds ago each stored its state, or 0 if it never has.
+        state: [C, P] for each name in `Algorithm.client_state`, zero at first. Update a tensor in
+            place, or assign a new one.
+        gradients: g_i, [C, P], at each point of `Algorithm.probe_at`, if `Probe.helpers` asks for
+            them. They may be overwritten.
+        seeds: One for each client and round, for draws that mustn't depend on the other clients.
+    """
 
     ids: list[int]
     weight: Tensor
-    """p_i, [C]: sums to one over the cohort."""
     share: Tensor
-    """q_i, [C]: sums to one over the population."""
     last_seen: Tensor
-    """[C, 1]: how many rounds ago each client stored its state, or 0 if it never has."""
     state: Vectors
-    """[C, P] for each name in `Algorithm.client_state`, zero at first. Update it in place."""
     gradients: Vectors
-    """g_i, [C, P], at each point of `Algorithm.probe_at`, if `Probe.helpers` asks for them.
-    They may be overwritten."""
     seeds: list[int]
-    """One per client and round, for algorithms that draw random numbers."""
 
 
 class Steps(Protocol):
-    """The outcome of the local steps."""
+    """The outcome of C clients' local steps.
+
+    Attributes:
+        count: K_i, [C].
+        mean_gradient: The mean of the K_i uncorrected gradients, [C, P], if the algorithm sets
+            `needs_mean_gradient`.
+    """
 
     count: Tensor
-    """K_i, [C]."""
     mean_gradient: Tensor | None
-    """The mean of the K uncorrected gradients, [C, P], if `needs_mean_gradient`."""
 
     def delta(self) -> Tensor:
-        """y_i − x, [C, P]."""
+        """Returns each client's move y_i − x, [C, P]."""
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
-        """Σ weights_i·(y_i − x), [P]. Often much cheaper than going through `delta`."""
+        """Returns Σ weights_i·(y_i − x), [P], often much more cheaply than `delta` could."""
 
 
 class Algorithm:
-    """The base of every algorithm. As it stands, it is FedAvg."""
+    """The base of every algorithm. As it stands, it is FedAvg.
+
+    The hooks see flat vectors of the P trainable weights. Any of them may run twice or on another
+    machine, so none may keep anything on `self`, or write to `x`, `state` or `message`. The global
+    random generators are seeded before each, from the run's seed, the round and the hook's clients.
+
+    Attributes:
+        probe: A `Probe`, if the algorithm needs g_f.
+        client_state: Names of the vectors that each client keeps between rounds.
+        collected: Names in `upload` that have a row for each client. They are stacked, and all
+            others are summed.
+        costs: What its steps would cost a real client.
+        steps: K, if the algorithm fixes it.
+        needs_mean_gradient: Whether `upload` reads `steps.mean_gradient`.
+    """
 
     probe: Probe | None = None
     client_state: tuple[str, ...] = ()
-    """Names of the vectors that each client keeps between rounds."""
     collected: tuple[str, ...] = ()
-    """Names in `upload` with a row per client. They are stacked; all others are summed."""
     costs: Costs = Costs()
     steps: int | None = None
-    """K, if the algorithm fixes it."""
     needs_mean_gradient: bool = False
 
     def start(self, x: Tensor) -> Vectors:
-        """The coordinator's state before the first round."""
+        """Returns the coordinator's state before the first round."""
         return {}
 
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
-        """The weights to take gradients at, by name. All share one batch."""
+        """Returns the weights to take gradients at, by name. All share one batch."""
         return {"x": x}
 
     def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
-        """The new state and the message to the clients. `target` has g_f at each probed point."""
+        """Returns the new state and the clients' message. `target` has g_f at each probed point."""
         return state, {}
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
-        """How these clients' gradients are corrected during this round's steps."""
+        """Returns how these clients' gradients are corrected during this round's steps."""
         return Correction()
 
     def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
-        """These clients' part of what `aggregate` receives."""
+        """Returns these clients' part of what `aggregate` receives. The parts are added up."""
         return {"delta": steps.weighted_delta(clients.weight)}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
-        """The new state and Δ."""
+        """Returns the new state, and the Δ that the outer step applies."""
         return state, received["delta"]

@@ -8,8 +8,10 @@ from aux_opt.algorithms.base import Algorithm, Clients, Steps, Vectors
 class FedNova(Algorithm):
     """Δ = (Σ p_i τ_i)·Σ p_i (y_i − x)/τ_i, so that more steps don't give a client more say."""
 
-    def __init__(self, momentum: float) -> None:
-        self.rho = momentum
+    def __init__(self, local_optimizer: str, local_momentum: float) -> None:
+        if local_optimizer != "sgd":
+            raise ValueError("it is defined only for local.optimizer: sgd")
+        self.rho = local_momentum
 
     def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
         k, rho = steps.count, self.rho

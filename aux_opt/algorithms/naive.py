@@ -12,7 +12,7 @@ class Naive(Algorithm):
 
     costs = Costs(free_steps=1)
 
-    def __init__(self, probe_batch_size: int | Literal["full"] | None = None) -> None:
+    def __init__(self, probe_batch_size: int | Literal["full"]) -> None:
         self.probe = Probe(probe_batch_size)
 
     def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:

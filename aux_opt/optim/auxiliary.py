@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from aux_opt.algorithms import ALGORITHMS
+from aux_opt.algorithms import ALGORITHMS, load
 from aux_opt.algorithms.base import Algorithm, Clients, Correction, Vectors
 from aux_opt.optim.base import TwoLoops
 from aux_opt.outer import lookahead
@@ -37,7 +37,7 @@ class _Auxiliary(TwoLoops):
     ) -> None:
         if not (lr >= 0 and weight_decay >= 0 and 0 < a <= 1):
             raise ValueError("lr and weight_decay can't be negative, and a must be in (0, 1]")
-        if (self._name, form) not in ALGORITHMS:
+        if f"{self._name}/{form}" not in ALGORITHMS:
             raise ValueError(f"form is per_client or shared, not {form!r}")
         own = {"lr": lr, "a": a, "form": form, "weight_decay": weight_decay}
         super().__init__(params, own | self._checked(k, alpha, average))
@@ -80,8 +80,10 @@ class _Auxiliary(TwoLoops):
     ) -> tuple[Tensor, list[Correction]]:
         """Refreshes the momentum. Gives the target's loss, and each parameter's correction."""
         members = self._members()
-        kinds: list[Any] = [ALGORITHMS[self._name, group["form"]] for _, group in members]
-        algorithms: list[Algorithm] = [k(g["a"]) for k, (_, g) in zip(kinds, members, strict=True)]
+        kinds: list[Any] = [load(self._name, group["form"]) for _, group in members]
+        algorithms: list[Algorithm] = [
+            k(g["a"], probe_batch_size=1) for k, (_, g) in zip(kinds, members, strict=True)
+        ]
         states = [self.state[parameter] for parameter, _ in members]
         asked = [
             algorithm.probe_at(state.get("coordinator", {}), x)

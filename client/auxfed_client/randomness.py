@@ -12,7 +12,7 @@ import xxhash
 
 
 class Purpose(IntEnum):
-    """Keeps streams apart. The numbers are part of every result: never change one."""
+    """What a stream of draws is for. The numbers are part of every result: never change one."""
 
     MODEL = 1
     SPLIT = 2
@@ -30,10 +30,11 @@ class Purpose(IntEnum):
     DIAGNOSIS = 14
     STABILITY = 15
     TRIAL = 16
+    HOOKS = 17
 
 
 def derive(*keys: int) -> int:
-    """A 63-bit seed that depends on the keys and their order alone."""
+    """Returns a 63-bit seed that depends on the keys and their order alone."""
     return xxhash.xxh3_64_intdigest(",".join(map(str, keys)).encode()) >> 1
 
 

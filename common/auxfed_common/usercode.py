@@ -3,15 +3,18 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from auxfed_common.errors import InputError, suggestion, user_errors
+from auxfed_common.errors import OUR_PACKAGES, InputError, suggestion, user_errors
 
-_OUR_PACKAGES = ("auxfed", "auxfed_client", "auxfed_common", "aux_opt")
+_INSTALLED = {"site-packages", "dist-packages"}
+_VERSIONED = (*OUR_PACKAGES, "torch", "torchvision", "__main__", "__mp_main__")
+"""Their files aren't the user's. A script that calls simulate may be edited to call resume."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Reference:
         return found
 
     def __call__(self) -> Any:
-        """What the function returns when called with `args`."""
+        """Calls the function with `args`."""
         function = self.load()
         check_arguments(self.key, function, self.args)
         with user_errors(f"by {self.target}"):
@@ -61,15 +64,41 @@ def check_arguments(key: str, function: Callable[..., Any], args: Mapping[str, A
 
 
 def imported_from(folder: Path) -> dict[str, Path]:
-    """The files of the loaded modules that were found by looking in `folder`, by module name."""
+    """Returns the files of the loaded modules that were found in `folder`, by module name."""
     found = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         top = name.partition(".")[0]
-        if isinstance(file, str) and top not in _OUR_PACKAGES:
+        if isinstance(file, str) and top not in OUR_PACKAGES:
             home = str(folder / top)
             if file == f"{home}.py" or file.startswith(f"{home}/"):
                 found[name] = Path(file)
+    return found
+
+
+def sources(used: Iterable[object]) -> dict[str, bytes]:
+    """Returns the source of the user's code that is loaded, by name, wherever it lies.
+
+    That is every module that isn't installed, and the installed ones that define these classes,
+    functions and instances. Of the main script, it is only their definitions.
+    """
+    kinds = {
+        each if inspect.isroutine(each) or inspect.isclass(each) else type(each) for each in used
+    }
+    defining = {getattr(kind, "__module__", None) for kind in kinds}
+    standard, found = sysconfig.get_path("stdlib"), {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or name.partition(".")[0] in _VERSIONED:
+            continue
+        installed = any(folder in file for folder in _INSTALLED)
+        if name in defining if installed else not file.startswith(standard):
+            with suppress(OSError):  # a module may have no real file
+                found[name] = Path(file).read_bytes()
+    for kind in kinds:
+        if getattr(kind, "__module__", None) == "__main__" and kind.__name__ != "<lambda>":
+            with suppress(OSError, TypeError):  # a console keeps no source
+                found[f"__main__.{kind.__qualname__}"] = inspect.getsource(kind).encode()
     return found
 
 
@@ -94,14 +123,14 @@ def importable(folder: Path) -> Iterator[None]:
 
 
 def bundle(folder: Path) -> dict[str, bytes]:
-    """The modules in `folder` and the packages there that are in use, by relative path."""
+    """Returns the modules in `folder` and the packages there that are in use, by relative path."""
     packages = {path.relative_to(folder).parts[0] for path in imported_from(folder).values()}
     files = [*folder.glob("*.py"), *(f for p in packages for f in (folder / p).rglob("*.py"))]
     return {str(file.relative_to(folder)): file.read_bytes() for file in files if file.is_file()}
 
 
 def unbundle(files: Mapping[str, bytes], folder: Path) -> None:
-    """Writes a snapshot into `folder`."""
+    """Writes a bundle into `folder`."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

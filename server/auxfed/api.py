@@ -8,13 +8,11 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from auxfed.config.experiment import Experiment, Overrides
-from auxfed.config.resuming import resumed
 from auxfed.preparation.data import Objects
-from auxfed.runs.driver import run_experiment
-from auxfed.runs.observers import make_observers
+from auxfed.runs import launch
+from auxfed.runs.driver import Options
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder
-from auxfed_common.errors import InputError
 
 Model = nn.Module | Callable[[], nn.Module]
 Train = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[Any, Dataset[Any]]
@@ -54,13 +52,10 @@ def simulate(
         InputError: A setting, a file or the model can't be used.
         DivergedError: The weights or the loss stopped being finite.
         UserCodeError: Your model, loss, dataset or algorithm raised.
-        RunError: Workers kept failing. With `out`, the run can be resumed.
+        RunError: Workers kept failing, or memory ran out. With `out`, the run can be resumed.
     """
-    folder = None if out is None else RunFolder(out)
-    if folder:
-        folder.check_unused()
-    observers = make_observers(experiment.monitor, callbacks, progress)
-    return run_experiment(experiment, Objects(model, train, test, loss, collate), folder, observers)
+    options = Options(Objects(model, train, test, loss, collate), callbacks, progress)
+    return launch.start(experiment, None if out is None else RunFolder(out), options)
 
 
 def resume(
@@ -83,15 +78,6 @@ def resume(
     that was given objects, such as `model` or `loss`, must be given the same again. The other
     arguments and the errors are those of `simulate`.
     """
-    folder, objects = RunFolder(out), Objects(model, train, test, loss, collate)
-    folder.metadata()  # don't leave a lock file in a folder that isn't a run's
-    with folder.locked():
-        metadata = folder.metadata()
-        experiment = resumed(folder.experiment(), overrides, metadata["round"], allow_changes)
-        if metadata["objects"] != objects.given():
-            raise InputError(
-                f"This run was given these objects: {', '.join(metadata['objects']) or 'none'}. "
-                "Pass the same ones to auxfed.resume"
-            )
-        observers = make_observers(experiment.monitor, callbacks, progress)
-        return run_experiment(experiment, objects, folder, observers, metadata, allow_changes)
+    objects = Objects(model, train, test, loss, collate)
+    options = Options(objects, callbacks, progress, allow_changes)
+    return launch.resume(RunFolder(out), lambda stored: stored.override(overrides), options)

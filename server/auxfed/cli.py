@@ -1,9 +1,12 @@
 """The `auxfed` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import io
 import logging
 import shlex
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +15,7 @@ import typer
 
 from auxfed.backends.allocator import keep_freed_memory
 from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
+from auxfed_common.terminal import printable, say
 
 if TYPE_CHECKING:
     from auxfed.config.experiment import Experiment
@@ -48,7 +52,7 @@ Authority = Annotated[Path | None, typer.Option(help="Use TLS, and trust this PE
 
 
 def _split(arguments: list[str] | None) -> tuple[Path, list[str]]:
-    """The experiment file and the overrides."""
+    """Returns the experiment file and the overrides."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return Path(arguments[0]), arguments[1:]
     return TEMPLATES / "demo.yaml", ["code=.", *(arguments or [])]  # it has no folder of its own
@@ -60,10 +64,25 @@ def _load(config: Path, overrides: list[str]) -> "Experiment":
     return Experiment.from_file(config, overrides)
 
 
-def _fresh_folder(name: str) -> Path:
+@contextmanager
+def _results_folder(out: Path | None, name: str) -> Iterator[Path]:
+    """Gives `out`, or else claims a new folder under runs/, and removes that if it stays empty."""
+    if out:
+        yield out
+        return
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    candidates = (Path("runs", f"{stem}-{n}" if n > 1 else stem) for n in count(1))
-    return next(path for path in candidates if not path.exists())
+    Path("runs").mkdir(exist_ok=True)
+    for number in count(1):
+        folder = Path("runs", f"{stem}-{number}" if number > 1 else stem)
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)  # of two that try at once, one fails
+            break
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+            folder.parent.rmdir()
 
 
 @app.command()
@@ -78,17 +97,15 @@ def run(
     """Run an experiment."""
     config, overrides = _split(arguments)
     experiment = _load(config, overrides)
-    from auxfed import api
-    from auxfed.config.resuming import differences
-    from auxfed.storage.folder import RunFolder
-
     if restartable and not out:
         raise InputError("--resume needs --out, to know where the run is")
-    if restartable and out and RunFolder(out).metadata_file.exists():
-        changes = differences(RunFolder(out).experiment(), experiment)
-        api.resume(out, changes, allow_changes=allow_changes)
-    else:
-        api.simulate(experiment, out or _fresh_folder(config.stem))
+    from auxfed.runs import launch
+    from auxfed.runs.driver import Options
+    from auxfed.storage.folder import RunFolder
+
+    begin = launch.start_or_resume if restartable else launch.start
+    with _results_folder(out, config.stem) as folder:
+        begin(experiment, RunFolder(folder), Options(allow_changes=allow_changes))
 
 
 @app.command()
@@ -100,9 +117,14 @@ def resume(
     """Continue a run, or extend it with rounds=N."""
     from auxfed.storage.folder import RunFolder
 
-    metadata = RunFolder(folder).metadata()
-    if metadata["status"] == "finished" and not overrides:
-        print(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
+    stored = RunFolder(folder)
+    metadata = stored.metadata()
+    if (
+        metadata["status"] == "finished"
+        and not overrides
+        and stored.experiment().rounds == metadata["round"]
+    ):
+        say(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
         return
     from auxfed import api
 
@@ -118,8 +140,8 @@ def init(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
         (folder / name).write_bytes((TEMPLATES / "init" / name).read_bytes())
-        print(f"Wrote {folder / name}")
-    print(f"Run it with: auxfed run {shlex.quote(str(folder / names[0]))}")
+        say(f"Wrote {folder / name}")
+    say(f"Run it with: auxfed run {shlex.quote(str(folder / names[0]))}")
 
 
 @app.command()
@@ -148,7 +170,8 @@ def sweep(
     spec = read_sweep(config, overrides)
     from auxfed.sweeps.sweep import sweep
 
-    sweep(spec, out or _fresh_folder(config.stem), allow_changes)
+    with _results_folder(out, config.stem) as folder:
+        sweep(spec, folder, allow_changes)
 
 
 @app.command()
@@ -170,7 +193,7 @@ def report(
     if not out.parent.is_dir():
         raise InputError(f"{out.parent}: there is no such folder")
     write_report(folders, out, target)
-    print(f"Wrote {out}")
+    say(f"Wrote {out}")
 
 
 @app.command()
@@ -184,7 +207,7 @@ def diagnose(
     experiment = _load(*_split(arguments))
     from auxfed.studies import advice, diagnosis
 
-    print(advice.explain(experiment, diagnosis.diagnose(experiment, helpers, examples, draws)))
+    say(advice.explain(experiment, diagnosis.diagnose(experiment, helpers, examples, draws)))
 
 
 @app.command()
@@ -194,12 +217,13 @@ def stability(arguments: Arguments = None, out: Out = None) -> None:
     from auxfed.studies.stability.cases import read_cases
 
     config, overrides = _split(arguments)
-    cases, out = read_cases(config, overrides), out or _fresh_folder(f"{config.stem}-stability")
-    RunFolder(out).check_unused()
+    cases = read_cases(config, overrides)
     from auxfed.studies.stability.output import present
     from auxfed.studies.stability.study import study
 
-    present(study(cases), out)
+    with _results_folder(out, f"{config.stem}-stability") as folder:
+        RunFolder(folder).check_unused()
+        present(study(cases), folder)
 
 
 @app.command()
@@ -232,13 +256,21 @@ def stop(address: Address, ca: Authority = None) -> None:
     remote.stop(address, ca)
 
 
+class _WarningFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(f"warning: {record.getMessage()}", sys.stderr)
+
+
 def main() -> None:
     keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for what libraries print, such as the help
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    handler.setFormatter(_WarningFormatter())
     logging.getLogger("auxfed").handlers = [handler]
     try:
         app()
-    except (InputError, DivergedError, UserCodeError, RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (InputError, DivergedError, UserCodeError, RunError, OSError, MemoryError) as error:
+        cause = f"Memory ran out. {error}" if isinstance(error, MemoryError) else error
+        say(f"error: {cause}", sys.stderr)
         sys.exit({InputError: 2, DivergedError: 3}.get(type(error), 1))

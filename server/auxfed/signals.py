@@ -27,7 +27,7 @@ class _Handler:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """Inside, either signal raises KeyboardInterrupt. SIGTERM's leaves as SystemExit(143)."""
+    """Makes either signal raise KeyboardInterrupt. SIGTERM's leaves as SystemExit(143)."""
     nested = isinstance(signal.getsignal(signal.SIGINT), _Handler)
     if nested or threading.current_thread() is not threading.main_thread():
         yield
@@ -47,7 +47,7 @@ def handled() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """A signal that arrives inside takes effect on leaving."""
+    """Holds back a signal that arrives inside, until it is left."""
     handler = signal.getsignal(signal.SIGINT)
     if not isinstance(handler, _Handler) or threading.current_thread() != threading.main_thread():
         yield

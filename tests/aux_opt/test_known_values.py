@@ -112,6 +112,6 @@ def test_scaffolds_c_stays_the_weighted_mean_of_all_c_i(tmp_path):
     run(settings, "local.lr=0.01", out=tmp_path, model=MODEL, train=data)
     store = ClientStore(3, torch.float64, 1e6)
     c = Checkpoints(tmp_path / "checkpoint", store).load(lambda _: True).algorithm["c"]
-    mean = sum(len(d) / 60 * store.row(i) for i, d in enumerate(data) if store.last_round(i))
+    mean = sum(len(d) / 60 * store.state(i) for i, d in enumerate(data) if store.last_round(i))
     torch.testing.assert_close(c, mean, rtol=0, atol=1e-14)
     assert c.norm() > 0.01

@@ -16,7 +16,7 @@ from auxfed import InputError
 from auxfed_client.data import sources
 from auxfed_client.data.examples import Stored
 from auxfed_client.data.scaling import Scaling
-from auxfed_common.settings import DataSettings
+from auxfed_common.settings.problem import DataSettings
 from support import clients, run, same_bits
 
 RNG = np.random.default_rng(0)

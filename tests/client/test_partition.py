@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from auxfed import InputError
 from auxfed_client.data.partition import split
-from auxfed_common.settings import PartitionSettings
+from auxfed_common.settings.problem import PartitionSettings
 
 BALANCED = np.arange(2000) % 10
 

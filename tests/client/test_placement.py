@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import zoo
 from auxfed import UserCodeError
-from auxfed.coordinator.chunks import chunk_count, chunked, client_bytes
+from auxfed.coordinator.chunks import chunk_count, client_bytes
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
 from auxfed_client.engines.base import Engine
@@ -56,7 +56,7 @@ def normalised():
     )
 
 
-def play_a_round(settings, make, monkeypatch):
+def run_a_round(settings, make, monkeypatch):
     """Returns what reaches the coordinator, and how often the steps waited for the device."""
     objects = Objects(seeded(make), clients([8, 4, 2], (2, 8, 8)))
     setup = prepare(experiment(UNEVEN, settings), objects)
@@ -86,7 +86,7 @@ def play_a_round(settings, make, monkeypatch):
             broadcast, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1]
         )
         update, new_rows = exchanges.train_with_state(worker, broadcast, chunk, rows)
-        part = evaluation.Slice("train", *setup.target_clients.sample("all"))
+        part = evaluation.Slice("train", *setup.roles.target_clients.sample("all"))
         model = evaluation.ModelState(1, state.x, state.buffers)
         scores = [
             evaluation.evaluate(worker, model, p) for p in (part, replace(part, gradient=True))
@@ -113,7 +113,7 @@ def play_a_round(settings, make, monkeypatch):
     ],
 )
 def test_a_round_keeps_to_the_device_and_sends_host_tensors(engine, settings, make, monkeypatch):
-    sent, waits = play_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
+    sent, waits = run_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
     assert sent and all(tensor.is_cpu for tensor in sent)
     assert engine == "loop" or waits == 0
 
@@ -121,12 +121,14 @@ def test_a_round_keeps_to_the_device_and_sends_host_tensors(engine, settings, ma
 def test_a_tensor_left_on_the_host_is_caught(monkeypatch):
     monkeypatch.setattr(Worker, "tensor", lambda _, values: torch.tensor(values).double())
     with pytest.raises(UserCodeError, match="two devices"):
-        play_a_round("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
+        run_a_round("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
 
 
 def on_gpus(*words):
     many = "data.source=synthetic data.args.clients=10000 data.args.examples=200 dtype=float32"
-    return chunked(prepare(experiment(many, "data.normalize=false", *words), Objects()), "cuda")
+    return prepare(experiment(many, "data.normalize=false", *words), Objects()).with_chunk_size(
+        "cuda"
+    )
 
 
 def test_a_gpus_chunks_make_room_for_the_probe_and_the_optimizers_state():
@@ -141,5 +143,8 @@ def test_a_gpus_chunks_make_room_for_the_probe_and_the_optimizers_state():
 
 
 def test_a_large_cohort_makes_chunks_for_many_gpus():
-    assert chunk_count(on_gpus("model.name=linear")) >= 100
-    assert chunk_count(on_gpus("model.name=linear cohort.size=100")) == 1
+    def chunks(cohort):
+        setup = on_gpus(f"model.name=linear cohort.size={cohort}")
+        return chunk_count(cohort, setup.experiment.execution.chunk_size)
+
+    assert chunks(10000) >= 100 and chunks(100) == 1

@@ -7,7 +7,7 @@ import pytest
 
 from auxfed import InputError
 from auxfed_client.data import sources
-from auxfed_common.settings import DataSettings
+from auxfed_common.settings.problem import DataSettings
 
 CLEAN = "width,height,site,label\n1.5,2,b,dog\n-0.25,4,a,cat\n3,5.5,b,cat\n"
 

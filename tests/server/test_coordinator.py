@@ -47,9 +47,9 @@ def test_the_store_shows_rows_only_once_they_are_committed(budget):
     store = ClientStore(2, torch.float32, budget)
     for round in range(1, 4):
         store.stage([7, 3], torch.tensor([[round, 7.0], [round, 3.0]]))
-        assert store.row(7) is None if round == 1 else store.row(7).tolist() == [round - 1, 7]
+        assert store.state(7) is None if round == 1 else store.state(7).tolist() == [round - 1, 7]
         store.commit(round)
-        assert (store.row(3).tolist(), store.last_round(3)) == ([round, 3], round)
+        assert (store.state(3).tolist(), store.last_round(3)) == ([round, 3], round)
     store.close()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from auxfed import RunError
 from auxfed.backends import sums
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
-from auxfed.config.experiment import ExecutionSettings
+from auxfed_common.settings.operation import ExecutionSettings
 
 COSTS = st.lists(st.integers(1, 10).map(lambda power: 3**power), min_size=1, max_size=60)
 
@@ -95,6 +95,9 @@ class FakePool:
         if isinstance(reply.value, Exception):
             raise reply.value
         return reply.value
+
+    def is_advancing(self, actor):
+        return actor.fault != "hang"
 
     def kill(self, actor):
         actor.killed = True

@@ -21,7 +21,7 @@ def test_a_row_keeps_its_slot_until_the_next_is_committed():
     slots = set()
     for round in range(1, 9):
         store.stage([4], [written(file, float(round))])
-        assert round == 1 or store.row(4).tolist() == [round - 1] * 3
+        assert round == 1 or store.state(4).tolist() == [round - 1] * 3
         store.commit(round)
         slots.add(store.place(4).slot)
     assert slots == {0, 1}

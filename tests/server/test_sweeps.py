@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from auxfed.preparation import data
-from auxfed.runs.progress import FolderJournal
+from auxfed.storage.run_log import FolderLog
 from auxfed.sweeps import sweep
 from support import records, same_bits, weights
 
@@ -57,15 +57,15 @@ def test_arms_have_their_own_grids_and_are_chosen_on_validation(cli, monkeypatch
 
 
 def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypatch):
-    def interrupt(journal, state, record):
-        add(journal, state, record)
+    def interrupt(run_log, state, record):
+        add(run_log, state, record)
         if next(calls) == 4:
             raise KeyboardInterrupt
 
-    add, calls = FolderJournal.add, itertools.count()
+    add, calls = FolderLog.add, itertools.count()
     words = "sweep", *QUICK, "local.lr=0.1,0.2,0.3", "--out"
     with monkeypatch.context() as patch:
-        patch.setattr(FolderJournal, "add", interrupt)
+        patch.setattr(FolderLog, "add", interrupt)
         assert cli(*words, "s")[0] == 130
     assert "2 runs to play; 1 are done" in cli(*words, "s")[1]
     cli(*words, "whole")

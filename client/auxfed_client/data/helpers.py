@@ -16,7 +16,7 @@ from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
-from auxfed_common.settings import HelperSettings
+from auxfed_common.settings.problem import HelperSettings
 
 
 def make_helper(

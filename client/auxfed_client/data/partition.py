@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
-from auxfed_common.settings import PartitionSettings
+from auxfed_common.settings.problem import PartitionSettings
 
 Indices = NDArray[np.int64]
 

@@ -13,7 +13,8 @@ from auxfed_client.data.examples import Data, Examples
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
 from auxfed_common.errors import InputError
-from auxfed_common.settings import DataSettings, is_reference
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import DataSettings
 from auxfed_common.usercode import Reference, check_arguments
 
 

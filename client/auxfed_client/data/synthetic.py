@@ -14,7 +14,7 @@ from auxfed_client.data.examples import Data, Examples, digest
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_common.errors import InputError
-from auxfed_common.settings import MAX_CLIENTS
+from auxfed_common.settings.problem import MAX_CLIENTS
 
 _TESTED_CLIENTS = 300
 """The test set has examples of the first this many clients."""

@@ -14,7 +14,7 @@ from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.csv_text import read_cells
 from auxfed_client.data.examples import Data
 from auxfed_common.errors import InputError, reading, suggestion
-from auxfed_common.settings import DataSettings
+from auxfed_common.settings.problem import DataSettings
 
 log = logging.getLogger("auxfed")
 

@@ -1,7 +1,7 @@
 """What every engine offers, and the plain local steps that any fast path must agree with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -40,6 +40,8 @@ class LocalTraining:
     needs_mean_gradient: bool = False
     summary: Summary | None = None
     """Given if nothing else will be asked of the moves."""
+    on_step: Callable[[Tensor], None] | None = None
+    """Is shown the fast weights, [C, P], before each step. Only `loop` calls it."""
 
 
 class Moves(Steps, Protocol):
@@ -113,6 +115,8 @@ class Engine(ABC):
         gradient_sum = torch.zeros_like(y) if task.needs_mean_gradient else None
         for number, step in enumerate(task.steps):
             active = slice(len(step.sizes))
+            if task.on_step:
+                task.on_step(y[active])
             at_x = self.gradient(x, step, task.buffers)[1] if correction.anchor else None
             loss, direction = self.gradient(y[active], step, task.buffers, keep=True)
             losses[active] += loss

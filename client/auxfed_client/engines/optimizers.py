@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed_common.settings import LocalSettings
+from auxfed_common.settings.training import LocalSettings
 
 
 def state_widths(settings: LocalSettings, weights: int) -> dict[str, int]:

@@ -17,7 +17,7 @@ from auxfed_client.model.losses import Measure
 from auxfed_client.model.traits import Traits
 from auxfed_client.trees import Tree, leaves
 from auxfed_common.errors import InputError, user_errors
-from auxfed_common.settings import is_reference
+from auxfed_common.settings.base import is_reference
 from auxfed_common.usercode import Reference
 
 CLASS_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss)

@@ -7,7 +7,7 @@ from operator import add
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm, Clients, Vectors
+from aux_opt import Algorithm, Clients, Correction, Vectors
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices
@@ -15,8 +15,9 @@ from auxfed_client.engines.base import LocalTraining, Summary, squared_norm
 from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.model.buffers import ClientBuffers, MergedBuffers
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import user_errors
+from auxfed_client.workers.hooks import describe_place, running_hook
+from auxfed_client.workers.worker import Worker, checked_on_loop
+from auxfed_common.errors import attributed_errors
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Chunk:
 
     ids: list[int]
     weights: list[float]
+    """p_i. This and the rest are as in `aux_opt.Clients`."""
     shares: list[float] = field(default_factory=list)
     last_seen: list[int] = field(default_factory=list)
 
@@ -81,82 +83,120 @@ class Update:
         return Update(*map(add, vars(self).values(), vars(other).values()))
 
 
+@checked_on_loop
 def probe(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sums:
-    """Σ p_i·g_i over the chunk, at each of the order's points."""
+    """Returns Σ p_i·g_i over the chunk, at each of the broadcast's points."""
     points, sums = worker.receive(broadcast.points), Sums()
     worker.begin(training=True)
     target, engine, before = worker.job.target, worker.engine, worker.receive(broadcast.buffers)
     for group in engine.groups(len(chunk.ids)):
         ids, weights = chunk.ids[group], worker.tensor(chunk.weights[group])
-        with user_errors(_place(ids, broadcast)):
-            step, buffers = (
-                _probe_step(worker, target, broadcast, ids),
-                ClientBuffers(before, len(ids)),
-            )
+        with attributed_errors(describe_place(ids, broadcast.round)):
+            step = _probe_step(worker, target, broadcast, ids)
+            buffers = ClientBuffers(before, len(ids))
             sums += Sums(
                 {n: engine.weighted_probe(x, step, buffers, weights) for n, x in points.items()}
             )
     return sums.on_host()
 
 
+@checked_on_loop
 def probe_helpers(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Vectors:
-    """g_i, [C, P], at each of the order's points."""
+    """Returns g_i, [C, P], at each of the broadcast's points."""
     worker.begin(training=True)
-    with user_errors(_place(chunk.ids, broadcast)):
+    with attributed_errors(describe_place(chunk.ids, broadcast.round)):
         return _to_host(_own_gradients(worker, broadcast, chunk.ids))
 
 
 def train(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Update:
-    """The local steps of clients that store nothing."""
+    """Takes the local steps of clients that store nothing."""
     return train_with_state(worker, broadcast, chunk, ())[0]
 
 
+@checked_on_loop
 def train_with_state(
-    worker: Worker, broadcast: Broadcast, chunk: Chunk, stored_rows: Sequence[Tensor | None]
+    worker: Worker, broadcast: Broadcast, chunk: Chunk, stored: Sequence[Tensor | None]
 ) -> tuple[Update, Tensor]:
-    """The local steps, and the clients' new rows. A client has no row on its first visit."""
+    """Takes the local steps. Also returns the clients' new states, one in each row.
+
+    A client's stored state is None on its first visit.
+    """
     worker.begin(training=True)
-    job = worker.job
+    job, algorithm, round = worker.job, worker.job.algorithm, broadcast.round
     x, message = broadcast.x.to(worker.device, copy=True), worker.receive(broadcast.message)
-    before, rows = worker.receive(broadcast.buffers), _stack(worker, len(chunk.ids), stored_rows)
-    uploads, buffers, figures = Sums(), MergedBuffers(), x.new_zeros(3)
+    before, states = worker.receive(broadcast.buffers), _stack(worker, len(chunk.ids), stored)
+    uploads, buffers, widths = Sums(), MergedBuffers(), job.stored_widths
+    loss, squared_moves, squared_offsets = figures = x.new_zeros(3)
     for group in worker.engine.groups(len(chunk.ids)):
-        with user_errors(_place(chunk.ids[group], broadcast)):
-            widths = job.stored_widths
-            stored = dict(zip(widths, rows[group].split([*widths.values()], 1), strict=True))
-            clients = _clients(worker, broadcast, chunk, group, stored)
-            keys = job.seed, Purpose.STEPS, broadcast.round
-            indices = BatchIndices.draw(job.step_sampler, job.helper.partition, clients.ids, *keys)
-            training = LocalTraining(
-                x,
-                ClientBuffers(before, len(clients.ids)),
-                worker.steps(job.helper, indices, x, before),
-                count=worker.tensor(indices.counts),
-                examples=int(indices.sizes.max(axis=1).sum()),
-                correction=job.algorithm.correct(message, clients),
-                optimizer=_optimizer(worker, broadcast.lr, stored, len(clients.ids)),
-                needs_mean_gradient=job.algorithm.needs_mean_gradient,
-                summary=Summary(clients.weight, broadcast.measure)
-                if _only_sums(job.algorithm)
-                else None,
-            )
+        ids = chunk.ids[group]
+        with attributed_errors(describe_place(ids, round)):
+            state = dict(zip(widths, states[group].split([*widths.values()], 1), strict=True))
+            clients = _clients(worker, broadcast, chunk, group, state)
+            with running_hook(algorithm, "correct", job.seed, round, ids, worker.device):
+                correction = _checked(algorithm.correct(message, clients), len(x))
+            training = _local_training(worker, broadcast, x, before, clients, state, correction)
             steps, losses = worker.engine.train(training)
             if broadcast.measure:
-                figures[1] += steps.squared_norm()
-                figures[2] += _squared_offsets(training.correction.offset, len(clients.ids))
-            upload = job.algorithm.upload(message, clients, steps)
-            uploads += Sums(Sums(upload).copied(), job.algorithm.collected)
-            for name, value in clients.state.items():
-                if value is not stored[name]:  # the algorithm assigned it instead of updating it
-                    stored[name].copy_(value)
+                squared_moves += steps.squared_norm()
+                squared_offsets += _squared_offsets(correction.offset, len(ids))
+            with running_hook(algorithm, "upload", job.seed, round, ids, worker.device):
+                upload = Sums(algorithm.upload(message, clients, steps)).copied()
+                uploads += Sums(upload, algorithm.collected)
+                _keep_assigned(clients.state, state)
         buffers += MergedBuffers.of(training.buffers, clients.weight)
-        figures[0] += clients.weight @ losses
+        loss += clients.weight @ losses
     buffers = MergedBuffers(_to_host(buffers.values), _to_host(buffers.changed))
-    return Update(uploads.on_host(), buffers, *figures.tolist()), rows.cpu()
+    return Update(uploads.on_host(), buffers, *figures.tolist()), states.cpu()
+
+
+def _checked(correction: Correction, size: int) -> Correction:
+    """Returns what `correct` returned, if the engines can use it."""
+    if not isinstance(correction, Correction):
+        raise TypeError(f"correct must return a Correction, not {type(correction).__name__}")
+    for part in (correction.offset, correction.first):
+        if part is not None and part.shape[-1:] not in ((size,), (1,), ()):
+            raise ValueError(f"a Correction has {size} numbers a client, not {list(part.shape)}")
+    return correction
+
+
+def _local_training(
+    worker: Worker,
+    broadcast: Broadcast,
+    x: Tensor,
+    buffers: Vectors,
+    clients: Clients,
+    state: Vectors,
+    correction: Correction,
+) -> LocalTraining:
+    job, keys = worker.job, (worker.job.seed, Purpose.STEPS, broadcast.round)
+    indices = BatchIndices.draw(job.step_sampler, job.helper.partition, clients.ids, *keys)
+    return LocalTraining(
+        x,
+        ClientBuffers(buffers, len(clients.ids)),
+        worker.steps(job.helper, indices, x, buffers),
+        count=worker.tensor(indices.counts),
+        examples=int(indices.sizes.max(axis=1).sum()),
+        correction=correction,
+        optimizer=_optimizer(worker, broadcast.lr, state, len(clients.ids)),
+        needs_mean_gradient=job.algorithm.needs_mean_gradient,
+        summary=Summary(clients.weight, broadcast.measure) if _only_sums(job.algorithm) else None,
+        on_step=worker.on_step,
+    )
+
+
+def _keep_assigned(assigned: Vectors, stored: Vectors) -> None:
+    """Stores the tensors that a hook assigned. Each is read before any is overwritten."""
+    if unknown := assigned.keys() - stored.keys():
+        raise KeyError(f"{min(unknown)!r} isn't one of the algorithm's client_state")
+    changed = {name: value for name, value in assigned.items() if value is not stored[name]}
+    if len(changed) > 1:  # one may be what another is to replace
+        changed = {name: value.clone() for name, value in changed.items()}
+    for name, value in changed.items():
+        stored[name].copy_(value)
 
 
 def _only_sums(algorithm: Algorithm) -> bool:
-    """Whether it keeps FedAvg's `upload`, which never looks at a client's own move."""
+    """Returns whether it keeps FedAvg's `upload`, which never looks at a client's own move."""
     inherited = getattr(algorithm.upload, "__func__", None) is Algorithm.upload
     return inherited and not algorithm.needs_mean_gradient
 
@@ -167,21 +207,16 @@ def _squared_offsets(offset: Tensor | None, clients: int) -> Tensor | float:
     return squared_norm(offset) * (1 if offset.shape[:-1] == (clients,) else clients)
 
 
-def _place(ids: Sequence[int], broadcast: Broadcast) -> str:
-    who = f"client {ids[0]}" if len(ids) == 1 else f"one of clients {sorted(ids)}"
-    return f"on {who} in round {broadcast.round}"
-
-
 def _to_host(vectors: Vectors) -> Vectors:
     return {name: value.cpu() for name, value in vectors.items()}
 
 
 def _stack(worker: Worker, clients: int, stored: Sequence[Tensor | None]) -> Tensor:
     width = sum(worker.job.stored_widths.values())
-    rows = torch.empty(clients, width, dtype=worker.job.model.dtype, device=worker.device)
-    for target, row in zip(rows, stored, strict=False):
-        target.zero_() if row is None else target.copy_(row)
-    return rows
+    states = torch.empty(clients, width, dtype=worker.job.model.dtype, device=worker.device)
+    for row, state in zip(states, stored, strict=False):
+        row.zero_() if state is None else row.copy_(state)
+    return states
 
 
 def _clients(
@@ -212,7 +247,7 @@ def _optimizer(worker: Worker, lr: float, stored: Vectors, clients: int) -> Loca
 
 
 def _own_gradients(worker: Worker, broadcast: Broadcast, ids: list[int]) -> Vectors:
-    """g_i again. Keeping it from the probe would tie a chunk to a worker, and grow with cohorts."""
+    """Returns each client's g_i, taken anew: keeping the probe's would tie a chunk to a worker."""
     points, before = worker.receive(broadcast.points), worker.receive(broadcast.buffers)
     parts: dict[str, list[Tensor]] = {name: [] for name in points}
     for group in worker.engine.groups(len(ids)):

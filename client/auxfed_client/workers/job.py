@@ -14,7 +14,8 @@ from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.criterion import LossRecipe
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
-from auxfed_common.settings import DataSettings, LocalSettings
+from auxfed_common.settings.problem import DataSettings
+from auxfed_common.settings.training import LocalSettings
 
 
 @dataclass(frozen=True)

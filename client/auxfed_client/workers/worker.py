@@ -1,9 +1,12 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
+import copy
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +30,10 @@ from auxfed_client.model.network import Network
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.job import Job
+from auxfed_common.errors import InternalError
+
+Arguments = ParamSpec("Arguments")
+Outcome = TypeVar("Outcome")
 
 
 @contextmanager
@@ -61,8 +68,15 @@ def _gpu_numerics(deterministic: bool) -> Iterator[None]:
 class Worker:
     """`network` spares building the model, if it is already on the device."""
 
-    def __init__(self, job: Job, device: str, network: Network | None = None) -> None:
-        self.job, self.device = job, torch.device(device)
+    def __init__(
+        self,
+        job: Job,
+        device: str,
+        network: Network | None = None,
+        on_step: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        assert on_step is None or job.engine == "loop"
+        self.job, self.device, self.on_step = job, torch.device(device), on_step
         augment = build_augment(job.reading.augment)
         read = [job.target.examples, job.helper.examples]
         read += [examples for examples, _ in job.data.held_out().values()]
@@ -142,3 +156,27 @@ class Worker:
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
         return (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
+
+
+def checked_on_loop(
+    task: Callable[Concatenate[Worker, Arguments], Outcome],
+) -> Callable[Concatenate[Worker, Arguments], Outcome]:
+    """Has a task that fails inside a fast path run again on `loop`, to find whose error it is.
+
+    A graph replays the user's operations without their code, so its traceback can't tell.
+    """
+
+    @functools.wraps(task)
+    def checked(worker: Worker, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+        try:
+            return task(worker, *args, **kwargs)
+        except InternalError as error:
+            if worker.engine is worker.loop:
+                raise
+            message = f"{error} execution.engine=loop avoids it."
+        plain = copy.copy(worker)
+        plain.engine, plain.outputs = worker.loop, None
+        task(plain, *args, **kwargs)
+        raise InternalError(message)
+
+    return checked

@@ -1,5 +1,6 @@
 """The Ray actor: it holds one host, and runs tasks on it."""
 
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -13,16 +14,21 @@ import ray
 from ray.exceptions import ObjectLostError
 from torch import Tensor
 
+from auxfed.backends import heartbeat
 from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
 from auxfed.backends.base import StateLost
 from auxfed.backends.payloads import Payload, pack, unpack
+from auxfed.backends.scheduler import WorkerLost
 from auxfed.backends.shared_memory import StateSlots
 from auxfed_client.workers.worker import numerics
 from auxfed_common import usercode
-from auxfed_common.errors import InputError, UserCodeError, user_errors
+from auxfed_common.errors import InputError, RunError, UserCodeError, attributed_errors
 
 INLINE_BYTES = 100 * 2**10
 """Ray sends a smaller result to the caller, whether or not it is read."""
+
+SAVING_SECONDS = 25
+"""How long a whole run gets to end its round and be saved. Schedulers often allow 30."""
 
 Reply = tuple[bool, Payload]
 
@@ -41,7 +47,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class TaskStates:
-    """The rows that come with a task, and the slots of those that are in the machine's file."""
+    """The states that come with a task, and the slots of those that are in the machine's file."""
 
     given: dict[int, Tensor]
     file: StateSlots | None = None
@@ -63,7 +69,7 @@ class SumLost(Exception):
 
 
 class Actor:
-    """A call's reply says whether it failed, and has the error or the outcome.
+    """Runs tasks on one host. A reply says whether its call failed, and has the error or outcome.
 
     Calls never raise, so any exception from Ray means that the actor was lost.
     """
@@ -89,33 +95,35 @@ class Actor:
 
     @ray.method(num_returns=2)
     def total(
-        self, shared: Payload, work: Payload, held: dict[int, Any], clients_apart: int
+        self, shared: Payload, work: Payload, remote: dict[int, Any], clients_apart: int
     ) -> tuple[Any, ...]:
-        """Adds up a subtree. `held` has the handles of the rows that don't come with the work.
+        """Adds up a subtree. `remote` has the handles of states that don't come with the work.
 
-        Returns the reply, the sum if it is large, and the new rows of `clients_apart` clients. The
-        reply has whatever isn't returned apart.
+        Returns the reply, the sum if it is large, and the new states of `clients_apart` clients.
+        The reply has whatever isn't returned apart.
         """
         apart: list[Payload | None] = [None] * (1 + clients_apart)
 
         def total() -> tuple[Any, list[Tensor]]:
-            (task, common), (tree, rows), new = unpack(shared), unpack(work), []
+            (task, common), (tree, states), new = unpack(shared), unpack(work), []
 
             def compute(item: Any) -> Any:
-                if rows is None:
+                if states is None:
                     return task(self._host, common, item)
-                outcome, own = task(self._host, common, item, [rows.of(c) for c in item.ids])
-                if rows.file:
-                    rows.file.write([rows.new_slots[client] for client in item.ids], own)
+                outcome, own = task(self._host, common, item, [states.of(c) for c in item.ids])
+                if states.file:
+                    states.file.write([states.new_slots[client] for client in item.ids], own)
                 else:
                     new.append(own)
                 return outcome
 
-            if held:
-                rows.given.update(zip(held, _fetched([*held.values()], StateLost), strict=True))
+            if remote:
+                states.given.update(
+                    zip(remote, _fetched([*remote.values()], StateLost), strict=True)
+                )
             found = _unless_large(tree.total(compute), apart)
             if clients_apart:
-                apart[1:], new = [pack(row) for tile in new for row in tile], []
+                apart[1:], new = [pack(state) for tile in new for state in tile], []
             return found, new
 
         return _reply(total), *apart
@@ -138,14 +146,40 @@ class Actor:
         self._stack.enter_context(usercode.importable(folder))
 
 
+class RunActor(Actor):
+    """An actor whose tasks are whole runs. Its other methods are called beside them, in threads."""
+
+    def __init__(self) -> None:
+        ending = signal.getsignal(signal.SIGTERM)
+
+        def save_first(number: int, frame: Any) -> None:
+            self.stop()
+            ending(number, frame) if callable(ending) else sys.exit(128 + number)
+
+        signal.signal(signal.SIGTERM, save_first)  # a scheduler may signal every process of a job
+
+    def run(self, shared: Payload, item: Payload) -> Reply:
+        with heartbeat.task():
+            try:
+                return super().run(shared, item)
+            except KeyboardInterrupt:
+                return True, pack(WorkerLost("it was asked to stop"))
+
+    def is_advancing(self, timeout: float | None) -> bool:
+        return heartbeat.is_advancing(timeout)
+
+    def stop(self) -> None:
+        heartbeat.stop(SAVING_SECONDS)
+
+
 def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
     try:
-        with user_errors(place):
+        with attributed_errors(place):
             try:
                 return False, pack(work())
-            except (StateLost, SumLost) as error:
+            except (StateLost, SumLost, OSError) as error:
                 return True, pack(error)
-    except (InputError, UserCodeError) as error:
+    except (InputError, UserCodeError, RunError) as error:
         return True, pack(error)
 
 

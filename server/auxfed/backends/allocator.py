@@ -7,7 +7,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Fresh pages cost a fault each, which can take longer than the arithmetic done in them.
+    """Keeps freed pages for reuse: a fresh one's fault can take longer than the arithmetic in it.
 
     It lasts as long as the process, so it is for our own processes and not for a caller's.
     """

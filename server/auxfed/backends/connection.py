@@ -38,7 +38,7 @@ def object_store_bytes() -> float:
 
 @contextmanager
 def private_ray(cores: int, gpus: int) -> Iterator[None]:
-    """A Ray that listens on loopback, contacts no other host, and leaves nothing behind."""
+    """Starts a Ray that listens on loopback, contacts no other host, and leaves nothing behind."""
     base = tempfile.gettempdir()
     base = base if len(os.fsencode(base)) + len("/ray12345678") <= _SOCKET_ROOM else "/tmp"
     environment = {
@@ -90,7 +90,7 @@ def _session(**options: Any) -> Iterator[None]:
 
 @contextmanager
 def _sigterm_kept() -> Iterator[None]:
-    """Ray's core takes SIGTERM for itself, and a run must be able to save on it."""
+    """Puts SIGTERM's handler back. Ray's core takes it, and a run must be able to save on it."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -1,6 +1,6 @@
-"""One exchange on a pool of workers: its tasks, the merging of their sums, and clients' rows.
+"""One exchange on a pool of workers: its tasks, the merging of their sums, and clients' states.
 
-Large sums and rows stay in Ray's object store, on the node that made them. Workers merge the sums
+Large sums and states stay in Ray's object store, on the node that made them. Workers merge the sums
 among themselves, and the coordinator reads only the last few.
 """
 
@@ -52,7 +52,7 @@ class _Remote:
 
 
 class Exchange:
-    """`room` is how many rows may be left in Ray's memory. With a `file`, all go there instead."""
+    """Runs one tree of tasks. `room` states may stay in Ray's memory, or all go to `file`."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Exchange:
         self._parents: dict[Tree[Any], tuple[Tree[Any], int]] = {}
         self._sums: dict[Tree[Any], Any] = {}
         self._slots: dict[int, int] = {}
-        """Where in the file each client's new row goes."""
+        """Where in the file each client's new state goes."""
 
     def total(self, tree: Tree[Any]) -> Any:
         scheduler, store = self._scheduler, self._store
@@ -79,7 +79,7 @@ class Exchange:
         most = _TASK_BYTES // store.state_bytes if store else tree.size
         parts = sums.tasks(tree, workers, workers * each if workers > 1 else 1, most)
         self._note_parents(tree, set(parts), 0)
-        self._leaves_rows = store is not None and store.held + tree.size <= self._room
+        self._leaves_states = store is not None and store.remote + tree.size <= self._room
         for part in parts:
             self._start(
                 part, Call(self._task, partial(self._send, part), part.cost, self._home(part))
@@ -101,7 +101,7 @@ class Exchange:
         return [c for item in part.items() for c in item.ids] if self._store else []
 
     def _home(self, part: Tree[Any]) -> str | None:
-        """Returns the node that holds most of the part's rows."""
+        """Returns the node that holds most of the part's states."""
         if self._store is None or self._file:
             return None
         nodes = Counter(self._store.node_of(client) for client in self._clients(part))
@@ -112,28 +112,28 @@ class Exchange:
         places = {client: store.place(client) for client in clients} if store else {}
         if store is None:
             return actor.total.remote(self._common, pack((part, None)), {}, 0)  # type: ignore[no-any-return]
-        held = {c: row.handle for c, row in places.items() if isinstance(row, ObjectState)}
-        rows = TaskStates({c: row for c, row in places.items() if isinstance(row, Tensor)})
+        remote = {c: state.handle for c, state in places.items() if isinstance(state, ObjectState)}
+        states = TaskStates({c: state for c, state in places.items() if isinstance(state, Tensor)})
         if self._file:
-            old = {c: row.slot for c, row in places.items() if isinstance(row, FileState)}
-            rows = TaskStates(
-                rows.given, self._file.slots, old, {c: self._file.take() for c in clients}
+            old = {c: state.slot for c, state in places.items() if isinstance(state, FileState)}
+            states = TaskStates(
+                states.given, self._file.slots, old, {c: self._file.take() for c in clients}
             )
-            self._slots |= rows.new_slots
-        apart = len(clients) if self._leaves_rows else 0
+            self._slots |= states.new_slots
+        apart = len(clients) if self._leaves_states else 0
         method = actor.total.options(num_returns=2 + apart) if apart else actor.total
-        return method.remote(self._common, pack((part, rows)), held, apart)  # type: ignore[no-any-return]
+        return method.remote(self._common, pack((part, states)), remote, apart)  # type: ignore[no-any-return]
 
     def _finish(self, done: Done) -> None:
         part, (small_sum, tiles) = self._parts.pop(done.call), done.reply
         handle, *handles = done.results
         if self._store and done.call.kind is self._task:
             clients = self._clients(part)
-            rows: list[Tensor | RemoteState] = [row for tile in tiles for row in tile]
-            rows += [ObjectState(each, done.node) for each in handles]
+            states: list[Tensor | RemoteState] = [state for tile in tiles for state in tile]
+            states += [ObjectState(each, done.node) for each in handles]
             if self._file:
-                rows = [FileState(self._file, self._slots[c], done.node) for c in clients]
-            self._store.stage(clients, rows)
+                states = [FileState(self._file, self._slots[c], done.node) for c in clients]
+            self._store.stage(clients, states)
         self._settle(part, _Remote(handle, done.node) if small_sum is None else small_sum)
 
     def _settle(self, part: Tree[Any], found: Any) -> None:

@@ -1,6 +1,6 @@
 """Values packed so that their tensors cross Ray's object store without being copied.
 
-Ray shares raw buffers between the processes of a node, but copies torch tensors. A parcel is also
+Ray shares raw buffers between the processes of a node, but copies torch tensors. A payload is also
 opened only when the receiver chooses, by which time it can import the user's modules.
 """
 
@@ -21,7 +21,7 @@ def _tensor(raw: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tenso
 
 
 class _Packer(cloudpickle.CloudPickler):
-    """Tensors that read the same memory, as a model's frozen weights do, are packed once."""
+    """Packs tensors as raw buffers, and only once if they read the same memory."""
 
     def __init__(self, file: io.BytesIO, buffers: list[pickle.PickleBuffer]) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffers.append)  # type: ignore[no-untyped-call]
@@ -46,7 +46,7 @@ def pack(value: Any) -> Payload:
 
 
 def unpack(payload: Payload) -> Any:
-    """The tensors in the result are shared, and must not be written to."""
+    """Returns the packed value. Its tensors are shared, and must not be written to."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return pickle.loads(payload[0], buffers=payload[1])

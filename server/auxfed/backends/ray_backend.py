@@ -15,7 +15,14 @@ import ray
 from ray.exceptions import RayError
 
 from auxfed.backends import connection
-from auxfed.backends.actor import INLINE_BYTES, Actor, Environment, SumLost
+from auxfed.backends.actor import (
+    INLINE_BYTES,
+    SAVING_SECONDS,
+    Actor,
+    Environment,
+    RunActor,
+    SumLost,
+)
 from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
 from auxfed.backends.exchange import Exchange
 from auxfed.backends.payloads import pack, unpack
@@ -23,10 +30,10 @@ from auxfed.backends.resources import Resources, check_workers, choose_device
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
 from auxfed.backends.shared_memory import StateFile
 from auxfed.backends.sums import Tree
-from auxfed.config.experiment import ExecutionSettings
 from auxfed.signals import deferred
 from auxfed_common import usercode
 from auxfed_common.errors import InputError, RunError
+from auxfed_common.settings.operation import ExecutionSettings
 
 log = logging.getLogger("auxfed")
 
@@ -39,11 +46,18 @@ class _Actors:
     """The scheduler's pool. `useful` workers are the most that would have work."""
 
     def __init__(
-        self, settings: ExecutionSettings, device: str, resources: Resources, useful: int
+        self,
+        settings: ExecutionSettings,
+        device: str,
+        resources: Resources,
+        useful: int,
+        whole_runs: bool,
     ) -> None:
         self._settings, self._device, self._useful = settings, device, useful
         self.resources, self._surveyed = resources, self.now()
-        self._class: Any = ray.remote(Actor).options(
+        self._questions: dict[Any, Any] = {}
+        self._class: Any = ray.remote(RunActor if whole_runs else Actor).options(
+            max_concurrency=3 if whole_runs else 1,  # a run, is_advancing and stop
             num_cpus=settings.threads,
             num_gpus=settings.gpus_per_worker if device == "cuda" else 0,
             scheduling_strategy="SPREAD",
@@ -77,16 +91,31 @@ class _Actors:
             raise unpack(payload)
         return unpack(payload)
 
+    def is_advancing(self, worker: Any) -> bool:
+        asked = self._questions.get(worker)
+        if asked and not ray.wait([asked], timeout=0)[0]:
+            return False
+        self._questions[worker] = worker.is_advancing.remote(self._settings.timeout_seconds)
+        try:
+            return bool(asked and ray.get(asked))
+        except RayError:
+            return False  # its call's reply says the same
+
     def kill(self, worker: Any) -> None:
+        self._questions.pop(worker, None)
         ray.kill(worker)
 
     now = staticmethod(time.monotonic)
 
 
 class RayBackend(Backend):
-    def __init__(self, settings: ExecutionSettings, stack: ExitStack, queue: int) -> None:
+    """Workers as Ray actors. `queue` and `whole_runs` are those of `open_backend`."""
+
+    def __init__(
+        self, settings: ExecutionSettings, stack: ExitStack, queue: int, whole_runs: bool
+    ) -> None:
         super().__init__(settings, stack)
-        self._queue = queue
+        self._queue, self._whole_runs = queue, whole_runs
         if settings.address and not ray.is_initialized():
             stack.enter_context(connection.joined(settings.address))
         self._private = not ray.is_initialized()
@@ -115,7 +144,9 @@ class RayBackend(Backend):
                 f"The model, data or algorithm can't be sent to workers: {error}. Define it in a "
                 "module, without open files or locks, or set execution.backend: inline"
             ) from error
-        self._actors = actors = _Actors(settings, self.device, self._resources, useful)
+        self._actors = actors = _Actors(
+            settings, self.device, self._resources, useful, self._whole_runs
+        )
         if self._private:
             gpus = self._resources.gpus if self.device == "cuda" else 0
             with deferred():
@@ -126,7 +157,7 @@ class RayBackend(Backend):
         search_path = [] if settings.address else list(sys.path)
         numerics = self.device, settings.threads, settings.deterministic
         environment = Environment(*numerics, code, usercode.bundle(code), search_path)
-        # The parcel has the data, of which Ray keeps one copy on each node.
+        # The payload has the data, of which Ray keeps one copy on each node.
         actors.start_arguments = environment, ray.put(payload)
         self._store_bytes = connection.object_store_bytes()
         self._scheduler.await_workers(actors.wanted() if self._private else 1)
@@ -144,7 +175,10 @@ class RayBackend(Backend):
         try:
             while True:
                 room = max(0, _AHEAD * max(1, scheduler.workers) - len(calls))
-                fresh = [Call(task, partial(send, item)) for item in islice(items, room)]
+                fresh = [
+                    Call(task, partial(send, item), beats=self._whole_runs)
+                    for item in islice(items, room)
+                ]
                 calls += fresh
                 scheduler.waiting += fresh
                 if not calls:
@@ -176,13 +210,13 @@ class RayBackend(Backend):
         raise RunError("Nodes keep leaving with their results (execution.retries)")
 
     def _room(self, store: StateStore | None) -> int:
-        """Returns how many of the store's rows may stay in the memory of a cluster's nodes."""
+        """Returns how many of the store's states may stay in the memory of a cluster's nodes."""
         if store is None or store.state_bytes < INLINE_BYTES or self._private:
             return 0
         return int(self._store_bytes / 2 // store.state_bytes)
 
     def _file_for(self, store: StateStore | None) -> StateFile | None:
-        """One machine shares all of the rows or none, so that the store's own limit holds."""
+        """Returns the file that a machine's workers share, if all states fit the store's limit."""
         if store is None or store.state_bytes < INLINE_BYTES or store.most_states > store.in_memory:
             return None
         if self._private and hasattr(os, "memfd_create") and self._file is None:
@@ -194,5 +228,7 @@ class RayBackend(Backend):
         return self._scheduler
 
     def _end_actors(self, scheduler: Scheduler) -> None:
+        if self._whole_runs and (saving := [w.stop.remote() for w in scheduler.busy_workers()]):
+            ray.wait(saving, num_returns=len(saving), timeout=SAVING_SECONDS)
         scheduler.close()
         self._actors.start_arguments = ()

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from auxfed.config.experiment import ExecutionSettings
 from auxfed_common.errors import InputError
+from auxfed_common.settings.operation import ExecutionSettings
 
 _WORKER_BYTES = 400e6
 """What a process takes once it has imported torch."""
@@ -16,6 +16,8 @@ _WORKERS_PER_CORE = 16
 
 @dataclass(frozen=True)
 class Resources:
+    """The cores and GPUs of a machine or a cluster."""
+
     name: str
     nodes: list[tuple[int, int]]
     """Each node's cores and GPUs."""
@@ -30,7 +32,7 @@ class Resources:
         return f"{self.name} has {sum(c for c, _ in self.nodes)} cores and {self.gpus} GPUs"
 
     def slots(self, settings: ExecutionSettings, device: str) -> int:
-        """How many workers can run without sharing cores."""
+        """Returns how many workers can run without sharing cores."""
         per_gpu = int(1 / settings.gpus_per_worker + 1e-9)
         return sum(
             min(cores // settings.threads, gpus * per_gpu if device == "cuda" else cores)

@@ -9,18 +9,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from auxfed.config.experiment import ExecutionSettings
 from auxfed_common.errors import RunError
+from auxfed_common.settings.operation import ExecutionSettings
 
 log = logging.getLogger("auxfed")
 
 _POLL_SECONDS = 0.5
 _START_SECONDS = 600
 _FIRST_TASK_SECONDS = 3600
+_LEAST_SECONDS = 60
+
+
+def time_limit(slowest: float | None, timeout: float | None) -> float:
+    """Returns the seconds of silence after which work counts as hung. It may only be slow."""
+    return timeout or (
+        _FIRST_TASK_SECONDS if slowest is None else max(_LEAST_SECONDS, 20 * slowest)
+    )
 
 
 class WorkerLost(Exception):
-    pass
+    """A worker died, or its node left."""
 
 
 class Pool(Protocol):
@@ -35,7 +43,10 @@ class Pool(Protocol):
     def first_ready(self, replies: Sequence[Any], seconds: float) -> Any | None: ...
 
     def read(self, reply: Any) -> Any:
-        """Raises `WorkerLost`, or else whatever the call raised."""
+        """Returns the outcome, or raises `WorkerLost` or whatever the call raised."""
+
+    def is_advancing(self, worker: Any) -> bool:
+        """Returns whether a worker has said so since this was last asked. It doesn't wait."""
 
     def kill(self, worker: Any) -> None: ...
 
@@ -44,6 +55,8 @@ class Pool(Protocol):
 
 @dataclass(eq=False)
 class Call:
+    """Work for any one worker."""
+
     kind: object
     """Calls of one kind are expected to take about as long for their cost."""
     send: Callable[[Any], Sequence[Any]]
@@ -51,6 +64,8 @@ class Call:
     cost: float = 1
     node: str | None = None
     """Where it would best run."""
+    beats: bool = False
+    """Whether it may take any time, so long as its worker says that it is advancing."""
     failures: int = 0
 
 
@@ -73,7 +88,7 @@ class _Slot:
 
 
 class Scheduler:
-    """A worker has up to `queue` calls at a time. `prompt` says that a start never has to wait."""
+    """Gives each worker up to `queue` calls at once. With `prompt`, a start never has to wait."""
 
     def __init__(self, pool: Pool, settings: ExecutionSettings, queue: int, prompt: bool) -> None:
         self._pool, self._settings, self._queue, self._prompt = pool, settings, queue, prompt
@@ -91,6 +106,9 @@ class Scheduler:
     @property
     def workers(self) -> int:
         return sum(slot.starting is None for slot in self._slots)
+
+    def busy_workers(self) -> list[Any]:
+        return [slot.worker for slot in self._slots if slot.calls]
 
     def await_workers(self, number: int) -> None:
         while self.workers < number:
@@ -117,7 +135,7 @@ class Scheduler:
         self._slots = []
 
     def _assign(self) -> None:
-        """A call queues behind another only while there are plenty left for the other workers."""
+        """Hands out calls. One queues behind another only while plenty are left for the others."""
         ready = [slot for slot in self._slots if slot.starting is None]
         while self.waiting and ready:
             load = min(len(slot.calls) for slot in ready)
@@ -160,14 +178,15 @@ class Scheduler:
         return Done(call, reply, results, slot.node)
 
     def _limit(self, call: Call) -> float:
-        """Returns the seconds after which a call counts as hung. It may only be slow."""
-        slowest = self._slowest.get(call.kind)
-        usual = _FIRST_TASK_SECONDS if slowest is None else max(60, 20 * slowest * call.cost)
-        return (self._settings.timeout_seconds or usual) * 2.0**call.failures
+        pace = 0 if call.beats else self._slowest.get(call.kind)
+        slowest = None if pace is None else pace * call.cost
+        return time_limit(slowest, self._settings.timeout_seconds) * 2.0**call.failures
 
     def _check_patience(self) -> None:
         now = self._pool.now()
         for slot in list(self._slots):
+            if slot.calls and slot.calls[0][1].beats and self._pool.is_advancing(slot.worker):
+                slot.since = now
             if slot.calls and now - slot.since > self._limit(slot.calls[0][1]):
                 self._replace(slot, f"was silent for {now - slot.since:.0f} s")
             elif slot.starting and self._prompt and now - slot.since > _START_SECONDS:

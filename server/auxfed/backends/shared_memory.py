@@ -1,7 +1,7 @@
-"""Clients' rows in a nameless file in memory, which this machine's workers read and write directly.
+"""Clients' states in a nameless file in memory, which this machine's workers use directly.
 
 It takes one copy each way and no message, where Ray's object store takes several calls for each
-row. The file goes when the coordinator does, however that ends. It needs Linux.
+state. The file goes when the coordinator does, however that ends. It needs Linux.
 """
 
 import os
@@ -24,18 +24,18 @@ class StateSlots:
     dtype: torch.dtype
 
     def read(self, slot: int) -> Tensor:
-        row = torch.empty(self.width, dtype=self.dtype)
+        state = torch.empty(self.width, dtype=self.dtype)
         with self.path.open("rb") as file:
-            file.seek(slot * row.nbytes)
-            count = file.readinto(row.numpy().data)
-        assert count == row.nbytes
-        return row
+            file.seek(slot * state.nbytes)
+            count = file.readinto(state.numpy().data)
+        assert count == state.nbytes
+        return state
 
-    def write(self, slots: Sequence[int], rows: Tensor) -> None:
+    def write(self, slots: Sequence[int], states: Tensor) -> None:
         with self.path.open("r+b") as file:
-            for slot, row in zip(slots, rows, strict=True):
-                file.seek(slot * row.nbytes)
-                file.write(row.numpy().data)
+            for slot, state in zip(slots, states, strict=True):
+                file.seek(slot * state.nbytes)
+                file.write(state.numpy().data)
 
 
 class StateFile:
@@ -46,7 +46,7 @@ class StateFile:
     """
 
     def __init__(self, width: int, dtype: torch.dtype) -> None:
-        self._descriptor = os.memfd_create("auxfed-rows")
+        self._descriptor = os.memfd_create("auxfed-states")
         path = Path("/proc/self").resolve() / "fd" / str(self._descriptor)
         self.slots = StateSlots(path, width, dtype)
         self.free: list[int] = []

@@ -14,7 +14,7 @@ Grid = dict[str, list[Any]]
 
 
 def parse_grid(overrides: Iterable[str]) -> Grid:
-    """From key=a,b,c. Commas inside brackets or quotes don't split."""
+    """Reads key=a,b,c. Commas inside brackets or quotes don't split."""
     grid = {}
     for key, text in map(split_override, overrides):
         if key in PATH_KEYS:
@@ -25,13 +25,15 @@ def parse_grid(overrides: Iterable[str]) -> Grid:
 
 
 def as_grid(values: Mapping[str, Any]) -> Grid:
-    """In a file, a list holds the values to try, and anything else is a single value."""
+    """Reads a file's grid, where a list holds the values to try and anything else is one value."""
     if empty := [key for key, value in values.items() if value == []]:
         raise InputError(f"{empty[0]}: there is no value to try. For an empty list, write [[]]")
     return {key: value if isinstance(value, list) else [value] for key, value in values.items()}
 
 
+def count_combinations(grid: Grid) -> int:
+    return math.prod(map(len, grid.values()))
+
+
 def combinations(grid: Grid) -> list[dict[str, Any]]:
-    if (count := math.prod(map(len, grid.values()))) > MAX_COMBINATIONS:
-        raise InputError(f"The grid has {count:,} combinations; the limit is {MAX_COMBINATIONS:,}")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]

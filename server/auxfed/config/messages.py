@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from auxfed_common.errors import InputError, suggestion
+from auxfed_common.settings.base import Settings
 
 Section = TypeVar("Section", bound=BaseModel)
 
@@ -22,7 +23,7 @@ def section(name: str, kind: type[Section], values: Any) -> Section:
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
-    """One line for each wrong key."""
+    """Returns one line for each wrong key."""
     lines: dict[str, str] = {}
     expected: dict[str, list[str]] = {}
     for problem in error.errors():
@@ -53,7 +54,7 @@ def _section(field: Any) -> type[BaseModel] | None:
 
 
 def _locate(place: tuple[int | str, ...], section: type[BaseModel]) -> tuple[list[str], Any]:
-    """The key, without pydantic's names for the members of a union, and the section it is in."""
+    """Returns the key, without pydantic's names for a union's members, and its section."""
     path = []
     for part in map(str, place):
         path.append(part)
@@ -70,10 +71,10 @@ def all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
         yield from all_keys(inner, f"{prefix}{name}.") if inner else [f"{prefix}{name}"]
 
 
-def _nearest(name: str, section: type[BaseModel], root: type[BaseModel]) -> str:
+def _nearest(name: str, section: type[Settings], root: type[BaseModel]) -> str:
     if "." in name and name in all_keys(root):
         return "In a file, write each part of the name on a line of its own, indented."
     elsewhere = [key for key in all_keys(root) if key.rpartition(".")[2] == name]
     if elsewhere:
         return f"Did you mean {' or '.join(elsewhere)}?"
-    return suggestion(name, section.model_fields)
+    return suggestion(name, section.known_keys())

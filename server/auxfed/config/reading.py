@@ -45,7 +45,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
-# YAML 1.1 takes 1e-3 for text, 010 for eight, 1:30 for ninety and 2024-01-01 for a date.
+# YAML 1.1 takes 1e-3 for text, 010 for eight, 1:30 for ninety and 2024-01-01 for a date. Readers
+# of YAML 1.2 mend the first three, but take `off` for text, which `args` would pass on as true.
 _Loader.yaml_implicit_resolvers = {
     first: [rule for rule in rules if not rule[0].endswith((":int", ":timestamp"))]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -60,8 +61,22 @@ for _kind, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader`, or any reader of YAML 1.1, would take for something else."""
+
+    yaml_implicit_resolvers = {
+        first: rules + yaml.SafeDumper.yaml_implicit_resolvers.get(first, [])
+        for first, rules in _Loader.yaml_implicit_resolvers.items()
+    }
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    """Returns the text of a file that `read_yaml` reads as these values."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def _check_expansion(root: yaml.Node) -> None:
-    """A few aliases can stand for billions of values, or for themselves."""
+    """Refuses a few aliases that stand for billions of values, or for themselves."""
     pending = [(root, 1)]
     for _ in range(MAX_VALUES):
         if not pending:
@@ -89,7 +104,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_experiment(path: str | Path) -> dict[str, Any]:
-    """A file's values, with its paths and its code starting from its folder."""
+    """Returns a file's values, with its paths and its code starting from its folder."""
     path = Path(path).absolute()
     return anchor_paths({"code": ".", **read_yaml(path)}, path.parent)
 
@@ -135,7 +150,7 @@ def apply_overrides(
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each `key.path` with its value."""
+    """Yields each `key.path` with its value."""
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")

@@ -1,64 +1,60 @@
-"""Which settings may change when a run is resumed."""
+"""Which changes of settings a stored run can go on with."""
 
 from typing import Any
 
 from auxfed.config.defaults import with_defaults
-from auxfed.config.experiment import Experiment, Overrides
+from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed_common.errors import InputError
+from auxfed_common.settings.base import Affects
 
-_ROUNDING = tuple(
-    f"execution.{key}" for key in ("engine", "kernels", "chunk_size", "threads", "deterministic")
-)
-_FIXED = ("execution.precision",)
-# The data and the code may move, since their fingerprints are checked. So is the device's type.
-_FREE = (
-    *("rounds", "code", "data.path", "data.test_path", "data.memory_gb"),
-    *("model.weights", "model.save"),
-)
-_FREE_SECTIONS = ("execution.", "monitor.", "checkpoint.")
-# Unless they are given, a run settles these when it starts.
-_SETTLED = (
-    *("data.normalize", "partition.kind", "partition.clients"),
-    *("local.schedule.rounds", "outer.schedule.rounds", "execution.engine", "execution.kernels"),
-    "execution.chunk_size",
+_FROM_WEIGHTS = (
+    "To start a new run from this one's weights, set model.weights to its model.safetensors"
 )
 
 
-def resumed(stored: Experiment, overrides: Overrides, done: int, allow_changes: bool) -> Experiment:
-    experiment = stored.override(overrides)
-    before, after = (dict(flatten(e.model_dump(mode="json"))) for e in (stored, experiment))
-    for key in sorted(before.keys() | after.keys()):
-        if before.get(key) == after.get(key):
-            continue
-        if key in _ROUNDING and not allow_changes:
-            raise InputError(
-                f"{key}: changing it alters how sums round, and so the weights. To go on "
-                "regardless, pass --allow-changes"
-            )
-        if not _is_free(key):
-            raise InputError(
-                f"{key}: a resumed run can't change it. To start a new run from this one's "
-                "weights, set model.weights to its model.safetensors"
-            )
-    if experiment.rounds < done:
-        raise InputError(f"rounds: this run has already finished {done} rounds")
-    return experiment
+def settings_affecting(experiment: Experiment, *affects: Affects) -> dict[str, Any]:
+    """Returns the settings of these kinds, by `key.path`."""
+    return {leaf.key: leaf.value for leaf in experiment.leaves() if leaf.affects in affects}
 
 
-def _is_free(key: str) -> bool:
-    return key not in _FIXED and (key in _FREE or key.startswith(_FREE_SECTIONS))
+def check_changes(stored: Experiment, asked: Experiment, allow_changes: bool) -> None:
+    """Refuses a change to what the run computes, and one to its rounding unless that is allowed."""
+    if key := _first_change(stored, asked, Affects.RESULT, Affects.DRAWS):
+        raise InputError(
+            f"{key}: a resumed run can't change it, here or in its experiment.yaml. {_FROM_WEIGHTS}"
+        )
+    if not allow_changes and (key := _first_change(stored, asked, Affects.ROUNDING)):
+        raise InputError(
+            f"{key}: changing it alters how sums round, and so the weights. To go on "
+            "regardless, pass --allow-changes"
+        )
+    if asked.rounds > stored.rounds and (section := ended_schedule(asked)):
+        end = getattr(asked, section).schedule.rounds
+        raise InputError(
+            f"{section}.schedule.rounds: the step size is 0 after round {end}, so more rounds "
+            f"would learn nothing. {_FROM_WEIGHTS}"
+        )
 
 
-def decisive(experiment: Experiment) -> dict[str, Any]:
-    """The settings that decide a run's result, less the defaults, to which a release may add."""
-    values = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
-    free = "code", "model.save", *_FREE_SECTIONS
-    return {k: v for k, v in values if k in (*_ROUNDING, *_FIXED) or not k.startswith(free)}
+def ended_schedule(experiment: Experiment) -> str | None:
+    """Returns the section whose schedule falls to 0 before the last round, if there is one."""
+    for section in ("local", "outer"):
+        schedule = getattr(experiment, section).schedule
+        if schedule.kind in ("cosine", "linear") and not schedule.factor(experiment.rounds):
+            return section
+    return None
 
 
-def differences(stored: Experiment, asked: Experiment) -> dict[str, Any]:
-    """The overrides that make a stored run the one asked for, whose defaults aren't filled in."""
-    before, after = (dict(flatten(e.model_dump(mode="json"))) for e in (stored, asked))
-    settled = {key: before[key] for key in _SETTLED if after[key] in (None, "auto")}
-    return with_defaults(asked.override(settled)).model_dump(mode="json")
+def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
+    """Returns the experiment asked for, with the stored run's choices where it leaves one open."""
+    chosen = {leaf.key: leaf.value for leaf in stored.leaves()}
+    left_open = (x.key for x in asked.leaves() if x.chosen_at_start and x.value in (None, "auto"))
+    return with_defaults(asked.override({key: chosen[key] for key in left_open}))
+
+
+def _first_change(stored: Experiment, asked: Experiment, *affects: Affects) -> str | None:
+    before, after = (dict(flatten(settings_affecting(each, *affects))) for each in (stored, asked))
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    # Where empty `args` gained or lost a key, that key says more.
+    return min(changed, key=lambda key: {} in (before.get(key), after.get(key)), default=None)

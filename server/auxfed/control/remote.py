@@ -13,13 +13,14 @@ from auxfed.control.v1 import control_pb2_grpc as stubs
 from auxfed.monitor.wording import summarise
 from auxfed.storage import files
 from auxfed_common.errors import InputError, RunError, reading
+from auxfed_common.terminal import say
 
 _STATUS_SECONDS = 60
 
 
 @contextmanager
 def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[str, str]]]]:
-    """A stub, and the metadata for its calls."""
+    """Gives a stub, and the metadata for its calls."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
     if ca:
         with reading(f"--ca: {ca}"):
@@ -34,6 +35,8 @@ def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[
     except grpc.RpcError as error:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise InputError(f"{address} refused the call: {error.details()}") from None
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            raise RunError(f"The run at {address} is busy: {error.details()}") from None
         raise RunError(
             f"No answer from a run at {address}. Check its monitor.control_port, and pass --ca if "
             f"it uses TLS. ({error.details()})"
@@ -48,15 +51,15 @@ def watch(address: str, ca: Path | None, first: int | None) -> str:
     """Prints the rounds from `first`, or from the latest, and gives the run's last status."""
     with _connected(address, ca) as (stub, metadata):
         status = stub.Status(messages.StatusRequest(), _STATUS_SECONDS, metadata)
-        print(f"{_describe(status)}, with {status.workers} workers", flush=True)
+        say(f"{_describe(status)}, with {status.workers} workers")
         request = messages.WatchRoundsRequest(from_round=first or status.round)
         for event in stub.WatchRounds(request, metadata=metadata):
             if event.HasField("ended"):
                 status = event.ended
             else:
                 progress = f"round {event.round.round}/{status.planned_rounds}"
-                print(f"{progress}  {summarise(event.round.metrics)}", flush=True)
-        print(_describe(status))
+                say(f"{progress}  {summarise(event.round.metrics)}")
+        say(_describe(status))
         return str(status.status)
 
 
@@ -70,9 +73,9 @@ def pull(address: str, ca: Path | None, path: Path) -> None:
     ):
         for piece in stub.GetWeights(messages.GetWeightsRequest(), metadata=metadata):
             file.write(piece.data)
-    print(f"Wrote the weights of round {piece.round} to {path}")
+    say(f"Wrote the weights of round {piece.round} to {path}")
 
 
 def stop(address: str, ca: Path | None) -> None:
     with _connected(address, ca) as (stub, metadata):
-        print(_describe(stub.Stop(messages.StopRequest(), metadata=metadata)))
+        say(_describe(stub.Stop(messages.StopRequest(), metadata=metadata)))

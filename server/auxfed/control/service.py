@@ -1,9 +1,10 @@
-"""The coordinator's end. Each call reads the journal in its own thread, so none delays a round."""
+"""The coordinator's end. Each call reads the records in its own thread, at its own pace."""
 
 import hmac
 import ipaddress
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,18 +12,22 @@ from contextlib import contextmanager
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from auxfed.config.experiment import MonitorSettings
 from auxfed.control.token import credential
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed_common.errors import InputError, reading
+from auxfed_common.settings.operation import MonitorSettings
 
 _PIECE_BYTES = 2**20
 _STREAMS = 64
 """Each takes a thread, and some threads must stay free for Status and Stop."""
+_MESSAGES_PER_SECOND = 500
+"""For all watchers together, while the run goes on. Each message takes time from the rounds."""
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
+"""After the run, streams are cut once none of them has moved for this long."""
+_LONGEST_GRACE_SECONDS = 60
 
 
 class _Service(stubs.CoordinatorServicer):
@@ -30,6 +35,9 @@ class _Service(stubs.CoordinatorServicer):
         self._run, self._expected = run, expected
         self._streams = threading.Semaphore(_STREAMS)
         self.ready, self.ended = threading.Event(), threading.Event()
+        self._turn = threading.Lock()
+        self.sent = 0
+        """How many rounds have gone to watchers."""
 
     def Status(self, request: object, context: grpc.ServicerContext) -> messages.RunStatus:
         self._admit(context)
@@ -47,7 +55,7 @@ class _Service(stubs.CoordinatorServicer):
     ) -> Iterator[messages.WatchRoundsResponse]:
         with self._stream(context):
             over = False
-            for record in self._run.journal.follow():
+            for record in self._run.log.follow():
                 if record is None:
                     if over or not context.is_active():
                         break
@@ -57,6 +65,7 @@ class _Service(stubs.CoordinatorServicer):
                     round = messages.Round(
                         round=int(numbers.pop("round")), clients=record["clients"], metrics=numbers
                     )
+                    self._await_turn()
                     yield messages.WatchRoundsResponse(round=round)
             yield messages.WatchRoundsResponse(ended=self._status())
 
@@ -65,10 +74,16 @@ class _Service(stubs.CoordinatorServicer):
     ) -> Iterator[messages.WeightsPiece]:
         with self._stream(context):
             state = self._run.state
-            file = self._run.setup.model_file(state)
+            file = self._run.model_file(state)
             for start in range(0, len(file), _PIECE_BYTES):
                 data = file[start : start + _PIECE_BYTES]
                 yield messages.WeightsPiece(round=state.round, total_bytes=len(file), data=data)
+
+    def _await_turn(self) -> None:
+        with self._turn:
+            self.sent += 1
+            if self._run.status == "running":
+                time.sleep(1 / _MESSAGES_PER_SECOND)
 
     def _status(self) -> messages.RunStatus:
         run = self._run
@@ -76,7 +91,7 @@ class _Service(stubs.CoordinatorServicer):
             name=run.name,
             status=run.status,
             round=run.state.round,
-            planned_rounds=run.setup.experiment.rounds,
+            planned_rounds=run.experiment.rounds,
             workers=run.backend.workers,
             retries=run.backend.retries,
         )
@@ -93,7 +108,10 @@ class _Service(stubs.CoordinatorServicer):
     def _stream(self, context: grpc.ServicerContext) -> Iterator[None]:
         self._admit(context)
         if not self._streams.acquire(blocking=False):
-            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{_STREAMS} streams are open")
+            context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                f"{_STREAMS} streams are open, which is its limit",
+            )
         try:
             yield
         finally:
@@ -101,6 +119,8 @@ class _Service(stubs.CoordinatorServicer):
 
 
 class ControlObserver(Observer):
+    """Serves the gRPC service for as long as the run lasts."""
+
     def __init__(self, settings: MonitorSettings) -> None:
         host = settings.host
         self._address = f"{f'[{host}]' if ':' in host else host}:{settings.control_port}"
@@ -132,10 +152,20 @@ class ControlObserver(Observer):
             finally:
                 self._service.ended.set()
                 checks.enter_graceful_shutdown()
-                server.stop(_GRACE_SECONDS).wait()
+                self._stop(server)
 
     def started(self, run: LiveRun) -> None:
         self._service.ready.set()
+
+    def _stop(self, server: grpc.Server) -> None:
+        """Takes no more calls, and waits for the watchers that are still catching up."""
+        stopped, sent = server.stop(_LONGEST_GRACE_SECONDS), None
+        try:
+            while sent != (sent := self._service.sent):
+                if stopped.wait(_GRACE_SECONDS):
+                    return
+        finally:
+            server.stop(0).wait()
 
     def _listen(self, server: grpc.Server) -> None:
         try:
@@ -144,10 +174,11 @@ class ControlObserver(Observer):
             else:
                 server.add_insecure_port(self._address)
         except RuntimeError:
+            cause = "It is in use"
+            if self._tls:
+                cause += ", or monitor.tls_key and monitor.tls_certificate aren't a PEM pair"
             raise InputError(
-                f"monitor.control_port: can't listen on {self._address}. It is in use"
-                + ", or monitor.tls_key and monitor.tls_certificate aren't a PEM pair"
-                * bool(self._tls)
+                f"monitor.control_port: can't listen on {self._address}. {cause}"
             ) from None
         server.start()
 

@@ -7,7 +7,7 @@ from auxfed_common.errors import InputError, reading
 
 
 def credential() -> str | None:
-    """The value of the authorization header, from AUXFED_TOKEN or the file AUXFED_TOKEN_PATH."""
+    """Returns the authorization header, from AUXFED_TOKEN or the file AUXFED_TOKEN_PATH."""
     token = os.environ.get("AUXFED_TOKEN", "")
     if not token and (path := os.environ.get("AUXFED_TOKEN_PATH")):
         with reading(f"AUXFED_TOKEN_PATH: {path}"):

@@ -1,13 +1,11 @@
 """How many clients make a chunk. It depends on the experiment, never on the workers or timing."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.backends.sums import halved
-from auxfed.preparation.setup import Setup
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.engines.optimizers import state_widths
@@ -24,17 +22,9 @@ _GPU_CLIENTS = 128
 """More in a chunk make a GPU no busier, and leave a large cohort too few chunks for many GPUs."""
 
 
-def chunked(setup: Setup, device: str) -> Setup:
-    """The set-up with its chunk size filled in."""
-    size = setup.experiment.execution.chunk_size
-    size = size or _chunk_size(setup.job, setup.cohort_size, device)
-    return replace(setup, experiment=setup.experiment.override({"execution.chunk_size": size}))
-
-
-def chunk_count(setup: Setup) -> int:
-    """Returns how many chunks a round usually has."""
-    size = setup.experiment.execution.chunk_size or 1
-    return sum(1 for _ in halved(np.ones(setup.cohort_size), size, range).items())
+def chunk_count(cohort: int, size: int) -> int:
+    """Returns how many chunks of at most `size` clients a round usually has."""
+    return sum(1 for _ in halved(np.ones(cohort), size, range).items())
 
 
 def client_costs(job: Job, sampler: Sampler, sizes: Indices) -> NDArray[np.float64]:
@@ -58,8 +48,8 @@ def client_bytes(job: Job) -> int:
     return max(1, numbers * job.model.dtype.itemsize)
 
 
-def _chunk_size(job: Job, cohort: int, device: str) -> int:
-    """Small enough to spread over many workers and to fit, large enough to repay its overhead."""
+def choose_chunk_size(job: Job, cohort: int, device: str) -> int:
+    """Returns a size that fits and spreads over many workers, yet repays a chunk's overhead."""
     kind = "kernels" if job.kernels else device
     typical = np.array([math.ceil(job.helper.partition.sizes.mean())])
     cost = client_costs(job, job.step_sampler, typical)[0]

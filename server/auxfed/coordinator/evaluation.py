@@ -11,16 +11,25 @@ from auxfed.backends import sums
 from auxfed.backends.base import Backend
 from auxfed.coordinator.population import Population
 from auxfed.coordinator.state import Record, State
-from auxfed.preparation.setup import Setup
 from auxfed_client.workers.evaluation import MASS, ModelState, Slice, evaluate, example_accuracies
+from auxfed_client.workers.job import Job
+from auxfed_common.settings.training import EvaluationSettings
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, backend: Backend) -> None:
-        self._job, self._backend = setup.job, backend
-        settings, target_clients = setup.experiment.evaluation, setup.target_clients
+    """Gives a state's metrics. `held_out` has the weight of each example of each held-out split."""
+
+    def __init__(
+        self,
+        job: Job,
+        settings: EvaluationSettings,
+        target_clients: Population,
+        held_out: dict[str, NDArray[np.float64]],
+        backend: Backend,
+    ) -> None:
+        self._job, self._backend = job, backend
         wholes = [Slice("train", *target_clients.sample(settings.train_examples))]
-        for name, weights in setup.scoring.items():
+        for name, weights in held_out.items():
             wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
         slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
@@ -39,7 +48,7 @@ class Evaluator:
         return record | {"evaluation_seconds": time.perf_counter() - started}
 
     def test_accuracies(self, state: State) -> NDArray[np.float64] | None:
-        """The accuracy on each test example, if there is such a thing."""
+        """Returns the accuracy on each test example, if there is such a thing."""
         test = self._job.data.test
         if test is None or "accuracy" not in self._job.metrics:
             return None
@@ -52,7 +61,7 @@ class Evaluator:
         return torch.cat(list(self._backend.map(example_accuracies, model, slices))).numpy()
 
     def _for_gradient(self, target_clients: Population) -> list[Slice]:
-        """A loss that may compare examples sees each client's whole, and no one else's."""
+        """Returns slices for ∇f. A loss that may compare examples sees one client's at a time."""
         rows, weights = target_clients.sample("all")
         if not self._job.loss_may_compare:
             return self._cut(Slice("train", rows, weights, gradient=True))
@@ -72,5 +81,5 @@ class Evaluator:
 
 
 def _tidy(name: str, value: float) -> float:
-    """A sum of n weights of 1/n is a hair off, and 95% shouldn't read 0.9499999999999997."""
+    """Rounds an accuracy: n weights of 1/n sum a hair off, and 95% shouldn't read 0.94999…"""
     return round(value, 12) if name.endswith("_accuracy") else value

@@ -12,12 +12,14 @@ from auxfed_client.randomness import Purpose, generator
 
 
 def largest_first(partition: Partition, clients: Indices) -> Indices:
-    """Chunks cut from this order hold clients of like size, and the slow ones start first."""
+    """Sorts clients so that chunks hold those of like size, and the slow ones start first."""
     return clients[np.argsort(-partition.sizes[clients], kind="stable")]
 
 
 @dataclass(frozen=True)
 class Population:
+    """Some of a partition's clients, weighted by their examples or equally."""
+
     partition: Partition
     ids: Indices
     """Sorted. A client with too few examples to train on isn't among them."""
@@ -28,14 +30,14 @@ class Population:
         return len(self.ids)
 
     def cohort(self, round: int, size: int | Literal["all"]) -> Indices:
-        """Drawn without replacement, and sorted."""
+        """Draws a round's clients without replacement, and sorts them."""
         if size == "all":
             return self.ids
         rng = generator(self.seed, Purpose.COHORT, round)
         return self.ids[np.sort(rng.choice(len(self), size, replace=False))]
 
     def probed(self, round: int, cohort: Indices, size: int | Literal["cohort", "all"]) -> Indices:
-        """The cohort, and as many other clients as make `size`."""
+        """Returns the cohort, and as many other clients as make `size`."""
         if not isinstance(size, int):
             return cohort if size == "cohort" else self.ids
         drawn = generator(self.seed, Purpose.PROBED_CLIENTS, round).choice(len(self), size, False)
@@ -43,16 +45,16 @@ class Population:
         return np.union1d(cohort, others[: size - len(cohort)])
 
     def weights(self, clients: Indices) -> NDArray[np.float64]:
-        """p_i, which sums to one over `clients`."""
+        """Returns p_i, which sums to one over `clients`."""
         mass = self._mass(clients)
         return mass / float(mass.sum())
 
     def shares(self, clients: Indices) -> NDArray[np.float64]:
-        """q_i, which sums to one over the population."""
+        """Returns q_i, which sums to one over the population."""
         return self._mass(clients) / self._total_mass
 
     def sample(self, size: int | Literal["all"]) -> tuple[Indices, NDArray[np.float64]]:
-        """A fixed sample of the clients' rows, each weighted as their average weights it."""
+        """Returns a fixed sample of the clients' examples, weighted as their average is."""
         partition, sizes = self.partition, self.partition.sizes[self.ids]
         ends = np.cumsum(sizes)
         if isinstance(size, int) and size < ends[-1]:
@@ -60,10 +62,10 @@ class Population:
             places: Indices = np.sort(rng.choice(ends[-1], size, replace=False))
         else:
             places = np.arange(ends[-1])
-        holder = ends.searchsorted(places, "right")
-        clients = self.ids[holder]
-        rows = partition.at(partition.starts[clients] + places - (ends - sizes)[holder])
-        weights = self.shares(clients) / sizes[holder]
+        owner = ends.searchsorted(places, "right")
+        clients = self.ids[owner]
+        rows = partition.at(partition.starts[clients] + places - (ends - sizes)[owner])
+        weights = self.shares(clients) / sizes[owner]
         return rows, weights / weights.sum()
 
     def _mass(self, clients: Indices) -> NDArray[np.float64]:
@@ -74,3 +76,30 @@ class Population:
     @cached_property
     def _total_mass(self) -> float:
         return float(self._mass(self.ids).sum())
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Who takes local steps and whose losses make f, and how many of each a round draws."""
+
+    population: Population
+    """The clients that take steps."""
+    target_clients: Population
+    """Those whose losses f averages, in the target's partition."""
+    target: Literal["average", "client", "server"]
+    cohort_setting: int | Literal["all"]
+    probe_setting: int | Literal["cohort", "all"]
+
+    @property
+    def cohort_size(self) -> int:
+        return len(self.population) if self.cohort_setting == "all" else self.cohort_setting
+
+    def cohort(self, round: int) -> Indices:
+        """Draws the clients that are asked to take a round's local steps."""
+        return self.population.cohort(round, self.cohort_setting)
+
+    def probing(self, round: int, cohort: Indices) -> Indices:
+        """Returns the clients whose gradients are to make g_f."""
+        if self.target != "average":
+            return self.target_clients.ids
+        return self.population.probed(round, cohort, self.probe_setting)

@@ -1,4 +1,4 @@
-"""One round: sample, probe, take the local steps, take the outer step.
+"""The round loop: sample, probe, take the local steps, aggregate, take the outer step.
 
 The same code serves every algorithm, target, helper, engine and backend.
 """
@@ -6,29 +6,30 @@ The same code serves every algorithm, target, helper, engine and backend.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
-import torch
+from torch import Tensor
 
 from aux_opt import Vectors
 from aux_opt.outer import OuterStep
 from auxfed.backends.base import Backend
 from auxfed.backends.sums import Tree, halved
 from auxfed.coordinator.chunks import client_costs
-from auxfed.coordinator.costs import Ledger
-from auxfed.coordinator.population import Population, largest_first
+from auxfed.coordinator.participation import Participation
+from auxfed.coordinator.population import Population, Roles, largest_first
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
-from auxfed.preparation.setup import Setup
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.workers import exchanges
 from auxfed_client.workers.exchanges import Broadcast, Chunk, Sums, Update
-from auxfed_common.errors import user_errors
+from auxfed_client.workers.hooks import running_hook
+from auxfed_client.workers.job import Job
+from auxfed_common.settings.training import OuterSettings
 
 
 class _Stopwatch:
@@ -44,94 +45,108 @@ class _Stopwatch:
 
 @dataclass(frozen=True)
 class Coordinator:
-    setup: Setup
+    """Runs rounds. A `State` goes in and the next comes out; clients' states are in `store`."""
+
+    job: Job
+    roles: Roles
+    system: System
+    outer: OuterSettings
+    chunk_size: int
     store: ClientStore
     backend: Backend
+    measured: Collection[str] = ()
+    """Which of drift and momentum_norm to add to the records. Neither changes the weights."""
 
-    def play(self, state: State) -> tuple[State, Record]:
-        """The next round. The clients' new rows are staged in the store, for a commit to keep."""
-        experiment, job, round = self.setup.experiment, self.setup.job, state.round + 1
-        stopwatch = _Stopwatch()
-        with stopwatch("seconds"):
-            with user_errors(f"by the algorithm in round {round}"):
-                probe = job.algorithm.probe
-                points = job.algorithm.probe_at(state.algorithm, state.x) if probe else {}
-            lr = experiment.local.lr * experiment.local.schedule.factor(round)
-            measure = "drift" in experiment.evaluation.metrics or experiment.monitor.metrics_port
-            order = Broadcast(round, state.x, state.buffers, points, lr=lr, measure=bool(measure))
-            system = System(experiment.system, experiment.seed)
-            ledger = Ledger(job, system, order, remote=experiment.target.kind != "server")
+    def rounds(self, state: State, until: int) -> Iterator[tuple[State, Record]]:
+        """Yields the state and the record of each round after `state`.
+
+        A round's client states are only staged when it is yielded, so a caller that leaves the
+        loop abandons it whole. They are committed when the loop goes on, unless the caller has.
+        """
+        while state.round < until:
+            round, stopwatch = state.round + 1, _Stopwatch()
+            participation = Participation(self.job, self.system, self.roles.target == "server")
+            with stopwatch("seconds"):
+                outcome = self._round(state, participation, stopwatch)
             empty: Record = {"clients": [], "local_loss": None}
-            played = self._round(state, order, ledger, stopwatch)
-            state, record = played or (replace(state, round=round), empty)
-        return state, {"round": round, **record, **stopwatch.times, **ledger.record()}
+            state, record = outcome or (replace(state, round=round), empty)
+            yield state, {"round": round, **record, **stopwatch.times, **participation.record()}
+            self.store.commit(round)
 
     def _round(
-        self, state: State, order: Broadcast, ledger: Ledger, stopwatch: _Stopwatch
+        self, state: State, participation: Participation, stopwatch: _Stopwatch
     ) -> tuple[State, Record] | None:
-        """None if the clients that the round needs don't answer."""
-        algorithm, probe = self.setup.job.algorithm, self.setup.job.algorithm.probe
-        cohort = self.setup.population.cohort(order.round, self.setup.experiment.cohort.size)
-        probed = self.probed(order.round, cohort) if probe else cohort[:0]
+        """Runs the round after `state`. Returns None if the clients that it needs don't answer."""
+        algorithm, local, round = self.job.algorithm, self.job.local, state.round + 1
+        probe = algorithm.probe
 
-        target: Vectors = {}
+        # 1. Sample the cohort, and those whose gradients make g_f.
+        cohort = self.roles.cohort(round)
+        probing = self.roles.probing(round, cohort) if probe else cohort[:0]
+        with self._hook("probe_at", round):
+            points = _tensors(algorithm.probe_at(state.algorithm, state.x)) if probe else {}
+        lr, measure = local.lr * local.schedule.factor(round), bool(self.measured)
+        broadcast = Broadcast(round, state.x, state.buffers, points, lr=lr, measure=measure)
+
+        # 2. Probe, if the local steps need g_f.
+        g_f: Vectors = {}
         if probe and not probe.with_update:
-            if not len(answered := ledger.probe(probed)):
+            if not len(answered := participation.probe(broadcast, probing)):
                 return None
             with stopwatch("probe_seconds"):
-                target, probed = self.probe(order, answered), probed[:0]
+                g_f, probing = self.probe(broadcast, answered), probing[:0]
 
-        with user_errors(f"by the algorithm in round {order.round}"):
-            memory, message = algorithm.broadcast(state.algorithm, state.x, target)
-        cohort, answered = ledger.steps(cohort, message, probed)
-        if not len(cohort) or (len(probed) and not len(answered)):
+        # 3. Send the algorithm's message, and take the local steps.
+        with self._hook("broadcast", round):
+            algorithm_state, message = algorithm.broadcast(state.algorithm, state.x, g_f)
+            broadcast = replace(broadcast, message=_tensors(message))
+        cohort, answered = participation.train(broadcast, cohort, probing)
+        if not len(cohort) or (len(probing) and not len(answered)):
             return None
         with stopwatch("steps_seconds"):
-            received, buffers, record = self._train(replace(order, message=message), cohort)
-        if len(answered):
+            received, buffers, record = self._train(broadcast, cohort)
+        if len(answered):  # their gradients travelled with the updates
             with stopwatch("probe_seconds"):
-                received["g_f"] = self.probe(order, answered)["x"]
+                received["g_f"] = self.probe(broadcast, answered)["x"]
 
-        with user_errors(f"by the algorithm in round {order.round}"):
-            memory, delta = algorithm.aggregate(memory, received)
+        # 4. Aggregate, and move the slow weights.
+        with self._hook("aggregate", round):
+            algorithm_state, delta = algorithm.aggregate(algorithm_state, received)
             outer_state, x = self._outer_step(state, delta)
-        return State(order.round, x, buffers, memory, outer_state), record
+        return State(round, x, buffers, algorithm_state, outer_state), record
 
-    def probed(self, round: int, cohort: Indices) -> Indices:
-        """Those whose gradients make g_f."""
-        experiment = self.setup.experiment
-        if experiment.target.kind != "average":
-            return self.setup.target_clients.ids
-        return self.setup.population.probed(round, cohort, experiment.algorithm.probe_clients)
-
-    def probe(self, order: Broadcast, clients: Indices) -> Vectors:
-        """g_f = Σ p_i·g_i, at each of the order's points."""
-        job = self.setup.job
-        chunks = self._chunks(clients, self.setup.target_clients, job.target, job.probe_sampler)
-        total: Sums = self.backend.total(exchanges.probe, order, chunks)
+    def probe(self, broadcast: Broadcast, clients: Indices) -> Vectors:
+        """Returns g_f = Σ p_i·g_i, at each of the broadcast's points."""
+        job = self.job
+        chunks = self._chunks(clients, self.roles.target_clients, job.target, job.probe_sampler)
+        total: Sums = self.backend.total(exchanges.probe, broadcast, chunks)
         return total.copied()
 
-    def _train(self, order: Broadcast, cohort: Indices) -> tuple[Vectors, Vectors, Record]:
-        """What the clients upload, their merged buffers, and what to record of their steps."""
-        job, store = self.setup.job, self.store if self.store.width else None
+    def _train(self, broadcast: Broadcast, cohort: Indices) -> tuple[Vectors, Vectors, Record]:
+        """Returns what the clients upload, their merged buffers, and what to record of them."""
+        job, store = self.job, self.store if self.store.width else None
         chunks = self._chunks(
-            cohort, self.setup.population, job.helper, job.step_sampler, order.round
+            cohort, self.roles.population, job.helper, job.step_sampler, broadcast.round
         )
         task = exchanges.train_with_state if store else exchanges.train
-        update: Update = self.backend.total(task, order, chunks, store)
+        update: Update = self.backend.total(task, broadcast, chunks, store)
         record = {"clients": cohort.tolist(), "local_loss": update.loss}
-        if order.measure:
-            record["drift"] = math.sqrt(max(0, update.squared_moves) / len(cohort))
-            if self.setup.experiment.algorithm.is_aux:
-                record["momentum_norm"] = math.sqrt(update.squared_offsets / len(cohort))
-        return update.upload.copied(), update.buffers.result(order.buffers), record
+        squares = {"drift": max(0, update.squared_moves), "momentum_norm": update.squared_offsets}
+        record |= {name: math.sqrt(squares[name] / len(cohort)) for name in self.measured}
+        return update.upload.copied(), update.buffers.result(broadcast.buffers), record
 
-    def _outer_step(self, state: State, delta: torch.Tensor) -> tuple[Vectors, torch.Tensor]:
-        outer = self.setup.experiment.outer
+    def _outer_step(self, state: State, delta: Tensor) -> tuple[Vectors, Tensor]:
+        outer = self.outer
         assert outer.alpha is not None
         step = OuterStep(outer.optimizer, outer.beta, outer.beta2, outer.tau)
         alpha = outer.alpha * outer.schedule.factor(state.round + 1)
-        return step(state.outer, state.x, delta, alpha)
+        outer_state, x = step(state.outer, state.x, delta, alpha)
+        if x.numel() != state.x.numel():
+            raise ValueError(f"Δ must have shape {list(state.x.shape)}, not {list(delta.shape)}")
+        return outer_state, x
+
+    def _hook(self, name: str, round: int) -> AbstractContextManager[None]:
+        return running_hook(self.job.algorithm, name, self.job.seed, round)
 
     def _chunks(
         self,
@@ -147,7 +162,15 @@ class Coordinator:
         if round is not None:
             columns.append(population.shares(clients).tolist())
             columns.append([round - (self.store.last_round(c) or round) for c in columns[0]])
-        costs = client_costs(self.setup.job, sampler, objective.partition.sizes[clients])
-        size = self.setup.experiment.execution.chunk_size
-        assert size is not None
-        return halved(costs, size, lambda start, stop: Chunk(*(c[start:stop] for c in columns)))
+        costs = client_costs(self.job, sampler, objective.partition.sizes[clients])
+        return halved(
+            costs, self.chunk_size, lambda start, stop: Chunk(*(c[start:stop] for c in columns))
+        )
+
+
+def _tensors(vectors: Vectors) -> Vectors:
+    """Returns what a hook is to have sent, if that is a dictionary of tensors."""
+    for name, value in vectors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"only tensors can be sent, and {name!r} is a {type(value).__name__}")
+    return vectors

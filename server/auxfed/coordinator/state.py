@@ -14,16 +14,20 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class State:
+    """The coordinator's state after a round."""
+
     round: int
     x: Tensor
     """The slow weights."""
     buffers: Vectors
     algorithm: Vectors
+    """What the algorithm's hooks keep."""
     outer: Vectors = field(default_factory=dict)
+    """What the outer step keeps."""
 
 
 def is_finite(before: State, after: State) -> bool:
-    """A buffer may hold infinities on purpose, as an attention mask does."""
+    """Returns whether a round kept all finite. A buffer, such as a mask, may start infinite."""
     lost = (before.buffers[n].isfinite() & ~b.isfinite() for n, b in after.buffers.items())
     largest = torch.stack(after.x.aminmax())  # NaN spreads to it, and it needs no temporary
     return bool(largest.isfinite().all()) and not any(mask.any() for mask in lost)

@@ -1,4 +1,4 @@
-"""Per-client state: a row for each client that has trained, in memory, on disk or on a node."""
+"""Per-client state: a vector for each client that has trained, in memory, on disk or remote."""
 
 import heapq
 import itertools
@@ -22,11 +22,11 @@ class _Entry(NamedTuple):
 
 
 class ClientStore:
-    """A round's rows are staged in free slots, and replace the old ones only on `commit`.
+    """The clients' states. A round's are staged in free slots, and replace the old on `commit`.
 
     So a round that is abandoned leaves no trace. The first slots are in memory, as many as fit
-    `budget` bytes, and the rest are in a nameless file under `spill_folder`. A row that a worker's
-    node holds needs no slot.
+    `budget` bytes, and the rest are in a nameless file under `spill_folder`. A state on a worker's
+    node needs no slot.
     """
 
     def __init__(
@@ -45,16 +45,16 @@ class ClientStore:
 
     def clear(self) -> None:
         self.unsaved: set[int] = set()
-        """The clients whose rows have changed since this was last cleared."""
-        self.held = 0
-        """How many of the committed rows are on workers' nodes."""
+        """The clients whose states have changed since this was last cleared."""
+        self.remote = 0
+        """How many of the committed states are on workers' nodes."""
         self._entries: dict[int, _Entry] = {}
         self._staged: dict[int, int | RemoteState] = {}
         self._free: list[int] = []
         self._slots = 0
 
     def place(self, client: int) -> Tensor | RemoteState | None:
-        """A tensor is valid until the next commit, and is not to be written to."""
+        """Returns a client's state, or its handle. A tensor is read-only, and lasts to a commit."""
         if client not in self._entries:
             return None
         slot = self._entries[client].place
@@ -62,11 +62,11 @@ class ClientStore:
             return slot
         if slot < self.in_memory:
             return self._slab_row(slot)
-        row = torch.empty(self.width, dtype=self.dtype)
-        self._seek(slot).readinto(row.numpy().data)  # type: ignore[attr-defined]
-        return row
+        state = torch.empty(self.width, dtype=self.dtype)
+        self._seek(slot).readinto(state.numpy().data)  # type: ignore[attr-defined]
+        return state
 
-    def row(self, client: int) -> Tensor | None:
+    def state(self, client: int) -> Tensor | None:
         place = self.place(client)
         return place.fetch() if isinstance(place, RemoteState) else place
 
@@ -77,25 +77,25 @@ class ClientStore:
     def last_round(self, client: int) -> int | None:
         return self._entries[client].round if client in self._entries else None
 
-    def stage(self, clients: Sequence[int], rows: Iterable[Tensor | RemoteState]) -> None:
-        for client, row in zip(clients, rows, strict=True):
+    def stage(self, clients: Sequence[int], states: Iterable[Tensor | RemoteState]) -> None:
+        for client, state in zip(clients, states, strict=True):
             self._release(self._staged.get(client))  # an exchange that ran again
-            if isinstance(row, RemoteState):
-                self._staged[client] = row
+            if isinstance(state, RemoteState):
+                self._staged[client] = state
                 continue
             self._staged[client] = slot = self._take_slot()
             if slot < self.in_memory:
-                self._slab_row(slot).copy_(row)
+                self._slab_row(slot).copy_(state)
             else:
-                self._seek(slot).write(row.numpy().data)
+                self._seek(slot).write(state.numpy().data)
 
     def commit(self, rounds: int | Sequence[int]) -> None:
-        """`rounds` is the round of the staged rows, or of each in the order of their staging."""
+        """Keeps the staged states. `rounds` is their round, or each one's in the order staged."""
         each = itertools.repeat(rounds) if isinstance(rounds, int) else rounds
         for (client, place), round in zip(self._staged.items(), each, strict=False):
             old = self._entries[client].place if client in self._entries else None
             self._release(old)
-            self.held += isinstance(place, RemoteState) - isinstance(old, RemoteState)
+            self.remote += isinstance(place, RemoteState) - isinstance(old, RemoteState)
             self._entries[client] = _Entry(place, round)
         self.unsaved.update(self._staged)
         self._staged = {}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from auxfed.config.experiment import SystemSettings
 from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import Purpose, generator
+from auxfed_common.settings.training import SystemSettings
 
 Numbers = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -19,11 +19,13 @@ Mask = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class System:
+    """The clients' devices and links."""
+
     settings: SystemSettings
     seed: int
 
     def attendance(self, round: int, clients: Indices) -> tuple[Mask, Mask]:
-        """Who is there at the start of the round, and who is still there at its end."""
+        """Returns who is there at the start of the round, and who is still there at its end."""
         settings = self.settings
         if not (settings.dropout or settings.late_dropout):
             return np.ones(len(clients), bool), np.ones(len(clients), bool)
@@ -33,7 +35,7 @@ class System:
         return present, present & (late >= settings.late_dropout)
 
     def seconds(self, clients: Indices, down: Numbers, examples: Numbers, up: Numbers) -> Numbers:
-        """How long each client takes to receive bytes, take gradients and send bytes."""
+        """Returns how long each client takes to receive bytes, take gradients and send bytes."""
         settings = self.settings
         if not settings.has_clock:
             return np.zeros(len(clients))
@@ -45,13 +47,13 @@ class System:
         computing = examples / (settings.examples_per_second or np.inf) / speed
         return np.asarray(settings.latency_seconds * latency + sending / bandwidth + computing)
 
-    def wait(self, seconds: Numbers, willing: Mask) -> tuple[Mask, float]:
-        """Who answers in time, and when the coordinator moves on.
+    def wait(self, seconds: Numbers, staying: Mask) -> tuple[Mask, float]:
+        """Returns who answers in time, and when the coordinator moves on.
 
         It waits out the deadline for a missing answer. With no deadline it knows who has left.
         """
         deadline = self.settings.deadline_seconds
-        answered = willing & (seconds <= (deadline or np.inf))
+        answered = staying & (seconds <= (deadline or np.inf))
         if deadline and not answered.all():
             return answered, deadline
         return answered, float(seconds[answered].max(initial=0))

@@ -1,4 +1,4 @@
-"""What a run prints: its plan, its progress, and where its results are."""
+"""What a run prints: its settings, its progress, and where its results are."""
 
 import shlex
 import time
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.monitor.wording import summarise
+from auxfed_common.terminal import printable
 
 _LINES = 20
 _QUIET_SECONDS = 30
@@ -47,41 +48,49 @@ class ConsoleObserver(Observer):
                 self._conclude(run, time.monotonic() - began)
 
     def started(self, run: LiveRun) -> None:
-        for heading, text in _plan(run).items():
-            self._console.print(f"{heading:<10} {text}")
-        self._console.print()
+        for heading, text in _overview(run).items():
+            self._print(f"{heading:<10} {text}")
+        self._print("")
         self._first: tuple[int, float] | None = None
         self._printed = time.monotonic()
-        rounds = run.setup.experiment.rounds
+        rounds = run.experiment.rounds
         self._task = self._bar.add_task("starting workers", total=rounds, completed=run.state.round)
         if self._console.is_terminal or self._console.is_jupyter:
             self._bar.start()
 
     def round_done(self, run: LiveRun, record: Record) -> None:
         self._latest |= record
-        done, rounds, now = record["round"], run.setup.experiment.rounds, time.monotonic()
+        done, rounds, now = record["round"], run.experiment.rounds, time.monotonic()
         self._first = self._first or (done, now)
         if self._bar.live.is_started:
-            self._bar.update(self._task, completed=done, description=summarise(self._latest))
+            self._bar.update(
+                self._task, completed=done, description=printable(summarise(self._latest))
+            )
         elif done % -(-rounds // _LINES) == 0 or now - self._printed > _QUIET_SECONDS:
             pace = record["seconds"]
             if done > self._first[0]:
                 pace = (now - self._first[1]) / (done - self._first[0])
             left = timedelta(seconds=round(pace * (rounds - done)))
-            self._console.print(f"round {done}/{rounds}  {summarise(record)}  {left} left")
+            self._print(f"round {done}/{rounds}  {summarise(record)}  {left} left")
             self._printed = now
+
+    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
+        self._latest |= scores
+
+    def _print(self, line: str) -> None:
+        self._console.print(printable(line, self._console.file))
 
     def _conclude(self, run: LiveRun, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.state.round}, in {seconds:.1f} s"
-        self._console.print(f"{ending}.  {summarise(self._latest)}".rstrip())
+        self._print(f"{ending}.  {summarise(self._latest)}".rstrip())
         if run.out:
-            self._console.print(f"Results are in {run.out}")
+            self._print(f"Results are in {run.out}")
             if run.status in ("stopped", "failed"):
-                self._console.print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
+                self._print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
 
 
-def _plan(run: LiveRun) -> dict[str, str]:
-    setup, experiment, job = run.setup, run.setup.experiment, run.setup.job
+def _overview(run: LiveRun) -> dict[str, str]:
+    experiment, job = run.experiment, run.job
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
     sizes = job.partition.sizes
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in job.data.splits().items())
@@ -103,10 +112,10 @@ def _plan(run: LiveRun) -> dict[str, str]:
         "data": f"{counts} examples",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
-        "model": f"{type(setup.network.module).__name__}, {job.size:,} trainable weights",
+        "model": f"{run.model_name}, {job.size:,} trainable weights",
         "algorithm": f"{name}; outer {experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         "losses": f"{roles}helpers: {experiment.helper.kind}",
-        "rounds": f"{experiment.rounds:,}, of {setup.cohort_size:,} clients{resumed}",
+        "rounds": f"{experiment.rounds:,}, of {run.cohort_size:,} clients{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
         f"{job.engine} engine{why}",

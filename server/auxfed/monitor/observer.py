@@ -1,49 +1,68 @@
 """How a run is seen from outside the round loop."""
 
+import copy
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from auxfed.backends.base import Backend
+from auxfed.config.experiment import Experiment
 from auxfed.coordinator.state import Record, State
-from auxfed.preparation.setup import Setup
-from auxfed.runs.progress import Journal
+from auxfed.storage.run_log import RunLog
+from auxfed_client.workers.job import Job
+from auxfed_client.workers.worker import numerics
 
 
 @dataclass
 class LiveRun:
     """A run in progress. `state` is replaced and never changed, so any thread may read it."""
 
-    setup: Setup
+    experiment: Experiment
+    job: Job
+    model_name: str
+    cohort_size: int
     backend: Backend
-    journal: Journal
+    log: RunLog
     out: Path | None
+    model_file: Callable[[State], bytes]
     state: State
     status: str = "running"
     stop_requested: threading.Event = field(default_factory=threading.Event)
 
     @property
     def name(self) -> str:
-        return self.setup.experiment.monitor.name or (self.out.name if self.out else "run")
+        """The run's label, with escapes for what UTF-8 can't hold."""
+        name = self.experiment.monitor.name or (self.out.name if self.out else "run")
+        return name.encode(errors="backslashreplace").decode()
 
 
 class Observer:
+    """Is told of a run's progress. It may stop the run, and changes nothing else."""
+
     def watching(self, run: LiveRun) -> AbstractContextManager[object]:
-        """Entered before anything is written, and left once the run has been saved."""
+        """Returns what is entered before anything is written, and left once the run is saved."""
         return nullcontext()
 
     def started(self, run: LiveRun) -> None:
-        """The state to go on from is known, and the journal has the rounds that led to it."""
+        """Is called once the state to go on from is known, and the log has the earlier rounds."""
 
     def round_done(self, run: LiveRun, record: Record) -> None:
-        """The round has been recorded."""
+        """Is called once for each new round, after it has been recorded."""
+
+    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
+        """Is called if the last round, recorded before this run was resumed, gains its scores."""
 
 
 @dataclass
 class Callback(Observer):
+    """Gives the user's function a copy of each record, and resets torch's threads afterwards."""
+
     function: Callable[[Record], object]
 
     def round_done(self, run: LiveRun, record: Record) -> None:
-        self.function(dict(record))
+        with numerics("cpu", torch.get_num_threads(), deterministic=True):
+            self.function({name: copy.copy(value) for name, value in record.items()})

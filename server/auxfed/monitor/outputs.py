@@ -14,6 +14,8 @@ log = logging.getLogger("auxfed")
 
 
 class ReportObserver(Observer):
+    """Writes report.html when the run ends."""
+
     @contextmanager
     def watching(self, run: LiveRun) -> Iterator[None]:
         try:
@@ -29,6 +31,8 @@ class ReportObserver(Observer):
 
 
 class TensorBoardObserver(Observer):
+    """Writes every number of every record as a scalar."""
+
     def __init__(self) -> None:
         if not find_spec("tensorboard"):
             raise InputError("monitor.tensorboard: it needs `pip install tensorboard`")
@@ -50,10 +54,13 @@ class TensorBoardObserver(Observer):
         for stale in (run.out / "tensorboard").glob("events.out.tfevents.*"):
             stale.unlink()  # a crash may have left it short of the records, or ahead of them
         self._writer: SummaryWriter = SummaryWriter(run.out / "tensorboard", flush_secs=10)
-        for record in run.journal.records():
+        for record in run.log.records():
             self.round_done(run, record)
 
     def round_done(self, run: LiveRun, record: Record) -> None:
         for name, value in record.items():
             if name != "round" and isinstance(value, int | float):
                 self._writer.add_scalar(name, value, record["round"])
+
+    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
+        self.round_done(run, {"round": run.state.round, **scores})

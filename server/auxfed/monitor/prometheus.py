@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from auxfed.config.experiment import MonitorSettings
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed_common.errors import InputError
+from auxfed_common.settings.operation import MonitorSettings
 
 # The latest value of a key of the records.
 _GAUGES = {
@@ -48,7 +48,7 @@ _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
 
 
 class PrometheusObserver(Observer, Collector):
-    """It has a registry of its own, so that a run leaves nothing registered in the process."""
+    """Serves the metrics, from a registry of its own, so that a run leaves none registered."""
 
     def __init__(self, settings: MonitorSettings) -> None:
         self._settings = settings
@@ -80,7 +80,7 @@ class PrometheusObserver(Observer, Collector):
             thread.join()
 
     def started(self, run: LiveRun) -> None:
-        for record in run.journal.records():
+        for record in run.log.records():
             self.round_done(run, record)
         self._run = run
 
@@ -94,12 +94,15 @@ class PrometheusObserver(Observer, Collector):
             sums[name] += value
         self._view, self._advanced = (latest, sums), time.monotonic()
 
+    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
+        self._view = self._view[0] | scores, self._view[1]
+
     def collect(self) -> Iterator[Metric]:
         if (run := self._run) is None:  # a resumed run's counters must not dip to zero
             return
-        (latest, sums), saved_at = self._view, run.journal.saved_at
+        (latest, sums), saved_at = self._view, run.log.saved_at
         gauges = {name: (latest.get(key), text) for name, (key, text) in _GAUGES.items()} | {
-            "planned_rounds": (run.setup.experiment.rounds, "Rounds that the run is to have."),
+            "planned_rounds": (run.experiment.rounds, "Rounds that the run is to have."),
             "running": (run.status == "running", "1 until the run has ended."),
             "diverged": (run.status == "diverged", "1 if the run ended by diverging."),
             "workers": (run.backend.workers, "Workers that are up."),

@@ -1,5 +1,6 @@
 """Refuses examples that the settings, the model or the loss would misread."""
 
+import numpy as np
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
@@ -7,8 +8,23 @@ from auxfed.preparation import model as modelling
 from auxfed_client.data import labels
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Data
+from auxfed_client.data.sampling import Sampler
 from auxfed_client.model.criterion import Criterion, is_causal
 from auxfed_common.errors import InputError
+
+MAX_STEPS, MAX_EXAMPLES = 10_000_000, 250_000_000
+"""For one client in one round. Its batches are drawn before its first step."""
+
+
+def check_round_size(sampler: Sampler, held: int) -> None:
+    """Refuses local steps too many to draw for the largest client, which has `held` examples."""
+    examples, steps = (int(total[0]) for total in sampler.totals(np.array([held])))
+    if steps > MAX_STEPS or examples > MAX_EXAMPLES:
+        raise InputError(
+            f"local.{'epochs' if sampler.epochs else 'steps'}: a client would take {steps:,} steps "
+            f"on {examples:,} examples in one round; the limits are {MAX_STEPS:,} and "
+            f"{MAX_EXAMPLES:,}. Use more rounds instead"
+        )
 
 
 def check_inputs(experiment: Experiment, data: Data) -> None:
@@ -44,7 +60,7 @@ def check_targets(criterion: Criterion, data: Data, batch: Batch) -> None:
 
 
 def check_labels(criterion: Criterion, module: nn.Module, data: Data, batch: Batch) -> None:
-    """A model's own loss may skip labels, so it is held only to those of one for each example."""
+    """Refuses labels out of range. A model's own loss may skip some of a sequence's."""
     targets, own_loss = batch.targets, criterion.built_in == "model"
     if not isinstance(targets, Tensor) or not (criterion.takes_classes or own_loss):
         return

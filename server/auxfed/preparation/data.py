@@ -1,4 +1,4 @@
-"""Reading an experiment's data, and dealing it out to the clients."""
+"""Reading an experiment's data, and dividing it among the clients."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +12,7 @@ from auxfed_client.data.examples import IGNORED, Data
 from auxfed_client.data.partition import Partition
 from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
 from auxfed_common.errors import InputError
-from auxfed_common.settings import is_reference
+from auxfed_common.settings.base import is_reference
 from auxfed_common.usercode import Reference
 
 _DEFAULT_CLIENTS = 10
@@ -65,7 +65,7 @@ def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
 
 
 class Datasets:
-    """Reads each source once, for many experiments."""
+    """A cache that reads each source once, for many experiments."""
 
     def __init__(self) -> None:
         self._read: dict[str, Data] = {}
@@ -110,7 +110,7 @@ def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> 
 
 
 def from_code(experiment: Experiment, objects: Objects) -> bool:
-    """Whether the examples are the user's own tensors, which are ready for their model."""
+    """Returns whether the examples are the user's own tensors, which are ready for their model."""
     return objects.train is not None or is_reference(experiment.data.source)
 
 
@@ -131,5 +131,5 @@ def partitioned(
     if experiment.partition.kind == "natural":
         assert data.clients is not None
         return data, data.clients
-    dealt = partition.split(experiment.partition, len(data.train), lambda: labels.strata(data)[0])
-    return replace(data, test_owners=None, validation_owners=None), dealt
+    divided = partition.split(experiment.partition, len(data.train), lambda: labels.strata(data)[0])
+    return replace(data, test_owners=None, validation_owners=None), divided

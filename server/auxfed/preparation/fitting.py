@@ -39,6 +39,8 @@ _EXAMPLES = 6
 
 @dataclass(frozen=True)
 class Fitted:
+    """Data, a model and a loss that work together."""
+
     data: Data
     partition: Partition
     scaling: Scaling
@@ -50,7 +52,7 @@ class Fitted:
 
 
 def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
-    """A target that is a tuple becomes one tensor, if the loss takes it only in that form."""
+    """Fits them. A target that is a tuple becomes one tensor, if the loss takes it only so."""
     try:
         return _fit(experiment, objects, data)
     except (InputError, UserCodeError):
@@ -62,7 +64,7 @@ def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
 
 
 def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
-    """The user's model decides how the data is read; the data decides a built-in model's size."""
+    """Reads the data as the user's model takes it, or sizes a built-in model from the data."""
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     factory, outputs = modelling.own_factory(experiment.model, objects.model), None
     scaling = Scaling(dtype)
@@ -101,7 +103,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
 def _own_model(
     experiment: Experiment, objects: Objects, factory: Any, data: Data
 ) -> tuple[ModelRecipe, Network, Scaling, int | None]:
-    """Also returns how the model takes its inputs, and how many classes it scores."""
+    """Builds the user's model, and finds how it takes its inputs and how many classes it scores."""
     recipe = ModelRecipe(factory, experiment.seed, getattr(torch, experiment.dtype))
     seed_globals(0)
     first = preparing.collated(experiment, objects, Data(data.train.select(np.zeros(2, int))))
@@ -154,7 +156,7 @@ def _class_axis(module: nn.Module, data: Data, scaling: Scaling) -> int | None:
 def _few_examples(
     experiment: Experiment, data: Data, partition: Partition, scaling: Scaling
 ) -> tuple[int, Batch]:
-    """The largest client, and a few of its examples as training would see them."""
+    """Returns the largest client, and a few of its examples as training would see them."""
     client = int(partition.sizes.argmax())
     rows = partition.rows(client)
     rows = rows[np.unique(np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int))]

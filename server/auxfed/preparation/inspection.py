@@ -82,7 +82,7 @@ class _Lookups(TorchFunctionMode):
 
 
 def looks_up(module: nn.Module, inputs: Tensor) -> bool:
-    """Whether the model uses these integers as indices, as it does token ids."""
+    """Returns whether the model uses these integers as indices, as it does token ids."""
     with _Lookups() as lookups:
         lookups.follow(indices := inputs.long())
         return try_output(module, indices) is not None and lookups.found

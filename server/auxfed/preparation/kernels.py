@@ -10,10 +10,13 @@ from dataclasses import replace
 
 import torch
 
-from auxfed.preparation.setup import Setup
+from auxfed.coordinator.population import Roles
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.nests import VectorUnit
+from auxfed_client.model.network import Network
 from auxfed_client.workers import trial
+from auxfed_client.workers.job import Job
+from auxfed_common.settings.operation import ExecutionSettings
 
 log = logging.getLogger("auxfed")
 
@@ -27,31 +30,33 @@ _MOST_USED_ONCE = 1e6
 time. Beyond these, PyTorch's kernels do better, since a chunk's clients share one copy."""
 
 
-def with_kernels(setup: Setup, device: str, older: bool) -> Setup:
-    """`older` says that the run began in a release that had only PyTorch's kernels."""
-    job, asked = setup.job, setup.experiment.execution.kernels
+def choose_kernels(
+    job: Job, network: Network, roles: Roles, settings: ExecutionSettings, device: str, older: bool
+) -> tuple[Job, str]:
+    """Returns the job with its kernels, and their name for `execution.kernels`.
+
+    `older` says that the run began in a release that had only PyTorch's.
+    """
+    asked, tried = settings.kernels, job
     chosen, obstacle = _native_width() if asked == "auto" else asked, None
     if asked == "auto":
-        obstacle = "the run began with them" if older else _poor_fit(setup, chosen)
-    if chosen != "pytorch" and not (obstacle := _impossible(setup, device) or obstacle):
-        size, registers = _VECTORS[chosen]
-        target = VectorUnit(
-            size // job.model.dtype.itemsize, registers, job.model.dtype == torch.float64
+        obstacle = (
+            "the run began with them" if older else _poor_fit(job, roles, settings.threads, chosen)
         )
-        job = replace(job, kernels=target)
-        if not (obstacle := _unavailable()):
-            job = replace(job, traits=trial.try_kernels(job, setup.network, setup.population.ids))
-            obstacle = job.traits.kernel_obstacle
-    if obstacle:
-        if asked != "auto":
-            log.warning("execution.kernels: the run takes PyTorch's instead, since %s.", obstacle)
-        chosen, job = (
-            "pytorch",
-            replace(setup.job, traits=replace(job.traits, kernel_obstacle=obstacle)),
+    if chosen != "pytorch" and not (
+        obstacle := _impossible(job, device) or obstacle or _unavailable()
+    ):
+        (size, registers), dtype = _VECTORS[chosen], job.model.dtype
+        tried = replace(
+            job, kernels=VectorUnit(size // dtype.itemsize, registers, dtype == torch.float64)
         )
-    return replace(
-        setup, job=job, experiment=setup.experiment.override({"execution.kernels": chosen})
-    )
+        tried = replace(tried, traits=trial.try_kernels(tried, network, roles.population.ids))
+        obstacle = tried.traits.kernel_obstacle
+    if not obstacle:
+        return tried, chosen
+    if asked != "auto":
+        log.warning("execution.kernels: the run takes PyTorch's instead, since %s.", obstacle)
+    return replace(job, traits=replace(tried.traits, kernel_obstacle=obstacle)), "pytorch"
 
 
 def _native_width() -> str:
@@ -61,8 +66,7 @@ def _native_width() -> str:
     return widths.get(torch.backends.cpu.get_cpu_capability(), "pytorch")
 
 
-def _impossible(setup: Setup, device: str) -> str | None:
-    job = setup.job
+def _impossible(job: Job, device: str) -> str | None:
     if device != "cpu":
         return "auxfed's are for CPUs"
     if job.engine != "batched":
@@ -72,17 +76,16 @@ def _impossible(setup: Setup, device: str) -> str | None:
     return None if job.traits.compiled_shapes else "no shape of batch is common"
 
 
-def _poor_fit(setup: Setup, width: str) -> str | None:
-    job = setup.job
-    examples = job.step_sampler.totals(job.helper.partition.sizes[setup.population.ids])[0]
+def _poor_fit(job: Job, roles: Roles, threads: int, width: str) -> str | None:
+    examples = job.step_sampler.totals(job.helper.partition.sizes[roles.population.ids])[0]
     if width == "pytorch":
         return "this processor has neither AVX2 nor NEON"
-    if setup.cohort_size * examples.mean() * job.traits.work < _LEAST_WORK:
+    if roles.cohort_size * examples.mean() * job.traits.work < _LEAST_WORK:
         return "a round is too short to repay compiling"
     weights = job.size + sum(tensor.numel() for tensor in job.frozen.values())
     if weights > (_MOST_USED_ONCE if job.traits.work < 2 * weights else _MOST_WEIGHTS):
         return "they are as fast for so large a model"
-    return "auxfed's use one thread" if setup.experiment.execution.threads > 1 else None
+    return "auxfed's use one thread" if threads > 1 else None
 
 
 def _unavailable() -> str | None:

@@ -20,7 +20,8 @@ from auxfed_client.model.purity import untouched
 from auxfed_client.model.recipe import Copies, ModelRecipe
 from auxfed_client.trees import Tree, map_tensors
 from auxfed_common.errors import InputError, reading
-from auxfed_common.settings import ModelSettings, is_reference
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import ModelSettings
 from auxfed_common.usercode import Reference
 
 log = logging.getLogger("auxfed")
@@ -30,7 +31,7 @@ LEFT_OUT = "frozen"
 
 
 def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] | None:
-    """What makes the user's own model, if they have one."""
+    """Returns what makes the user's own model, if they have one."""
     if isinstance(given, nn.Module):
         return Copies(given)
     if given is not None and not callable(given):
@@ -58,7 +59,7 @@ def as_network(module: nn.Module, weights: Path | None, recipe: ModelRecipe) -> 
 
 
 def settle_frozen_type(network: Network, recipe: ModelRecipe, inputs: Tree) -> ModelRecipe:
-    """A model that casts its own activations to 16 bits needs its weights left as they are."""
+    """Leaves frozen 16-bit weights as they are, if the model casts its own activations."""
     frozen = network.frozen()
     narrow = any(tensor.dtype in NARROW for tensor in frozen.values())
     if narrow and try_output(network.module, inputs) is None:
@@ -73,7 +74,7 @@ def has_embedding(module: nn.Module) -> bool:
 
 
 def needs_pairs(module: nn.Module) -> bool:
-    """Whether the model has BatchNorm, whose statistics mean nothing for a batch of one."""
+    """Returns whether the model has BatchNorm, whose statistics need a batch of two."""
     return any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in module.modules())
 
 
@@ -88,7 +89,7 @@ def try_output(module: nn.Module, inputs: Tree) -> Any:
 
 
 def count_scores(output: Any, targets: Tree, class_axis: int | None = None) -> int | None:
-    """How many classes the output scores."""
+    """Returns how many classes the output scores."""
     scores = losses.unwrapped(output)
     if not isinstance(scores, Tensor) or scores.ndim < 2:
         return None
@@ -99,7 +100,7 @@ def count_scores(output: Any, targets: Tree, class_axis: int | None = None) -> i
 
 
 def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
-    """Whether accuracy means anything under this loss."""
+    """Returns whether accuracy means anything under this loss."""
     if criterion.built_in in losses.BUILT_IN or criterion.is_binary:
         return criterion.built_in != "mse"
     if not isinstance(targets, Tensor) or targets.is_floating_point():
@@ -128,7 +129,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
             f"and the model has no place for {unexpected[:3] or 'nothing'}"
         )
     frozen = (p for p in module.parameters() if not p.requires_grad)
-    if left_out and left_out != frozen_mark(frozen):
+    if left_out and left_out != frozen_fingerprint(frozen):
         log.warning(
             "model.weights: %s was trained beside other frozen weights than this model has. If "
             "they are random, use the same seed.",
@@ -136,6 +137,6 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         )
 
 
-def frozen_mark(frozen: Iterable[Tensor]) -> str:
+def frozen_fingerprint(frozen: Iterable[Tensor]) -> str:
     """Returns a fingerprint that doesn't depend on the weights' order or on a run's type."""
     return digest_each(sorted(digest_each([tensor.to_dense().float()]) for tensor in frozen))

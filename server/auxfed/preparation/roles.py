@@ -7,25 +7,26 @@ import torch
 from numpy.typing import NDArray
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Population
+from auxfed.coordinator.population import Population, Roles
 from auxfed_client.data.examples import Data
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
+from auxfed_common.settings.problem import TargetSettings
 
 log = logging.getLogger("auxfed")
 
 
 def target_objective(data: Data, own: Objective) -> Objective:
-    """The coordinator's examples go to the workers as those of a client of their own."""
+    """Returns f. The coordinator's examples go to workers as those of a client of their own."""
     if data.server is None:
         return own
     return Objective(data.server, Partition.of_sizes([len(data.server)]))
 
 
-def populations(experiment: Experiment, job: Job, pairs: bool) -> tuple[Population, Population]:
-    """The clients that take steps, and the holders of f. `pairs`: no batch may be of one."""
+def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
+    """Finds who takes steps and who holds f. With `pairs`, no batch may be of one example."""
     if pairs and 1 in (job.step_sampler.batch_size, job.probe_sampler.batch_size):
         raise InputError(
             "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
@@ -35,7 +36,7 @@ def populations(experiment: Experiment, job: Job, pairs: bool) -> tuple[Populati
     if len(excluded := np.flatnonzero(~able)):
         log.warning(
             "%d clients can't train, having fewer than %d examples, and are left out: %s%s",
-            *(len(excluded), floor, excluded[:10].tolist(), " …" * (len(excluded) > 10)),
+            *(len(excluded), floor, excluded[:10].tolist(), " …" if len(excluded) > 10 else ""),
         )
     if target.kind == "client":
         if target.client >= len(able) or not able[target.client]:
@@ -52,26 +53,27 @@ def populations(experiment: Experiment, job: Job, pairs: bool) -> tuple[Populati
     }
     for key, number in asked.items():
         if isinstance(number, int) and number > len(ids):
-            besides = ", besides the target," * (target.kind == "client")
+            besides = ", besides the target," if target.kind == "client" else ""
             raise InputError(
                 f"{key}: only {len(ids):,} clients{besides} have {floor} or more examples"
             )
     weighting, seed = experiment.cohort.weighting, experiment.seed
-    population = Population(job.partition, ids, weighting, seed)
-    if target.kind == "average":
-        return population, population
-    holder = np.array([target.client if target.kind == "client" else 0])
-    return population, Population(job.target.partition, holder, weighting, seed)
+    population = target_clients = Population(job.partition, ids, weighting, seed)
+    if target.kind != "average":
+        owner = np.array([target.client if target.kind == "client" else 0])
+        target_clients = Population(job.target.partition, owner, weighting, seed)
+    sizes = experiment.cohort.size, experiment.algorithm.probe_clients
+    return Roles(population, target_clients, target.kind, *sizes)
 
 
-def scoring(experiment: Experiment, job: Job) -> dict[str, NDArray[np.float64]]:
-    """Each held-out example's weight in its split's metrics."""
+def held_out_weights(target: TargetSettings, job: Job) -> dict[str, NDArray[np.float64]]:
+    """Returns each held-out example's weight in its split's metrics."""
     weights = {}
     for name, (examples, owners) in job.data.held_out().items():
         mass: NDArray[np.float64] | None = np.ones(len(examples))
-        if experiment.target.kind == "client":
+        if target.kind == "client":
             labels = examples.all_targets().numpy() if job.data.classes else None
-            mass = client_weights(job, experiment.target.client, owners, labels)
+            mass = client_weights(job, target.client, owners, labels)
             if mass is not None and not job.traits.per_example and np.ptp(mass[mass > 0]):
                 raise InputError(
                     f"target.kind: client weighs each {name} example by its label, which needs a "
@@ -79,7 +81,7 @@ def scoring(experiment: Experiment, job: Job) -> dict[str, NDArray[np.float64]]:
                 )
         if mass is None:
             raise InputError(
-                f"target.client: no {name} example is client {experiment.target.client}'s own, or "
+                f"target.client: no {name} example is client {target.client}'s own, or "
                 "has one of its classes, so nothing would measure it"
             )
         weights[name] = mass / mass.sum()

@@ -7,25 +7,27 @@ from pathlib import Path
 
 import psutil
 
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.population import Roles
 from auxfed.coordinator.store import ClientStore
-from auxfed.preparation.setup import Setup
+from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 
 
-def open_store(setup: Setup, out: Path | None) -> ClientStore:
-    experiment, job = setup.experiment, setup.job
+def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None) -> ClientStore:
+    """Returns an empty store, if the states that the run will make fit in memory and on disk."""
     gigabytes = experiment.execution.state_memory_gb
     budget = psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
     store = ClientStore(sum(job.stored_widths.values()), job.model.dtype, budget, out)
     if not store.width:
         return store
-    clients, cohort = len(setup.population), setup.cohort_size
+    clients, cohort = len(roles.population), roles.cohort_size
     visited = clients * (1 - (1 - cohort / clients) ** experiment.rounds)
     store.most_states = math.ceil(visited) + cohort
     state = visited * store.state_bytes
     needed = max(0, state + cohort * store.state_bytes - budget)
     place = Path(tempfile.gettempdir())
-    if out:  # two checkpoints are kept, less what an earlier sitting has already written
+    if out:  # two checkpoints are kept, less what a resumed run has already written
         place = next(folder for folder in (out, *out.parents) if folder.exists())
         needed += 2 * state - sum(file.stat().st_size for file in out.glob("checkpoint/*"))
     if needed > (free := shutil.disk_usage(place).free):

@@ -32,7 +32,8 @@ class Section:
 
 def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
     def address(text: str, kind: str) -> str:
-        return f"data:{kind};base64,{base64.b64encode(text.encode()).decode()}"
+        content = text.encode(errors="backslashreplace")
+        return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
     loader = jinja2.PackageLoader("auxfed.reports", ".")
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
@@ -48,9 +49,8 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
         target = _default_target(groups, metrics[0])
     if out.suffix.lower() != ".svg":
         title = ", ".join(folder.absolute().name for folder in folders[:4])
-        write_page(
-            out, title + " …" * (len(folders) > 4), [*_sections(groups, metrics, target, tried)]
-        )
+        title += " …" if len(folders) > 4 else ""
+        write_page(out, title, [*_sections(groups, metrics, target, tried)])
     elif metrics:
         files.write_text(out, figures.curves(groups, metrics[0], target))
     else:
@@ -58,7 +58,7 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
 
 
 def _gather(folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
-    """The runs to compare, and all that the sweeps among the folders chose them from."""
+    """Returns the runs to compare, and all that the sweeps among the folders chose them from."""
     shown: dict[Path, Run] = {}
     tried: list[Run] = []
     for folder in folders:
@@ -74,7 +74,7 @@ def _gather(folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
 
 
 def _default_target(groups: Sequence[Group], metric: str) -> float | None:
-    """FedAvg's best final value, or else the worst final value, which all are likely to reach."""
+    """Returns FedAvg's best final value, or else the worst, which all are likely to reach."""
     best, worst = (max, min) if is_score(metric) else (min, max)
     finals = [(group, float(group.finals(metric).mean())) for group in groups]
     finals = [(group, final) for group, final in finals if not math.isnan(final)]
@@ -86,7 +86,8 @@ def _sections(
     groups: Sequence[Group], metrics: Sequence[str], target: float | None, tried: Sequence[Run]
 ) -> Iterator[Section]:
     note = "Means over the last tenth of the rounds. ± is the standard deviation over seeds."
-    note += " Each row has the settings that did best on the validation split." * bool(tried)
+    if tried:
+        note += " Each row has the settings that did best on the validation split."
     yield Section("Results", note, table=tables.results(groups))
     for metric in metrics:
         title, first = metric.replace("_", " ").capitalize(), metric == metrics[0]

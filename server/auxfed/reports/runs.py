@@ -12,23 +12,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.config.reading import flatten
+from auxfed.config.resuming import settings_affecting
 from auxfed.storage.folder import RunFolder
+from auxfed_common.settings.base import Affects
 
 Numbers = NDArray[np.float64]
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
-_BESIDE_THE_POINT = (
-    *("seed", "partition.seed", "code", "data.memory_gb", "model.save"),
-    *("execution.", "monitor.", "checkpoint."),
-)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A stored run, as numbers."""
+
     path: Path
     status: str
     settings: dict[str, Any]
     """By `key.path`."""
+    decisive: dict[str, Any]
+    """Those of them that runs must share to be pooled as seeds of one experiment."""
     columns: dict[str, Numbers]
     """A value for each round, NaN where there is none. Costs are running totals."""
     clients: dict[str, Any]
@@ -44,40 +46,46 @@ class Run:
             columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
             columns["bytes"] = columns["bytes_up"] + columns["bytes_down"]
             columns["seconds"] = columns["seconds"].cumsum()
-        settings = dict(flatten(folder.experiment().model_dump(mode="json")))
-        return cls(folder.path, status, settings, columns, folder.clients())
+        experiment = folder.experiment_as_run()
+        settings = dict(flatten(experiment.model_dump(mode="json")))
+        decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
+        return cls(
+            folder.path, status, settings, dict(flatten(decisive)), columns, folder.clients()
+        )
 
     @property
     def rounds(self) -> int:
         return len(self.columns.get("round", ()))
 
     def final(self, metric: str) -> float:
-        """The mean over the last tenth of the rounds. One round alone is too noisy to rank by."""
+        """Returns the mean over the last tenth of the rounds. One alone is too noisy to rank by."""
         values = self.columns.get(metric, np.zeros(0))
         tail = values[len(values) - math.ceil(len(values) / 10) :]
         tail = tail[~np.isnan(tail)]
         return float(tail.mean()) if len(tail) and self.status != "diverged" else math.nan
 
     def reaches(self, metric: str, target: float) -> int | None:
-        """The index of the first round at which the metric is as good as the target."""
+        """Returns the index of the first round at which the metric is as good as the target."""
         values = self.columns.get(metric, np.zeros(0))
         good = values >= target if is_score(metric) else values <= target
         return int(good.argmax()) if good.any() else None
 
     def client_accuracies(self) -> Numbers:
-        """Of the final weights, from the worst up."""
+        """Returns each client's accuracy under the final weights, from the worst up."""
         current = self.clients.get("round") == self.rounds
         values = np.array(self.clients["accuracy"] if current else [], float)
         return np.sort(values[~np.isnan(values)])
 
 
 def is_score(metric: str) -> bool:
-    """Whether more is better."""
+    """Returns whether more is better."""
     return metric.endswith("_accuracy")
 
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that differ only in their seed."""
+
     name: str
     runs: Sequence[Run]
     settings: dict[str, Any]
@@ -90,7 +98,7 @@ class Group:
         return all(column in run.columns for run in self.runs)
 
     def curve(self, cost: str, metric: str) -> tuple[Numbers, Numbers, Numbers]:
-        """The mean cost, and the metric's mean and deviation, in the rounds that all runs have."""
+        """Returns the mean cost, and the metric's mean and deviation, in the rounds all have."""
         rounds = min(run.rounds for run in self.runs)
         x, y = (np.array([run.columns[n][:rounds] for run in self.runs]) for n in (cost, metric))
         measured = ~np.isnan(y).any(0)
@@ -108,15 +116,15 @@ def show(value: Any) -> str:
 
 
 def grouped(runs: Iterable[Run]) -> list[Group]:
-    """A group is named by `monitor.name` or its algorithm, and by what then tells it apart."""
+    """Groups runs. Each is named by `monitor.name` or its algorithm, and what tells it apart."""
     groups = []
     for namesakes in _split(runs, _name):
-        alike = _split(namesakes, lambda run: show(_decisive(run)))
+        alike = _split(namesakes, lambda run: show(run.decisive))
         found = [each for members in alike for each in _over_seeds(members)]
         keys = differing([settings for settings, _ in found])
         for settings, members in found:
-            marks = (f"{key}={show(settings.get(key))}" for key in keys)
-            groups.append(Group(", ".join([_name(members[0]), *marks]), members, settings))
+            parts = (f"{key}={show(settings.get(key))}" for key in keys)
+            groups.append(Group(", ".join([_name(members[0]), *parts]), members, settings))
     return groups
 
 
@@ -131,19 +139,11 @@ def _split(runs: Iterable[Run], key: Callable[[Run], str]) -> list[list[Run]]:
     return list(parts.values())
 
 
-def _decisive(run: Run) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in run.settings.items()
-        if key == "execution.precision" or not key.startswith(_BESIDE_THE_POINT)
-    }
-
-
 def _over_seeds(runs: list[Run]) -> Iterator[tuple[dict[str, Any], list[Run]]]:
-    """Runs stay apart if they fix different partitions, or repeat a seed on other machinery."""
+    """Pools runs, unless they fix different partitions or repeat a seed on other machinery."""
     each = [run.settings for run in runs]
     keys = ["partition.seed"] if any(s["partition.seed"] != s["seed"] for s in each) else []
     if len({(s["seed"], s["partition.seed"]) for s in each}) < len(runs):
         keys += [key for key in differing(each) if key.startswith("execution.")]
     for members in _split(runs, lambda run: show([run.settings[key] for key in keys])):
-        yield _decisive(members[0]) | {key: members[0].settings[key] for key in keys}, members
+        yield members[0].decisive | {key: members[0].settings[key] for key in keys}, members

@@ -18,7 +18,7 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Any, percent: bool = False) -> "Estimate":
-        """The mean and the standard deviation of one value for each seed."""
+        """Returns the mean and the standard deviation of one value for each seed."""
         mean = float(np.mean(values)) if len(values) else math.nan
         return cls(mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan, percent)
 
@@ -26,7 +26,7 @@ class Estimate:
         if math.isnan(self.mean):
             return "–"
         spread = f" ± {self._number(self.spread, 2)}" if self.spread > 0 else ""
-        return self._number(self.mean, 4) + spread + "%" * self.percent
+        return self._number(self.mean, 4) + spread + ("%" if self.percent else "")
 
     def _number(self, value: float, digits: int) -> str:
         if self.percent:
@@ -49,7 +49,7 @@ class Table:
         return [[str(Estimate(c) if isinstance(c, float) else c) for c in row] for row in self.rows]
 
     def csv(self) -> str:
-        """A column of estimates becomes two."""
+        """Returns the table as CSV, in which a column of estimates becomes two."""
         header: list[str] = []
         for name, cell in zip(self.header, self.rows[0] if self.rows else self.header, strict=True):
             header += [name, f"{name} {self.spread}"] if isinstance(cell, Estimate) else [name]
@@ -61,7 +61,7 @@ class Table:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that starts like a formula, which a spreadsheet would run."""
     if isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@"):
         return f"'{value}"
     return "" if isinstance(value, float) and math.isnan(value) else value

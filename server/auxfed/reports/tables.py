@@ -70,7 +70,7 @@ def fairness(groups: Sequence[Group]) -> Table:
 
 
 def settings(groups: Sequence[Group]) -> Table:
-    """Those that differ, or all that are set if there is one group."""
+    """Returns the settings that differ, or all that are set if there is one group."""
     each = [group.settings for group in groups]
     keys = differing(each) if len(each) > 1 else [k for k, v in each[0].items() if v is not None]
     rows = [[key, *(_plain(values.get(key)) for values in each)] for key in keys]
@@ -82,7 +82,7 @@ def _plain(value: Any) -> Any:
 
 
 def curves(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
-    """Every evaluation of every run."""
+    """Returns every evaluation of every run."""
     names, rows = [*COSTS, *metrics], []
     for group in groups:
         for run in (run for run in group.runs if "train_loss" in run.columns):

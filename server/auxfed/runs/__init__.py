@@ -1,1 +1,1 @@
-"""A run from start to end, and the folder that it leaves."""
+"""A run from start to end."""

@@ -23,7 +23,7 @@ def holdings(job: Job) -> dict[str, Any]:
 
 
 def accuracies(job: Job, by_example: NDArray[np.float64]) -> dict[str, Any]:
-    """`by_example` is the accuracy on each test example."""
+    """Returns the accuracy on each client, from that on each test example."""
     data, owners = job.data, job.data.test_owners
     assert data.test is not None
     labels = data.test.all_targets().numpy() if owners is None and data.classes else None

@@ -1,146 +1,163 @@
-"""A run from start to end: set up, play the rounds, and save whatever happens."""
+"""A run from start to end: prepare it, start the workers, run the rounds, save whatever happens."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from auxfed import signals
-from auxfed.backends.base import Outcome, StateLost, open_backend
-from auxfed.backends.pool import coordinating
+from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.chunks import chunk_count, chunked
+from auxfed.config.resuming import ended_schedule
+from auxfed.coordinator.chunks import chunk_count
 from auxfed.coordinator.evaluation import Evaluator
-from auxfed.coordinator.rounds import Coordinator
-from auxfed.coordinator.state import State, is_finite
+from auxfed.coordinator.state import Record, State
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.data import Objects
-from auxfed.preparation.kernels import with_kernels
+from auxfed.preparation.export import Exporter
 from auxfed.preparation.setup import prepare
 from auxfed.preparation.store import open_store
-from auxfed.runs import metadata as run_facts
-from auxfed.runs.progress import FolderJournal, Journal
+from auxfed.runs import clients, metadata
+from auxfed.runs.loop import run_rounds
+from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder, strict
+from auxfed.storage.run_log import FolderLog, RunLog
 from auxfed_client.data.examples import Data
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import DivergedError, RunError
+from auxfed_common.errors import DivergedError
 
 log = logging.getLogger("auxfed")
 
 
+@dataclass(frozen=True)
+class Options:
+    """What a caller gives a run besides its experiment. Most are `auxfed.resume`'s arguments."""
+
+    objects: Objects = field(default_factory=Objects)
+    callbacks: Iterable[Callable[[Record], object]] = ()
+    progress: bool = True
+    allow_changes: bool = False
+    data: Data | None = None
+    """The experiment's data, if it has been read already."""
+    lock_seconds: float = 0
+    """How long to wait for another process to let go of the folder."""
+
+
 def run_experiment(
     experiment: Experiment,
-    objects: Objects,
     folder: RunFolder | None,
-    observers: Sequence[Observer],
-    earlier: dict[str, object] | None = None,
-    allow_changes: bool = False,
-    data: Data | None = None,
+    options: Options,
+    earlier: dict[str, Any] | None = None,
 ) -> Result:
-    """`earlier` is the run.json of a run to resume, whose folder the caller has locked."""
-    out = folder.path if folder else None
+    """Runs an experiment. `earlier` is the run.json of one to resume, whose folder is locked."""
+    out, objects = folder.path if folder else None, options.objects
+    observers = make_observers(experiment.monitor, options.callbacks, options.progress)
     with coordinating(experiment) as code, ExitStack() as stack:
-        setup = prepare(experiment.override({"code": code}), objects, data, bool(earlier))
-        store = stack.enter_context(closing(open_store(setup, out)))
-        watchers = stack.enter_context(ExitStack())  # they outlast the workers
+        # Settle everything, and refuse what can't run, before anything is written or started.
+        setup = prepare(experiment.override({"code": code}), objects, options.data, bool(earlier))
+        store = stack.enter_context(closing(open_store(experiment, setup.job, setup.roles, out)))
+        watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
         older = earlier is not None and "kernels" not in earlier
-        setup = chunked(with_kernels(setup, backend.device, older), backend.device)
-        experiment = setup.experiment
+        setup = setup.with_kernels(backend.device, older).with_chunk_size(backend.device)
+        experiment, job, roles, model = (
+            setup.experiment,
+            setup.job,
+            setup.roles,
+            setup.network.module,
+        )
+        if section := ended_schedule(experiment):
+            log.warning("%s.schedule.rounds: the last rounds have a step size of 0.", section)
 
-        journal = Journal(setup)
+        exporter = Exporter(setup.network, job, experiment.model.save == "all")
+        run_log = RunLog(setup.first_state)
         if folder:
-            metadata = run_facts.describe(setup, objects, code, backend.device)
+            about = metadata.describe(experiment, job, roles, model, objects, backend.device)
             if earlier:
-                run_facts.check_same_run(earlier, metadata, allow_changes)
+                about = metadata.continued(earlier, about, options.allow_changes)
             else:
-                stack.enter_context(folder.locked())
+                stack.enter_context(folder.locked(options.lock_seconds))
                 folder.check_unused()
-            journal = FolderJournal(setup, folder, store, metadata)
-        run = LiveRun(setup, backend, journal, out, setup.first_state)
+            run_log = FolderLog(setup.first_state, folder, store, experiment, about, exporter.file)
+        coordinator = setup.coordinator(store, backend, _measured(experiment))
+        evaluate = Evaluator(
+            job, experiment.evaluation, roles.target_clients, setup.held_out, backend
+        )
+        run = LiveRun(
+            experiment,
+            job,
+            type(model).__name__,
+            roles.cohort_size,
+            backend,
+            run_log,
+            out,
+            exporter.file,
+            setup.first_state,
+        )
         for observer in observers:
-            watchers.enter_context(observer.watching(run))
-        run.state = journal.open()
+            watching.enter_context(observer.watching(run))
+        with signals.deferred():
+            run.state = run_log.open()
+
         try:
+            if folder and not folder.clients_file.exists():
+                folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
-            if run.state.round < experiment.rounds:
-                backend.start(partial(Worker, setup.job), code, chunk_count(setup))
-            run.status = _play(run, Coordinator(setup, store, backend), observers)
+            status = "finished"
+            if not (
+                earlier and earlier["status"] == status and run.state.round == experiment.rounds
+            ):
+                useful = chunk_count(roles.cohort_size, coordinator.chunk_size)
+                backend.start(partial(Worker, job), code, useful)
+                has_new_rounds = run_log.rounds < experiment.rounds
+                status = run_rounds(run, coordinator, evaluate, observers)
+                if folder and status == "finished":
+                    if not has_new_rounds:
+                        _evaluate_last_round(run, folder, evaluate, observers)
+                    _score_clients(run, folder, evaluate)
+            run.status = status
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise
         finally:
             with signals.deferred():
-                journal.close(run.state, run.status)
-        model, job = setup.model_at(run.state), setup.job
-    result = Result(
-        model, experiment, run.status, run.out, job.data.classes, job.scaling, journal.records
-    )
+                run_log.close(run.state, run.status)
+        trained, history = exporter.model(run.state), run_log.history()
+    result = Result(trained, experiment, run.status, out, job.data.classes, job.scaling, history)
     if run.status == "diverged":
         raise DivergedError(_advice(experiment, run.state), result)
     return result
 
 
-def _play(run: LiveRun, coordinator: Coordinator, observers: Sequence[Observer]) -> str:
-    """Plays the remaining rounds, and says how that ended."""
-    setup, experiment = run.setup, run.setup.experiment
-    evaluate, recovered = Evaluator(setup, run.backend), partial(_recovered, run, coordinator)
-    # A loss can explode and stay finite. Cross-entropy has a scale, and other losses may not.
-    growth = 1e4 if setup.job.loss.built_in == "cross_entropy" else 1e15
-    worst = growth * max(1, abs(setup.job.traits.first_loss))
-    while run.state.round < experiment.rounds:
-        if run.stop_requested.is_set():
-            return "stopped"
-        state, record = recovered(partial(coordinator.play, run.state))
-        if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
-            return "diverged"
-        if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
-            record |= evaluate(state)
-            if not math.isfinite(record["train_loss"]):
-                return "diverged"
-        if state.round == experiment.rounds:
-            run.journal.score_clients(state, evaluate)
-        record = {name: strict(value) for name, value in record.items()}
-        with signals.deferred():  # the round now counts, in all three places or in none
-            coordinator.store.commit(state.round)
-            run.state = state
-            run.journal.add(state, record)
-        recovered(partial(_checkpoint, run))
+def _measured(experiment: Experiment) -> tuple[str, ...]:
+    """Returns the optional measurements that the records are to have. Prometheus shows them."""
+    if "drift" not in experiment.evaluation.metrics and not experiment.monitor.metrics_port:
+        return ()
+    return ("drift", "momentum_norm") if experiment.algorithm.is_aux else ("drift",)
+
+
+def _evaluate_last_round(
+    run: LiveRun, folder: RunFolder, evaluate: Evaluator, observers: Sequence[Observer]
+) -> None:
+    """Evaluates a round that has become the last since it was recorded."""
+    (record,) = deque(folder.records(), maxlen=1)
+    if "train_loss" not in record:
+        scores = {name: strict(value) for name, value in evaluate(run.state).items()}
+        folder.replace_last_record(record | scores)
         for observer in observers:
-            observer.round_done(run, record)
-    return "finished"
+            observer.evaluated_late(run, scores)
 
 
-def _checkpoint(run: LiveRun) -> None:
-    with signals.deferred():
-        run.journal.save_if_due(run.state)
-
-
-def _recovered(run: LiveRun, coordinator: Coordinator, action: Callable[[], Outcome]) -> Outcome:
-    """Takes an action that reads clients' rows. If a node has left with some, they are remade.
-
-    The rounds since the last checkpoint are played again, with the same bits and unobserved.
-    """
-    lost = False
-    for _ in range(run.setup.experiment.execution.retries + 1):
-        try:
-            if lost:
-                coordinator.store.clear()
-                state = run.journal.rewind()
-                log.warning(
-                    "A node left with clients' state. Replaying from round %s.", state.round
-                )
-                while state.round < run.state.round:
-                    state = coordinator.play(state)[0]
-                    coordinator.store.commit(state.round)
-                run.journal.caught_up = True
-            return action()
-        except StateLost:
-            lost, run.journal.caught_up = True, False
-    raise RunError("Nodes keep leaving with clients' state (execution.retries)")
+def _score_clients(run: LiveRun, folder: RunFolder, evaluate: Evaluator) -> None:
+    """Notes in clients.json how well the final weights serve each client."""
+    if (by_example := evaluate.test_accuracies(run.state)) is not None:
+        scores = {"round": run.state.round, **clients.accuracies(run.job, by_example)}
+        folder.write_clients(folder.clients() | scores)
 
 
 def _advice(experiment: Experiment, state: State) -> str:

@@ -1,42 +1,44 @@
 """What run.json says about a run, and whether a resumed run is still the same one."""
 
+import hashlib
 import logging
 import platform
 from importlib.metadata import PackageNotFoundError, version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
+from auxfed.config.experiment import Experiment
+from auxfed.config.resuming import settings_affecting
+from auxfed.coordinator.population import Roles
 from auxfed.preparation.data import Objects
-from auxfed.preparation.setup import Setup
 from auxfed_client.data.examples import digest, digest_each
 from auxfed_client.model.frozen import NARROW
+from auxfed_client.workers.job import Job
 from auxfed_common import usercode
 from auxfed_common.errors import InputError
+from auxfed_common.settings.base import Affects, is_reference
 
 log = logging.getLogger("auxfed")
 
 
-def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[str, Any]:
-    job, scaling = setup.job, setup.job.scaling
-    splits = job.data.splits()
-    shapes = [
-        (name, list(p.shape), p.requires_grad)
-        for name, p in setup.network.module.named_parameters()
-    ]
-    included = setup.population.ids
-    if setup.experiment.target.kind == "client":
-        included = np.append(included, setup.target_clients.ids)
-    modules = usercode.imported_from(code)
-    modules.pop("__main__", None)  # a script that calls simulate may be edited to call resume
+def describe(
+    experiment: Experiment, job: Job, roles: Roles, model: nn.Module, objects: Objects, device: str
+) -> dict[str, Any]:
+    """Returns the run.json of a run that is starting."""
+    scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids
+    if roles.target == "client":
+        included = np.append(included, roles.target_clients.ids)
     return {
         "status": "running",
         "round": 0,
         "engine": job.engine,
         "engine_reason": job.traits.obstacle,
-        "kernels": setup.experiment.execution.kernels,
+        "kernels": experiment.execution.kernels,
         "kernels_reason": job.traits.kernel_obstacle,
         "device": device,
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
@@ -48,25 +50,48 @@ def describe(setup: Setup, objects: Objects, code: Path, device: str) -> dict[st
         "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
-        "fingerprints": {
-            "data": digest(
-                *(examples.fingerprint() for examples in splits.values()),
-                *(job.partition.starts, job.partition.order),
-            ),
-            "model": digest(shapes),
-            "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
-            "loss": _loss_mark(job.loss.given),
-            "code": {name: digest(path.read_bytes()) for name, path in sorted(modules.items())},
-        },
+        "fingerprints": fingerprints(experiment, job, model, objects),
+        "settings": settings_affecting(
+            experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
+        ),
     }
+
+
+def fingerprints(
+    experiment: Experiment, job: Job, model: nn.Module, objects: Objects
+) -> dict[str, Any]:
+    """Returns a fingerprint of each thing besides the settings that decides a run's result."""
+    splits, weights = job.data.splits().values(), experiment.model.weights
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+    collate = objects.collate_function(experiment)
+    used = [*model.modules(), job.loss.load(), job.algorithm, collate, objects.model, objects.train]
+    for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
+        if given is None and is_reference(name := attrgetter(key)(experiment)):
+            used.append(usercode.Reference(key, name).load())
+    return {
+        "data": digest(
+            *(examples.fingerprint() for examples in splits),
+            *(job.partition.starts, job.partition.order),
+        ),
+        "model": digest(shapes),
+        "weights": weights and _file_fingerprint(weights),
+        "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
+        "loss": _loss_fingerprint(job.loss.given),
+        "code": {name: digest(text) for name, text in sorted(usercode.sources(used).items())},
+    }
+
+
+def _file_fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.dtype in NARROW else tensor
 
 
-def _loss_mark(loss: Any) -> str | None:
-    """A loss object's class and settings. A function's code is in its module's fingerprint."""
+def _loss_fingerprint(loss: Any) -> str | None:
+    """Fingerprints a loss object's class and settings. A function's code is its module's."""
     if not isinstance(loss, torch.nn.Module):
         return None
     settings = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str | None)}
@@ -84,29 +109,30 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def edited(metadata: dict[str, Any], code: Path) -> list[Path]:
-    """The files of the run's modules that are no longer as it found them."""
-    found = []
-    for name, mark in metadata["fingerprints"]["code"].items():
-        stem = code.joinpath(*name.split("."))
-        file = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        found += [file] if file.is_file() and digest(file.read_bytes()) != mark else []
-    return found
+def edited_modules(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Returns the names in two fingerprints of code whose source differs."""
+    return [
+        name for name, fingerprint in before.items() if now.get(name, fingerprint) != fingerprint
+    ]
 
 
-def check_same_run(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> None:
-    """Refuses other data or another model, and other code or rounding unless that is allowed."""
+def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> dict[str, Any]:
+    """Returns a resumed run's run.json, from the stored one and the one that it would start with.
+
+    It refuses other data or another model, and other code or rounding unless that is allowed.
+    """
     was, is_now = before["fingerprints"], now["fingerprints"]
     if was["data"] != is_now["data"]:
         raise InputError("The data has changed since this run began, so it can't be resumed")
     if was["model"] != is_now["model"]:
         raise InputError("The model's parameters aren't those that this run began with")
-    changed = [
-        f"module {n}" for n, mark in was["code"].items() if is_now["code"].get(n, mark) != mark
-    ]
-    changed += ["the frozen weights"] * (was["frozen"] != is_now["frozen"])
-    changed += ["the loss"] * (was.get("loss") != is_now["loss"])
-    changed += ["execution.device"] * (before["device"] != now["device"])
+    others = {
+        "the frozen weights": was["frozen"] != is_now["frozen"],
+        "the loss": was.get("loss") != is_now["loss"],
+        "execution.device": before["device"] != now["device"],
+    }
+    changed = [f"module {name}" for name in edited_modules(was["code"], is_now["code"])]
+    changed += [what for what, differs in others.items() if differs]
     if changed and not allow_changes:
         raise InputError(
             f"Changed since this run began: {', '.join(changed)}. That may change the weights; "
@@ -115,3 +141,5 @@ def check_same_run(before: dict[str, Any], now: dict[str, Any], allow_changes: b
     for key in ("versions", "processor"):
         if before[key] != now[key]:
             log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
+    kept = {"code": was["code"] | is_now["code"], "weights": was.get("weights", is_now["weights"])}
+    return now | {"fingerprints": is_now | kept}

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Iterable
 
-from auxfed.config.experiment import MonitorSettings
 from auxfed.coordinator.state import Record
 from auxfed.monitor.console import ConsoleObserver
 from auxfed.monitor.observer import Callback, Observer
 from auxfed.monitor.outputs import ReportObserver, TensorBoardObserver
+from auxfed_common.settings.operation import MonitorSettings
 
 
 def make_observers(
     settings: MonitorSettings, callbacks: Iterable[Callable[[Record], object]], progress: bool
 ) -> list[Observer]:
-    """The first is the last to leave."""
+    """Returns the observers, in the order in which they start. They end in the reverse."""
     observers: list[Observer] = []
     if settings.metrics_port:
         from auxfed.monitor.prometheus import PrometheusObserver

@@ -13,20 +13,26 @@ from auxfed.config.experiment import Experiment
 
 @dataclass(frozen=True)
 class Result:
+    """What a run gives back.
+
+    Attributes:
+        model: The model at the slow weights, on the CPU, in evaluation mode.
+        experiment: The experiment, with every default filled in.
+        status: finished, or else stopped or diverged.
+        out: The run's folder, if it had one.
+        classes: The label that each of a classifier's outputs stands for.
+        preprocess: Casts and normalises a batch of raw inputs as the run did.
+    """
+
     model: nn.Module = field(repr=False)
-    """At the slow weights, on the CPU, in evaluation mode."""
     experiment: Experiment = field(repr=False)
-    """With every default filled in."""
     status: str
-    """finished, or else stopped or diverged."""
     out: Path | None
     classes: list[Any] | None = field(repr=False)
-    """The label that each of a classifier's outputs stands for."""
     preprocess: Callable[[Tensor], Tensor] = field(repr=False)
-    """Casts and normalises a batch of raw inputs as the run did."""
     _records: Callable[[], Iterable[dict[str, Any]]] = field(repr=False)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """One record for each round, as in metrics.jsonl."""
+        """One record for each round, as metrics.jsonl was when the run returned."""
         return list(self._records())

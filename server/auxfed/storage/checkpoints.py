@@ -1,8 +1,8 @@
 """Checkpoints: safetensors files, each written whole and checked when it is read.
 
 `round-N.safetensors` holds the coordinator's state, and lists the `clients-N-K.safetensors`
-segments that hold the per-client rows, oldest first. A segment is never changed, and a checkpoint
-writes new ones only for the rows that have changed, so its cost doesn't follow the population.
+segments that hold the clients' states, oldest first. A segment is never changed, and a checkpoint
+writes new ones only for the states that have changed, so its cost doesn't follow the population.
 The last two checkpoints are kept.
 """
 
@@ -31,12 +31,19 @@ log = logging.getLogger("auxfed")
 _SEGMENT_BYTES = 16 * 2**20
 _GROUPS = ("buffers", "algorithm", "outer")
 
+START_AGAIN = (
+    "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "
+    "another --out"
+)
+
 
 class _DamagedError(Exception):
     pass
 
 
 class Checkpoints:
+    """The checkpoints of one run."""
+
     def __init__(self, folder: Path, store: ClientStore) -> None:
         self.round: int | None = None
         """The round of the newest good checkpoint."""
@@ -46,20 +53,23 @@ class Checkpoints:
         self._live: Counter[str] = Counter()
 
     def save(self, state: State) -> None:
-        """If this fails, the earlier checkpoint is whole."""
+        """Writes a checkpoint. If that fails, the earlier one is whole."""
         if state.round == self.round:
             return
+        for key, value in state.algorithm.items():
+            if not isinstance(value, torch.Tensor):
+                raise InputError(
+                    f"algorithm: its state[{key!r}] is a {type(value).__name__}, and a checkpoint "
+                    "holds only tensors"
+                )
         self._folder.mkdir(exist_ok=True)
-        due, kept = self._plan()
+        due, kept = self._changes()
         added = self._write_segments(state.round, sorted(due))
-        tensors = {"x": state.x} | {
-            f"{group}/{name}": value
-            for group in _GROUPS
-            for name, value in getattr(state, group).items()
-        }
-        _write(
-            self._file(state.round), tensors, {"round": state.round, "segments": [*kept, *added]}
-        )
+        groups = {group: getattr(state, group) for group in _GROUPS}
+        tensors = {f"{g}/{key}": value for g in _GROUPS for key, value in groups[g].items()}
+        keys = {group: list(values) for group, values in groups.items()}
+        header = {"round": state.round, "segments": [*kept, *added], "keys": keys}
+        _write(self._file(state.round), {"x": state.x} | tensors, header)
         needed = {*self._segments, *added, self._file(state.round).name}
         needed |= set() if self.round is None else {self._file(self.round).name}
         self._adopt(state.round, kept | added, added)
@@ -68,7 +78,7 @@ class Checkpoints:
                 path.unlink()
 
     def load(self, usable: Callable[[int], bool]) -> State | None:
-        """The newest whole checkpoint, with its rows put in the store. None if there is none."""
+        """Returns the newest whole checkpoint, if any. Its clients' states go into the store."""
         paths = sorted(self._folder.glob("round-*.safetensors"), reverse=True)
         for path in paths:
             try:
@@ -82,24 +92,19 @@ class Checkpoints:
                 continue
             segments = {name: self._load_segment(name) for name in header["segments"]}
             self._adopt(header["round"], segments, segments)
-            groups: dict[str, Vectors] = {group: {} for group in _GROUPS}
-            for key in tensors.keys() - {"x"}:
-                groups[key.partition("/")[0]][key.partition("/")[2]] = tensors[key]
+            groups = {group: _group(group, tensors, header) for group in _GROUPS}
             return State(header["round"], tensors["x"], **groups)
         if paths:
-            raise InputError(
-                f"{self._folder}: every checkpoint is damaged. Move this folder away, and "
-                "resuming will replay the run from its first round"
-            )
+            raise InputError(f"{self._folder}: every checkpoint is damaged. {START_AGAIN}")
         return None
 
     def _file(self, round: int) -> Path:
         return self._folder / f"round-{round:010d}.safetensors"
 
-    def _plan(self) -> tuple[set[int], dict[str, list[int]]]:
-        """The rows to write, and the segments to keep.
+    def _changes(self) -> tuple[set[int], dict[str, list[int]]]:
+        """Returns the clients whose states are to be written, and the segments to keep.
 
-        A segment that is mostly stale is dropped, and its current rows written again. That costs
+        A segment that is mostly stale is dropped, and its current states written again. That costs
         less than the changes that made it stale, and keeps the files under twice the state.
         """
         due = set(self._store.unsaved)
@@ -120,7 +125,7 @@ class Checkpoints:
             tensors = {
                 "ids": torch.tensor(ids),
                 "rounds": torch.tensor([store.last_round(client) for client in ids]),
-                "rows": torch.stack([row for c in ids if (row := store.row(c)) is not None]),
+                "rows": torch.stack([each for c in ids if (each := store.state(c)) is not None]),
             }
             _write(self._folder / name, tensors, {"name": name})
             written[name] = ids
@@ -129,6 +134,11 @@ class Checkpoints:
     def _load_segment(self, name: str) -> list[int]:
         tensors, _ = _read(self._folder / name)
         ids: list[int] = tensors["ids"].tolist()
+        if tensors["rows"].shape[1] != self._store.width:
+            raise InputError(
+                f"{self._folder}: its clients' states don't fit the algorithm and the local "
+                "optimizer in experiment.yaml. Was that edited?"
+            )
         self._store.stage(ids, tensors["rows"])
         self._store.commit(tensors["rounds"].tolist())
         return ids
@@ -140,6 +150,15 @@ class Checkpoints:
             self._homes.update(dict.fromkeys(clients, name))
         self.round, self._segments, self._live = round, segments, +self._live
         self._store.unsaved.clear()
+
+
+def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
+    """Returns one of the state's dictionaries, with its keys as they were and in their order."""
+    if "keys" not in header:  # release 0.1 didn't keep them
+        parts = sorted(name.partition("/") for name in tensors)
+        return {key: tensors[f"{group}/{key}"] for first, _, key in parts if first == group}
+    keys: Any = (tuple(key) if isinstance(key, list) else key for key in header["keys"][group])
+    return {key: tensors[f"{group}/{key}"] for key in keys}
 
 
 def _checksum(tensors: Vectors, header: str) -> str:

@@ -1,18 +1,19 @@
-"""A run's folder: its experiment, its facts, its records and its model."""
+"""A run's folder: its experiment, its metadata, its records and its model."""
 
 import json
 import math
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from auxfed.config.experiment import Experiment
+from auxfed.config.reading import as_yaml
 from auxfed.storage import files
 from auxfed_common.errors import InputError, reading
 
@@ -21,7 +22,7 @@ _LOCK = ".lock"
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Turns NaN and infinities, which JSON lacks, into None."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -38,6 +39,8 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.experiment_file = self.path / "experiment.yaml"
@@ -49,7 +52,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoint"
 
     def check_unused(self) -> None:
-        """A run begins when its run.json appears. A start that died before then left no run."""
+        """Refuses a folder that holds anything but what a start that died before run.json left."""
         if self.metadata_file.exists():
             raise InputError(
                 f"--out: {self.path} already holds a run. Choose another folder, or continue it "
@@ -63,12 +66,12 @@ class RunFolder:
             raise InputError(f"--out: {self.path} isn't empty. Choose another folder")
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, however that happens."""
+    def locked(self, wait_seconds: float = 0) -> Iterator[None]:
+        """Keeps other processes out. The lock goes when its holder dies, however that happens."""
         lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=wait_seconds)
         except Timeout:
             raise InputError(f"{self.path}: another process is running this run") from None
         except OSError as error:
@@ -90,19 +93,21 @@ class RunFolder:
     def experiment(self) -> Experiment:
         return Experiment.from_file(self.experiment_file)
 
+    def experiment_as_run(self) -> Experiment:
+        """Returns the experiment, less any edit to the settings that decided the run's result."""
+        return self.experiment().override(self.metadata().get("settings", {}))
+
     def write_experiment(self, experiment: Experiment) -> None:
-        values = experiment.model_dump(mode="json")
-        text = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-        files.write_text(self.experiment_file, text)
+        files.write_text(self.experiment_file, as_yaml(experiment.model_dump(mode="json")))
 
     def records(self) -> Iterator[dict[str, Any]]:
-        """The finished rounds. A last line that a crash cut short isn't one."""
+        """Yields the finished rounds."""
         if self.metrics_file.exists():
             with reading(self.metrics_file), self.metrics_file.open("rb") as lines:
-                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+                yield from parse_records(lines)
 
     def follow(self) -> Iterator[dict[str, Any] | None]:
-        """The rounds as they are written, with None whenever the next isn't there yet."""
+        """Yields the rounds as they are written, with None whenever the next isn't there yet."""
         with self.metrics_file.open("rb") as file:
             line = b""
             while True:
@@ -121,26 +126,36 @@ class RunFolder:
         files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
 
     def append(self, record: dict[str, Any]) -> None:
-        with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
+        _append(self.metrics_file, record)
+
+    def replace_last_record(self, record: dict[str, Any]) -> None:
+        with files.replacing(self.metrics_file) as partial:
+            shutil.copyfile(self.metrics_file, partial)
+            _keep_lines(partial, record["round"] - 1)
+            _append(partial, record)
 
     def count_records(self) -> int:
+        if not self.metrics_file.exists():
+            return 0
         with self.metrics_file.open("rb") as lines:
             return sum(line.endswith(b"\n") for line in lines)
 
     def keep_records(self, rounds: int) -> None:
-        """Drops the rounds after a checkpoint, which are about to be played again."""
-        with self.metrics_file.open("rb") as lines:
-            length = sum(map(len, islice(lines, rounds)))
-        os.truncate(self.metrics_file, length)
+        """Drops the rounds after a checkpoint, which are about to be run again."""
+        _keep_lines(self.metrics_file, rounds)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that starts like a number, since our loader reads 1e3 as one."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = "'" if data[:1] in tuple("+-.0123456789") else None
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+def _append(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(record, allow_nan=False) + "\n")
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+def _keep_lines(path: Path, count: int) -> None:
+    with path.open("rb") as lines:
+        length = sum(map(len, islice(lines, count)))
+    os.truncate(path, length)
+
+
+def parse_records(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Yields the finished rounds. A last line that a crash cut short isn't one."""
+    return (json.loads(line) for line in lines if line.endswith(b"\n"))

@@ -12,6 +12,8 @@ NAME = "sweep.json"
 
 @dataclass
 class Manifest:
+    """The content of sweep.json."""
+
     runs: dict[str, str] = field(default_factory=dict)
     """Each run's folder, with a fingerprint of the settings that decide its result."""
     best: dict[str, list[str]] = field(default_factory=dict)

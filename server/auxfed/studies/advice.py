@@ -33,7 +33,7 @@ CALIBRATED = {"per_client": Constants(0.5, 2, 1), "shared": Constants(0.125, 8, 
 def suggest(
     experiment: Experiment, found: Diagnosis, constants: Constants | None = None
 ) -> dict[str, Any]:
-    """Overrides for the experiment."""
+    """Returns overrides for the experiment."""
     if not 0 < found.smoothness < float("inf"):
         raise InputError(
             f"model: its loss has a curvature of {found.smoothness}, which fits no step"

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.backends.base import open_backend
-from auxfed.backends.pool import coordinating
+from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.chunks import chunked
+from auxfed.coordinator.population import Roles
 from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.data import Objects
-from auxfed.preparation.setup import Setup, prepare
+from auxfed.preparation.setup import prepare
+from auxfed_client.data.partition import Partition
 from auxfed_client.workers.curvature import Difference, hessian_norm
 from auxfed_client.workers.evaluation import ModelState
 from auxfed_client.workers.exchanges import Broadcast, Chunk, probe_helpers
@@ -25,7 +26,7 @@ from auxfed_common.errors import InputError
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """At the first weights. A variance is that of one probe, and a mean over the helpers."""
+    """Estimates at the first weights. A variance is of one probe, and a mean over the helpers."""
 
     helpers: list[int]
     smoothness: float
@@ -45,45 +46,46 @@ class Diagnosis:
 def diagnose(
     experiment: Experiment, helpers: int = 4, examples: int = 2048, draws: int = 16
 ) -> Diagnosis:
-    """Each Hessian is taken on `examples` examples, and each variance over `draws` probes."""
+    """Estimates them, each Hessian on `examples` examples and each variance over `draws` probes."""
     if not experiment.algorithm.is_aux:
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())
-        if not setup.job.traits.per_example:
+        job, roles, state = setup.job, setup.roles, setup.first_state
+        if not job.traits.per_example:
             raise InputError("loss: diagnose needs a loss with one value per example")
-        store = ClientStore(0, setup.job.model.dtype, 0)
+        store = ClientStore(0, job.model.dtype, 0)
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
-            setup = chunked(setup, backend.device)
-            ids = setup.population.cohort(0, min(helpers, len(setup.population))).tolist()
-            backend.start(partial(Worker, setup.job), code, 2 * len(ids) + 1)
-            state = setup.first_state
+            coordinator = setup.with_chunk_size(backend.device).coordinator(store, backend)
+            ids = roles.population.cohort(0, min(helpers, len(roles.population))).tolist()
+            backend.start(partial(Worker, job), code, 2 * len(ids) + 1)
             model = ModelState(0, state.x, state.buffers)
-            norms = list(backend.map(hessian_norm, model, _hessians(setup, ids, examples)))
-            coordinator = Coordinator(setup, store, backend)
-            variances = np.mean([_variances(coordinator, i, draws) for i in ids], axis=0)
+            hessians = _hessians(roles, job.helper.partition, ids, examples)
+            norms = list(backend.map(hessian_norm, model, hessians))
+            variances = np.mean([_variances(coordinator, state, i, draws) for i in ids], axis=0)
     return Diagnosis(ids, max(norms[len(ids) :]), norms[: len(ids)], *variances.tolist())
 
 
-def _hessians(setup: Setup, helpers: list[int], examples: int) -> list[Difference]:
-    """Each f − h_i, then f, then each h_i."""
-    population = replace(setup.population, partition=setup.job.helper.partition)
-    f = setup.target_clients.sample(examples)
+def _hessians(
+    roles: Roles, of_helpers: Partition, helpers: list[int], examples: int
+) -> list[Difference]:
+    """Returns the losses to measure: each f − h_i, then f, then each h_i."""
+    population = replace(roles.population, partition=of_helpers)
+    f = roles.target_clients.sample(examples)
     hs = [replace(population, ids=np.array([i])).sample(examples) for i in helpers]
     return [*(Difference(f, h) for h in hs), Difference(f), *(Difference(None, h) for h in hs)]
 
 
-def _variances(coordinator: Coordinator, helper: int, draws: int) -> list[float]:
-    """Of g_f, g_i and their difference, over rounds whose cohort includes this helper."""
-    setup, state = coordinator.setup, coordinator.setup.first_state
+def _variances(coordinator: Coordinator, state: State, helper: int, draws: int) -> list[float]:
+    """Returns the variances of g_f, g_i and their difference, over cohorts with this helper."""
     mean: Tensor = torch.zeros(3, len(state.x), dtype=torch.float64)
     squares = torch.zeros(3, dtype=torch.float64)
     for round in range(1, draws + 1):
-        cohort = setup.population.cohort(round, setup.experiment.cohort.size)
+        cohort = coordinator.roles.cohort(round)
         if helper not in cohort:
             cohort = np.union1d(np.delete(cohort, round % len(cohort)), [helper])
         broadcast = Broadcast(round, state.x, state.buffers, {"x": state.x})
-        g_f = coordinator.probe(broadcast, coordinator.probed(round, cohort))["x"]
+        g_f = coordinator.probe(broadcast, coordinator.roles.probing(round, cohort))["x"]
         (own,) = coordinator.backend.map(probe_helpers, broadcast, [Chunk([helper], [1.0])])
         deviation = torch.stack([g_f, own["x"][0], g_f - own["x"][0]]) - mean
         mean += deviation / round  # Welford's method

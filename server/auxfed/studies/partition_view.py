@@ -11,8 +11,9 @@ from auxfed.preparation import data as preparing
 from auxfed.preparation.data import Objects
 from auxfed.preparation.holdings import Holdings
 from auxfed_common import usercode
+from auxfed_common.terminal import printable
 
-_BARS = "·▁▂▃▄▅▆▇█"
+_BARS, _PLAIN_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
 
 
 def holdings(experiment: Experiment, most: int) -> Holdings:
@@ -23,21 +24,22 @@ def holdings(experiment: Experiment, most: int) -> Holdings:
 
 
 def table(held: Holdings, width: int) -> Table:
-    """A column for each label where they fit in `width`, and always a bar for each."""
+    """Returns a table with a bar for each label, and a column too if they fit in `width`."""
     sizes, hidden = held.sizes, len(held.sizes) - len(held.counts)
     caption = (
         f"{len(sizes):,} clients hold {sizes.sum():,} examples: from {sizes.min():,} to "
         f"{sizes.max():,} each, median {np.median(sizes):g}."
     ) + (f" {hidden:,} clients aren't shown." if hidden else "")
-    headings = [str(name) for name in held.names]
+    headings = [printable(str(name)) for name in held.names]
     cell = len(str(held.counts.max()))
     fits = 24 + sum(max(cell, len(heading)) + 2 for heading in headings) <= width
     grid = Table(box=None, caption=caption, caption_justify="left", padding=(0, 0, 0, 1))
     for heading in ("client", "examples", *(headings if fits else [])):
         grid.add_column(Text(heading), justify="right")
     grid.add_column("labels", style="cyan", overflow="fold")
+    bars = _BARS if printable(_BARS) == _BARS else _PLAIN_BARS
     for client, counts in enumerate(held.counts):
         heights = np.ceil(counts / max(1, counts.max()) * (len(_BARS) - 1)).astype(int)
         numbers = [client, sizes[client], *(counts if fits else [])]
-        grid.add_row(*map(str, numbers), "".join(_BARS[height] for height in heights))
+        grid.add_row(*map(str, numbers), "".join(bars[height] for height in heights))
     return grid

@@ -11,11 +11,18 @@ from typing import Any
 from pydantic import JsonValue
 
 from auxfed.config.experiment import Experiment
-from auxfed.config.grid import MAX_COMBINATIONS, Grid, as_grid, combinations, parse_grid
+from auxfed.config.grid import (
+    MAX_COMBINATIONS,
+    Grid,
+    as_grid,
+    combinations,
+    count_combinations,
+    parse_grid,
+)
 from auxfed.config.messages import section
 from auxfed.config.reading import anchor_paths, apply_overrides, flatten, read_experiment
 from auxfed_common.errors import InputError
-from auxfed_common.settings import Count, Seed, Settings
+from auxfed_common.settings.base import Count, Seed, Settings
 
 _NAME_BYTES = 160
 _POOL = ("backend", "workers", "address", "device", "gpus_per_worker")
@@ -42,17 +49,17 @@ class Candidate:
         return self.experiment.override({"seed": seed, "monitor.name": self.arm})
 
     def describe(self, separator: str = " ") -> str:
-        """The settings that set it apart, as overrides."""
+        """Returns the settings that set it apart, as overrides."""
         return separator.join(f"{key}={_text(value)}" for key, value in flatten(self.varied))
 
     def folder(self, seed: int) -> str:
-        """Readable where it can be, and always distinct and valid."""
+        """Returns its run's folder: readable where it can be, and always distinct and valid."""
         name = f"{self.arm},{self.describe(',')}" if self.varied else self.arm
         safe = (
             re.sub(r"[^\w.,=+-]+|^[.-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
         )
         if safe != name.replace(" ", "_"):
-            safe += f"-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+            safe += f"-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
         return f"{safe},seed={seed}"
 
 
@@ -62,6 +69,8 @@ def _text(value: Any) -> str:
 
 @dataclass(frozen=True)
 class SweepSpec:
+    """What a sweep is to run."""
+
     candidates: list[Candidate]
     seeds: list[int]
     tuning_seeds: list[int]
@@ -69,7 +78,7 @@ class SweepSpec:
 
 
 def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
-    """What the command line sets takes the place of what the file's grid and arms set."""
+    """Reads a sweep. The command line takes the place of what the file's grid and arms set."""
     values, given = read_experiment(path), parse_grid(overrides)
     own = {key: given.pop(key) for key in list(given) if key.startswith("sweep.")}
     values = apply_overrides(values, {k: v if k == "sweep.seeds" else v[0] for k, v in own.items()})
@@ -78,9 +87,14 @@ def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
     seeds = given.pop("seed", None) or shared.pop("seed", None) or sweep.seeds
     shared.pop("seed", None)
 
+    arms = (sweep.arms or {"": {}}).items()
+    grids = {arm: shared | _anchored(as_grid(own or {}), path) | given for arm, own in arms}
+    runs = sum(map(count_combinations, grids.values())) * max(1, len(seeds))
+    if runs > MAX_COMBINATIONS:
+        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+
     candidates = []
-    for arm, settings in (sweep.arms or {"": {}}).items():
-        grid = shared | _anchored(as_grid(settings or {}), path) | given
+    for arm, grid in grids.items():
         if "seed" in grid:
             raise InputError(f"sweep.arms.{arm}: all arms share their seeds, in sweep.seeds")
         for chosen in combinations(grid):
@@ -107,8 +121,6 @@ def _anchored(grid: Grid, path: Path) -> Grid:
 
 
 def _check(spec: SweepSpec) -> None:
-    if (runs := len(spec.candidates) * len(spec.seeds)) > MAX_COMBINATIONS:
-        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
     seen = set()
     for name in (c.folder(seed) for c in spec.candidates for seed in spec.seeds):
         if name.lower() in seen:

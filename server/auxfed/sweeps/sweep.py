@@ -1,119 +1,102 @@
-"""Plays a plan's runs on one pool of workers, and picks each arm's best."""
+"""Runs a sweep's experiments on one pool of workers, and picks each arm's best."""
 
 import math
 import statistics
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from auxfed.backends.base import Backend
-from auxfed.backends.pool import coordinating, open_pool
-from auxfed.config.resuming import decisive
+from auxfed.backends.opening import coordinating, open_pool
 from auxfed.monitor.wording import summarise
-from auxfed.preparation import data as preparing
-from auxfed.preparation.data import Objects
-from auxfed.preparation.setup import prepare
+from auxfed.preparation.data import Datasets
 from auxfed.reports import tables
 from auxfed.reports.page import write_report
 from auxfed.reports.runs import Run, grouped, is_score
 from auxfed.reports.table import Estimate
-from auxfed.runs import metadata as metadata
 from auxfed.storage import files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
+from auxfed.sweeps.checks import check_sweep, settings_fingerprint
 from auxfed.sweeps.spec import Candidate, SweepSpec
-from auxfed.sweeps.tasks import SweepRun, play
-from auxfed_client.data.examples import digest
+from auxfed.sweeps.tasks import SweepRun, run_on_worker
 from auxfed_common.errors import InputError
+from auxfed_common.terminal import say
 
 _OVER = ("finished", "diverged")
 
 
 def sweep(spec: SweepSpec, out: Path, allow_changes: bool = False) -> None:
     """Runs whatever `out` doesn't hold yet."""
-    folder = RunFolder(out)
-    if not Manifest.read(folder.path):
+    folder, datasets = RunFolder(out), Datasets()
+    if not (earlier := Manifest.read(folder.path)):
         folder.check_unused()
+    planned = (RunFolder(folder.path / name) for name in (earlier.runs if earlier else ()))
+    stored = [each for each in planned if each.metadata_file.exists()]
     with coordinating(spec.candidates[0].experiment) as code, ExitStack() as stack:
-        datasets = preparing.Datasets()
-        _rehearse(spec, datasets)
+        experiments = [candidate.seeded(spec.seeds[0]) for candidate in spec.candidates]
+        check_sweep(experiments, stored, datasets, allow_changes)
         stack.enter_context(folder.locked())
         runner = _Runner(folder.path, spec, datasets, code, stack, allow_changes)
-        runner.play((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
+        runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
         best = _choose(spec, folder.path)
-        runner.play((c, seed) for c in best.values() for seed in spec.seeds)
+        runner.run((c, seed) for c in best.values() for seed in spec.seeds)
         manifest = runner.manifest
         manifest.best |= {arm: [c.folder(seed) for seed in spec.seeds] for arm, c in best.items()}
         manifest.write(folder.path)
     _conclude(folder, manifest, best)
 
 
-def _rehearse(spec: SweepSpec, datasets: preparing.Datasets) -> None:
-    """Prepares each distinct set-up, so that a bad value doesn't wait for its run's turn."""
-    harmless: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
-    distinct = {c.experiment.model_dump_json(exclude=harmless): c for c in spec.candidates}
-    for experiment in (candidate.seeded(spec.seeds[0]) for candidate in distinct.values()):
-        prepare(experiment, Objects(), datasets.read(experiment))
-
-
 class _Runner:
+    """Runs a sweep's runs on one pool, which it opens in `stack` when the first is due."""
+
     def __init__(
         self,
         out: Path,
         spec: SweepSpec,
-        datasets: preparing.Datasets,
+        datasets: Datasets,
         code: Path,
         stack: ExitStack,
         allow_changes: bool,
     ) -> None:
         self.manifest = Manifest.read(out) or Manifest()
-        self._out, self._plan, self._datasets = out, spec, datasets
+        self._out, self._spec, self._datasets = out, spec, datasets
         self._code, self._stack, self._allow_changes = code, stack, allow_changes
         self._pool: Backend | None = None
 
-    def play(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
-        trials = [self._trial(candidate, seed) for candidate, seed in wanted]
+    def run(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
+        """Runs those of these candidates and seeds that aren't over."""
+        runs = [self._enlist(candidate, seed) for candidate, seed in wanted]
         self.manifest.write(self._out)
-        due = [trial for trial in trials if not _is_over(trial.path)]
+        due = [run for run in runs if not _is_over(run.path)]
         if not due:
             return
-        done = len(trials) - len(due)
-        print(f"{len(due)} runs to play; {done} are done already, in {self._out}", flush=True)
+        say(f"{len(due)} runs to play; {len(runs) - len(due)} are done already, in {self._out}")
         if self._pool is None:
-            runs = len(self._plan.candidates) * len(self._plan.seeds)
-            self._pool = self._stack.enter_context(open_pool(due[0].experiment, self._code, runs))
-        datasets = {trial.source: self._datasets.read(trial.experiment) for trial in due}
-        outcomes = zip(due, self._pool.map(play, datasets, due), strict=True)
-        for number, (trial, sent) in enumerate(outcomes, 1):
-            for name in sorted(
-                sent, key=lambda name: name == "run.json"
-            ):  # it marks a run as whole
-                (trial.path / name).parent.mkdir(parents=True, exist_ok=True)
-                files.write_bytes(trial.path / name, sent[name])
-            run = Run.read(trial.path)
-            last = summarise({name: values[-1] for name, values in run.columns.items()})
-            outcome = last if run.status == "finished" else run.status
-            print(f"{number}/{len(due)}  {trial.path.name}  {outcome}", flush=True)
+            most = len(self._spec.candidates) * len(self._spec.seeds)
+            pool = open_pool(due[0].experiment.execution, self._code, most)
+            self._pool = self._stack.enter_context(pool)
+        datasets = {run.source: self._datasets.read(run.experiment) for run in due}
+        outcomes = zip(due, self._pool.map(run_on_worker, datasets, due), strict=True)
+        for number, (run, sent) in enumerate(outcomes, 1):
+            for name in sorted(sent, key="run.json".__eq__):  # last, as it says that a run is whole
+                (run.path / name).parent.mkdir(parents=True, exist_ok=True)
+                files.write_bytes(run.path / name, sent[name])
+            ended = Run.read(run.path)
+            last = summarise({name: values[-1] for name, values in ended.columns.items()})
+            outcome = last if ended.status == "finished" else ended.status
+            say(f"{number}/{len(due)}  {run.path.name}  {outcome}")
 
-    def _trial(self, candidate: Candidate, seed: int) -> SweepRun:
+    def _enlist(self, candidate: Candidate, seed: int) -> SweepRun:
+        """Adds a run to the manifest, unless its folder holds another."""
         experiment, name = candidate.seeded(seed), candidate.folder(seed)
-        splits, folder = self._datasets.read(experiment).splits(), RunFolder(self._out / name)
-        mark = digest(decisive(experiment), *(split.fingerprint() for split in splits.values()))
-        if folder.metadata_file.exists():
-            if self.manifest.runs.get(name, mark) != mark:
-                raise InputError(f"{folder.path} has other settings or data. Choose another --out")
-            if not self._allow_changes and (
-                edited := metadata.edited(folder.metadata(), self._code)
-            ):
-                raise InputError(
-                    f"{edited[0]} has changed since {folder.path} was run. To mix their results, "
-                    "pass --allow-changes"
-                )
-        self.manifest.runs[name] = mark
-        return SweepRun(
-            experiment, folder.path, self._datasets.key(experiment), self._allow_changes
-        )
+        fingerprint = settings_fingerprint(experiment, self._datasets.read(experiment))
+        folder, stored = RunFolder(self._out / name), self.manifest.runs.get(name, fingerprint)
+        if stored != fingerprint and folder.metadata_file.exists():
+            raise InputError(f"{folder.path} has other settings or data. Choose another --out")
+        self.manifest.runs[name] = fingerprint
+        source = self._datasets.key(experiment)
+        return SweepRun(experiment, folder.path, source, self._allow_changes)
 
 
 def _is_over(path: Path) -> bool:
@@ -122,7 +105,7 @@ def _is_over(path: Path) -> bool:
 
 
 def _choose(spec: SweepSpec, out: Path) -> dict[str, Candidate]:
-    """For each arm, the best mean on the validation split. A seed that diverged rules one out."""
+    """Returns each arm's best, by its mean validation score. A diverged seed rules one out."""
     best: dict[str, tuple[float, Candidate]] = {}
     if not all(candidate.experiment.data.validation_fraction for candidate in spec.candidates):
         return {}
@@ -144,7 +127,7 @@ def _conclude(folder: RunFolder, manifest: Manifest, best: dict[str, Candidate])
     table = tables.results(grouped(Run.read(path) for path in paths if _is_over(path)))
     files.write_text(folder.path / "summary.csv", table.csv())
     write_report([folder.path], folder.report_file)
-    print(
+    say(
         "\nBest on the validation split:"
         if best
         else "\nTo have the best settings picked, set data.validation_fraction."
@@ -154,5 +137,5 @@ def _conclude(folder: RunFolder, manifest: Manifest, best: dict[str, Candidate])
         metric = "test_accuracy" if group.has("test_accuracy") else "test_loss"
         result = f"{metric.replace('_', ' ')} {Estimate.of(group.finals(metric), is_score(metric))}"
         diverged = any(run.status == "diverged" for run in group.runs)
-        print(f"  {arm}: {candidate.describe()}  {'diverged' if diverged else result}")
-    print(f"The report is {folder.report_file}")
+        say(f"  {arm}: {candidate.describe()}  {'diverged' if diverged else result}")
+    say(f"The report is {folder.report_file}")

@@ -1,24 +1,28 @@
-"""One run of a sweep, played whole by one worker."""
+"""One run of a sweep, which one worker takes whole."""
 
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from auxfed.backends.pool import on_one_worker
+from auxfed.backends import heartbeat
+from auxfed.backends.opening import on_one_worker
 from auxfed.config.experiment import Experiment
-from auxfed.config.resuming import differences
-from auxfed.preparation.data import Objects
-from auxfed.runs.driver import run_experiment
-from auxfed.runs.observers import make_observers
+from auxfed.runs import launch
+from auxfed.runs.driver import Options
 from auxfed.storage import manifest
 from auxfed.storage.folder import RunFolder
 from auxfed_client.data.examples import Data
 from auxfed_common.errors import DivergedError
 
+_LOCK_SECONDS = 60
+"""A worker that hung keeps its run's lock until Ray has ended it."""
+
 
 @dataclass(frozen=True)
 class SweepRun:
+    """An experiment of a sweep, with its seed, and where it is stored."""
+
     experiment: Experiment
     path: Path
     source: str
@@ -26,34 +30,25 @@ class SweepRun:
     allow_changes: bool
 
 
-def play(device: str, datasets: dict[str, Data], trial: SweepRun) -> dict[str, bytes]:
-    """A worker that can't see the sweep's folder gives back the run's files instead."""
-    if (trial.path.parent / manifest.NAME).exists():
-        _start_or_resume(trial, RunFolder(trial.path), device, datasets[trial.source])
+def run_on_worker(device: str, datasets: dict[str, Data], run: SweepRun) -> dict[str, bytes]:
+    """Starts or resumes a run. A worker that can't see the sweep's folder returns its files."""
+    if (run.path.parent / manifest.NAME).exists():
+        _run_in(RunFolder(run.path), run, device, datasets[run.source])
         return {}
     with tempfile.TemporaryDirectory(prefix="auxfed-") as scratch:
-        folder = RunFolder(Path(scratch, trial.path.name))
-        _start_or_resume(trial, folder, device, datasets[trial.source])
+        folder = RunFolder(Path(scratch, run.path.name))
+        _run_in(folder, run, device, datasets[run.source])
         written = (file for file in folder.path.rglob("*") if file.is_file())
         return {str(file.relative_to(folder.path)): file.read_bytes() for file in written}
 
 
-def _start_or_resume(trial: SweepRun, folder: RunFolder, device: str, data: Data) -> None:
-    experiment = on_one_worker(trial.experiment, device)
-    observers = make_observers(experiment.monitor, (), progress=False)
+def _run_in(folder: RunFolder, run: SweepRun, device: str, data: Data) -> None:
+    options = Options(
+        callbacks=[lambda _: heartbeat.beat()],
+        progress=False,
+        allow_changes=run.allow_changes,
+        data=data,
+        lock_seconds=_LOCK_SECONDS,
+    )
     with suppress(DivergedError):  # that is a result, and the folder records it
-        if not folder.metadata_file.exists():
-            run_experiment(experiment, Objects(), folder, observers, data=data)
-            return
-        with folder.locked():
-            stored = folder.experiment()
-            experiment = stored.override(differences(stored, experiment))
-            run_experiment(
-                experiment,
-                Objects(),
-                folder,
-                observers,
-                folder.metadata(),
-                trial.allow_changes,
-                data,
-            )
+        launch.start_or_resume(on_one_worker(run.experiment, device), folder, options)

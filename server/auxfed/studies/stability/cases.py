@@ -11,7 +11,7 @@ from auxfed.config.experiment import Experiment
 from auxfed.config.grid import as_grid, parse_grid
 from auxfed.config.messages import section
 from auxfed.config.reading import apply_overrides, read_experiment
-from auxfed_common.settings import Count, Settings
+from auxfed_common.settings.base import Count, Settings
 
 
 class StabilitySettings(Settings):

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from auxfed.config.experiment import Experiment, SystemSettings
-from auxfed.preparation.setup import Setup
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.population import Population
 from auxfed_client.model.losses import cross_entropy
+from auxfed_client.workers.job import Job
+from auxfed_common.settings.training import SystemSettings
 
 
 @dataclass(frozen=True)
 class Convex:
+    """The constants of a convex problem."""
+
     smoothness: float
     """L, for every example of the population."""
     strong_convexity: float
@@ -20,16 +24,15 @@ class Convex:
     """None if the search for it didn't converge."""
 
 
-def analyse(setup: Setup) -> Convex | None:
-    """None unless the problem is least squares or logistic regression."""
-    job, module = setup.job, setup.network.module
+def analyse(job: Job, module: nn.Module, population: Population) -> Convex | None:
+    """Returns the constants of least squares or logistic regression, or else None."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     plain = all(type(m) in (nn.Linear, nn.Flatten, nn.Sequential) for m in module.modules())
     if not plain or len(layers) != 1 or job.frozen or job.loss.name not in ("mse", "cross_entropy"):
         return None
     if not (job.target.examples.form.plain_inputs and job.target.examples.form.labelled):
         return None
-    rows, shares = setup.target_clients.sample("all")
+    rows, shares = population.sample("all")
     inputs, targets = job.target.examples.take(torch.from_numpy(rows))
     inputs, layer = job.scaling(inputs).double().reshape(len(rows), -1), layers[0]
     if inputs.shape[1] != layer.in_features or job.target.examples.form.random:
@@ -70,7 +73,7 @@ def _logistic(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: float) 
 
 
 def obstacle(experiment: Experiment, convex: Convex | None, examples: int) -> str | None:
-    """Why this isn't the Lookahead of the theorems, step sizes apart."""
+    """Returns why this isn't the Lookahead of the theorems, step sizes apart."""
     local, outer = experiment.local, experiment.outer
     constant = all(s.kind == "constant" and not s.warmup for s in (local.schedule, outer.schedule))
     needs = {

@@ -15,6 +15,7 @@ from auxfed.reports.runs import show
 from auxfed.reports.table import Estimate, Table
 from auxfed.storage import files
 from auxfed.studies.stability.study import Finding
+from auxfed_common.terminal import say
 
 _QUANTITIES = {
     "l1": "ℓ1 stability",
@@ -31,7 +32,7 @@ def present(findings: Iterable[Finding], out: Path) -> None:
     """Prints each finding as it arrives, and then writes them all."""
     done = []
     for finding in findings:
-        print(_describe(finding), flush=True)
+        say(_describe(finding))
         done.append(finding)
     table, measured = _table(done), 2 + len(_QUANTITIES)
     left = table.columns(range(measured))
@@ -46,7 +47,7 @@ def present(findings: Iterable[Finding], out: Path) -> None:
         sections.append(Section(f"As {key} varies" if key else "Beside the bounds", figure=figure))
     files.write_text(out / "stability.csv", table.csv())
     write_page(out / "report.html", f"Stability: {out.absolute().name}", sections)
-    print(f"Results are in {out}")
+    say(f"Results are in {out}")
 
 
 def _name(finding: Finding) -> str:

@@ -1,4 +1,4 @@
-"""Plays every pair of twins on one pool, and sums each case up."""
+"""Trains every pair of twins on one pool, and sums each case up."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,8 @@ import torch
 
 from aux_opt import bounds
 from aux_opt.bounds import Bound
-from auxfed.backends.pool import coordinating, on_one_worker, open_pool
+from auxfed.backends.opening import coordinating, on_one_worker, open_pool
+from auxfed.config.experiment import Experiment
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
 from auxfed.studies.stability.cases import Case
@@ -23,6 +24,8 @@ from auxfed_common.errors import InputError
 
 @dataclass(frozen=True)
 class Finding:
+    """What one case of a study measured, and the bounds that apply to it."""
+
     case: Case
     convex: Convex | None
     steps: int | None
@@ -39,7 +42,7 @@ def study(cases: Sequence[Case]) -> Iterator[Finding]:
     with coordinating(experiment) as code:
         prepared = [_prepare(case, datasets) for case in cases]
         pairs = [(i, pair) for i, c in enumerate(cases) for pair in range(c.settings.replacements)]
-        with open_pool(experiment, code, len(pairs)) as pool:
+        with open_pool(experiment.execution, code, len(pairs)) as pool:
             outcomes = pool.map(measure, [each for each, _, _ in prepared], pairs)
             for case, each in zip(cases, prepared, strict=True):
                 yield _summarise(case, *each, list(islice(outcomes, case.settings.replacements)))
@@ -54,11 +57,11 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     if not setup.job.traits.per_example:
         raise InputError("loss: a stability study needs a loss with one value per example")
-    convex = analyse(setup)
+    convex = analyse(setup.job, setup.network.module, setup.roles.target_clients)
     reason = obstacle(setup.experiment, convex, n)
     if rule := case.settings.rule:
         try:
-            lr, k, rounds = _schedule(rule, Study(setup, n, False), convex, reason)
+            lr, k, rounds = _schedule(rule, setup.experiment, n, convex, reason)
         except ValueError as error:
             raise InputError(f"stability.rule: {rule} doesn't apply: {error}") from None
         experiment = experiment.override({"local.lr": lr, "local.steps": k, "rounds": rounds})
@@ -67,12 +70,12 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
 
 
 def _schedule(
-    rule: str, study: Study, convex: Convex | None, reason: str | None
+    rule: str, experiment: Experiment, n: int, convex: Convex | None, reason: str | None
 ) -> bounds.Schedule:
     if reason or convex is None or convex.optimal_risk is None:
         raise ValueError(reason or "the optimal risk couldn't be found")
-    local, alpha = study.setup.experiment.local, study.setup.experiment.outer.alpha
-    n, b, smoothness = study.examples, int(local.batch_size), convex.smoothness
+    local, alpha = experiment.local, experiment.outer.alpha
+    b, smoothness = int(local.batch_size), convex.smoothness
     assert local.steps and alpha
     if rule == "theorem_6":
         return bounds.theorem_6(n=n, b=b, alpha=alpha, L=smoothness, mu=convex.strong_convexity)

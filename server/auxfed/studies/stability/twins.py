@@ -4,32 +4,33 @@ The experiment's training data is the population. A training set is n independen
 so the population risk F is known exactly.
 """
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.backends.base import InlineBackend
-from auxfed.coordinator.chunks import chunked
+from auxfed.backends import heartbeat
+from auxfed.backends.opening import open_backend
 from auxfed.coordinator.population import Population
-from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State
 from auxfed.preparation.setup import Setup
 from auxfed.preparation.store import open_store
-from auxfed_client.data.batches import Step
 from auxfed_client.data.partition import Partition
-from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.losses import BUILT_IN
+from auxfed_client.model.network import Network
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_client.workers.evaluation import MASS, ModelState, Slice, evaluate
+from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import Worker
 
 
 @dataclass(frozen=True)
 class Study:
+    """One case, ready to run, with training sets of `examples`."""
+
     setup: Setup
     examples: int
     traced: bool
@@ -38,6 +39,8 @@ class Study:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one pair of twins gave."""
+
     distance: float
     risk: float
     """F at the slow weights, with the weight decay."""
@@ -48,51 +51,39 @@ class Outcome:
     """F at the average of the fast iterates."""
 
 
-class _Tracer(LoopEngine):
-    iterates: list[Tensor]
-
-    def gradient(
-        self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        self.iterates.append(weights[0].to("cpu", copy=True))
-        return super().gradient(weights, step, buffers, keep)
-
-
 def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcome:
-    """`which` is the study and the number of the pair, which decides every draw."""
+    """Trains a pair. `which` is the study and the pair's number, which decides every draw."""
     study, pair = studies[which[0]], which[1]
-    whole = study.setup
+    whole, iterates = study.setup, list[Tensor]()
     seed = derive(whole.experiment.seed, Purpose.STABILITY, pair)
-    first, second = (
-        whole.with_partition(part, seed) for part in _neighbours(whole, study.examples, seed)
-    )
-    (state, worker, iterates), (twin, _, _) = (
-        _train(first, device, study.traced),
-        _train(second, device, False),
-    )
+    partitions = _neighbours(whole.job.partition, study.examples, seed)
+    first, second = (whole.with_partition(partition, seed) for partition in partitions)
+    if study.traced:
+        job = replace(first.job, engine="loop")  # the one that shows each step
+        worker = Worker(job, device, on_step=lambda y: iterates.append(y[0].to("cpu", copy=True)))
+    else:
+        worker = Worker(first.job, device)
+    state, twin = _train(first, worker), _train(second, Worker(second.job, device))
+    population, training_set = whole.roles.target_clients, first.roles.target_clients
 
-    def risk(x: Tensor, population: Population) -> float:
-        part = Slice("train", *population.sample("all"))
+    def risk(x: Tensor, over: Population) -> float:
+        part = Slice("train", *over.sample("all"))
         sums = evaluate(worker, ModelState(state.round, x, state.buffers), part).vectors
         loss = sums["train_loss"] / sums[f"train_loss{MASS}"]
         return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
 
     distance = (state.x - twin.x).norm().item()
-    outcome = Outcome(
-        distance, risk(state.x, whole.target_clients), risk(state.x, first.target_clients)
-    )
+    outcome = Outcome(distance, risk(state.x, population), risk(state.x, training_set))
     if not study.traced:
         return outcome
     fast = torch.stack(iterates)
-    risks = _linear_risks(first, fast).view(first.experiment.rounds, -1)
-    return replace(
-        outcome, fast_risks=risks, averaged_risk=risk(fast.mean(0), whole.target_clients)
-    )
+    risks = _linear_risks(first.job, first.network, fast).view(first.experiment.rounds, -1)
+    return replace(outcome, fast_risks=risks, averaged_risk=risk(fast.mean(0), population))
 
 
-def _neighbours(setup: Setup, examples: int, seed: int) -> tuple[Partition, Partition]:
-    """Two training sets that differ in one example. Clients keep their shares of the data."""
-    partition, rng = setup.job.partition, generator(seed)
+def _neighbours(partition: Partition, examples: int, seed: int) -> tuple[Partition, Partition]:
+    """Returns two training sets that differ in one example. Clients keep their shares."""
+    rng = generator(seed)
     shares = np.ceil(partition.sizes * examples / partition.sizes.sum() - 1e-9).astype(np.int64)
     sizes = np.maximum(shares, partition.sizes.clip(max=2))
     owners = np.repeat(np.arange(len(partition)), sizes)
@@ -104,32 +95,28 @@ def _neighbours(setup: Setup, examples: int, seed: int) -> tuple[Partition, Part
     return Partition.of_sizes(sizes, rows), Partition.of_sizes(sizes, other)
 
 
-def _train(setup: Setup, device: str, traced: bool) -> tuple[State, Worker, list[Tensor]]:
-    setup = chunked(setup, device)
-    worker, iterates = Worker(setup.job, device), list[Tensor]()
-    if traced:
-        loop = worker.loop
-        worker.engine = tracer = _Tracer(loop.learner, loop.decay, loop.traits)
-        tracer.iterates = iterates
-    with closing(open_store(setup, None)) as store:
-        backend = InlineBackend(setup.experiment.execution, ExitStack())
-        backend.host = worker
-        coordinator, state = Coordinator(setup, store, backend), setup.first_state
-        for _ in range(setup.experiment.rounds):
-            state, _ = coordinator.play(state)
-            store.commit(state.round)
-    return state, worker, iterates
+def _train(twin: Setup, worker: Worker) -> State:
+    """Runs all of a twin's rounds on this worker."""
+    experiment, state = twin.experiment, twin.first_state
+    with (
+        closing(open_store(experiment, twin.job, twin.roles, None)) as store,
+        open_backend(experiment.execution) as backend,
+    ):
+        backend.start(lambda _: worker, Path(), useful=1)
+        coordinator = twin.with_chunk_size(worker.device.type).coordinator(store, backend)
+        for state, _ in coordinator.rounds(twin.first_state, experiment.rounds):  # noqa: B007
+            heartbeat.beat()
+    return state
 
 
 @torch.no_grad()
-def _linear_risks(setup: Setup, iterates: Tensor) -> Tensor:
-    """F_S at many weights of a linear model."""
-    job = setup.job
+def _linear_risks(job: Job, network: Network, iterates: Tensor) -> Tensor:
+    """Returns F_S at many weights of a linear model."""
     inputs, targets = job.data.train.take(torch.from_numpy(job.partition.rows(0)))
     inputs, loss = job.scaling(inputs).reshape(len(targets), -1), BUILT_IN[job.loss.name]
     risks = []
     for part in iterates.split(max(1, 2**18 // len(inputs))):
-        weight, *bias = setup.network.views(part)
+        weight, *bias = network.views(part)
         outputs = inputs @ weight.mT + (bias[0][:, None] if bias else 0)
         losses = loss(outputs.flatten(0, 1), torch.cat([targets] * len(part)))
         decay = job.local.coupled_decay / 2 * part.square().sum(1)

@@ -1,0 +1,1 @@
+"""The sections of an experiment. Importing them doesn't import torch."""

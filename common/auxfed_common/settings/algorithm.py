@@ -1,0 +1,84 @@
+"""The `algorithm` section, whose keys come from the built-in algorithms' constructors."""
+
+import inspect
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, JsonValue, create_model, model_validator
+
+from aux_opt import algorithms
+from auxfed_common.settings.base import (
+    BatchSize,
+    Coefficient,
+    Count,
+    Fraction,
+    Settings,
+    is_reference,
+    one_of,
+)
+
+LOCAL = "local_"
+"""A constructor's parameter that starts with this is filled from the `local` section."""
+
+
+class AlgorithmSettings(Settings):
+    """The algorithm, and its settings.
+
+    The fields are the keys that several algorithms share. Any other parameter of a built-in
+    algorithm's constructor is a key too. An algorithm ignores the keys that aren't its own, so that
+    one file can serve several.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Annotated[str, one_of(*algorithms.NAMES)] = "auxmom"
+    a: Annotated[float, Field(gt=0, le=1)] | None = None
+    form: Literal["per_client", "shared"] = "per_client"
+    probe_batch_size: BatchSize = 256
+    probe_clients: Count | Literal["cohort", "all"] = "cohort"
+    mu: Coefficient = 0.01
+    beta: Fraction = 0.9
+    args: dict[str, JsonValue] = {}
+
+    @property
+    def is_aux(self) -> bool:
+        """Whether it is AuxMOM or AuxMVR."""
+        return self.name in ("auxmom", "auxmvr")
+
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Returns the settings that this algorithm declares. It imports torch."""
+        if is_reference(self.name):
+            return {}
+        return _parameters(algorithms.load(self.name, self.form))
+
+    def declared_defaults(self) -> dict[str, Any]:
+        """Returns the algorithm's own default for each of its keys that wasn't given."""
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        return {
+            name: parameter.default
+            for name, parameter in self.parameters().items()
+            if name not in given and parameter.default is not parameter.empty
+        }
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *_all_parameters()]
+
+    @model_validator(mode="after")
+    def _check_declared_keys(self) -> Self:
+        if self.model_extra:
+            declared = _all_parameters() | self.parameters()
+            types: Any = {name: (declared[name].annotation, None) for name in declared}
+            checked = create_model("Declared", __base__=Settings, **types)(**self.model_extra)
+            self.model_extra.update(checked.model_dump(exclude_unset=True))
+        return self
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    """Returns the constructor's parameters that are keys of this section."""
+    every = inspect.signature(kind, eval_str=True).parameters
+    return {name: parameter for name, parameter in every.items() if not name.startswith(LOCAL)}
+
+
+def _all_parameters() -> dict[str, inspect.Parameter]:
+    kinds = (algorithms.load(name) for name in algorithms.ALGORITHMS)
+    return {name: parameter for kind in kinds for name, parameter in _parameters(kind).items()}

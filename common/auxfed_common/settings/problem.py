@@ -1,0 +1,91 @@
+"""The sections that say what is learnt: the data, who holds it, the model, and f and h."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from auxfed_common.settings.base import (
+    CHOSEN_AT_START,
+    AbsolutePath,
+    Affects,
+    Count,
+    Fraction,
+    Positive,
+    Probability,
+    Seed,
+    Settings,
+    one_of,
+)
+
+MAX_CLIENTS = 100_000_000
+SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "synthetic")
+SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder")
+
+
+class DataSettings(Settings):
+    """Where the examples come from, how they are read, and how many are held out."""
+
+    source: Annotated[str, one_of(*SOURCES, *SOURCES_IN_FILES)] = "digits"
+    path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    test_path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    label: str | None = None
+    client: str | None = None
+    collate: str | None = None
+    args: dict[str, JsonValue] = {}
+    normalize: Annotated[bool | None, CHOSEN_AT_START] = None
+    test_fraction: Fraction = 0.2
+    validation_fraction: Fraction = 0.0
+    augment: list[str | dict[str, dict[str, JsonValue] | None]] = []
+    memory_gb: Annotated[Positive | None, Affects.NOTHING] = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.path is None and self.source in SOURCES_IN_FILES:
+            raise ValueError(f"data.path: data.source {self.source} needs a path")
+        if self.path and self.source in ("digits", "synthetic"):
+            raise ValueError(f"data.path is set, but data.source {self.source} reads no file")
+        if self.test_path and self.source not in SOURCES_IN_FILES[1:]:
+            raise ValueError(f"data.test_path is set, but data.source {self.source} takes none")
+        return self
+
+
+class PartitionSettings(Settings):
+    """How the training examples are divided among the clients."""
+
+    kind: Annotated[
+        Literal["iid", "dirichlet", "shards", "quantity", "natural"] | None, CHOSEN_AT_START
+    ] = None
+    clients: Annotated[Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None, CHOSEN_AT_START] = None
+    concentration: Positive = 0.5
+    over: Literal["clients", "classes"] = "clients"
+    shards_per_client: Count = 2
+    min_examples: Count = 1
+    seed: Annotated[Seed | None, Affects.DRAWS] = None
+
+
+class ModelSettings(Settings):
+    """The model, the weights that it starts from, and which of them are saved."""
+
+    name: str = "mlp"
+    args: dict[str, JsonValue] = {}
+    weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
+
+
+class TargetSettings(Settings):
+    """Whose loss is the target f."""
+
+    kind: Literal["average", "client", "server"] = "average"
+    client: Annotated[int, Field(ge=0)] = 0
+    examples: Count = 256
+
+
+class HelperSettings(Settings):
+    """How a client's helper loss h_i is made from its examples."""
+
+    kind: Literal["own", "coreset", "unlabeled", "noisy_labels", "rotated"] = "own"
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
+    method: Literal["random", "kmeans"] = "random"
+    labels: Literal["random", "predicted"] = "random"
+    noise: Probability = 0.5
+    angle: float = 45.0

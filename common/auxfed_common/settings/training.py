@@ -1,0 +1,130 @@
+"""The sections that say how a round goes: the cohort, the steps, and what is measured."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from auxfed_common.settings.base import (
+    CHOSEN_AT_START,
+    BatchSize,
+    Coefficient,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Probability,
+    Settings,
+    StepSize,
+    one_of,
+)
+
+Spread = Annotated[float, Field(ge=0, le=10)]
+
+
+class CohortSettings(Settings):
+    """How many clients take part in a round, and how their updates are weighted."""
+
+    size: Count | Literal["all"] = "all"
+    weighting: Literal["examples", "uniform"] = "examples"
+
+
+class Schedule(Settings):
+    """A factor on a step size, as a function of the round. A bare name stands for `kind`."""
+
+    kind: Literal["constant", "cosine", "linear", "step", "inverse_sqrt"] = "constant"
+    warmup: Annotated[int, Field(ge=0)] = 0
+    rounds: Annotated[Count | None, CHOSEN_AT_START] = None
+    final: Coefficient = 0.0
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.99
+    every: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+    def factor(self, round: int) -> float:
+        if round <= self.warmup:
+            return round / self.warmup
+        done = round - self.warmup - 1
+        progress = min(1, done / max(1, (self.rounds or 0) - self.warmup))
+        return {
+            "constant": 1.0,
+            "cosine": self.final + (1 - self.final) * (1 + math.cos(math.pi * progress)) / 2,
+            "linear": self.final + (1 - self.final) * (1 - progress),
+            "step": self.rate ** (done // self.every),
+            "inverse_sqrt": 1 / math.sqrt(done + 1),
+        }[self.kind]
+
+
+class LocalSettings(Settings):
+    """The clients' local steps."""
+
+    steps: Count | None = None
+    epochs: Count | None = None
+    batch_size: BatchSize = 32
+    lr: StepSize = 0.03
+    schedule: Schedule = Field(default_factory=Schedule)
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    momentum: Fraction = 0.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: StepSize = 1e-8
+    weight_decay: Coefficient = 0.0
+    clip: Positive | None = None
+    state: Literal["reset", "keep"] = "reset"
+    sampling: Literal["shuffle", "replacement"] = "shuffle"
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("local.steps and local.epochs are both set; set one of them to null")
+        if self.momentum and self.optimizer != "sgd":
+            raise ValueError(f"local.momentum is for sgd; {self.optimizer} takes local.betas")
+        return self
+
+    @property
+    def coupled_decay(self) -> float:
+        """The λ that is part of f and of every h_i, and so of every gradient."""
+        return 0.0 if self.optimizer == "adamw" else self.weight_decay
+
+
+class OuterSettings(Settings):
+    """The coordinator's step, which applies a round's Δ to the slow weights."""
+
+    optimizer: Literal["lookahead", "momentum", "nesterov", "adam", "yogi", "adagrad"] = "lookahead"
+    alpha: StepSize | None = None
+    beta: Fraction = 0.9
+    beta2: Fraction = 0.99
+    tau: StepSize = 1e-3
+    schedule: Schedule = Field(default_factory=Schedule)
+
+
+class EvaluationSettings(Settings):
+    """When the slow weights are measured, and by what."""
+
+    every: Count = 1
+    train_examples: Count | Literal["all"] = 2048
+    metrics: list[Annotated[str, one_of("grad_norm", "drift")]] = []
+
+
+class SystemSettings(Settings):
+    """The clients' simulated devices and links.
+
+    A speed that isn't given is infinite. A spread is the deviation of a logarithm.
+    """
+
+    examples_per_second: Positive | None = None
+    download_mbps: Positive | None = None
+    upload_mbps: Positive | None = None
+    latency_seconds: NonNegative = 0.0
+    speed_spread: Spread = 0.5
+    link_spread: Spread = 0.5
+    dropout: Probability = 0.0
+    late_dropout: Probability = 0.0
+    deadline_seconds: Positive | None = None
+
+    @property
+    def has_clock(self) -> bool:
+        rates = self.examples_per_second, self.download_mbps, self.upload_mbps
+        return any((*rates, self.latency_seconds, self.deadline_seconds))

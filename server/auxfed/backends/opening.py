@@ -1,0 +1,62 @@
+"""Opening a backend: for one run's tasks, or as a pool whose workers each take whole runs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from auxfed import signals
+from auxfed.backends.base import Backend
+from auxfed.backends.inline import InlineBackend
+from auxfed.config.experiment import Experiment
+from auxfed_client.randomness import preserved_globals
+from auxfed_client.workers.worker import numerics
+from auxfed_common import usercode
+from auxfed_common.settings.operation import ExecutionSettings
+
+
+@contextmanager
+def coordinating(experiment: Experiment) -> Iterator[Path]:
+    """Sets this process up to prepare and coordinate runs. Gives the folder of the user's code."""
+    code = experiment.code or Path.cwd()
+    with (
+        signals.handled(),
+        preserved_globals(),
+        numerics("cpu", threads=1, deterministic=True),
+        usercode.importable(code),
+    ):
+        yield code
+
+
+@contextmanager
+def open_backend(
+    settings: ExecutionSettings, queue: int = 2, whole_runs: bool = False
+) -> Iterator[Backend]:
+    """Checks that the machines can do what is asked. Whatever then starts is ended on leaving.
+
+    A worker is sent `queue` tasks at a time. With two it never waits for the coordinator, and with
+    one no task waits behind a long one.
+    """
+    with ExitStack() as stack:
+        if settings.backend == "inline":
+            yield InlineBackend(settings, stack)
+        else:
+            from auxfed.backends.ray_backend import RayBackend
+
+            yield RayBackend(settings, stack, queue, whole_runs)
+
+
+@contextmanager
+def open_pool(settings: ExecutionSettings, code: Path, runs: int) -> Iterator[Backend]:
+    """Starts workers whose tasks are whole runs, and whose host is the name of their device.
+
+    A task may take any time, if it calls `heartbeat.beat` after each round.
+    """
+    with open_backend(settings, queue=1, whole_runs=True) as backend:
+        backend.start(str, code, runs)
+        yield backend
+
+
+def on_one_worker(experiment: Experiment, device: str) -> Experiment:
+    """Returns the experiment as a pool's worker runs it."""
+    where = {"backend": "inline", "address": None, "device": device}
+    return experiment.override({f"execution.{key}": value for key, value in where.items()})

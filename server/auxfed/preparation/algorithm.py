@@ -1,0 +1,44 @@
+"""Building an experiment's algorithm from its settings."""
+
+import difflib
+import inspect
+import logging
+
+from aux_opt import Algorithm, algorithms
+from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_common.errors import InputError
+from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.training import LocalSettings
+from auxfed_common.usercode import Reference
+
+log = logging.getLogger("auxfed")
+
+
+def build_algorithm(settings: AlgorithmSettings, local: LocalSettings, seed: int) -> Algorithm:
+    """Returns the algorithm. Whatever its constructor draws at random follows from `seed`."""
+    seed_globals(derive(seed, Purpose.HOOKS))
+    if is_reference(settings.name):
+        algorithm = Reference("algorithm.name", settings.name, settings.args)()
+        if not isinstance(algorithm, Algorithm):
+            raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
+    else:
+        kind = algorithms.load(settings.name, settings.form)
+        values = dict(settings) | {f"{LOCAL}{key}": value for key, value in local}
+        try:
+            algorithm = kind(**{name: values[name] for name in inspect.signature(kind).parameters})
+        except ValueError as error:
+            raise InputError(f"algorithm: {settings.name}: {error}") from None
+    _warn_of_misspellings(algorithm)
+    return algorithm
+
+
+def _warn_of_misspellings(algorithm: Algorithm) -> None:
+    """Warns of a name that is close to a hook's or an attribute's that isn't overridden."""
+    subclasses = (kind for kind in type(algorithm).__mro__ if kind not in Algorithm.__mro__)
+    own = {name for owner in (algorithm, *subclasses) for name in vars(owner)}
+    inherited = [name for name in vars(Algorithm) if name not in own and name[0] != "_"]
+    for name in sorted(name for name in own - vars(Algorithm).keys() if name[0] != "_"):
+        for meant in difflib.get_close_matches(name.lower(), inherited, n=1, cutoff=0.8):
+            kind = type(algorithm).__name__
+            log.warning("%s has %s, which auxfed never uses. Did you mean %s?", kind, name, meant)

@@ -1,0 +1,103 @@
+"""What happens around each round of a run: checks, evaluation, saving, observers and recovery."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from auxfed import signals
+from auxfed.backends.base import StateLost
+from auxfed.coordinator.evaluation import Evaluator
+from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.state import Record, State, is_finite
+from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.storage.folder import strict
+from auxfed_client.workers.job import Job
+from auxfed_common.errors import RunError
+
+log = logging.getLogger("auxfed")
+
+
+def run_rounds(
+    run: LiveRun, coordinator: Coordinator, evaluate: Evaluator, observers: Sequence[Observer]
+) -> str:
+    """Runs the remaining rounds, and returns the run's status.
+
+    If a node leaves with clients' states, it goes back to the last checkpoint to make them again.
+    """
+    start, failures, failed_after = run.state, 0, run.log.rounds
+    while True:
+        try:
+            return _run_from(start, run, coordinator, evaluate, observers)
+        except StateLost:
+            run.log.replaying = True
+        failures = 1 + failures if run.log.rounds == failed_after else 1
+        failed_after = run.log.rounds
+        if failures > run.experiment.execution.retries:
+            raise RunError("Nodes keep leaving with clients' state (execution.retries)")
+        coordinator.store.clear()
+        start = run.log.rewind()
+        log.warning("A node left with clients' state. Replaying from round %s.", start.round)
+
+
+def _run_from(
+    start: State,
+    run: LiveRun,
+    coordinator: Coordinator,
+    evaluate: Evaluator,
+    observers: Sequence[Observer],
+) -> str:
+    """Runs the rounds after `start`. Those already recorded give the same bits, unobserved."""
+    experiment, worst = run.experiment, _worst_loss(run.job)
+    run.log.replaying = start.round < run.log.rounds
+    if run.stop_requested.is_set() and start.round < experiment.rounds:
+        return "stopped"
+    for state, record in coordinator.rounds(start, experiment.rounds):
+        if state.round <= run.log.rounds:
+            if state.round == run.log.rounds:
+                with signals.deferred():
+                    coordinator.store.commit(state.round)
+                    run.state, run.log.replaying = state, False
+        else:
+            if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
+                return "diverged"
+            if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
+                record |= evaluate(state)
+                if not math.isfinite(record["train_loss"]):
+                    return "diverged"
+            _keep(run, coordinator, state, record, observers)
+        if run.stop_requested.is_set() and state.round < experiment.rounds:
+            return "stopped"
+    return "finished"
+
+
+def _keep(
+    run: LiveRun,
+    coordinator: Coordinator,
+    state: State,
+    record: Record,
+    observers: Sequence[Observer],
+) -> None:
+    """Makes a round count, shows it to the observers, and writes a checkpoint if one is due."""
+    record = {name: strict(value) for name, value in record.items()}
+    with signals.deferred():  # in all three places, or in none
+        coordinator.store.commit(state.round)
+        run.state = state
+        run.log.add(state, record)
+    try:
+        with signals.deferred():
+            run.log.save_if_due(state)
+    except StateLost:
+        _show(run, record, observers)  # its replay won't be
+        raise
+    _show(run, record, observers)
+
+
+def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
+    for observer in observers:
+        observer.round_done(run, record)
+
+
+def _worst_loss(job: Job) -> float:
+    """Returns the local loss at which a run counts as diverged, though it is finite."""
+    growth = 1e4 if job.loss.built_in == "cross_entropy" else 1e15  # others may have no scale
+    return growth * max(1, abs(job.traits.first_loss))

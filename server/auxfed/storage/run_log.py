@@ -1,0 +1,174 @@
+"""Keeping a run's progress: records, checkpoints and the model in a folder, or only records."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+from auxfed.backends.base import StateLost
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.store import ClientStore
+from auxfed.storage import files
+from auxfed.storage.checkpoints import START_AGAIN, Checkpoints
+from auxfed.storage.folder import RunFolder, parse_records
+from auxfed_common.errors import InputError
+
+log = logging.getLogger("auxfed")
+
+_LEAST_SECONDS = 30
+_WORK_PER_CHECKPOINT = 40
+"""By default, rounds get this many times as long as the last checkpoint took."""
+
+
+class RunLog:
+    """The progress of a run that has no folder."""
+
+    rounds = 0
+    """How many are recorded. A round up to this one that is run again is a replay."""
+    saved_at: float | None = None
+    """When the last checkpoint was written, as Unix time."""
+    replaying = False
+    """Whether the clients' states are behind the records, so that no checkpoint may be written."""
+
+    def __init__(self, first_state: State) -> None:
+        self._first_state = first_state
+        self._records: list[Record] = []
+
+    def open(self) -> State:
+        """Returns the state to go on from."""
+        return self._first_state
+
+    def rewind(self) -> State:
+        """Returns the last state that was saved, and puts its clients' in the emptied store."""
+        return self._first_state
+
+    def add(self, state: State, record: Record) -> None:
+        """Records a round."""
+        self._records.append(record)
+        self.rounds = state.round
+
+    def save_if_due(self, state: State) -> None:
+        """Writes a checkpoint, if it is time for one."""
+
+    def records(self) -> Iterable[Record]:
+        return self._records
+
+    def follow(self) -> Iterator[Record | None]:
+        """Yields the records as they come, with None whenever the next isn't there yet."""
+        for index in count():
+            while index == len(self._records):
+                yield None
+            yield self._records[index]
+
+    def history(self) -> Callable[[], Iterable[Record]]:
+        """Returns a function that gives the records as they are now, whatever happens later."""
+        return self._records.copy
+
+    def close(self, state: State, status: str) -> None:
+        """Saves all that there is to save."""
+
+
+class FolderLog(RunLog):
+    """The progress of a run in its folder. `model_file` gives a state's model.safetensors."""
+
+    def __init__(
+        self,
+        first_state: State,
+        folder: RunFolder,
+        store: ClientStore,
+        experiment: Experiment,
+        metadata: dict[str, Any],
+        model_file: Callable[[State], bytes],
+    ) -> None:
+        super().__init__(first_state)
+        self._folder, self._store, self._experiment = folder, store, experiment
+        self._metadata, self._model_file = metadata, model_file
+        self._checkpoints = Checkpoints(folder.checkpoints, store)
+        self._last_cost = 0.0
+        self._last_save = time.monotonic()
+
+    def open(self) -> State:
+        """Returns the state to go on from. It writes nothing until it knows that it can go on.
+
+        The rounds that led to the saved model stand, even if the checkpoint is older than they.
+        """
+        folder, recorded = self._folder, self._folder.count_records()
+        earlier = folder.metadata() if folder.metadata_file.exists() else {"round": 0}
+        if recorded < earlier["round"] and earlier["status"] != "failed":
+            raise InputError(
+                f"{folder.metrics_file} has {recorded} of the run's {earlier['round']} rounds. "
+                f"{START_AGAIN}"
+            )
+        state = self._checkpoints.load(lambda round: round <= recorded)
+        if state is None and recorded:
+            raise InputError(f"{folder.checkpoints}: there is no checkpoint. {START_AGAIN}")
+        state = state or self._first_state
+        self.rounds = max(state.round, min(earlier["round"], recorded))
+        if self.rounds > self._experiment.rounds:
+            raise InputError(f"rounds: this run has already finished {self.rounds} rounds")
+        self.replaying = state.round < self.rounds
+        folder.write_experiment(self._experiment)
+        folder.write_metadata(self._metadata | {"round": self.rounds})
+        folder.metrics_file.touch()
+        folder.keep_records(self.rounds)
+        self._save(state)
+        return state
+
+    def rewind(self) -> State:
+        self._checkpoints = Checkpoints(self._folder.checkpoints, self._store)
+        return self._checkpoints.load(lambda round: round <= self.rounds) or self._first_state
+
+    def add(self, state: State, record: Record) -> None:
+        self._folder.append(record)
+        self.rounds, every = state.round, self._experiment.checkpoint.snapshot_every
+        if every and state.round % every == 0:
+            (self._folder.path / "snapshots").mkdir(exist_ok=True)
+            self._write_model(state, f"snapshots/round-{state.round:06d}.safetensors")
+
+    def save_if_due(self, state: State) -> None:
+        interval = self._experiment.checkpoint.every_seconds
+        if interval is None:
+            interval = max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * self._last_cost)
+        if time.monotonic() - self._last_save >= interval:
+            self._save(state)
+
+    def records(self) -> Iterable[Record]:
+        return self._folder.records()
+
+    def follow(self) -> Iterator[Record | None]:
+        return self._folder.follow()
+
+    def history(self) -> Callable[[], Iterable[Record]]:
+        lines = self._folder.metrics_file.read_bytes().splitlines(keepends=True)
+        return partial(parse_records, lines)  # a long run's are much smaller as text
+
+    def close(self, state: State, status: str) -> None:
+        try:
+            if state.round == self.rounds and not self.replaying:
+                with suppress(StateLost):  # resuming then replays from the last checkpoint
+                    self._save(state)
+            if state.round >= self.rounds:  # or else the folder has a later model
+                self._write_model(state, self._folder.model_file.name)
+            round = max(state.round, self.rounds)
+            self._folder.write_metadata(self._metadata | {"status": status, "round": round})
+        except OSError as error:
+            if status != "failed":
+                raise
+            # The error that ended the run is the one to report.
+            log.warning("Resuming will start from round %s: %s", self._checkpoints.round, error)
+
+    def _save(self, state: State) -> None:
+        started = time.monotonic()
+        files.sync(self._folder.metrics_file)  # no checkpoint may be ahead of the records
+        self._checkpoints.save(state)
+        self._last_save, self.saved_at = time.monotonic(), time.time()
+        self._last_cost = self._last_save - started
+        spent = self._metadata.get("checkpoint_seconds", 0)
+        self._metadata["checkpoint_seconds"] = spent + self._last_cost
+
+    def _write_model(self, state: State, name: str) -> None:
+        files.write_bytes(self._folder.path / name, self._model_file(state))
