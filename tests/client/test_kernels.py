@@ -142,7 +142,7 @@ def a_product(target):
 def test_each_processor_gets_its_own_vector_instructions(triple, cpu, target, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    machine = binding.VectorUnit.from_triple(triple).create_target_machine(cpu)
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu)
     listing = machine.emit_assembly(binding.parse_assembly(codegen.assembly(a_product(target))))
     assert len(re.findall(instruction, listing)) >= 12
 

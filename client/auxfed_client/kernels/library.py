@@ -86,7 +86,7 @@ class Library:
         triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
         features = binding.get_host_cpu_features().flatten()
         self._toolchain = f"{llvmlite.__version__} {triple} {cpu} {features}"
-        self._machine = binding.VectorUnit.from_triple(triple).create_target_machine(
+        self._machine = binding.Target.from_triple(triple).create_target_machine(
             cpu, features, opt=2, jit=True
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
