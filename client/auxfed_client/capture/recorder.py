@@ -226,10 +226,14 @@ class Recorder(TorchDispatchMode):
 
     def _overwrite(self, about: Schema, node: Node, args: tuple[Any, ...]) -> None:
         """Records a call such as `add_`, whose result is its first argument."""
-        target, written = node.args[0], [args[place] for place in node.writes]
-        same_type = all(value.dtype == target.dtype for value in node.inputs)
-        if about.op is aten.copy_.default and same_type and node.args[1].device == target.device:
-            args[0].overwrite(self.builder.expand(node.args[1], target.shape))
+        destination, written = node.args[0], [args[place] for place in node.writes]
+        same_type = all(value.dtype == destination.dtype for value in node.inputs)
+        if (
+            about.op is aten.copy_.default
+            and same_type
+            and node.args[1].device == destination.device
+        ):
+            args[0].overwrite(self.builder.expand(node.args[1], destination.shape))
         elif about.out_of_place and same_type and self._twin_agrees(about, node, args):
             node.op, node.writes = about.out_of_place, ()
             (new,) = self._outputs(schema(node.op), node, [args[0].real_tensor], [])

@@ -32,8 +32,8 @@ class Batch:
         inputs, targets, weights = map_tensors(change, (self.inputs, self.targets, self.weights))
         return Batch(inputs, targets, weights, self.seed)
 
-    def part(self, rows: slice) -> "Batch":
-        return self.map(lambda tensor: tensor[rows])
+    def part(self, examples: slice) -> "Batch":
+        return self.map(lambda tensor: tensor[examples])
 
     def padded(self, width: int) -> "Batch":
         """Repeats the first example, at a weight of 0."""

@@ -23,7 +23,7 @@ class Collated(Examples):
     items: Any
     collate: Collate
     key: str | None
-    mark: str = ""
+    _fingerprint: str = ""
     targets: Tensor | None = None
     """What each example has in a batch of its own."""
     values: Tensor | None = None
@@ -34,17 +34,17 @@ class Collated(Examples):
         """Reads every item once, for the fingerprint and the labels."""
         seed_globals(0)
         with user_errors("by the collate function"):
-            examples, mark = cls(items, collate, target_key(collate([items[0]]), label)), ""
+            examples, fingerprint = cls(items, collate, target_key(collate([items[0]]), label)), ""
             targets: list[Any] = []
-            for row in range(len(items)):
-                batch = examples.take(torch.tensor([row]))
-                mark = digest(mark, _pickled(batch))
+            for index in range(len(items)):
+                batch = examples.take(torch.tensor([index]))
+                fingerprint = digest(fingerprint, _pickled(batch))
                 targets.append(batch[1] if isinstance(batch[1], Tensor) else None)
         shapes = {None if target is None else target.shape for target in targets}
         labelled = len(shapes) == 1 and targets[0] is not None and targets[0].shape[:1] == (1,)
         values = None if None in shapes else torch.cat([t.flatten() for t in targets]).unique()
         stacked = torch.cat(targets) if labelled else None
-        return replace(examples, mark=mark, targets=stacked, values=values)
+        return replace(examples, _fingerprint=fingerprint, targets=stacked, values=values)
 
     @classmethod
     def around(cls, source: Examples, collate: Collate) -> "Collated":
@@ -61,11 +61,11 @@ class Collated(Examples):
     def __len__(self) -> int:
         return len(self.items)
 
-    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
-        return read_batch(self.collate([self.items[row] for row in rows.tolist()]), self.key)
+    def take(self, indices: Tensor) -> tuple[Tree, Tree]:
+        return read_batch(self.collate([self.items[index] for index in indices.tolist()]), self.key)
 
     def fingerprint(self) -> str:
-        return self.mark
+        return self._fingerprint
 
     def all_targets(self) -> Tensor:
         assert self.targets is not None
@@ -88,8 +88,8 @@ class _Pairs:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = self.source.take(torch.tensor([row]))
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.source.take(torch.tensor([index]))
         return inputs[0], targets[0]
 
 

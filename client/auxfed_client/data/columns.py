@@ -16,8 +16,8 @@ class Sequences:
     starts: Tensor
     padding: int
 
-    def index_select(self, axis: int, rows: Tensor) -> Tensor:
-        starts, ends = self.starts[rows, None], self.starts[rows + 1, None]
+    def index_select(self, axis: int, indices: Tensor) -> Tensor:
+        starts, ends = self.starts[indices, None], self.starts[indices + 1, None]
         places = starts + torch.arange(int((ends - starts).max()))
         batch = self.values[places.clamp(max=len(self.values) - 1)]
         batch[places >= ends] = self.padding

@@ -51,8 +51,8 @@ class _Joiner:
         return with_leaves(self.first[side], columns)
 
 
-def _select(columns: Tree, rows: Tensor) -> Tree:
-    return map_leaves(lambda c: None if c is None else c.index_select(0, rows), columns)
+def _select(columns: Tree, indices: Tensor) -> Tree:
+    return map_leaves(lambda c: None if c is None else c.index_select(0, indices), columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class _Items(Examples):
     length: int
     join: _Joiner
     kind: Form
-    mark: str
+    _fingerprint: str
     read: Callable[[int], tuple[Tree, Tree]] | None
 
     @property
@@ -74,15 +74,15 @@ class _Items(Examples):
     def __len__(self) -> int:
         return self.length
 
-    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
+    def take(self, indices: Tensor) -> tuple[Tree, Tree]:
         columns = self.inputs, self.targets
         if self.read:
-            read = [self.read(row) for row in rows.tolist()]
-            columns, rows = (self.join(read, 0), self.join(read, 1)), torch.arange(len(rows))
-        return _select(columns[0], rows), _select(columns[1], rows)
+            read = [self.read(index) for index in indices.tolist()]
+            columns, indices = (self.join(read, 0), self.join(read, 1)), torch.arange(len(indices))
+        return _select(columns[0], indices), _select(columns[1], indices)
 
     def fingerprint(self) -> str:
-        return self.mark
+        return self._fingerprint
 
     def all_targets(self) -> Tensor:
         assert isinstance(self.targets, Tensor)
@@ -114,7 +114,7 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
     with user_errors(f"while reading the {name} dataset"):
         if reading.collate:
             first, how = Subset(dataset, [0]), (reading.collate, reading.label)
-            _check_repeatable(name, lambda: Collated.of(first, *how).mark)
+            _check_repeatable(name, lambda: Collated.of(first, *how).fingerprint())
             return Collated.of(dataset, *how)
         if all(type(part) is TensorDataset and len(part.tensors) == 2 for part in parts):
             columns = list(zip(*(part.tensors for part in parts if len(part)), strict=True))
@@ -125,8 +125,8 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
         return _read_through(dataset, name, key, reading)
 
 
-def _read(dataset: Any, key: str | None, stack_target: bool, row: int) -> tuple[Tree, Tree]:
-    return read_example(dataset[row], key, f"data: example {row}", stack_target)
+def _read(dataset: Any, key: str | None, stack_target: bool, index: int) -> tuple[Tree, Tree]:
+    return read_example(dataset[index], key, f"data: example {index}", stack_target)
 
 
 def _check_repeatable(name: str, read: Callable[[], str]) -> None:
@@ -150,16 +150,17 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
     size = sum(tensor.nbytes for tensor in leaves(first[0]))
     fits = size * len(dataset) <= reading.budget and global_state() == undrawn
     shapes, lengths = _without_lengths(first), _lengths(first)
-    kept, padded, mark = [], [False] * len(lengths), ""
-    for row in range(len(dataset)):
-        example = read(row)
+    kept, padded, fingerprint = [], [False] * len(lengths), ""
+    for index in range(len(dataset)):
+        example = read(index)
         if _without_lengths(example) != shapes:
             raise InputError(
-                f"{name}: example {row} is {outline(example)}, but the first is {outline(first)}. "
+                f"{name}: example {index} is {outline(example)}, "
+                f"but the first is {outline(first)}. "
                 "Only their first axes may differ. Pad or resize them, or set data.collate"
             )
         padded = [p or a != b for p, a, b in zip(padded, lengths, _lengths(example), strict=True)]
-        mark = digest(mark, *leaves(example[0]))
+        fingerprint = digest(fingerprint, *leaves(example[0]))
         # A dataset may hand out the same memory for every example.
         kept.append(map_tensors(Tensor.clone, example if fits else (None, example[1])))
     random = global_state() != undrawn
@@ -174,8 +175,10 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
     if isinstance(targets, tuple) and all(isinstance(part, Tensor) for part in targets):
         form = replace(form, stackable=len({part.shape for part in targets}) == 1)
     parts = [(c.values, c.starts) if isinstance(c, Sequences) else c for c in leaves(targets)]
-    mark = digest(mark, *leaves(parts))
-    return _Items(inputs, targets, len(dataset), join, form, mark, read if inputs is None else None)
+    fingerprint = digest(fingerprint, *leaves(parts))
+    return _Items(
+        inputs, targets, len(dataset), join, form, fingerprint, read if inputs is None else None
+    )
 
 
 def _check_masks(name: str, targets: Tree) -> None:

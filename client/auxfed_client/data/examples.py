@@ -77,7 +77,7 @@ class Examples(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
+    def take(self, indices: Tensor) -> tuple[Tree, Tree]:
         """Copies of the inputs and targets of these rows, which are on `device`."""
 
     @abstractmethod
@@ -94,8 +94,8 @@ class Examples(ABC):
     def all_targets(self) -> Tensor:
         return torch.cat([targets for _, targets in self.pieces(np.arange(len(self)))])
 
-    def targets_of(self, rows: Tensor) -> Tensor:
-        return self.all_targets()[rows]
+    def targets_of(self, indices: Tensor) -> Tensor:
+        return self.all_targets()[indices]
 
     def target_values(self) -> Tensor | None:
         """Every number in the targets, whatever their shapes, unless they aren't single tensors."""
@@ -104,11 +104,11 @@ class Examples(ABC):
     def with_targets(self, targets: Tensor) -> "Examples":
         return _Selection(self, torch.arange(len(self)), targets)
 
-    def select(self, rows: Indices) -> "Examples":
-        return _Selection(self, torch.from_numpy(rows))
+    def select(self, indices: Indices) -> "Examples":
+        return _Selection(self, torch.from_numpy(indices))
 
-    def pieces(self, rows: Indices, size: int = 256) -> Iterator[tuple[Tree, Tree]]:
-        for part in torch.from_numpy(rows).split(size):
+    def pieces(self, indices: Indices, size: int = 256) -> Iterator[tuple[Tree, Tree]]:
+        for part in torch.from_numpy(indices).split(size):
             yield self.take(part)
 
 
@@ -122,8 +122,8 @@ class Stored(Examples):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inputs.index_select(0, rows), self.targets.index_select(0, rows)
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inputs.index_select(0, indices), self.targets.index_select(0, indices)
 
     def fingerprint(self) -> str:
         return digest(self.inputs, self.targets)
@@ -143,38 +143,38 @@ class Stored(Examples):
     def with_targets(self, targets: Tensor) -> Examples:
         return replace(self, targets=targets)
 
-    def select(self, rows: Indices) -> Examples:
-        return Stored(*self.take(torch.from_numpy(rows)))
+    def select(self, indices: Indices) -> Examples:
+        return Stored(*self.take(torch.from_numpy(indices)))
 
 
 class _Selection(Examples):
-    def __init__(self, source: Examples, rows: Tensor, targets: Tensor | None = None) -> None:
-        self._source, self._rows, self._targets = source, rows, targets
+    def __init__(self, source: Examples, indices: Tensor, targets: Tensor | None = None) -> None:
+        self._source, self._indices, self._targets = source, indices, targets
 
     @property
     def form(self) -> Form:
         return self._source.form
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indices)
 
-    def take(self, rows: Tensor) -> tuple[Tree, Tree]:
-        inputs, targets = self._source.take(self._rows[rows])
-        return inputs, targets if self._targets is None else self._targets[rows]
+    def take(self, indices: Tensor) -> tuple[Tree, Tree]:
+        inputs, targets = self._source.take(self._indices[indices])
+        return inputs, targets if self._targets is None else self._targets[indices]
 
     def fingerprint(self) -> str:
-        return digest(self._source.fingerprint(), self._rows, self._targets)
+        return digest(self._source.fingerprint(), self._indices, self._targets)
 
     def all_targets(self) -> Tensor:
-        return self._source.targets_of(self._rows) if self._targets is None else self._targets
+        return self._source.targets_of(self._indices) if self._targets is None else self._targets
 
     def target_values(self) -> Tensor | None:
         return super().target_values() if self.form.labelled else self._source.target_values()
 
-    def targets_of(self, rows: Tensor) -> Tensor:
+    def targets_of(self, indices: Tensor) -> Tensor:
         if self._targets is None:
-            return self._source.targets_of(self._rows[rows])
-        return self._targets[rows]
+            return self._source.targets_of(self._indices[indices])
+        return self._targets[indices]
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,10 @@ class _Rotated(Examples):
     def __len__(self) -> int:
         return len(self.source)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         from torchvision.transforms.v2.functional import InterpolationMode, rotate
 
-        inputs, targets = self.source.take(rows)
+        inputs, targets = self.source.take(indices)
         return rotate(inputs, self.angle, InterpolationMode.BILINEAR), targets
 
     def fingerprint(self) -> str:
@@ -93,20 +93,22 @@ def _coreset(
         raise InputError("helper.method: kmeans needs inputs and targets of one shape each")
     targets = own.examples.all_targets().numpy() if settings.method == "kmeans" else None
     for client in range(len(own.partition)):
-        rows = own.partition.rows(client)
-        if targets is None or not len(rows):
-            kept.append(rng.choice(rows, math.ceil(settings.fraction * len(rows)), replace=False))
+        indices = own.partition.rows(client)
+        if targets is None or not len(indices):
+            kept.append(
+                rng.choice(indices, math.ceil(settings.fraction * len(indices)), replace=False)
+            )
             continue
-        labels = targets[rows] if by_class else np.zeros(len(rows))
+        labels = targets[indices] if by_class else np.zeros(len(indices))
         chosen = []
-        for group in (rows[labels == label] for label in np.unique(labels)):
+        for group in (indices[labels == label] for label in np.unique(labels)):
             inputs = torch.cat([scaling(part) for part, _ in own.examples.pieces(group)])
             places, sizes = _cluster(inputs, math.ceil(settings.fraction * len(group)), rng)
             weights[group[places]] = sizes
             chosen.append(group[places])
         kept.append(np.concatenate(chosen))
         weights[kept[-1]] /= weights[kept[-1]].mean()
-    partition = Partition.of_sizes([len(rows) for rows in kept], np.concatenate(kept))
+    partition = Partition.of_sizes([len(indices) for indices in kept], np.concatenate(kept))
     return Objective(own.examples, partition, None if targets is None else weights)
 
 

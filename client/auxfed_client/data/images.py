@@ -31,9 +31,11 @@ class _Files(Examples):
     def __len__(self) -> int:
         return len(self.names)
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        pixels = np.stack([self._decode(self.root / self.names[row]) for row in rows.tolist()])
-        return torch.from_numpy(pixels), self.targets[rows]
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = np.stack(
+            [self._decode(self.root / self.names[index]) for index in indices.tolist()]
+        )
+        return torch.from_numpy(pixels), self.targets[indices]
 
     def fingerprint(self) -> str:
         sizes = [(self.root / name).stat().st_size for name in self.names]
@@ -57,10 +59,10 @@ class _Files(Examples):
         if np.prod(shape) > budget:
             return self
         inputs = torch.empty(shape, dtype=torch.uint8)
-        for target, (pixels, _) in zip(
+        for out, (pixels, _) in zip(
             inputs.split(256), self.pieces(np.arange(len(self))), strict=True
         ):
-            target.copy_(pixels)
+            out.copy_(pixels)
         return Stored(inputs, self.targets)
 
 

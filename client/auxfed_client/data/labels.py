@@ -139,7 +139,7 @@ def strata(data: Data) -> tuple[Indices, list[Any]]:
     """
     if not data.train.form.labelled:
         raise InputError(
-            "partition.kind: dealing by label needs one target of one shape for each example. "
+            "partition.kind: splitting by label needs one target of one shape for each example. "
             "Use iid or quantity, or give a dataset for each client"
         )
     targets = data.train.all_targets()

@@ -14,6 +14,6 @@ class Objective:
     examples: Examples
     partition: Partition
     weights: NDArray[np.float64] | None = None
-    """One for each row of `examples`, with a mean of one over each client's rows."""
+    """One for each of the `examples`, with a mean of one over each client's."""
     predicted: bool = False
     """Whether the targets are to be replaced by what the slow weights predict."""

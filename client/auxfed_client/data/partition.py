@@ -17,7 +17,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Partition:
-    """Client i holds rows order[starts[i]:starts[i + 1]]. No `order` means 0, 1, 2, ..."""
+    """Client i holds the examples order[starts[i]:starts[i + 1]]. No `order` means 0, 1, 2, ..."""
 
     starts: Indices
     order: Indices | None = None
@@ -38,21 +38,21 @@ class Partition:
         return np.diff(self.starts)
 
     def at(self, positions: Indices) -> Indices:
-        """The rows at these places in the clients' holdings, laid end to end."""
+        """The indices of the examples at these places in the clients' holdings, laid end to end."""
         return positions if self.order is None else self.order[positions]
 
     def rows(self, client: int) -> Indices:
         return self.at(np.arange(self.starts[client], self.starts[client + 1]))
 
     def owners(self) -> Indices:
-        """The client of each row."""
+        """The client of each example."""
         owners = np.empty(self.starts[-1], np.int64)
         owners[self.at(np.arange(len(owners)))] = np.repeat(np.arange(len(self)), self.sizes)
         return owners
 
 
 def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indices]) -> Partition:
-    """Deals out all the examples. `labels` is only called by the kinds that look at them."""
+    """Assigns every example to a client. `labels` is only called by the kinds that look at them."""
     clients, floor = settings.clients, settings.min_examples
     assert clients is not None and settings.seed is not None
     if clients * floor > examples:

@@ -62,8 +62,8 @@ class Sampler:
 class BatchIndices:
     """The batches of several clients, side by side. Clients with more steps come first."""
 
-    rows: Indices
-    """[steps, clients, width]. A short batch is padded with its own first row."""
+    indices: Indices
+    """[steps, clients, width]. A short batch is padded with its own first index."""
     sizes: Indices
     """[steps, clients], and 0 once a client has finished."""
     seeds: Sequence[int]
@@ -76,11 +76,11 @@ class BatchIndices:
         sizes = np.zeros((len(batches), len(batches[0][1])), np.int64)
         for client, (_, own_sizes) in enumerate(batches):
             sizes[client, : len(own_sizes)] = own_sizes
-        rows = np.zeros((*sizes.shape, sizes.max()), np.int64)
+        indices = np.zeros((*sizes.shape, sizes.max()), np.int64)
         real = np.arange(sizes.max()) < sizes[..., None]
-        rows[real] = np.concatenate([own_rows for own_rows, _ in batches])
-        rows = np.where(real, rows, rows[..., :1])
-        return cls(np.ascontiguousarray(rows.swapaxes(0, 1)), sizes.T, seeds)
+        indices[real] = np.concatenate([own_indices for own_indices, _ in batches])
+        indices = np.where(real, indices, indices[..., :1])
+        return cls(np.ascontiguousarray(indices.swapaxes(0, 1)), sizes.T, seeds)
 
     @classmethod
     def draw(

@@ -77,14 +77,16 @@ class Scaling:
 
     def fitted(self, train: Examples, seed: int) -> "Scaling":
         """With the statistics of each channel of images, or of each column of anything else."""
-        rows = np.arange(min(len(train), _SAMPLE))
+        indices = np.arange(min(len(train), _SAMPLE))
         if isinstance(train, Stored):
-            rows = np.arange(len(train))
+            indices = np.arange(len(train))
         elif len(train) > _SAMPLE:
-            rows = np.sort(generator(seed, Purpose.DATA).choice(len(train), _SAMPLE, replace=False))
+            indices = np.sort(
+                generator(seed, Purpose.DATA).choice(len(train), _SAMPLE, replace=False)
+            )
         seed_globals(derive(seed, Purpose.DATA))
         exact = replace(self, dtype=torch.float64)
-        first = exact.cast_(train.take(torch.from_numpy(rows[:1]))[0])
+        first = exact.cast_(train.take(torch.from_numpy(indices[:1]))[0])
         if not first.is_floating_point():
             return self
         kept = 1 if first.ndim >= 4 else first.ndim - 1
@@ -92,7 +94,7 @@ class Scaling:
         # Measured from a value that occurs, the sums don't cancel, and a constant gives exactly 0.
         origin = first.amin(axes, keepdim=True)
         count, total, squares = 0, torch.zeros_like(origin), torch.zeros_like(origin)
-        for inputs, _ in train.pieces(rows):
+        for inputs, _ in train.pieces(indices):
             shifted = exact.cast_(inputs).sub_(origin)
             count += shifted.numel() // origin.numel()
             total += shifted.sum(axes, keepdim=True)

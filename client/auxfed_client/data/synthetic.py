@@ -46,8 +46,8 @@ class _Generated(Examples):
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        owners = self.starts.searchsorted(rows.numpy(), "right") - 1
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        owners = self.starts.searchsorted(indices.numpy(), "right") - 1
         clients, place = np.unique(owners * (not self.iid), return_inverse=True)
         shifts, centres, models = _normals(
             derive(self.seed, Purpose.DATA, 0),
@@ -57,12 +57,14 @@ class _Generated(Examples):
         centres = (centres + self.beta * shifts[:, 1:]) * (not self.iid)
         models = (models + self.alpha * shifts[:, :1]).unflatten(1, (self.classes, -1))
         spread = torch.arange(1, self.features + 1, dtype=torch.float64) ** -0.6
-        noise = _normals(derive(self.seed, Purpose.DATA, self.split), rows.numpy(), self.features)
+        noise = _normals(
+            derive(self.seed, Purpose.DATA, self.split), indices.numpy(), self.features
+        )
         x, own = centres[place] + spread * noise, models[place]
         return x, ((own[..., :-1] @ x[..., None])[..., 0] + own[..., -1]).argmax(1)
 
-    def targets_of(self, rows: Tensor) -> Tensor:
-        return torch.cat([targets for _, targets in self.pieces(rows.numpy())])
+    def targets_of(self, indices: Tensor) -> Tensor:
+        return torch.cat([targets for _, targets in self.pieces(indices.numpy())])
 
     def fingerprint(self) -> str:
         return digest(*vars(self).values())

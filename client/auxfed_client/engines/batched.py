@@ -57,10 +57,8 @@ class BatchedEngine(Engine):
         at = self._at(weights, clients)
         for run in self._runs(step, weights.view(-1, self.network.size)[0], buffers):
             losses[run.clients], gradients = self._pass(at, step, run, buffers, keep)
-            for gradient, target in zip(
-                gradients, self.network.views(flat[run.clients]), strict=True
-            ):
-                gradient.write_to(target)
+            for gradient, out in zip(gradients, self.network.views(flat[run.clients]), strict=True):
+                gradient.write_to(out)
         return losses, flat
 
     def weighted_probe(
@@ -70,8 +68,8 @@ class BatchedEngine(Engine):
         total, at_x = x * (self.decay * weights.sum()), self._at(x, len(weights))
         for run in self._runs(step, x, buffers):
             gradients = self._pass(at_x, step, run, buffers, keep=False)[1]
-            for gradient, target in zip(gradients, self.network.views(total), strict=True):
-                gradient.add_weighted_sum(target, weights[run.clients])
+            for gradient, out in zip(gradients, self.network.views(total), strict=True):
+                gradient.add_weighted_sum(out, weights[run.clients])
         return total
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
@@ -84,13 +82,13 @@ class BatchedEngine(Engine):
         pull, push = lr * (correction.scale * self.decay + correction.proximal), correction.offset
         if decay := self.decay * (correction.scale - correction.anchor):
             push = decay * task.x if push is None else push.add(task.x, alpha=decay)
-        steps, losses = self._descend_plainly(task, pull, push)
+        steps, losses = self._train_plainly(task, pull, push)
         if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
             mean = steps.delta() / (-lr * task.count[:, None])
             steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
         return steps, losses / task.count
 
-    def _descend_plainly(
+    def _train_plainly(
         self, task: LocalTraining, pull: float, push: Tensor | None
     ) -> tuple[Moves, Tensor]:
         """Takes steps of y ← y + pull·(x − y) − η·(push + scale·∇(y) − anchor·∇(x)).

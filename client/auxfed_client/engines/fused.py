@@ -46,8 +46,8 @@ class Blend:
 class FusedPass:
     """A linear layer's gradient is never formed: the product of its factors goes into the blend."""
 
-    def __init__(self, graph: Graph, shifted: bool, target: VectorUnit, scratch: Scratch) -> None:
-        self._graph, code = graph, Translation(target, graph.parameters)
+    def __init__(self, graph: Graph, shifted: bool, unit: VectorUnit, scratch: Scratch) -> None:
+        self._graph, code = graph, Translation(unit, graph.parameters)
         parts = [GradientParts.of(gradient) for gradient in graph.gradients]
         reported = [graph.loss, *graph.new_buffers.values()]
         code.add(graph.nodes, [*reported, *(value for each in parts for value in each.values())])
@@ -89,8 +89,8 @@ class FusedPass:
 
     def take_steps(self, steps: Sequence[Step], blend: Blend) -> Tensor:
         """Takes each client through all these steps from `blend.out`, and sums its losses."""
-        rows = torch.arange(len(steps[0].sizes)).repeat_interleave(len(steps))
-        vectors = [Picked(each, rows) for each in (blend.out, *blend.vectors())]
+        owners = torch.arange(len(steps[0].sizes)).repeat_interleave(len(steps))
+        vectors = [Picked(each, owners) for each in (blend.out, *blend.vectors())]
         return self.take_passes(steps, vectors).sum(1)
 
     def take_passes(self, steps: Sequence[Step], vectors: Sequence[Picked]) -> Tensor:

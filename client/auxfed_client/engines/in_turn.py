@@ -44,7 +44,7 @@ def train_in_turn(
     steps: Sequence[Step],
     factors: Tensor,
     shift: Tensor | None,
-    target: VectorUnit,
+    unit: VectorUnit,
 ) -> tuple[SummedMoves, Tensor]:
     """Returns the moves, and the sum of each client's losses.
 
@@ -57,8 +57,8 @@ def train_in_turn(
 
     def finish(client: int) -> None:
         if measure:
-            squares.append(vectors.squared_moves(y, x, target))
-        vectors.collect_move(y, points[1:], shares[client], sum_row, target)
+            squares.append(vectors.squared_moves(y, x, unit))
+        vectors.collect_move(y, points[1:], shares[client], sum_row, unit)
 
     passes = [step for step in steps for _ in factors]
     kinds = torch.arange(len(factors)).repeat(clients * len(steps))

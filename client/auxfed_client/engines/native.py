@@ -35,22 +35,22 @@ class _NativeSteps:
     mean_gradient: Tensor | None
     _y: Tensor
     _x: Tensor
-    _target: VectorUnit
+    _unit: VectorUnit
 
     def delta(self) -> Tensor:
         return self._y - self._x
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
-        return vectors.weighted_moves(self._y, self._x, weights, self._target)
+        return vectors.weighted_moves(self._y, self._x, weights, self._unit)
 
     def squared_norm(self) -> Tensor:
-        return vectors.squared_moves(self._y, self._x, self._target).sum()
+        return vectors.squared_moves(self._y, self._x, self._unit).sum()
 
 
 class NativeEngine(BatchedEngine):
-    def __init__(self, loop: LoopEngine, target: VectorUnit) -> None:
+    def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
         super().__init__(loop)
-        self._target, self._scratch = target, Scratch()
+        self._unit, self._scratch = unit, Scratch()
         self._passes: dict[tuple[Compiled, bool], FusedPass] = {}
         self._zeros = self.network.weights().zero_()
 
@@ -74,7 +74,7 @@ class NativeEngine(BatchedEngine):
         self._blend(_rows(x, clients), step, buffers, False, blend)
         return total
 
-    def _descend_plainly(
+    def _train_plainly(
         self, task: LocalTraining, pull: float, push: Tensor | None
     ) -> tuple[Moves, Tensor]:
         x, clients, lr, correction = task.x, len(task.count), task.optimizer.lr, task.correction
@@ -89,7 +89,7 @@ class NativeEngine(BatchedEngine):
                 at_anchor = [[lr * correction.anchor, 1, 0]] if correction.anchor else []
                 factors = x.new_tensor([[-lr * correction.scale, 1 - pull, reach], *at_anchor])
                 with suppress(ShapeChanged, RuntimeError, IndexError):  # left to the way below
-                    return train_in_turn(fused, task, seen, factors, shift, self._target)
+                    return train_in_turn(fused, task, seen, factors, shift, self._unit)
             steps = chain(seen, steps)
         y, at_x, anchor = aligned_rows(clients, len(x), x.dtype), _rows(x, clients), None
         if correction.anchor:  # its term is added to the shift, anew for each step
@@ -105,7 +105,7 @@ class NativeEngine(BatchedEngine):
             losses[: len(step.sizes)] += self._blend(own.start, step, task.buffers, True, own)
         for loss in self._later_steps(steps, task.buffers, blend):
             losses[: len(loss)] += loss
-        return _NativeSteps(task.count, None, y, x, self._target), losses
+        return _NativeSteps(task.count, None, y, x, self._unit), losses
 
     def _few_alike(
         self, steps: Iterator[Step], task: LocalTraining, shifted: bool
@@ -153,7 +153,7 @@ class NativeEngine(BatchedEngine):
         if not (run.compiled and run.compiled.shape in self.traits.compiled_shapes):
             return None
         if (key := (run.compiled, shifted)) not in self._passes:
-            self._passes[key] = FusedPass(run.compiled.graph, shifted, self._target, self._scratch)
+            self._passes[key] = FusedPass(run.compiled.graph, shifted, self._unit, self._scratch)
         return self._passes[key]
 
     def _blend(
@@ -190,8 +190,8 @@ class NativeEngine(BatchedEngine):
             weights, blend = blend.out, replace(blend, start=blend.out)
         loss, gradients = self._pass(self._at(weights, len(weights)), step, run, buffers, keep)
         flat = weights.new_empty(len(loss), self.network.size)
-        for gradient, target in zip(gradients, self.network.views(flat), strict=True):
-            gradient.write_to(target)
+        for gradient, out in zip(gradients, self.network.views(flat), strict=True):
+            gradient.write_to(out)
         blend.apply(run.clients, flat)
         return loss
 

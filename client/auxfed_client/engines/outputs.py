@@ -25,8 +25,8 @@ PIECE = 32
 
 
 class CompiledOutputs:
-    def __init__(self, loop: LoopEngine, target: VectorUnit) -> None:
-        self._loop, self._target = loop, target
+    def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
+        self._loop, self._unit = loop, unit
         self._forms: dict[int, str | None] = {}
 
     def __call__(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor | None:
@@ -61,7 +61,7 @@ class CompiledOutputs:
         return self._forms[len(batch)]
 
     def _compile(self, graph: Graph) -> None:
-        code = Translation(self._target, graph.parameters)
+        code = Translation(self._unit, graph.parameters)
         code.add(graph.nodes, [graph.losses])
         self._graph, self._weights = graph, code.weights
         self._program = code.program([code.result(graph.losses), *code.faults()], [], Scratch())

@@ -20,27 +20,27 @@ class Gradient:
     dense: Tensor | None = None
     factors: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
-    def add_to(self, target: Tensor, alpha: float) -> None:
+    def add_to(self, out: Tensor, alpha: float) -> None:
         if self.dense is not None:
-            target.add_(self.dense, alpha=alpha)
+            out.add_(self.dense, alpha=alpha)
         for delta, inputs in self.factors:
-            target.baddbmm_(delta.mT, inputs, alpha=alpha)
+            out.baddbmm_(delta.mT, inputs, alpha=alpha)
 
-    def write_to(self, target: Tensor) -> None:
+    def write_to(self, out: Tensor) -> None:
         if self.dense is None and len(self.factors) == 1:
             delta, inputs = self.factors[0]
-            target.baddbmm_(delta.mT, inputs, beta=0)
+            out.baddbmm_(delta.mT, inputs, beta=0)
         elif self.dense is not None and not self.factors:
-            target.copy_(self.dense)
+            out.copy_(self.dense)
         else:
-            self.add_to(target.zero_(), 1)
+            self.add_to(out.zero_(), 1)
 
-    def add_weighted_sum(self, target: Tensor, weights: Tensor) -> None:
+    def add_weighted_sum(self, out: Tensor, weights: Tensor) -> None:
         """Adds Σ weights_i·gradient_i. The factors of all the clients make one product."""
         if self.dense is not None:
-            target += (weights @ self.dense.reshape(len(weights), -1)).view_as(target)
+            out += (weights @ self.dense.reshape(len(weights), -1)).view_as(out)
         for delta, inputs in self.factors:
-            target += _weighted_product(delta, inputs, weights)
+            out += _weighted_product(delta, inputs, weights)
 
 
 def _weighted_product(deltas: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:

@@ -217,8 +217,8 @@ class _Tile:
 class _Kernel:
     def __init__(self, nest: Nest) -> None:
         self._nest, self._schedule = nest, schedule(nest)
-        self._vector, self._lanes = self._schedule.vector, nest.target.lanes
-        self._out = _Writer(nest.target.double, self._lanes)
+        self._vector, self._lanes = self._schedule.vector, nest.unit.lanes
+        self._out = _Writer(nest.unit.double, self._lanes)
 
     def text(self) -> str:
         out, nest = self._out, self._nest
@@ -310,7 +310,7 @@ class _Kernel:
 
 
 def _element(nest: Nest, slot: int) -> str:
-    return "i8" if slot in nest.bytes else "double" if nest.target.double else "float"
+    return "i8" if slot in nest.bytes else "double" if nest.unit.double else "float"
 
 
 def assembly(nest: Nest) -> str:

@@ -87,9 +87,9 @@ def _statement(
     if start is not None:
         total = fma(factor, total, result.over(sizes, start))
     reduced = frozenset(axis for axis, letter in enumerate(sizes) if letter not in result.axes)
-    target = result.over(sizes)
-    assert isinstance(target, View)
-    return Statement(((target, total),), reduced)
+    out = result.over(sizes)
+    assert isinstance(out, View)
+    return Statement(((out, total),), reduced)
 
 
 def _laid_out(script: Script, a: Term, b: Term, result: Term) -> tuple[Term, Term, Term]:
@@ -114,12 +114,12 @@ def _laid_out(script: Script, a: Term, b: Term, result: Term) -> tuple[Term, Ter
         ]
         unusual = 0 if axes[2] is None else result.view.footprint / 4
         copying = _COPY_CYCLES * sum(math.prod(view.shape) for view in fresh)
-        return schedule(Nest.of(_statement(*terms), script.target)).cycles + copying + unusual
+        return schedule(Nest.of(_statement(*terms), script.unit)).cycles + copying + unusual
 
     def useful(choice: Sequence[tuple[int | None, Term, set[int], set[int]]]) -> bool:
         """Whether one axis has no gaps in any term, and is the reason for every change."""
         gaps = set[int]().union(*(wide for _, _, _, wide in choice))
-        changed = [unit for axis, _, unit, _ in choice if axis is not None]
+        changed = [contiguous for axis, _, contiguous, _ in choice if axis is not None]
         return not changed or bool(set.intersection(*changed) - gaps)
 
     choices = filter(useful, product(options(a), options(b), options(result)))
@@ -165,6 +165,6 @@ def _emit(
     size = -(-size // 16) * 16 if size > 16 or any(v.strides[axis] == 1 for v in factors) else size
     for at in range(0, length, size):
         statement, count = later if at else first, min(size, length - at)
-        ((target, total),) = statement.writes
-        part = target.narrow(axis, at, count), total.narrow(axis, at, count)
+        ((out, total),) = statement.writes
+        part = out.narrow(axis, at, count), total.narrow(axis, at, count)
         script.statements.append(replace(statement, writes=(part,)))

@@ -13,14 +13,14 @@ def needed(statements: Sequence[Statement], wanted: set[Buffer]) -> list[Stateme
     """Keeps the statements behind the `wanted` buffers, and adds to those the ones they read."""
     kept = []
     for statement in reversed(statements):
-        if any(view.buffer in wanted for view in statement.targets):
+        if any(view.buffer in wanted for view in statement.destinations):
             kept.append(statement)
             wanted.update(view.buffer for view in statement.reads)
     return kept[::-1]
 
 
 def fused(
-    statements: Sequence[Statement], kept: Collection[Buffer], target: VectorUnit
+    statements: Sequence[Statement], kept: Collection[Buffer], unit: VectorUnit
 ) -> list[Statement]:
     """Has a sum finish with the elementwise statement that alone reads it, such as a ReLU.
 
@@ -32,10 +32,13 @@ def fused(
     for statement in statements:
         for view in () if statement.reduced else statement.reads:
             place = sums.get(view.buffer)
-            if place is not None and (joined := _joined(done, place, statement, view, target)):
+            if place is not None and (joined := _joined(done, place, statement, view, unit)):
                 done[place], statement = None, joined
                 break
-        (first, *others), written = statement.targets, {view.buffer for view in statement.targets}
+        (first, *others), written = (
+            statement.destinations,
+            {view.buffer for view in statement.destinations},
+        )
         if not written.isdisjoint(kept):
             sums = {b: at for b, at in sums.items() if not _reads(done[at], kept)}
         if (
@@ -54,13 +57,15 @@ def _reads(statement: Statement | None, buffers: Collection[Buffer]) -> bool:
 
 
 def _joined(
-    done: list[Statement | None], place: int, reader: Statement, read: View, target: VectorUnit
+    done: list[Statement | None], place: int, reader: Statement, read: View, unit: VectorUnit
 ) -> Statement | None:
     """Returns one statement that does the work of both, if there is one and it is no slower."""
     source = done[place]
     assert source is not None
     ((written, total),) = source.writes
-    later = {view.buffer for each in (*done[place + 1 :], reader) if each for view in each.targets}
+    later = {
+        view.buffer for each in (*done[place + 1 :], reader) if each for view in each.destinations
+    }
     own = written.restrided(
         [1 if axis in source.reduced else n for axis, n in enumerate(source.shape)], written.strides
     )
@@ -77,7 +82,7 @@ def _joined(
         return None
     writes = tuple((view, _replaced(array, read.buffer, total)) for view, array in moved)
     joined = Statement(writes, source.reduced)
-    together, *apart = (schedule(Nest.of(each, target)).cycles for each in (joined, source, reader))
+    together, *apart = (schedule(Nest.of(each, unit)).cycles for each in (joined, source, reader))
     return joined if together <= sum(apart) else None
 
 

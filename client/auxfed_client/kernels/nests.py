@@ -35,8 +35,8 @@ class Statement:
         return self.writes[0][0].shape
 
     @cached_property
-    def targets(self) -> list[View]:
-        return [target for target, _ in self.writes]
+    def destinations(self) -> list[View]:
+        return [view for view, _ in self.writes]
 
     @cached_property
     def reads(self) -> list[View]:
@@ -44,7 +44,7 @@ class Statement:
 
     @cached_property
     def views(self) -> list[View]:
-        return list(dict.fromkeys([*self.targets, *self.reads]))
+        return list(dict.fromkeys([*self.destinations, *self.reads]))
 
 
 class Instruction(NamedTuple):
@@ -68,10 +68,10 @@ class Nest:
     """The instruction that goes to each of the first views."""
     bytes: frozenset[int]
     """The views that hold bytes."""
-    target: VectorUnit
+    unit: VectorUnit
 
     @classmethod
-    def of(cls, statement: Statement, target: VectorUnit) -> "Nest":
+    def of(cls, statement: Statement, unit: VectorUnit) -> "Nest":
         slots = {view: slot for slot, view in enumerate(statement.views)}
         code: dict[Instruction, int] = {}
         places: dict[Array, int] = {}
@@ -80,7 +80,7 @@ class Nest:
             for part in parts_of(array):
                 if part in places:
                     continue
-                if isinstance(part, Formula) and part.op in IN_FLOAT32 and not target.double:
+                if isinstance(part, Formula) and part.op in IN_FLOAT32 and not unit.double:
                     places[part] = place(IN_FLOAT32[part.op](*part.args))
                 else:
                     places[part] = code.setdefault(_instruction(part, slots, places), len(code))
@@ -91,7 +91,7 @@ class Nest:
         along = frozenset(axis for axis, is_reduced in enumerate(reduced) if is_reduced)
         of_bytes = frozenset(slot for view, slot in slots.items() if view.buffer.is_bytes)
         each = tuple(zip(*strides, strict=True))
-        return cls(sizes, along, each, tuple(code), results, of_bytes, target)
+        return cls(sizes, along, each, tuple(code), results, of_bytes, unit)
 
     @cached_property
     def parallel(self) -> list[int]:

@@ -26,23 +26,23 @@ def _rounded(size: int) -> int:
 class Picked:
     """These rows of a tensor, without a copy. A row may be picked more than once."""
 
-    def __init__(self, source: Tensor, rows: Tensor) -> None:
-        self.source, self._rows = source, rows.contiguous().numpy()
-        inside = not len(self) or 0 <= self._rows.min() <= self._rows.max() < source.shape[0]
-        assert inside and rows.dtype == torch.int64 and rows.ndim == 1
-        self.address = self._rows.ctypes.data
+    def __init__(self, source: Tensor, indices: Tensor) -> None:
+        self.source, self._indices = source, indices.contiguous().numpy()
+        inside = not len(self) or 0 <= self._indices.min() <= self._indices.max() < source.shape[0]
+        assert inside and indices.dtype == torch.int64 and indices.ndim == 1
+        self.address = self._indices.ctypes.data
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._indices)
 
 
 class Runs(Picked):
     """As a routine's first input, it has `after` called with the number of each run of rows."""
 
     def __init__(
-        self, source: Tensor, rows: Tensor, length: int, after: Callable[[int], None]
+        self, source: Tensor, indices: Tensor, length: int, after: Callable[[int], None]
     ) -> None:
-        super().__init__(source, rows)
+        super().__init__(source, indices)
         self.length, self.after = length, after
         assert len(self) % length == 0
 
@@ -67,11 +67,11 @@ class Routine:
         statements: Sequence[Statement],
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
-        target: VectorUnit,
+        unit: VectorUnit,
         scratch: Scratch,
     ) -> None:
         self._inputs, self._outputs, self._scratch = inputs, outputs, scratch
-        self._dtype = torch.float64 if target.double else torch.float32
+        self._dtype = torch.float64 if unit.double else torch.float32
         buffers = dict.fromkeys(view.buffer for each in statements for view in each.views)
         constants = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
         self._constants = list(constants.values())
@@ -79,7 +79,7 @@ class Routine:
         offsets, self._scratch_size = _packed(statements, buffers.keys() - slots.keys())
         table = []
         for statement in statements:
-            table += [2 + 2 * len(statement.views), library().address(Nest.of(statement, target))]
+            table += [2 + 2 * len(statement.views), library().address(Nest.of(statement, unit))]
             for view in statement.views:
                 table += (
                     slots.get(view.buffer, len(slots)),

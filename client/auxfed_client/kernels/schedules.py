@@ -34,9 +34,9 @@ class Schedule(NamedTuple):
 def schedule(nest: Nest) -> Schedule:
     """Returns the schedule that is estimated to be the fastest."""
     axes = range(len(nest.shape))
-    unit = [axis for axis in axes if any(strides[axis] == 1 for strides in nest.strides)]
-    gapless = [axis for axis in unit if all(strides[axis] <= 1 for strides in nest.strides)]
-    thin = all(nest.shape[axis] < nest.target.lanes // 2 for axis in gapless)
+    contiguous = [axis for axis in axes if any(strides[axis] == 1 for strides in nest.strides)]
+    gapless = [axis for axis in contiguous if all(strides[axis] <= 1 for strides in nest.strides)]
+    thin = all(nest.shape[axis] < nest.unit.lanes // 2 for axis in gapless)
     estimates = [_Estimate(nest, axis) for axis in (axes if thin else gapless)]
     cycles, vector, tile = min(
         (each.cycles(tile), each.vector, tile) for each in estimates for tile in each.tiles()
@@ -65,7 +65,7 @@ class _Estimate:
     """Counts a nest's cycles, given the axis of its vectors."""
 
     def __init__(self, nest: Nest, vector: int) -> None:
-        self._nest, self.vector, self._lanes = nest, vector, nest.target.lanes
+        self._nest, self.vector, self._lanes = nest, vector, nest.unit.lanes
         terms = [nest.code[place].args[0] for place in nest.reductions]
         self._inner = self._count(nest.behind(terms))
         self._outer = self._count(nest.behind(list(nest.results)))
@@ -105,7 +105,7 @@ class _Estimate:
         if not nest.reductions:
             return
         is_product = len(nest.reductions) == 1 and sum(self._inner.values()) == 3
-        room = nest.target.registers - 1 if is_product else 5
+        room = nest.unit.registers - 1 if is_product else 5
         for axes in combinations(nest.parallel, min(2, len(nest.parallel))):
             most = (min(room, self._vectors(axis, nest.shape[axis])) for axis in axes)
             for counts in product(*(range(1, n + 1) for n in most)):

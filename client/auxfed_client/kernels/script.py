@@ -15,9 +15,9 @@ _LONG_SUM = 512
 
 
 class Script:
-    def __init__(self, target: VectorUnit) -> None:
-        self.target = target
-        self.dtype = torch.float64 if target.double else torch.float32
+    def __init__(self, unit: VectorUnit) -> None:
+        self.unit = unit
+        self.dtype = torch.float64 if unit.double else torch.float32
         self.statements: list[Statement] = []
         self.copies: dict[tuple[View, int], View] = {}
         """Views that have been copied so that another axis is the innermost."""
@@ -56,9 +56,9 @@ class Script:
             if not any(view.moves_along(axis) for view in views):
                 arrays = tuple(array.narrow(axis, 0, 1) for array in arrays)
         order = order_of(*arrays) if order is None else order
-        targets = [View.fresh(array.shape, order) for array in arrays]
-        self.assign(*zip(targets, arrays, strict=True))
-        return [target.expand(shape) for target in targets]
+        outs = [View.fresh(array.shape, order) for array in arrays]
+        self.assign(*zip(outs, arrays, strict=True))
+        return [out.expand(shape) for out in outs]
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         try:
@@ -103,10 +103,10 @@ class Script:
     def _reduced(self, op: str, axes: list[int], arrays: Sequence[Array], order: Any) -> list[View]:
         shape = arrays[0].shape
         kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-        targets = [View.fresh(kept, order) for _ in arrays]
-        writes = ((t.expand(shape), formula(op, a)) for t, a in zip(targets, arrays, strict=True))
+        outs = [View.fresh(kept, order) for _ in arrays]
+        writes = ((o.expand(shape), formula(op, a)) for o, a in zip(outs, arrays, strict=True))
         self.statements.append(Statement(tuple(writes), frozenset(axes)))
-        return targets
+        return outs
 
 
 def order_of(*arrays: Array) -> list[int]:

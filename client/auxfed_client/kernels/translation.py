@@ -37,8 +37,8 @@ class Translation:
     The parameters are read from one flat vector for each client, which is the input `weights`.
     """
 
-    def __init__(self, target: VectorUnit, parameters: Sequence[Value]) -> None:
-        self.script = Script(target)
+    def __init__(self, unit: VectorUnit, parameters: Sequence[Value]) -> None:
+        self.script = Script(unit)
         self._arrays: dict[Value, Any] = {}
         self._as_tensors: set[Value] = set()
         self._memory: dict[Buffer, Value] = {}
@@ -203,13 +203,13 @@ class Translation:
         self.script.statements = []
 
     def _routine(self, statements: list[Statement], made: set[Value], scratch: Scratch) -> Node:
-        statements = fusion.fused(statements, self._memory, self.script.target)
-        targets = {view.buffer for statement in statements for view in statement.targets}
+        statements = fusion.fused(statements, self._memory, self.script.unit)
+        written = {view.buffer for statement in statements for view in statement.destinations}
         touched = dict.fromkeys([self._weights_buffer, *_buffers(statements)])
         tensors = {buffer: self._memory[buffer] for buffer in touched if buffer in self._memory}
-        outputs = [b for b, value in tensors.items() if b in targets and value not in made]
+        outputs = [b for b, value in tensors.items() if b in written and value not in made]
         inputs = [buffer for buffer in tensors if buffer not in outputs]
-        routine = Routine(statements, inputs, outputs, self.script.target, scratch)
+        routine = Routine(statements, inputs, outputs, self.script.unit, scratch)
         return self._node(routine, *([tensors[b] for b in each] for each in (inputs, outputs)))
 
 

@@ -14,61 +14,60 @@ _PIECE = 1024
 """A long sum is taken in pieces, which rounds less."""
 
 
-def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, target: VectorUnit) -> Tensor:
+def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, unit: VectorUnit) -> Tensor:
     """Returns Σ weights_i·(y_i − x)."""
     total, column = torch.zeros_like(x), weights.to(x.dtype).view(len(y), 1)
-    _weighted_moves(len(x), target, False)(y, x.expand_as(y), column, total.expand_as(y))
+    _weighted_moves(len(x), unit, False)(y, x.expand_as(y), column, total.expand_as(y))
     return total
 
 
-def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, target: VectorUnit) -> None:
+def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, unit: VectorUnit) -> None:
     """Adds weight·(y − x) to the total, and puts y back at x. Each has one row."""
-    _weighted_moves(x.shape[1], target, True)(y, x, weight, total)
+    _weighted_moves(x.shape[1], unit, True)(y, x, weight, total)
 
 
 @cache
-def _weighted_moves(size: int, target: VectorUnit, resets: bool) -> Routine:
-    script, views = Script(target), [View.fresh([n]) for n in (size, size, 1, size)]
+def _weighted_moves(size: int, unit: VectorUnit, resets: bool) -> Routine:
+    script, views = Script(unit), [View.fresh([n]) for n in (size, size, 1, size)]
     y, x, weight, total = views
-    script.assign((total, fma(weight, y - x, total)), *[(y, x)] * resets)
-    return Routine(script.statements, [view.buffer for view in views], [], target, Scratch())
+    reset = [(y, x)] if resets else []
+    script.assign((total, fma(weight, y - x, total)), *reset)
+    return Routine(script.statements, [view.buffer for view in views], [], unit, Scratch())
 
 
-def squared_moves(y: Tensor, x: Tensor, target: VectorUnit) -> Tensor:
+def squared_moves(y: Tensor, x: Tensor, unit: VectorUnit) -> Tensor:
     """Returns partial sums of each ‖y_i − x‖²."""
-    return torch.cat(_squared_moves(len(x), target)(y, x.expand_as(y)), 1)
+    return torch.cat(_squared_moves(len(x), unit)(y, x.expand_as(y)), 1)
 
 
 @cache
-def _squared_moves(size: int, target: VectorUnit) -> Routine:
-    script, y, x = Script(target), View.fresh([size]), View.fresh([size])
+def _squared_moves(size: int, unit: VectorUnit) -> Routine:
+    script, y, x = Script(unit), View.fresh([size]), View.fresh([size])
     squares, (whole, rest) = (y - x) * (y - x), divmod(size, _PIECE)
     pieces = [squares.narrow(0, 0, size - rest).reshape((whole, _PIECE))] if whole else []
     pieces += [squares.narrow(0, size - rest, rest)] if rest else []
     sums = [script.sum(piece, [-1]).buffer for piece in pieces]
-    return Routine(script.statements, [y.buffer, x.buffer], sums, target, Scratch())
+    return Routine(script.statements, [y.buffer, x.buffer], sums, unit, Scratch())
 
 
 class PixelReader:
     """Takes rows of stored bytes and scales them in one sweep, with the same bits as `Scaling`."""
 
     def __init__(
-        self, pixels: Tensor, moments: tuple[Tensor, Tensor] | None, target: VectorUnit
+        self, pixels: Tensor, moments: tuple[Tensor, Tensor] | None, unit: VectorUnit
     ) -> None:
         self._pixels, self._shape = pixels.flatten(1), tuple(pixels.shape[1:])
-        script, out = Script(target), View.fresh(self._shape)
+        script, out = Script(unit), View.fresh(self._shape)
         stored = View(Buffer(out.buffer.size, is_bytes=True), out.shape, out.strides)
         scaled: Array = stored * (1 / 255)
         if moments:
             scaled = (scaled - script.constant(moments[0])) / script.constant(moments[1])
         script.assign((out, scaled))
-        self._routine = Routine(
-            script.statements, [stored.buffer, out.buffer], [], target, Scratch()
-        )
+        self._routine = Routine(script.statements, [stored.buffer, out.buffer], [], unit, Scratch())
         self._dtype = script.dtype
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        shape: Shape = len(rows), *self._shape
+    def __call__(self, indices: Tensor) -> Tensor:
+        shape: Shape = len(indices), *self._shape
         out = torch.empty(shape, dtype=self._dtype)
-        self._routine(Picked(self._pixels, rows), out.flatten(1))
+        self._routine(Picked(self._pixels, indices), out.flatten(1))
         return out

@@ -84,12 +84,12 @@ class Snapshot:
     def changes(self) -> dict[str, Slot]:
         """Returns the slots that have changed or appeared since, by name."""
         found = {}
-        for name, (slot, value, mark) in self._found.items():
+        for name, (slot, value, fingerprint) in self._found.items():
             now = slot.get()
-            if isinstance(mark, list):
-                same = _same(now, mark)
+            if isinstance(fingerprint, list):
+                same = _same(now, fingerprint)
             else:
-                same = _same(now, value) and _mark(now) == mark
+                same = _same(now, value) and _fingerprint(now) == fingerprint
             if not same:
                 found[name] = slot
         for name, holder, keys, outside in self._dictionaries:
@@ -99,9 +99,9 @@ class Snapshot:
 
     def restore(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            _, value, mark = self._found.get(slot.name, (slot, _ABSENT, None))
-            if isinstance(mark, list):
-                value[:] = mark
+            _, value, fingerprint = self._found.get(slot.name, (slot, _ABSENT, None))
+            if isinstance(fingerprint, list):
+                value[:] = fingerprint
             slot.set(value)
 
     def find(self, name: str) -> Slot | None:
@@ -115,7 +115,7 @@ class Snapshot:
     def _add(self, name: str, holder: Any, key: Any, outside: bool, depth: int) -> None:
         slot = Slot(name, holder, key, outside)
         value = slot.get()
-        self._found[name] = slot, value, _mark(value)
+        self._found[name] = slot, value, _fingerprint(value)
         self._walk(value, name, outside, depth + 1)
 
     def _entries(
@@ -225,7 +225,7 @@ def _is_users(thing: Any) -> bool:
     return not str(getattr(sys.modules.get(top), "__file__", "")).startswith(_LIBRARIES)
 
 
-def _mark(value: Any) -> Any:
+def _fingerprint(value: Any) -> Any:
     """Returns something that changes when the object is changed in place."""
     plain = type(value) is Tensor and value.layout == torch.strided and value.is_cpu
     if plain and value.numel() <= _SMALL:  # writes to its `data` leave its version alone

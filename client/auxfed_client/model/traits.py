@@ -1,4 +1,4 @@
-"""What engines need to know about a model, as found by a trial before the run."""
+"""What engines need to know about a model, as found by the trial before the run."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field

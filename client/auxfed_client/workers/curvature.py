@@ -20,7 +20,7 @@ from auxfed_common.errors import user_errors
 _MOST_ITERATIONS, _TOLERANCE = 100, 1e-4
 
 Sample = tuple[Indices, NDArray[np.float64]]
-"""Rows, and their weights."""
+"""Indices of examples, and their weights."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ def _product(
     worker: Worker, model: ModelState, objective: Objective, sample: Sample
 ) -> Callable[[Tensor], Tensor]:
     """v ↦ ∇²(the weighted loss)·v, as training sees the loss, with fixed dropout masks."""
-    network, (rows, weights) = worker.network, sample
+    network, (indices, weights) = worker.network, sample
     if objective.weights is not None:
-        weights = weights * objective.weights[rows]
+        weights = weights * objective.weights[indices]
     parts = np.array_split(
-        np.arange(len(rows)), -(-len(rows) // worker.job.traits.examples_at_once())
+        np.arange(len(indices)), -(-len(indices) // worker.job.traits.examples_at_once())
     )
-    indices = BatchIndices.of([(rows, [len(part) for part in parts])], [0])
-    batches = [s.batch(0) for s in worker.steps(objective, indices, model.x, model.buffers)]
+    batch_indices = BatchIndices.of([(indices, [len(part) for part in parts])], [0])
+    batches = [s.batch(0) for s in worker.steps(objective, batch_indices, model.x, model.buffers)]
 
     def product(v: Tensor) -> Tensor:
         worker.begin(training=True)

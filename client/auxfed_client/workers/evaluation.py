@@ -84,12 +84,12 @@ def _examples(worker: Worker, part: Slice) -> Examples:
 def _batches(worker: Worker, part: Slice, size: int) -> Iterator[tuple[Tensor, Batch]]:
     """Gives batches, each with its places in the slice."""
     examples = _examples(worker, part)
-    rows, weights = torch.tensor(part.rows), torch.tensor(part.weights)
-    groups: Iterable[Tensor] = [torch.arange(len(rows))]
+    indices, weights = torch.tensor(part.rows), torch.tensor(part.weights)
+    groups: Iterable[Tensor] = [torch.arange(len(indices))]
     if examples.form.collated:  # the function may reorder a batch
         groups = weights.argsort(stable=True).split(weights.unique(return_counts=True)[1].tolist())
     for places in (piece for group in groups for piece in group.split(size)):
-        inputs, targets = worker.feed(examples).plain(rows[places])
+        inputs, targets = worker.feed(examples).plain(indices[places])
         yield places, Batch(inputs, targets, weights[places].to(worker.device))
 
 

@@ -1,4 +1,4 @@
-"""From rows to batches of tensors on the device."""
+"""From indices of examples to batches of tensors on the device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,23 +37,28 @@ class Feed:
         if kernels and isinstance(examples, Stored) and scaling.takes_pixels(examples.inputs):
             self._pixels = PixelReader(examples.inputs, scaling.moments, kernels)
 
-    def plain(self, rows: Tensor) -> tuple[Tree, Tree]:
+    def plain(self, indices: Tensor) -> tuple[Tree, Tree]:
         """Inputs and targets without the configured augmentation."""
-        return self._read(rows.to(self.examples.device), None)
+        return self._read(indices.to(self.examples.device), None)
 
     def steps(
-        self, indices: BatchIndices, by_row: NDArray[np.float64] | None = None
+        self, batches: BatchIndices, by_example: NDArray[np.float64] | None = None
     ) -> Iterator[Step]:
         """The plan goes to the device here, once, so that no step waits for the host."""
-        real = np.arange(indices.rows.shape[2]) < indices.sizes[..., None]
-        shares = real / indices.sizes.clip(min=1)[..., None]
-        weights = torch.from_numpy(shares if by_row is None else shares * by_row[indices.rows])
+        real = np.arange(batches.indices.shape[2]) < batches.sizes[..., None]
+        shares = real / batches.sizes.clip(min=1)[..., None]
+        weights = torch.from_numpy(
+            shares if by_example is None else shares * by_example[batches.indices]
+        )
         weights = weights.to(self.device, self._scaling.dtype)
-        rows, form = torch.from_numpy(indices.rows).to(self.examples.device), self.examples.form
-        for number, sizes in enumerate(indices.sizes.tolist()):
+        indices, form = (
+            torch.from_numpy(batches.indices).to(self.examples.device),
+            self.examples.form,
+        )
+        for number, sizes in enumerate(batches.sizes.tolist()):
             sizes = sizes[: len(sizes) - sizes.count(0)]
             step = _Unread(
-                self, rows[number], weights[number], sizes, indices.seeds, [number] * len(sizes)
+                self, indices[number], weights[number], sizes, batches.seeds, [number] * len(sizes)
             )
             if form.stacked and not (self._augment or form.random):
                 yield step
@@ -64,13 +69,15 @@ class Feed:
         """Every client draws from its own seed, whichever others share its step."""
         seed_globals(derive(step.seeds[client], step.numbers[client], 0), self.device)
         own = client, slice(step.sizes[client])
-        parts = self._read(step.rows[own], self._augment)
+        parts = self._read(step.indices[own], self._augment)
         return Batch(*parts, step.weights[own], step.seed(client))
 
-    def _read(self, rows: Tensor, augment: Augment | None) -> tuple[Tree, Tree]:
+    def _read(self, indices: Tensor, augment: Augment | None) -> tuple[Tree, Tree]:
         if self._pixels and not augment:
-            return self._pixels(rows), self._scaling.cast_targets(self.examples.targets_of(rows))
-        inputs, targets = to_device(self.examples.take(rows), self.device)
+            return self._pixels(indices), self._scaling.cast_targets(
+                self.examples.targets_of(indices)
+            )
+        inputs, targets = to_device(self.examples.take(indices), self.device)
         inputs = self._scaling.cast_(inputs)
         inputs = self._scaling.standardise_(augment(inputs) if augment else inputs)
         return map_tensors(_dense, (inputs, self._scaling.cast_targets(targets)))  # type: ignore[no-any-return]
@@ -85,7 +92,7 @@ class _Unread(Step):
     """Reads the examples when they are asked for, and then for many clients at once."""
 
     feed: Feed
-    rows: Tensor
+    indices: Tensor
     weights: Tensor
     sizes: Sequence[int]
     seeds: Sequence[int]
@@ -101,21 +108,21 @@ class _Unread(Step):
 
     def batch(self, client: int) -> Batch:
         own = client, slice(self.sizes[client])
-        return Batch(*self.feed.plain(self.rows[own]), self.weights[own], self.seed(client))
+        return Batch(*self.feed.plain(self.indices[own]), self.weights[own], self.seed(client))
 
     def joined(self, steps: Sequence[Self]) -> Step:
         clients = range(len(self.sizes))
-        rows = torch.stack([step.rows for step in steps], 1)[: len(clients)].flatten(0, 1)
+        indices = torch.stack([step.indices for step in steps], 1)[: len(clients)].flatten(0, 1)
         weights = torch.stack([step.weights for step in steps], 1)[: len(clients)].flatten(0, 1)
         each = [(s.sizes[c], s.seeds[c], s.numbers[c]) for c in clients for s in steps]
-        return _Unread(self.feed, rows, weights, *zip(*each, strict=True))  # type: ignore[arg-type]
+        return _Unread(self.feed, indices, weights, *zip(*each, strict=True))  # type: ignore[arg-type]
 
     def stacked(self, clients: slice, width: int) -> list[Tensor]:
         if (key := (clients.start, clients.stop, width)) not in self._read:
-            rows, weights = self.rows[clients, :width], self.weights[clients, :width]
-            if missing := width - rows.shape[1]:
-                rows = torch.cat([rows, rows[:, :1].expand(-1, missing)], 1)
+            indices, weights = self.indices[clients, :width], self.weights[clients, :width]
+            if missing := width - indices.shape[1]:
+                indices = torch.cat([indices, indices[:, :1].expand(-1, missing)], 1)
                 weights = torch.nn.functional.pad(weights, (0, missing))
-            *tensors, _ = Batch(*self.feed.plain(rows.reshape(-1)), weights).tensors()
-            self._read[key] = [*(t.view(*rows.shape, *t.shape[1:]) for t in tensors), weights]
+            *tensors, _ = Batch(*self.feed.plain(indices.reshape(-1)), weights).tensors()
+            self._read[key] = [*(t.view(*indices.shape, *t.shape[1:]) for t in tensors), weights]
         return self._read[key]

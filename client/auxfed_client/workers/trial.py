@@ -1,4 +1,4 @@
-"""Tries the model on two real batches, to refuse what can't be exact and to plan the engines' work.
+"""The trial: two real batches, to refuse what can't be exact and to choose the engines' graphs.
 
 The trial approves nothing. A graph is right because of how it was recorded, and comparing it with
 plain PyTorch here can only rule it out.
@@ -66,7 +66,7 @@ def examine(job: Job, network: Network, clients: Indices, batched: bool) -> Trai
     steps = _trial_steps(worker_with(job.traits), clients)
     traits, y = _check_purity(worker_with, job.traits, steps, job.local.lr)
     if batched:
-        traits = _plan_graphs(worker_with, traits, steps, torch.stack([x, y]), clients)
+        traits = _choose_graphs(worker_with, traits, steps, torch.stack([x, y]), clients)
     worker_with(traits)
     return traits
 
@@ -121,7 +121,7 @@ def _check_purity(
     return traits, points[1]
 
 
-def _plan_graphs(
+def _choose_graphs(
     worker_with: Callable[[Traits], Worker],
     traits: Traits,
     steps: list[Step],
@@ -182,8 +182,10 @@ def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
            for part in network.module.modules()):  # fmt: skip
         return False  # unrecorded, such an encoder gives zeros at masked positions
     worker.begin(training=False)
-    rows = torch.arange(4 * PIECE) % len(examples)
-    batch = Batch(*worker.feed(examples).plain(rows), torch.ones(len(rows), dtype=torch.float64))
+    indices = torch.arange(4 * PIECE) % len(examples)
+    batch = Batch(
+        *worker.feed(examples).plain(indices), torch.ones(len(indices), dtype=torch.float64)
+    )
     if (found := outputs(network.weights(), network.buffers(), batch)) is None:
         return False
     with worker.learner.purity.guarded():
@@ -194,10 +196,10 @@ def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
 def _trial_steps(worker: Worker, clients: Indices) -> list[Step]:
     job, x, buffers = worker.job, worker.network.weights(), worker.network.buffers()
     client, sampler = [trial_client(job, clients)], replace(job.step_sampler, steps=1, epochs=None)
-    plans = (
+    drawn = (
         BatchIndices.draw(sampler, job.helper.partition, client, Purpose.TRIAL, n) for n in (1, 2)
     )
-    return [next(worker.steps(job.helper, indices, x, buffers)) for indices in plans]
+    return [next(worker.steps(job.helper, indices, x, buffers)) for indices in drawn]
 
 
 def _disagreement(

@@ -99,8 +99,8 @@ def _lstm_backward(script: Script, node: Node, x: Array, *rest: Any) -> list[Arr
             total * i * (1 - g * g),
             of_hidden * squashed * (o * (1 - o)),
         ]
-        of_cell, targets = View.fresh(f.shape), _quarters(of_gates.select(0, t))
-        script.assign(*zip(targets, slopes, strict=True), (of_cell, total * f))
+        of_cell, outs = View.fresh(f.shape), _quarters(of_gates.select(0, t))
+        script.assign(*zip(outs, slopes, strict=True), (of_cell, total * f))
         of_hidden = multiply(script, of_gates.select(0, t), w_hidden)
     rows, hidden = _rows(of_gates), _rows(trace.before(trace.hidden))
     of_weights = (multiply(script, transposed(rows), v) for v in (_rows(trace.inputs), hidden))
