@@ -37,7 +37,7 @@ def map_leaves(change: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Tree) -> Tree:
-    """Like `map_leaves`, but leaves that aren't tensors stay as they are."""
+    """Returns a tree with each tensor changed. Leaves that aren't tensors stay as they are."""
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 

@@ -40,12 +40,14 @@ class Layout(NamedTuple):
         )
 
     def fills(self, size: int) -> bool:
-        """Whether it holds each of `size` places in memory exactly once."""
+        """Returns whether it holds each of `size` places in memory exactly once."""
         whole = self.offset == 0 and math.prod(self.shape) == size
         return whole and self.same_strides(self.packed().strides)
 
 
 class Builder:
+    """A graph under construction, which simplifies views as they are added."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 

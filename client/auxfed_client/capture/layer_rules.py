@@ -18,7 +18,7 @@ WITHOUT_GROUPING = ("cpu",)
 
 
 def _pays(node: Node) -> bool:
-    """Whether one call for all the clients is the faster way."""
+    """Returns whether one call for all the clients is the faster way."""
     values = [*node.inputs, *filter(None, node.outputs)]
     return node.inputs[0].device.type != "cpu" or all(math.prod(v.shape) <= SMALL for v in values)
 
@@ -28,7 +28,7 @@ def _applies(node: Node) -> bool:
 
 
 def _as_channels(tensor: Tensor) -> Tensor:
-    """[clients, examples, channels, ...] as [examples, clients × channels, ...]."""
+    """Returns [clients, examples, channels, ...] as [examples, clients × channels, ...]."""
     return tensor.transpose(0, 1).flatten(1, 2).contiguous()
 
 
@@ -50,7 +50,7 @@ def _grouped_pays(node: Node) -> bool:
 
 @rule("convolution", _grouped_pays)
 def _convolution(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-    """Each client is a group of one grouped convolution."""
+    """Takes each client as a group of one grouped convolution."""
     clients, (*settings, groups) = x.shape[0], rest
     y = node.op(_as_channels(x), _joined(weight), _joined(bias), *settings, groups * clients)
     return _from_channels(y, clients)
@@ -69,7 +69,7 @@ def _convolution_backward(
 
 @rule("native_batch_norm", _applies)
 def _batch_norm(node: Node, x: Tensor, *rest: Any) -> Any:
-    """Each client's channels are channels of their own, and so have their own statistics."""
+    """Takes each client's channels as channels of their own, which so have their own statistics."""
     clients = x.shape[0]
     args: list[Any] = [_as_channels(x), *map(_joined, rest[:4]), *rest[4:]]
     for place in node.writes:

@@ -22,7 +22,7 @@ _ANY_LAYOUT |= {*rules.ops("select.int slice.Tensor split.Tensor split_with_size
 
 
 class ShapeChanged(Exception):
-    """An output's shape depends on values, though its operation doesn't declare so."""
+    """The error for an output whose shape depends on values, though its schema doesn't say so."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class _Stage:
 
 
 class Program:
-    """Computes `results` from the graph's inputs. `own` gives the rule for nodes of the caller's.
+    """A schedule of calls that computes `results` from the graph's inputs.
 
-    While it runs, a value that varies is one tensor [C, ...], or a list with one for each client.
+    `own` gives the rule for nodes of the caller's. While it runs, a value that varies is one tensor
+    [C, ...], or a list with one for each client.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Program:
     def __call__(
         self, inputs: dict[Value, Any], clients: int, seeds: Callable[[int], int]
     ) -> list[Tensor]:
-        """`seeds` gives the seed of each client's random numbers."""
+        """Computes the results. `seeds` gives the seed of each client's random numbers."""
         known: dict[Value, Any] = self._constants | inputs
         streams: list[list[Tensor] | None] = [None] * clients
         for step in self._steps:
@@ -100,7 +101,10 @@ def _run_apart(
     streams: list[list[Tensor] | None],
     seeds: Callable[[int], int],
 ) -> None:
-    """Each client draws from torch's own generators, in the state that its last draw left."""
+    """Runs a stage for one client after another.
+
+    Each client draws from torch's own generators, in the state that its last draw left.
+    """
     shared = {value: known[value] for value in stage.inputs if not value.varies}
     apart = {value: known[value] for value in stage.inputs if value.varies}
     known.update((value, []) for value in stage.outputs)
@@ -124,9 +128,10 @@ def _run_apart(
 
 
 def _schedule(nodes: Sequence[Node], own: dict[Node, Call]) -> list[Call | _Stage]:
-    """Large tensors that are already apart stay apart, since stacking them costs a copy.
+    """Divides the nodes into calls for all the clients, and stages that each takes alone.
 
-    So do smaller images, which the next convolution would take apart again.
+    Large tensors that are already apart stay apart, since stacking them costs a copy. So do smaller
+    images, which the next convolution would take apart again.
     """
     steps: list[Call | _Stage] = []
     apart: set[Value] = set()
@@ -159,7 +164,7 @@ def _schedule(nodes: Sequence[Node], own: dict[Node, Call]) -> list[Call | _Stag
 
 
 def _note_lifetimes(steps: list[Call | _Stage], later: set[Value]) -> None:
-    """Has each tensor freed after its last use. `later` starts as the results."""
+    """Notes each tensor's last use, after which it is freed. `later` starts as the results."""
 
     def note(call: Call, alive: set[Value]) -> None:
         touched = dict.fromkeys([*call.inputs, *filter(None, call.outputs)])
@@ -225,7 +230,10 @@ def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def _copy_with(tensor: Tensor, strides: Shape) -> Tensor:
-    """Gaps and repeats are kept, since they decide which kernel runs."""
+    """Returns a copy with these strides.
+
+    Gaps and repeats are kept, since they decide which kernel runs.
+    """
     copy = tensor.new_empty_strided(tensor.shape, strides)
     once = tuple(slice(None if step else 1) for step in strides)
     copy[once] = tensor[once]
@@ -233,7 +241,10 @@ def _copy_with(tensor: Tensor, strides: Shape) -> Tensor:
 
 
 def _channels_last(images: Tensor) -> Tensor:
-    """`contiguous` won't do: it leaves one-channel images with strides that read as the default."""
+    """Returns the images with their channels last in memory.
+
+    `contiguous` won't do: it leaves one-channel images with strides that read as the default.
+    """
     if images.stride(1) == 1 and images.is_contiguous(memory_format=torch.channels_last):
         return images
     return images.clone(memory_format=torch.channels_last)

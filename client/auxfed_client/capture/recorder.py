@@ -38,7 +38,7 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 
 
 class Recorder(TorchDispatchMode):
-    """Runs each operation on the real tensors, and gives back `Traced` ones.
+    """A dispatch mode that runs each operation on the real tensors, and returns `Traced` ones.
 
     A `dry` recording computes shapes alone, for a batch that might not fit in memory.
     """
@@ -84,7 +84,7 @@ class Recorder(TorchDispatchMode):
         return Traced(real, value, Memory.under(self.builder, real, value, owner))
 
     def stand_in(self, tensor: Tensor, traced: Traced) -> None:
-        """Has operations on `tensor`, which the user's code can reach, read `traced` instead."""
+        """Makes operations on `tensor`, which the user's code can reach, read `traced` instead."""
         self._known[id(tensor)] = tensor, traced
         self._lasting.add(tensor.untyped_storage()._cdata)
 
@@ -213,7 +213,10 @@ class Recorder(TorchDispatchMode):
         return source if name == "slice" and source.shape == output.shape else None
 
     def _wrap(self, real: Tensor | None, value: Value | None, sources: list[Traced]) -> Any:
-        """An output that lies in an input's memory is a view, whatever its schema says."""
+        """Wraps an output.
+
+        One that lies in an input's memory is a view, whatever its schema says.
+        """
         if real is None or value is None:
             return None
         storage = real.untyped_storage()._cdata
@@ -242,7 +245,10 @@ class Recorder(TorchDispatchMode):
             self._outputs(about, node, [], written)
 
     def _twin_agrees(self, about: Schema, node: Node, args: tuple[Any, ...]) -> bool:
-        """`gt_` keeps its tensor's type, for one, and `gt` doesn't."""
+        """Returns whether the out-of-place twin gives the same type.
+
+        `gt_` keeps its tensor's type, for one, and `gt` doesn't.
+        """
         reals = map_tensors(attrgetter("real_tensor"), args)
         result = self._run(Node(about.out_of_place, ()), reals, dict(node.kwargs))
         return bool(result.dtype == args[0].dtype)
@@ -265,7 +271,7 @@ class Recorder(TorchDispatchMode):
 
 
 class _PythonGuard(TorchFunctionMode):
-    """Stops the few functions that reach a tensor's data without the dispatcher."""
+    """A mode that stops the few functions that reach a tensor's data without the dispatcher."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

@@ -19,14 +19,14 @@ from auxfed_client.trees import map_leaves
 
 
 class _Rows(NamedTuple):
-    """Entry i of `axis` belongs to example (i // run) % n."""
+    """Where a value has its examples: entry i of `axis` belongs to example (i // run) % n."""
 
     axis: int
     run: int = 1
 
 
 class _ExamplesMeet(Exception):
-    pass
+    """The end of a proof: an operation may mix examples."""
 
 
 _ALONG = dict.fromkeys(ops("slice.Tensor _softmax _log_softmax _safe_softmax cumsum glu"), 1)
@@ -63,6 +63,8 @@ def per_example_form(graph: Graph) -> str | None:
 
 
 class _Proof:
+    """A walk through a graph that follows where each value has its examples."""
+
     def __init__(self, graph: Graph, examples: int) -> None:
         self._graph, self._examples = graph, examples
         self._rows: dict[Value, _Rows] = dict.fromkeys(graph.batch, _Rows(0))

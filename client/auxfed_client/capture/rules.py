@@ -73,7 +73,10 @@ def rule(names: str | Sequence[Any], when: Callable[[Node], bool] | None = None)
 
 
 def _elementwise(node: Node) -> Callable[..., Any] | None:
-    """Tensors that all the clients share come as they are, since they broadcast."""
+    """Returns the rule for an elementwise node, if it has one.
+
+    Tensors that all the clients share come as they are, since they broadcast.
+    """
     inputs, rank = node.inputs, node.output.ndim
     types = {value.dtype for value in inputs} - {torch.bool}
     scalars = [value for value in inputs if value.varies and not value.ndim]
@@ -203,13 +206,16 @@ def _addmm(node: Node, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Te
 @rule(POOLS, lambda node: node.inputs[0].ndim == 4)
 @rule("bmm")
 def _examples_apart(node: Node, *args: Any) -> Any:
-    """These treat each entry of their first axis alone."""
+    """Takes the clients' batches as one. These treat each entry of their first axis alone."""
     return _unfold(node, args[0].shape[0], node.op(*map(fold, args)))
 
 
 @rule(ATTENTION, lambda node: node.kwargs.get("attn_mask") is None)
 def _attention(node: Node, *args: Any, **kwargs: Any) -> Any:
-    """The kernel assumes, without checking, that the last axes have no gaps."""
+    """Takes the clients' batches as one.
+
+    The kernel assumes, without checking, that the last axes have no gaps.
+    """
     dense = (a.contiguous() if isinstance(a, Tensor) and a.stride(-1) != 1 else a for a in args)
     return _unfold(node, args[0].shape[0], node.op(*map(fold, dense), **kwargs))
 

@@ -17,6 +17,8 @@ _SHAPE_FROM_VALUES = ("_pack_padded_sequence", "_ctc_loss", "unique_dim_consecut
 
 @dataclass(frozen=True)
 class Schema:
+    """What one of PyTorch's operations takes, overwrites and reveals."""
+
     op: Any
     name: str
     positional: dict[str, Any]
@@ -35,14 +37,14 @@ class Schema:
         return self.written
 
     def draws(self, args: tuple[Any, ...]) -> bool:
-        """Whether this call may draw random numbers."""
+        """Returns whether this call may draw random numbers."""
         if Tag.nondeterministic_seeded not in self.op.tags:
             return False
         named = dict(zip(self.positional, args, strict=True))
         return bool(named.get("dropout_p", named.get("dropout", 1)))
 
     def reads_values(self, args: tuple[Any, ...]) -> bool:
-        """Whether Python would learn of the inputs' values, if only from the output's shape."""
+        """Returns whether Python would learn of the inputs' values, if only from a shape."""
         if self.op is aten.index.Tensor:
             return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in args[1])
         tags = Tag.data_dependent_output, Tag.dynamic_output_shape

@@ -82,7 +82,10 @@ def _captured(
 
 
 def _uncompiled() -> AbstractContextManager[object]:
-    """A model under torch.compile is recorded as written. Asking would import the compiler."""
+    """Returns a context in which a model under torch.compile runs as written.
+
+    It is empty unless the compiler is loaded, since asking would import it.
+    """
     compiler_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if compiler_in_use else nullcontext()
 

@@ -12,7 +12,10 @@ Augment = Callable[[Tensor], Tensor]
 
 
 def build_augment(entries: Sequence[str | Mapping[str, Any]]) -> Augment | None:
-    """Each entry is a transform's name, or a mapping from its name to its arguments."""
+    """Builds the function that applies these transforms, if there are any.
+
+    Each entry is a transform's name, or a mapping from its name to its arguments.
+    """
     if not entries:
         return None
     from torchvision.transforms import v2

@@ -13,6 +13,8 @@ from auxfed_client.trees import Tree, leaves, map_tensors, outline
 
 @dataclass(frozen=True)
 class Batch:
+    """One client's inputs and targets for one step."""
+
     inputs: Tree
     targets: Tree
     weights: Tensor
@@ -68,6 +70,8 @@ class Step(ABC):
 
 
 class ListedStep(Step):
+    """A step whose batches have already been read."""
+
     def __init__(self, batches: Sequence[Batch], stacked: bool) -> None:
         self._batches, self.sizes = batches, [len(batch) for batch in batches]
         self.shapes = self.sizes

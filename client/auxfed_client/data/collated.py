@@ -20,6 +20,8 @@ Collate = Callable[[list[Any]], Any]
 
 @dataclass(frozen=True)
 class Collated(Examples):
+    """Items that the user's collate function makes into batches."""
+
     items: Any
     collate: Collate
     key: str | None
@@ -83,6 +85,8 @@ class Collated(Examples):
 
 @dataclass(frozen=True)
 class _Pairs:
+    """A collection of examples as a dataset of (input, target) pairs."""
+
     source: Examples
 
     def __len__(self) -> int:
@@ -94,7 +98,10 @@ class _Pairs:
 
 
 class _ByValue(pickle.Pickler):
-    """A tensor's own pickle holds its address, which differs from run to run."""
+    """A pickler that takes tensors by value.
+
+    Their own pickles hold an address, which varies by run.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -16,7 +16,7 @@ _LOOK_AT = 60
 
 
 def read_cells(path: Path, separator: str | None, header: bool, encoding: str) -> pd.DataFrame:
-    """The cells, stripped, with the file's row numbers as the index and no empty rows."""
+    """Reads the cells, stripped, with the file's row numbers as the index and no empty rows."""
     with reading(f"{path} (as {encoding}; see data.args.encoding)"):
         text = path.read_text(encoding=encoding)
     with reading(path):
@@ -46,12 +46,12 @@ def _head(text: str, separator: str) -> list[list[str]]:
 
 
 def _regularity(rows: list[list[str]]) -> int:
-    """How many rows have the usual width. Decimal commas don't split the header, so they lose."""
+    """Counts the rows of the usual width. Decimal commas don't split the header, so they lose."""
     return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
 
 def _first_row(path: Path, rows: list[list[str]]) -> int:
-    """Titles and notes above a table fill few of its columns."""
+    """Finds where the table starts. Titles and notes above a table fill few of its columns."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if max(filled, default=0) < 2:
         raise InputError(f"{path}: no table of two or more columns was found")

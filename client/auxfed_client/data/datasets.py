@@ -21,6 +21,8 @@ from auxfed_common.errors import InputError, user_errors
 
 @dataclass(frozen=True)
 class Reading:
+    """How to read the user's datasets."""
+
     budget: float
     """How many bytes of inputs may stay in memory."""
     label: str | None = None
@@ -33,7 +35,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Joiner:
-    """Joins examples that have the form of `first`."""
+    """A function that joins examples that have the form of `first`."""
 
     first: tuple[Tree, Tree]
     padded: list[bool]
@@ -57,7 +59,7 @@ def _select(columns: Tree, indices: Tensor) -> Tree:
 
 @dataclass(frozen=True, eq=False)
 class _Items(Examples):
-    """Without `inputs`, each example is read when a batch needs it."""
+    """A dataset's examples, in columns. Without `inputs`, each is read when a batch needs it."""
 
     inputs: Tree
     targets: Tree
@@ -95,7 +97,10 @@ class _Items(Examples):
 
 
 def from_datasets(train: Any, test: Any, reading: Reading) -> Data:
-    """`train` is one dataset to partition, or a list or mapping with one for each client."""
+    """Reads the user's datasets.
+
+    `train` is one dataset to partition, or a list or mapping with one for each client.
+    """
     if isinstance(train, Mapping):
         train = [train[key] for key in sorted(train)]
     clients = None
@@ -182,7 +187,7 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
 
 
 def _check_masks(name: str, targets: Tree) -> None:
-    """Integer targets are padded as labels to skip, which would ruin a mask."""
+    """Refuses integer targets that may be a mask, which padding with labels to skip would ruin."""
     padded = [part.values for part in leaves(targets) if isinstance(part, Sequences)]
     integers = [values for values in padded if values.dtype == torch.int64]
     masked = len(padded) < 2 or any(values.dtype == torch.bool for values in padded)

@@ -18,12 +18,12 @@ IGNORED = -100
 
 
 def digest(*parts: Any) -> str:
-    """A fingerprint of tensors, arrays and printable values."""
+    """Returns a fingerprint of tensors, arrays and printable values."""
     return digest_each(parts)
 
 
 def digest_each(parts: Iterable[Any]) -> str:
-    """Like `digest`, for parts that needn't all be in memory at once."""
+    """Returns the `digest` of parts that needn't all be in memory at once."""
     hasher = xxhash.xxh3_128()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -78,7 +78,7 @@ class Examples(ABC):
 
     @abstractmethod
     def take(self, indices: Tensor) -> tuple[Tree, Tree]:
-        """Copies of the inputs and targets of these rows, which are on `device`."""
+        """Returns copies of the inputs and targets at these indices, which are on `device`."""
 
     @abstractmethod
     def fingerprint(self) -> str: ...
@@ -88,7 +88,7 @@ class Examples(ABC):
         return torch.device("cpu")
 
     def to(self, device: torch.device) -> "Examples":
-        """The same examples, kept on the device if they can be."""
+        """Returns the same examples, kept on the device if they can be."""
         return self
 
     def all_targets(self) -> Tensor:
@@ -98,7 +98,7 @@ class Examples(ABC):
         return self.all_targets()[indices]
 
     def target_values(self) -> Tensor | None:
-        """Every number in the targets, whatever their shapes, unless they aren't single tensors."""
+        """Returns every number in the targets, of any shapes, unless they aren't single tensors."""
         return self.all_targets().reshape(-1) if self.form.labelled else None
 
     def with_targets(self, targets: Tensor) -> "Examples":
@@ -148,6 +148,8 @@ class Stored(Examples):
 
 
 class _Selection(Examples):
+    """Some of another collection's examples, perhaps with other targets."""
+
     def __init__(self, source: Examples, indices: Tensor, targets: Tensor | None = None) -> None:
         self._source, self._indices, self._targets = source, indices, targets
 
@@ -179,7 +181,7 @@ class _Selection(Examples):
 
 @dataclass(frozen=True)
 class Data:
-    """What a source gives."""
+    """What a source gives: its splits, and what it knows of their clients and classes."""
 
     train: Examples
     test: Examples | None = None
@@ -199,7 +201,7 @@ class Data:
         return {name: examples for name, examples in named.items() if examples is not None}
 
     def held_out(self) -> dict[str, tuple[Examples, Indices | None]]:
-        """The splits that measure a model, each with its examples' owners."""
+        """Returns the splits that measure a model, each with its examples' owners."""
         named = {
             "validation": (self.validation, self.validation_owners),
             "test": (self.test, self.test_owners),

@@ -22,7 +22,10 @@ from auxfed_common.settings.problem import HelperSettings
 def make_helper(
     settings: HelperSettings, own: Objective, labels: Sized | None, scaling: Scaling, seed: int
 ) -> Objective:
-    """All but a core-set keep the rows in place, so f and h_i are probed on the same examples."""
+    """Builds the helper that the settings describe, from the clients' own examples.
+
+    All but a core-set keep the indices, so f and h_i are probed on the same examples.
+    """
     classes = None if labels is None else len(labels)
     examples, rng = own.examples, generator(seed, Purpose.HELPER)
     match settings.kind:
@@ -49,6 +52,8 @@ def make_helper(
 
 @dataclass(frozen=True)
 class _Rotated(Examples):
+    """Images that are rotated as they are read."""
+
     source: Examples
     angle: float
 
@@ -86,7 +91,7 @@ def _coreset(
     scaling: Scaling,
     rng: np.random.Generator,
 ) -> Objective:
-    """A fraction of each client's examples, or of each of its classes under k-means."""
+    """Keeps a fraction of each client's examples, or of each of its classes under k-means."""
     kept, weights = [], np.ones(len(own.examples))
     form = own.examples.form
     if settings.method == "kmeans" and not (form.plain_inputs and form.labelled):
@@ -115,7 +120,7 @@ def _coreset(
 def _cluster(
     inputs: Tensor, clusters: int, rng: np.random.Generator
 ) -> tuple[Indices, NDArray[np.float64]]:
-    """The member nearest to each cluster's centre, and the cluster's size."""
+    """Returns the member nearest to each cluster's centre, and the cluster's size."""
     from sklearn.cluster import KMeans
     from threadpoolctl import threadpool_limits
 

@@ -18,7 +18,7 @@ _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".
 
 @dataclass(frozen=True)
 class _Files(Examples):
-    """Decodes images as they are needed."""
+    """Image files, which are decoded as they are needed."""
 
     root: Path
     names: list[str]
@@ -74,7 +74,10 @@ def read_image_folder(
     size: int | Sequence[int] | None = None,
     grey: bool = False,
 ) -> Data:
-    """`size` is a side, or a height and a width, to scale and crop the images to."""
+    """Reads a folder of images.
+
+    `size` is a side, or a height and a width, to scale and crop the images to.
+    """
     if (path / "train").is_dir():
         beside = (path / name for name in ("test", "val") if (path / name).is_dir())
         path, test_path = path / "train", test_path or next(beside, None)
@@ -103,7 +106,7 @@ def read_image_folder(
 
 
 def _list(root: Path) -> list[tuple[str, ...]]:
-    """The images' paths, without what editors and archivers hide beside them."""
+    """Lists the images' paths, without what editors and archivers hide beside them."""
     files = (f for depth in ("*/*", "*/*/*") for f in root.glob(depth))
     paths = (file.relative_to(root).parts for file in files if file.suffix.lower() in _SUFFIXES)
     found = sorted(path for path in paths if not any(p.startswith((".", "__MACOSX")) for p in path))

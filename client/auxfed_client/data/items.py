@@ -16,7 +16,7 @@ _SHAPES = "(input, target), where each is a tensor or a tuple or mapping of tens
 
 
 def is_example(item: Any) -> bool:
-    """Whether an item of a list is one example, rather than a client's dataset."""
+    """Returns whether an item of a list is one example, rather than a client's dataset."""
     if isinstance(item, tuple):
         return len(item) == 2 or not isinstance(item[0], tuple | list | Mapping)
     if isinstance(item, list):
@@ -47,7 +47,10 @@ def target_key(item: Any, label: str | None) -> str | None:
 
 
 def split(item: Any, key: str | None, what: str) -> tuple[Any, Any]:
-    """A mapping without a target, as a model that computes its own loss may take, gets None."""
+    """Returns an item's input and its target.
+
+    A mapping without a target, as a model that computes its own loss may take, gets None.
+    """
     if isinstance(item, Mapping):
         if key is not None and key not in item:
             raise InputError(f"{what} has no {key!r}, as the first has")
@@ -69,7 +72,10 @@ def read_example(item: Any, key: str | None, what: str, stack_target: bool) -> t
 
 
 def _tensors(part: Any, what: str, name: str) -> Tree:
-    """A tuple is several tensors. A list is one, unless its parts have different shapes."""
+    """Converts a part to tensors.
+
+    A tuple is several, and a list is one unless its shapes differ.
+    """
     if isinstance(part, Tensor):
         return part.detach().cpu()
     if isinstance(part, Mapping):

@@ -122,7 +122,10 @@ def _retarget(data: Data, change: Callable[[Tensor], Tensor]) -> Data:
 
 
 def count_outputs(data: Data, by_class: bool) -> int:
-    """How many outputs a built-in model needs. `by_class`: the loss may want one for each class."""
+    """Returns how many outputs a built-in model needs.
+
+    With `by_class`, the loss may want one for each class.
+    """
     if data.classes is not None and by_class:
         return len(data.classes)
     targets = data.train.all_targets()
@@ -132,7 +135,7 @@ def count_outputs(data: Data, by_class: bool) -> int:
 
 
 def strata(data: Data) -> tuple[Indices, list[Any]]:
-    """A group for each training example, and the groups' names, for partitions by label.
+    """Returns a group for each training example, and the groups' names, for partitions by label.
 
     They are the classes. A regression's targets are cut into ten groups of equal size, and a
     target with several values goes by their mean.

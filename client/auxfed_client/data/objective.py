@@ -11,6 +11,8 @@ from auxfed_client.data.partition import Partition
 
 @dataclass(frozen=True, eq=False)
 class Objective:
+    """The examples that a loss is the mean over, with their clients and weights."""
+
     examples: Examples
     partition: Partition
     weights: NDArray[np.float64] | None = None

@@ -17,7 +17,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Partition:
-    """Client i holds the examples order[starts[i]:starts[i + 1]]. No `order` means 0, 1, 2, ..."""
+    """An assignment of examples to clients.
+
+    Client i holds the examples order[starts[i]:starts[i + 1]]. No `order` means 0, 1, 2, ...
+    """
 
     starts: Indices
     order: Indices | None = None
@@ -38,14 +41,14 @@ class Partition:
         return np.diff(self.starts)
 
     def at(self, positions: Indices) -> Indices:
-        """The indices of the examples at these places in the clients' holdings, laid end to end."""
+        """Returns the examples' indices at these places in the clients' holdings, laid end to end."""
         return positions if self.order is None else self.order[positions]
 
     def rows(self, client: int) -> Indices:
         return self.at(np.arange(self.starts[client], self.starts[client + 1]))
 
     def owners(self) -> Indices:
-        """The client of each example."""
+        """Returns the client of each example."""
         owners = np.empty(self.starts[-1], np.int64)
         owners[self.at(np.arange(len(owners)))] = np.repeat(np.arange(len(self)), self.sizes)
         return owners
@@ -81,7 +84,7 @@ def _equal(total: int, parts: int) -> Indices:
 
 
 def _apportion(total: int, proportions: NDArray[np.float64]) -> Indices:
-    """Whole numbers in these proportions, which sum to `total` exactly."""
+    """Returns whole numbers in these proportions, which sum to `total` exactly."""
     cuts = np.rint(np.cumsum(proportions[:-1]) * total).clip(max=total)
     return np.diff(cuts, prepend=0, append=total).astype(np.int64)
 
@@ -92,7 +95,7 @@ def _sorted_by_label(labels: Indices, rng: np.random.Generator) -> Indices:
 
 
 def _shards(labels: Indices, clients: int, each: int, rng: np.random.Generator) -> Indices:
-    """McMahan et al. (2017): sort by label, cut into equal shards, deal the shards."""
+    """Sorts by label, cuts equal shards and assigns them, as in McMahan et al. (2017)."""
     if clients * each > len(labels):
         raise InputError(
             f"partition.shards_per_client: {len(labels):,} training examples can't make "
@@ -107,7 +110,7 @@ def _shards(labels: Indices, clients: int, each: int, rng: np.random.Generator) 
 def _each_class_over_clients(
     labels: Indices, clients: int, concentration: float, rng: np.random.Generator
 ) -> Indices:
-    """As in NIID-Bench: every class has its own Dirichlet draw, so sizes vary."""
+    """Assigns each class by a Dirichlet draw of its own, as in NIID-Bench, so sizes vary."""
     holders = []
     for count in np.bincount(labels):
         # A fresh order for each class keeps rounding from favouring the same clients.
@@ -121,7 +124,7 @@ def _each_class_over_clients(
 def _each_client_over_classes(
     labels: Indices, clients: int, concentration: float, rng: np.random.Generator
 ) -> Indices:
-    """After Hsu et al. (2019): equal clients draw from their own label proportions."""
+    """Fills equal clients, each from its own label proportions, after Hsu et al. (2019)."""
     left = np.bincount(labels)
     prior = left / left.sum() * np.count_nonzero(left)  # all ones when the classes are balanced
     taken = np.zeros((clients, len(left)), np.int64)

@@ -17,7 +17,7 @@ _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "emnist
 
 
 def read_digits() -> Data:
-    """scikit-learn's 1,797 digits, as 1 × 8 × 8 images with values from 0 to 16."""
+    """Reads scikit-learn's 1,797 digits, as 1 × 8 × 8 images with values from 0 to 16."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
@@ -25,7 +25,7 @@ def read_digits() -> Data:
 
 
 def read_mnist(name: str, path: Path | None, split: str = "balanced") -> Data:
-    """A member of the MNIST family, from a folder of idx files. `split` is EMNIST's."""
+    """Reads a member of the MNIST family, from a folder of idx files. `split` is EMNIST's."""
     if path is None:
         args = {"split": split} if name == "emnist" else {}
         path = Path(_download(_TORCHVISION_NAMES[name], **args).raw_folder)
@@ -52,7 +52,7 @@ def _read_idx(folder: Path, stem: str, dimensions: int) -> Array:
 
 
 def read_cifar(name: str, path: Path | None) -> Data:
-    """CIFAR-10 or CIFAR-100, from the authors' Python version, unpacked in `path`."""
+    """Reads CIFAR-10 or CIFAR-100, from the authors' Python version, unpacked in `path`."""
     if name == "cifar10":
         folder, labels = "cifar-10-batches-py", b"labels"
         splits = [[f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]]
@@ -70,7 +70,7 @@ def read_cifar(name: str, path: Path | None) -> Data:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR's files are pickles. This reads them without letting them run code."""
+    """An unpickler for CIFAR's files, which are pickles, that doesn't let them run code."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(io.BytesIO(content), encoding="bytes")

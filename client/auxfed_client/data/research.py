@@ -14,7 +14,7 @@ from auxfed_common.errors import InputError, reading
 
 
 def read_libsvm(path: Path, test_path: Path | None, budget: float) -> Data:
-    """Its `qid`s, if it has them, are its clients."""
+    """Reads a LIBSVM file. Its `qid`s, if it has them, are its clients."""
     from sklearn.datasets import load_svmlight_files
 
     with reading(path):
@@ -27,7 +27,10 @@ def read_libsvm(path: Path, test_path: Path | None, budget: float) -> Data:
 
 
 def read_leaf(path: Path, test_path: Path | None, /, shape: Sequence[int] | None = None) -> Data:
-    """A JSON file, a folder of them, or a folder with train/ and test/. Its users are clients."""
+    """Reads LEAF's JSON, whose users are the clients.
+
+    `path` is a file, a folder of them, or a folder with train/ and test/.
+    """
     if (path / "train").is_dir():
         path, test_path = (
             path / "train",
@@ -65,6 +68,6 @@ def _leaf_examples(path: Path) -> tuple[list[Any], list[Any], list[str]]:
 
 
 def _characters(texts: list[str]) -> Array:
-    """Each character's place in the sorted alphabet of the data, for an embedding."""
+    """Returns each character's place in the sorted alphabet of the data, for an embedding."""
     points = np.stack([np.frombuffer(text.encode("utf-32-le"), "<u4") for text in texts])
     return np.unique(points).searchsorted(points).astype(np.int32)

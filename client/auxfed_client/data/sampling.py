@@ -12,7 +12,7 @@ from auxfed_client.randomness import derive, generator
 
 @dataclass(frozen=True)
 class Sampler:
-    """Either `steps` full batches, or `epochs` passes that each end on a short one."""
+    """A batching rule: `steps` full batches, or `epochs` passes that each end on a short one."""
 
     batch_size: int | Literal["full"]
     steps: int | None = 1
@@ -20,11 +20,11 @@ class Sampler:
     replacement: bool = False
 
     def width(self, examples: int) -> int:
-        """The usual batch of a client that has this many examples."""
+        """Returns the usual batch size of a client that has this many examples."""
         return examples if self.batch_size == "full" else min(self.batch_size, examples)
 
     def sizes(self, examples: int) -> list[int]:
-        """The size of each batch. Their number never falls as `examples` grows."""
+        """Returns the size of each batch. Their number never falls as `examples` grows."""
         width = self.width(examples)
         if not self.epochs:
             return [width] * (self.steps or 0)
@@ -37,14 +37,17 @@ class Sampler:
         return epoch * self.epochs
 
     def totals(self, examples: Indices) -> tuple[Indices, Indices]:
-        """For clients with these many examples: those in all their batches, and about how many."""
+        """Counts the examples in all of each client's batches, and roughly the batches.
+
+        `examples` is how many each client holds.
+        """
         width = examples if self.batch_size == "full" else examples.clip(max=self.batch_size)
         if self.epochs:
             return examples * self.epochs, -(-examples // width.clip(min=1)) * self.epochs
         return width * (self.steps or 0), np.full_like(examples, self.steps or 0)
 
     def draw(self, examples: int, seed: int) -> tuple[Indices, list[int]]:
-        """Places in the client's holding, for all its batches end to end, and their sizes."""
+        """Draws places in the client's holding for all its batches, end to end, with the sizes."""
         sizes = self.sizes(examples)
         total = sum(sizes)
         if self.replacement and self.batch_size != "full" and self.batch_size <= examples:
@@ -72,7 +75,7 @@ class BatchIndices:
     def of(
         cls, batches: Sequence[tuple[Indices, list[int]]], seeds: Sequence[int]
     ) -> "BatchIndices":
-        """From each client's rows, end to end, and batch sizes."""
+        """Lays out the batches from each client's indices, end to end, and its batch sizes."""
         sizes = np.zeros((len(batches), len(batches[0][1])), np.int64)
         for client, (_, own_sizes) in enumerate(batches):
             sizes[client, : len(own_sizes)] = own_sizes
@@ -86,7 +89,10 @@ class BatchIndices:
     def draw(
         cls, sampler: Sampler, partition: Partition, clients: Sequence[int], *keys: int
     ) -> "BatchIndices":
-        """A client's batches depend on `keys` and its id, and not on the other clients."""
+        """Draws the batches.
+
+        A client's depend on `keys` and its id, and not on the other clients.
+        """
         seeds, batches = [derive(*keys, client) for client in clients], []
         for client, seed in zip(clients, seeds, strict=True):
             start, stop = partition.starts[client : client + 2].tolist()

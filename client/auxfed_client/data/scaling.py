@@ -18,7 +18,10 @@ _SAMPLE = 10_000
 
 @dataclass(frozen=True)
 class Scaling:
-    """Inputs are stored as they came, which for images takes a quarter of the memory."""
+    """The transformation from stored inputs to the model's.
+
+    Inputs are stored as they came, which for images takes a quarter of the memory.
+    """
 
     dtype: torch.dtype
     keep_integers: bool = False
@@ -29,7 +32,7 @@ class Scaling:
     std: Tensor | None = None
 
     def __call__(self, inputs: Tree) -> Tree:
-        """A batch as the model takes it."""
+        """Returns a batch as the model takes it."""
         return self.standardise_(self.cast_(map_tensors(Tensor.clone, inputs)))
 
     @property
@@ -37,7 +40,7 @@ class Scaling:
         return None if self.mean is None or self.std is None else (self.mean, self.std)
 
     def takes_pixels(self, inputs: Tensor) -> bool:
-        """Whether these are packed rows of bytes that are divided by 255."""
+        """Returns whether these are packed rows of bytes that are divided by 255."""
         packed = inputs.ndim > 1 and inputs.numel() > 0 and inputs.is_contiguous()
         return packed and inputs.dtype == torch.uint8 and not self.keep_bytes
 
@@ -51,7 +54,10 @@ class Scaling:
         return inputs.to(self.dtype)
 
     def _cast_part(self, part: Any) -> Any:
-        """Among several inputs, integers are ids or masks, unless they are a batch of images."""
+        """Casts one of several inputs.
+
+        Integers are ids or masks, unless they are a batch of images.
+        """
         if isinstance(part, PackedSequence):
             return part._replace(data=self._cast_part(part.data))
         if not isinstance(part, Tensor):
@@ -76,7 +82,7 @@ class Scaling:
         return replace(self, mean=self.mean.to(device), std=self.std.to(device))
 
     def fitted(self, train: Examples, seed: int) -> "Scaling":
-        """With the statistics of each channel of images, or of each column of anything else."""
+        """Returns a copy that standardises each channel of images, or each column of other data."""
         indices = np.arange(min(len(train), _SAMPLE))
         if isinstance(train, Stored):
             indices = np.arange(len(train))

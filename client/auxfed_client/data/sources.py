@@ -19,14 +19,17 @@ from auxfed_common.usercode import Reference, check_arguments
 
 
 def memory_budget(settings: DataSettings) -> float:
-    """Bytes of inputs to keep in memory. Larger datasets are read as they are needed."""
+    """Returns how many bytes of inputs to keep in memory. Larger datasets are read as needed."""
     return settings.memory_gb * 1e9 if settings.memory_gb else psutil.virtual_memory().total / 8
 
 
 def read(
     settings: DataSettings, seed: int, clients: int | None = None, reading: Reading | None = None
 ) -> Data:
-    """`clients` is how many a generator should make, and `reading` is for the user's datasets."""
+    """Reads the source that the settings name.
+
+    `clients` is how many a generator should make, and `reading` is for the user's datasets.
+    """
     for key, path in {"data.path": settings.path, "data.test_path": settings.test_path}.items():
         if path and not path.exists():
             raise InputError(f"{key}: {path} doesn't exist")
@@ -95,7 +98,10 @@ def hold_out(data: Data, settings: DataSettings, server: int, seed: int) -> Data
 def _without(
     data: Data, count: float, seed: int, turn: int
 ) -> tuple[Data, Examples, Indices | None]:
-    """The data less some random examples, those, and their owners. Every client keeps one."""
+    """Returns the data less some random examples, those, and their owners.
+
+    Every client keeps one.
+    """
     order = generator(seed, Purpose.SPLIT, turn).permutation(len(data.train))
     owners = np.zeros_like(order) if data.clients is None else data.clients.owners()
     spare = np.delete(order, np.unique(owners[order], return_index=True)[1])

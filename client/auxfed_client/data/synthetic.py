@@ -21,7 +21,7 @@ _TESTED_CLIENTS = 300
 
 
 def _normals(seed: int, places: Indices, count: int) -> Tensor:
-    """[len(places), count] standard normals, by SplitMix64 and the inverse distribution."""
+    """Returns [len(places), count] standard normals, by SplitMix64 and the inverse distribution."""
     counters = places.astype(np.uint64)[:, None] * np.uint64(count) + np.arange(
         count, dtype=np.uint64
     )
@@ -34,6 +34,8 @@ def _normals(seed: int, places: Indices, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class _Generated(Examples):
+    """Examples that are computed from their indices whenever they are read."""
+
     starts: Indices
     seed: int
     split: int
@@ -83,7 +85,7 @@ def generate(
     iid: bool = False,
     seed: int | None = None,
 ) -> Data:
-    """Without `examples`, the clients' sizes are log-normal, as in the authors' code."""
+    """Builds the dataset. Without `examples`, sizes are log-normal, as in the authors' code."""
     clients, seed = clients or default_clients or 30, default_seed if seed is None else seed
     counts = {
         "clients": clients,

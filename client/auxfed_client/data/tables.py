@@ -90,13 +90,13 @@ class _Table:
         raise InputError(f"{file}: row {row}, column {name!r}: {str(value)!r} {problem}")
 
     def decimal_mark(self) -> str:
-        """A comma if some number, such as 1,5, can't be read any other way."""
+        """Returns a comma if some number, such as 1,5, can be read no other way, or else a point."""
         sample = self.cells.head(1000).stack()
         commas = sample.str.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
         return "," if commas.any() else "."
 
     def parsed(self, name: str) -> "pd.Series[float]":
-        """The column's numbers, with NaN for any cell that isn't one."""
+        """Returns the column's numbers, with NaN for any cell that isn't one."""
         cells = self.cells[name]
         if pd.api.types.is_numeric_dtype(cells):
             return cells.astype("float64")
@@ -124,7 +124,7 @@ class _Table:
         return np.asarray(values)[:, None]
 
     def labels(self, name: str) -> Array:
-        """Numbers if every cell is one, and otherwise text."""
+        """Returns the column as numbers if every cell is one, and otherwise as text."""
         self._check_present(name)
         values, text = self.parsed(name), self.cells[name].astype(str)
         if values.notna().all():
@@ -189,7 +189,10 @@ def _usual_label(table: _Table) -> str:
 
 
 def _is_id(table: _Table, name: str) -> bool:
-    """As a feature, a row number gives away the label of a sorted file."""
+    """Returns whether the column is an id, and warns if it is.
+
+    As a feature, a row number gives away the label of a sorted file.
+    """
     is_id = (
         bool(_ID_NAME.fullmatch(name)) and table.cells[name].iloc[: table.training_rows].is_unique
     )

@@ -17,7 +17,7 @@ from auxfed_client.model.traits import Traits
 
 
 class Summary(NamedTuple):
-    """Σ weights_i·(y_i − x) and, with `squares`, Σ‖y_i − x‖²."""
+    """A request for Σ weights_i·(y_i − x) and, with `squares`, Σ‖y_i − x‖²."""
 
     weights: Tensor
     squares: bool
@@ -45,8 +45,10 @@ class LocalTraining:
 
 
 class Moves(Steps, Protocol):
+    """The outcome of a group's local steps: each client's move y_i − x."""
+
     def squared_norm(self) -> Tensor:
-        """Σ‖y_i − x‖²."""
+        """Returns Σ‖y_i − x‖²."""
 
 
 def squared_norm(tensor: Tensor) -> Tensor:
@@ -56,6 +58,8 @@ def squared_norm(tensor: Tensor) -> Tensor:
 
 @dataclass
 class DenseSteps:
+    """Moves that are stored whole, with a row for each client."""
+
     count: Tensor
     mean_gradient: Tensor | None
     _delta: Tensor
@@ -71,7 +75,10 @@ class DenseSteps:
 
 
 class Engine(ABC):
-    """`decay` is the λ that is part of every gradient."""
+    """A way to take clients' gradients and local steps.
+
+    `decay` is the λ that is part of every gradient.
+    """
 
     def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
         self.learner, self.network = learner, learner.network
@@ -79,7 +86,7 @@ class Engine(ABC):
 
     @abstractmethod
     def groups(self, clients: int) -> list[slice]:
-        """Which of a chunk's clients are advanced together."""
+        """Returns which of a chunk's clients are advanced together."""
 
     @abstractmethod
     def forget(self) -> None:
@@ -89,7 +96,7 @@ class Engine(ABC):
     def data_gradient(
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
     ) -> tuple[Tensor, Tensor]:
-        """Each client's loss [C] and its gradient [C, P], without decay, at [C, P] or [P].
+        """Returns each client's loss [C] and its gradient [C, P], without decay, at [C, P] or [P].
 
         With `keep`, what the forward pass does to the buffers and to the weights lasts.
         """
@@ -97,18 +104,18 @@ class Engine(ABC):
     def gradient(
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Each client's loss and ∇h_i."""
+        """Returns each client's loss and ∇h_i."""
         loss, gradient = self.data_gradient(weights, step, buffers, keep)
         return loss, gradient.add_(weights, alpha=self.decay) if self.decay else gradient
 
     def weighted_probe(
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
     ) -> Tensor:
-        """Σ weights_i·∇h_i(x), [P]."""
+        """Returns Σ weights_i·∇h_i(x), [P]."""
         return weights @ self.gradient(x, step, buffers)[1]
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
-        """The outcome of the steps, and each client's mean loss over them."""
+        """Takes the local steps. Returns their outcome and each client's mean loss over them."""
         x, correction = task.x, task.correction
         y = x.repeat(len(task.count), 1)
         losses = x.new_zeros(len(y))

@@ -21,6 +21,8 @@ from auxfed_client.model.buffers import ClientBuffers
 
 @dataclass
 class _FusedSteps:
+    """Moves that stay in the form of each parameter's fast weights."""
+
     count: Tensor
     mean_gradient: Tensor | None
     _weights: Sequence[FastWeights]
@@ -36,7 +38,10 @@ class _FusedSteps:
 
 
 class BatchedEngine(Engine):
-    """`known` has graphs that needn't be captured again, by shape."""
+    """The engine that replays one client's graph for a whole chunk.
+
+    `known` has graphs that needn't be captured again, by shape.
+    """
 
     def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph] | None = None) -> None:
         super().__init__(loop.learner, loop.decay, loop.traits)
@@ -64,7 +69,7 @@ class BatchedEngine(Engine):
     def weighted_probe(
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
     ) -> Tensor:
-        """No client's own gradient of a linear layer is formed."""
+        """Returns Σ weights_i·∇h_i(x), without forming any client's gradient of a linear layer."""
         total, at_x = x * (self.decay * weights.sum()), self._at(x, len(weights))
         for run in self._runs(step, x, buffers):
             gradients = self._pass(at_x, step, run, buffers, keep=False)[1]
@@ -142,7 +147,7 @@ class BatchedEngine(Engine):
     def _pass(
         self, weights: list[FastWeights], step: Step, run: Run, buffers: ClientBuffers, keep: bool
     ) -> tuple[Tensor, list[Gradient]]:
-        """The run's losses, and each parameter's gradient."""
+        """Returns the run's losses, and each parameter's gradient."""
         if run.compiled is None:
             return self._pass_alone(weights, step, run.clients, buffers, keep)
         try:

@@ -57,6 +57,8 @@ class GradientParts:
 
 
 class Compiled:
+    """The graph for one shape of batch, ready to run for many clients."""
+
     def __init__(self, graph: Graph, shape: Hashable) -> None:
         self.graph, self.shape, self.width = graph, shape, graph.batch[-1].shape[0]
         self._terms = [GradientParts.of(gradient) for gradient in graph.gradients]

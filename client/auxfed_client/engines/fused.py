@@ -20,7 +20,7 @@ from auxfed_client.model.buffers import ClientBuffers
 
 @dataclass(frozen=True)
 class Blend:
-    """out ← start + α·gradient or, with a shift, out ← β·start + γ·shift + α·gradient.
+    """An update: out ← start + α·gradient or, with a shift, out ← β·start + γ·shift + α·gradient.
 
     Each tensor has a row for each client. `out` may be `start`, or the weights of the pass, and its
     rows may all be the same memory, since the clients are taken one after another.
@@ -36,7 +36,7 @@ class Blend:
         return [self.out, self.start, self.factors, *([] if self.shift is None else [self.shift])]
 
     def apply(self, clients: slice, gradients: Tensor) -> None:
-        """Does the same with PyTorch, from gradients that were formed elsewhere."""
+        """Applies the blend with PyTorch, from gradients that were formed elsewhere."""
         for client, gradient in enumerate(gradients, clients.start):
             (alpha, beta, gamma), start = self.factors[client], self.start[client]
             start = start if self.shift is None else beta * start + gamma * self.shift[client]
@@ -44,7 +44,10 @@ class Blend:
 
 
 class FusedPass:
-    """A linear layer's gradient is never formed: the product of its factors goes into the blend."""
+    """A pass and its blend, compiled together.
+
+    A linear layer's gradient is never formed: the product of its factors goes into the blend.
+    """
 
     def __init__(self, graph: Graph, shifted: bool, unit: VectorUnit, scratch: Scratch) -> None:
         self._graph, code = graph, Translation(unit, graph.parameters)

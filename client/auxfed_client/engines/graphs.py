@@ -29,11 +29,16 @@ class Run:
 
 
 def paddable_form(graph: Graph) -> str | None:
-    """Padding would change which random numbers the real examples get."""
+    """Returns the graph's `per_example_form`, or None if it draws random numbers.
+
+    Padding would change which random numbers the real examples get.
+    """
     return None if graph.random else per_example_form(graph)
 
 
 class Graphs:
+    """A cache of compiled graphs by shape, which also says which clients run on which."""
+
     def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph]) -> None:
         self._loop, self._traits = loop, loop.traits
         sizes = (shape for shape in self._traits.shapes if isinstance(shape, int))
@@ -44,7 +49,7 @@ class Graphs:
             self._learn(shape, graph)
 
     def runs(self, step: Step, x: Tensor) -> Iterator[Run]:
-        """`x` is any weights at which the model can run."""
+        """Divides the step's clients into runs. `x` is any weights at which the model can run."""
         start, width = 0, 0
         chosen: list[tuple[Compiled | None, int]] = []
         for shape, alike in groupby(step.shapes):
@@ -69,7 +74,7 @@ class Graphs:
             start = stop
 
     def _pads(self, step: Step, client: int, width: int, x: Tensor) -> bool:
-        """Whether the pass at the client's own size is the wider graph's, example by example."""
+        """Returns whether the client's own size and this width compute the same for each example."""
         size = step.sizes[client]
         self._see(size, step, client, size, x)
         if self._forms[size] is None:

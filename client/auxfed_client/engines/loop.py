@@ -16,6 +16,8 @@ from auxfed_client.randomness import seed_globals
 
 
 class LoopEngine(Engine):
+    """The engine that takes one client at a time, through ordinary autograd."""
+
     def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
         super().__init__(learner, decay, traits)
         self.first_buffers = self.network.buffers()
@@ -36,7 +38,7 @@ class LoopEngine(Engine):
     def client_gradient(
         self, weights: Tensor, step: Step, client: int, buffers: ClientBuffers, keep: bool
     ) -> tuple[Tensor, Tensor]:
-        """One client's loss and gradient, at weights [P]."""
+        """Returns one client's loss and gradient, at weights [P]."""
         learner, network, batch = self.learner, self.network, step.batch(client)
         network.load(weights)
         stacked = isinstance(step.shapes[client], int)
@@ -61,7 +63,7 @@ class LoopEngine(Engine):
         return total, gradient
 
     def fixed_buffers_hold(self, buffers: ClientBuffers) -> bool:
-        """Whether the buffers that graphs take for constants still have their first values."""
+        """Returns whether the buffers that graphs take for constants keep their first values."""
         moving = self.traits.moving_buffers
         return buffers.own.keys() <= set(moving) and buffers.as_first(self.first_buffers, moving)
 

@@ -31,6 +31,8 @@ _STRETCH = 2**20
 
 @dataclass
 class _NativeSteps:
+    """Moves that are kept as each client's y, and summed by kernels."""
+
     count: Tensor
     mean_gradient: Tensor | None
     _y: Tensor
@@ -48,6 +50,8 @@ class _NativeSteps:
 
 
 class NativeEngine(BatchedEngine):
+    """The batched engine, with its graphs compiled into auxfed's own kernels."""
+
     def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
         super().__init__(loop)
         self._unit, self._scratch = unit, Scratch()

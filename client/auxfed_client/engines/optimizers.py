@@ -10,7 +10,7 @@ from auxfed_common.settings.training import LocalSettings
 
 
 def state_widths(settings: LocalSettings, weights: int) -> dict[str, int]:
-    """How many numbers of each kind the optimizer holds for a client. All start at zero."""
+    """Returns how many numbers of each kind the optimizer holds for a client. All start at zero."""
     if settings.optimizer != "sgd":
         return {"local.mean": weights, "local.square": weights, "local.steps": 1}
     return {"local.velocity": weights} if settings.momentum else {}
@@ -18,6 +18,8 @@ def state_widths(settings: LocalSettings, weights: int) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class LocalOptimizer:
+    """SGD, Adam or AdamW for a group of clients, with a row of state for each."""
+
     settings: LocalSettings
     lr: float
     state: Vectors

@@ -25,12 +25,14 @@ PIECE = 32
 
 
 class CompiledOutputs:
+    """A model's forward pass in evaluation mode, as kernels for `PIECE` examples at a time."""
+
     def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
         self._loop, self._unit = loop, unit
         self._forms: dict[int, str | None] = {}
 
     def __call__(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor | None:
-        """Returns None if the batch has to go through the model itself, which has `x` loaded."""
+        """Returns the output, or None if the batch must go through the model, loaded with `x`."""
         pieces, at_hand = -(-len(batch) // PIECE), ClientBuffers(buffers, 1)
         if pieces < 4 or not self._loop.fixed_buffers_hold(at_hand):
             return None

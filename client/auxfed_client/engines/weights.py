@@ -152,7 +152,10 @@ class LowRank:
         return delta.addcmul_(self._pushed[:, None, None], self._push)
 
     def squared_norm(self) -> Tensor:
-        """‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ). With a push the terms nearly cancel, so the move is formed."""
+        """Returns Σ‖y_i − x‖², as ‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ).
+
+        With a push the terms nearly cancel, so the move is formed.
+        """
         if self._push is not None:
             return squared_norm(self.delta())
         return ((self._deltas @ self._deltas.mT) * (self._inputs @ self._inputs.mT)).sum()

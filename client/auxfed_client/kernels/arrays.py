@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 
 class NeedsCopy(Exception):
-    """No strides give this shape."""
+    """The error for a shape that no strides can give."""
 
 
 @dataclass(eq=False)
@@ -33,6 +33,8 @@ class Buffer:
 
 
 class Array(ABC):
+    """A view of memory, or an elementwise formula over views."""
+
     shape: Shape
 
     @abstractmethod
@@ -75,7 +77,10 @@ class Array(ABC):
         return self.narrow(axis, index, 1).reshape(shape)
 
     def reshape(self, shape: Sequence[int]) -> Self:
-        """Raises `NeedsCopy` if it would merge axes that aren't neighbours in memory."""
+        """Returns it in this shape.
+
+        Raises `NeedsCopy` if it would merge axes that aren't neighbours in memory.
+        """
         return self.viewed(lambda view: view.restrided(shape, _reshaped_strides(view, shape)))
 
     def split_axis(self, axis: int, parts: int) -> Self:
@@ -128,6 +133,8 @@ Operand = Array | float
 
 @dataclass(frozen=True)
 class View(Array):
+    """A buffer's elements, by shape, strides and offset."""
+
     buffer: Buffer
     shape: Shape
     strides: Shape
@@ -170,6 +177,8 @@ class View(Array):
 
 @dataclass(frozen=True, eq=False)
 class Formula(Array):
+    """An elementwise operation on arrays, not yet computed."""
+
     op: str
     args: tuple[Array, ...]
     shape: Shape
@@ -226,7 +235,7 @@ def unequal(a: Operand, b: Operand) -> Formula:
 
 
 def clamp(x: Array, low: float = -math.inf, high: float = math.inf) -> Array:
-    """NaN stays NaN."""
+    """Limits x to this range. NaN stays NaN."""
     x = where(x < low, low, x) if low > -math.inf else x
     return where(x > high, high, x) if high < math.inf else x
 

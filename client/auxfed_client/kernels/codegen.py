@@ -54,7 +54,10 @@ class _Writer:
     def loop(
         self, count: int, carried: list[str], body: Callable[[str, list[str]], list[str]]
     ) -> list[str]:
-        """`body` takes the counter and the carried vectors, and returns their next values."""
+        """Writes a loop, and returns the last values of the carried vectors.
+
+        `body` takes the counter and the carried vectors, and returns their next values.
+        """
         if count == 1:
             return body("0", carried)
         first = len(self.lines) + 1
@@ -87,7 +90,7 @@ class _Writer:
         return self.emit(f"shufflevector {kind} {a}, {kind} {b}, {mask}")
 
     def load(self, pointer: str, stride: int, filled: int, element: str) -> str:
-        """Lanes that aren't filled read no memory."""
+        """Loads a vector. Lanes that aren't filled read no memory."""
         if stride > 1:
             each = (self.address(pointer, lane * stride, element) for lane in range(filled))
             return self._joined([self._read(place, element, "{}") for place in each])
@@ -143,7 +146,7 @@ class _Writer:
         return self.select(self.compare("uno", term, term), term, larger)
 
     def across_lanes(self, reduction: str, vector: str) -> str:
-        """Returns a vector of one lane."""
+        """Reduces the vector's lanes, and returns a vector of one lane."""
         width = self.width
         while self.width > 1:
             half = self.width // 2
@@ -215,6 +218,8 @@ class _Tile:
 
 
 class _Kernel:
+    """The writer of one nest's function."""
+
     def __init__(self, nest: Nest) -> None:
         self._nest, self._schedule = nest, schedule(nest)
         self._vector, self._lanes = self._schedule.vector, nest.unit.lanes
@@ -262,7 +267,10 @@ class _Kernel:
         return carried
 
     def _points(self, sizes: dict[int, int]) -> list[_Point]:
-        """The axis with the most vectors changes slowest, so that few operands are held."""
+        """Lists a tile's vectors.
+
+        The axis with the most vectors changes slowest, so that few operands are held.
+        """
         axes, vector = range(len(self._nest.shape)), self._vector
         each = {a: range(0, sizes.get(a, 1), self._lanes if a == vector else 1) for a in axes}
         order, points = sorted(axes, key=lambda axis: -len(each[axis])), []

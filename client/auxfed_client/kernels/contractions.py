@@ -117,7 +117,7 @@ def _laid_out(script: Script, a: Term, b: Term, result: Term) -> tuple[Term, Ter
         return schedule(Nest.of(_statement(*terms), script.unit)).cycles + copying + unusual
 
     def useful(choice: Sequence[tuple[int | None, Term, set[int], set[int]]]) -> bool:
-        """Whether one axis has no gaps in any term, and is the reason for every change."""
+        """Returns whether one axis has no gaps in any term, and is the reason for every change."""
         gaps = set[int]().union(*(wide for _, _, _, wide in choice))
         changed = [contiguous for axis, _, contiguous, _ in choice if axis is not None]
         return not changed or bool(set.intersection(*changed) - gaps)
@@ -128,7 +128,7 @@ def _laid_out(script: Script, a: Term, b: Term, result: Term) -> tuple[Term, Ter
 
 
 def _key(view: View, innermost: int) -> tuple[View, int]:
-    """A matrix and its transpose share their copies."""
+    """Returns the key of a view's copy. A matrix and its transpose share their copies."""
     return view.permute(view.order), view.order.index(innermost)
 
 

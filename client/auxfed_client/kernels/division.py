@@ -74,5 +74,5 @@ def _can_compile(node: Node, dtype: torch.dtype, private: set[Value | None]) -> 
 
 
 def _is_placeholder(value: Value) -> bool:
-    """In evaluation mode, a batch norm returns its statistics as empty tensors."""
+    """Returns whether it is a batch norm's, whose statistics are empty in evaluation mode."""
     return value.node is not None and value.node.op is torch.ops.aten.native_batch_norm.default

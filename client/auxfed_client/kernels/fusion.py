@@ -22,7 +22,7 @@ def needed(statements: Sequence[Statement], wanted: set[Buffer]) -> list[Stateme
 def fused(
     statements: Sequence[Statement], kept: Collection[Buffer], unit: VectorUnit
 ) -> list[Statement]:
-    """Has a sum finish with the elementwise statement that alone reads it, such as a ReLU.
+    """Joins each sum to the elementwise statement that alone reads it, such as a ReLU.
 
     The `kept` buffers are read elsewhere, or may share their memory with another.
     """
@@ -87,7 +87,7 @@ def _joined(
 
 
 def _fills(view: View) -> bool:
-    """Whether it has each element of its buffer exactly once."""
+    """Returns whether it has each element of its buffer exactly once."""
     packed = View.fresh(view.shape, view.order)
     alike = (
         n == 1 or a == b for n, a, b in zip(view.shape, view.strides, packed.strides, strict=True)

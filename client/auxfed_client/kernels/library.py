@@ -129,7 +129,10 @@ def library() -> Library:
 
 
 def _read(file: Path) -> bytes | None:
-    """A file starts with the checksum of the rest, since damaged code would crash the process."""
+    """Returns the cached code, or None if it is missing or damaged.
+
+    A file starts with the checksum of the rest, since damaged code would crash the process.
+    """
     with suppress(OSError):
         content = file.read_bytes()
         if content[:16] == xxhash.xxh3_128_digest(content[16:]):
@@ -138,7 +141,10 @@ def _read(file: Path) -> bytes | None:
 
 
 def _write(file: Path, code: bytes) -> None:
-    """Without a cache that can be written to, each process compiles for itself."""
+    """Caches the code if it can.
+
+    Without a cache that can be written to, each process compiles for itself.
+    """
     with suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=file.parent, delete=False) as partial:

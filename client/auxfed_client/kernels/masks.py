@@ -21,13 +21,16 @@ _BITS = 53
 
 
 def are_masks(draws: Sequence[Node]) -> bool:
-    """Whether all of a pass's random operations can be made here. They share one stream."""
+    """Returns whether all of a pass's random operations can be made here. They share one stream."""
     plain = all(node.op is aten.bernoulli_.float for node in draws)
     return bool(draws) and plain and _agrees_with_pytorch()
 
 
 class Masks:
-    """Each mask has a size, and the chance that an element is 1."""
+    """A function that draws a pass's dropout masks.
+
+    Each mask has a size, and the chance that an element is 1.
+    """
 
     def __init__(self, masks: Sequence[tuple[int, float]], dtype: torch.dtype) -> None:
         self._size, self._dtype = sum(size for size, _ in masks), dtype
@@ -46,14 +49,20 @@ class Masks:
 
 @cache
 def _agrees_with_pytorch() -> bool:
-    """Some builds of PyTorch draw masks with another generator, and then keep drawing them."""
+    """Returns whether PyTorch draws the same masks.
+
+    Some builds of PyTorch draw masks with another generator, and then keep drawing them.
+    """
     masks, generator = [(3, 0.5), (1000, 0.9)], torch.Generator().manual_seed(seed := 2**40 + 1)
     theirs = [torch.empty(size).bernoulli_(chance, generator=generator) for size, chance in masks]
     return Masks(masks, torch.float32)([seed])[0].tolist() == torch.cat(theirs).tolist()
 
 
 def _assembly(number: str) -> str:
-    """Each new word is stored twice, 624 places apart, so that no load has to wrap around."""
+    """Returns LLVM's text for the generator.
+
+    Each new word is stored twice, 624 places apart, so that no load has to wrap around.
+    """
     words, pairs = "<16 x i32>", "<8 x i64>"
     swapped = ", ".join(f"i32 {place ^ 1}" for place in range(16))
 

@@ -12,7 +12,10 @@ REDUCTIONS = ("sum", "max")
 
 
 class VectorUnit(NamedTuple):
-    """What the code is written for. It runs on any processor, and gives the same bits."""
+    """The vectors and registers that code is written for.
+
+    It runs on any processor, and gives the same bits.
+    """
 
     lanes: int
     registers: int
@@ -21,7 +24,7 @@ class VectorUnit(NamedTuple):
 
 @dataclass(frozen=True)
 class Statement:
-    """Computes arrays of one shape and writes each to its view, an element at a time.
+    """A computation of arrays of one shape, each written to its view an element at a time.
 
     The operations `sum` and `max` run along the `reduced` axes, on which nothing else depends.
     A view that is written may also be read, and may then overlap itself.
@@ -48,6 +51,8 @@ class Statement:
 
 
 class Instruction(NamedTuple):
+    """One operation in a nest's code."""
+
     op: str
     args: tuple[int, ...] = ()
     """Earlier instructions."""
@@ -57,7 +62,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Nest:
-    """Statements with equal nests share their machine code."""
+    """A statement's loops and code. Statements with equal nests share their machine code."""
 
     shape: Shape
     reduced: frozenset[int]

@@ -24,7 +24,7 @@ def _rounded(size: int) -> int:
 
 
 class Picked:
-    """These rows of a tensor, without a copy. A row may be picked more than once."""
+    """The rows of a tensor at these indices, without a copy. A row may be picked more than once."""
 
     def __init__(self, source: Tensor, indices: Tensor) -> None:
         self.source, self._indices = source, indices.contiguous().numpy()
@@ -37,7 +37,10 @@ class Picked:
 
 
 class Runs(Picked):
-    """As a routine's first input, it has `after` called with the number of each run of rows."""
+    """Picked rows, in runs of equal length.
+
+    As a routine's first input, it has `after` called with the number of each run.
+    """
 
     def __init__(
         self, source: Tensor, indices: Tensor, length: int, after: Callable[[int], None]
@@ -60,7 +63,10 @@ class Scratch:
 
 
 class Routine:
-    """Takes a tensor [C, size] for each input buffer, and returns one for each output buffer."""
+    """Compiled statements, which run for one client after another in a single call.
+
+    It takes a tensor [C, size] for each input buffer, and returns one for each output buffer.
+    """
 
     def __init__(
         self,

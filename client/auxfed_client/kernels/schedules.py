@@ -21,6 +21,8 @@ _C_CALL = 40
 
 
 class Schedule(NamedTuple):
+    """A way to run a nest, with the cycles that it is estimated to take."""
+
     cycles: float
     vector: int
     """The axis that runs along a vector's lanes."""
@@ -62,7 +64,7 @@ def _span(nest: Nest, strides: tuple[int, ...]) -> int:
 
 
 class _Estimate:
-    """Counts a nest's cycles, given the axis of its vectors."""
+    """A count of a nest's cycles, given the axis of its vectors."""
 
     def __init__(self, nest: Nest, vector: int) -> None:
         self._nest, self.vector, self._lanes = nest, vector, nest.unit.lanes

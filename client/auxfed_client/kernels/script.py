@@ -15,6 +15,8 @@ _LONG_SUM = 512
 
 
 class Script:
+    """The statements of a pass, as they are collected."""
+
     def __init__(self, unit: VectorUnit) -> None:
         self.unit = unit
         self.dtype = torch.float64 if unit.double else torch.float32
@@ -82,7 +84,10 @@ class Script:
         return whole
 
     def padded(self, array: Array, margins: Sequence[tuple[int, int]], fill: float = 0) -> Array:
-        """`margins` has the entries to add before and after each of the last axes."""
+        """Returns the array with `fill` around it.
+
+        `margins` has the entries to add before and after each of the last axes.
+        """
         if not any(before or after for before, after in margins):
             return array
         margins = [*[(0, 0)] * (array.ndim - len(margins)), *margins]

@@ -28,13 +28,16 @@ _LARGEST_FORMULA = 48
 
 @dataclass
 class _Turn:
+    """The compiled statements between two of PyTorch's turns."""
+
     statements: list[Statement]
 
 
 class Translation:
-    """Add the nodes, then any statements of the caller's own, and then ask for the program.
+    """A graph on its way to a program of compiled routines and PyTorch's operations.
 
-    The parameters are read from one flat vector for each client, which is the input `weights`.
+    Add the nodes, then any statements of the caller's own, and then ask for the program. The
+    parameters are read from one flat vector for each client, which is the input `weights`.
     """
 
     def __init__(self, unit: VectorUnit, parameters: Sequence[Value]) -> None:
@@ -117,7 +120,10 @@ class Translation:
     def program(
         self, results: Sequence[Value], written: Sequence[Value], scratch: Scratch
     ) -> Program:
-        """`results` come from `result`, and `written` are the inputs that statements write to."""
+        """Builds the program.
+
+        `results` come from `result`, and `written` are the inputs that statements write to.
+        """
         self._end_turn([*filter(None, map(self._export, results))])
         read = {value for step in self._steps if isinstance(step, Node) for value in step.inputs}
         wanted = {buffer for buffer, value in self._memory.items() if value in {*read, *written}}

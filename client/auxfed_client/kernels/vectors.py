@@ -51,7 +51,7 @@ def _squared_moves(size: int, unit: VectorUnit) -> Routine:
 
 
 class PixelReader:
-    """Takes rows of stored bytes and scales them in one sweep, with the same bits as `Scaling`."""
+    """A kernel that reads and scales stored bytes in one sweep, with the same bits as `Scaling`."""
 
     def __init__(
         self, pixels: Tensor, moments: tuple[Tensor, Tensor] | None, unit: VectorUnit

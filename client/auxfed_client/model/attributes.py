@@ -71,7 +71,7 @@ class Slot:
 
 
 class Snapshot:
-    """Everything that these objects can reach, as it is now, but for the model's own buffers."""
+    """A record of all that these objects can reach, as it is now, but for the model's buffers."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self._found: dict[str, tuple[Slot, Any, Any]] = {}
@@ -169,7 +169,10 @@ class Snapshot:
         self._walk(type(value), name, outside, 0)
 
     def _hooks(self, owner: Any, kinds: Iterable[str], name: str, outside: bool) -> None:
-        """They are named by their order, since their keys differ from process to process."""
+        """Walks the owner's hooks.
+
+        They are named by their order, since their keys differ from process to process.
+        """
         hooks = (hook for kind in kinds for hook in (getattr(owner, kind) or {}).values())
         for place, hook in enumerate(hooks):
             self._walk(hook, f"{name}.hooks[{place}]", outside, 0)
@@ -193,7 +196,10 @@ class Snapshot:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """A list rebuilt from the same objects, as torchvision's anchors are, is the same list."""
+    """Returns whether a value is unchanged.
+
+    A list rebuilt from the same objects, as torchvision's anchors are, is the same list.
+    """
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) in (list, tuple):
@@ -217,7 +223,7 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _is_users(thing: Any) -> bool:
-    """Whether it is from a script or a notebook, and not from an installed library."""
+    """Returns whether it is from a script or a notebook, and not from an installed library."""
     name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ or ""
     top = name.partition(".")[0]
     if top in sys.stdlib_module_names or top in ("auxfed", "auxfed_client", "aux_opt"):

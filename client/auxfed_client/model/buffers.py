@@ -19,7 +19,7 @@ class ClientBuffers:
         self._as_first: bool | None = None
 
     def as_first(self, first: Vectors, moving: Collection[str]) -> bool:
-        """Whether the round began with the `first` values, apart from the `moving` buffers."""
+        """Returns whether the round began with the `first` values, but for the `moving` buffers."""
         if self._as_first is None:
             fixed = (name for name in first if name not in moving)
             self._as_first = all(self.start[name].equal(first[name]) for name in fixed)
@@ -48,7 +48,7 @@ class MergedBuffers:
 
     @classmethod
     def of(cls, buffers: ClientBuffers, weights: Tensor) -> "MergedBuffers":
-        """The part of a group of clients, each with its weight."""
+        """Returns the part of a group of clients, each with its weight."""
         merged = cls()
         for name, before in buffers.start.items():
             rows = buffers.rows(name, slice(0, len(weights)))
@@ -68,7 +68,10 @@ class MergedBuffers:
         return merged
 
     def result(self, before: Vectors) -> Vectors:
-        """A buffer that no client changed stays as it was: a mean of equal values would round."""
+        """Returns the global model's new buffers.
+
+        A buffer that no client changed stays as it was: a mean of equal values would round.
+        """
         return {
             name: self.values[name].to(b.dtype, copy=True) if self.changed[name] else b
             for name, b in before.items()

@@ -79,7 +79,7 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, 
 
 @dataclass(frozen=True)
 class BuiltIn:
-    """Makes a built-in or torchvision model when called."""
+    """A factory that makes a built-in or torchvision model when called."""
 
     name: str
     shape: Shape

@@ -29,7 +29,7 @@ _TARGET_NAMES = ("labels", "label", "targets", "target")
 
 @dataclass(frozen=True)
 class LossRecipe:
-    """Makes the same loss on every machine."""
+    """What it takes to make the same loss on every machine."""
 
     name: str
     """The setting `loss`."""
@@ -38,7 +38,7 @@ class LossRecipe:
 
     @property
     def built_in(self) -> str | None:
-        """Returns the name, unless the loss is the user's own function or object."""
+        """The name, unless the loss is the user's own function or object."""
         return None if self.given is not None or is_reference(self.name) else self.name
 
     def load(self) -> Callable[..., Any] | None:
@@ -53,7 +53,7 @@ class LossRecipe:
 
 
 def call_model(module: nn.Module, inputs: Tree, *more: Any, **named: Any) -> Any:
-    """Passes a tuple as *inputs and a mapping as **inputs."""
+    """Calls the model, and passes a tuple as *inputs and a mapping as **inputs."""
     if isinstance(inputs, dict):
         return module(*more, **inputs, **named)
     several = isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence)
@@ -77,7 +77,10 @@ def load_metric(name: str) -> Measure:
 
 
 class Criterion:
-    """Gives a model's output, and its loss as one value for each example or one for the batch."""
+    """The run's loss, as a function of a model and a batch.
+
+    It gives the model's output, and its loss as one value for each example or one for the batch.
+    """
 
     def __init__(
         self,
@@ -190,11 +193,14 @@ def _squeezed(tensor: Tensor) -> list[int]:
 
 
 class NoLoss(InputError):
-    """The model was to return its loss, and didn't."""
+    """The error for a model that was to return its loss, and didn't."""
 
 
 def _loss_in(output: Any) -> Tensor:
-    """Finds it as Hugging Face's models, torchvision's detectors and small scripts return it."""
+    """Finds the loss in a model's output.
+
+    It knows how Hugging Face's models, torchvision's detectors and small scripts return it.
+    """
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(named, Tensor):
         return named.mean()
@@ -223,7 +229,7 @@ def count_targets(module: nn.Module, targets: Tree, examples: int, ignored: int)
 
 
 def is_causal(module: nn.Module) -> bool:
-    """Whether it is one of Hugging Face's models that predict each token from those before it."""
+    """Returns whether it is a Hugging Face model that predicts each token from those before it."""
     return any(
         getattr(type(part), "can_generate", bool)() and not part.config.is_encoder_decoder  # type: ignore[union-attr]
         for part in module.modules()

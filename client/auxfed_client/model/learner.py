@@ -16,6 +16,8 @@ from auxfed_client.trees import Tree, map_tensors
 
 
 class Learner:
+    """A model with its loss, through which every forward and backward pass goes."""
+
     def __init__(
         self, network: Network, criterion: Criterion, precision: str, scratch: Scratch
     ) -> None:
@@ -49,7 +51,10 @@ class Learner:
 
     @staticmethod
     def recorded(losses: Tensor, total: Tensor) -> Tensor:
-        """A batch's mean over no targets is NaN, with finite gradients. It counts as 0."""
+        """Returns the loss to record.
+
+        A batch's mean over no targets is NaN, with finite gradients. It counts as 0.
+        """
         return total.detach() if losses.ndim else total.detach().nan_to_num(0, inf, -inf)
 
     def backward(self, loss: Tensor) -> None:
@@ -77,7 +82,11 @@ class Learner:
         return flat
 
     def eval(self, in_training_mode: bool = False) -> None:
-        """A detector gives its loss only in training mode. Its layers stay in evaluation mode."""
+        """Puts the model in evaluation mode.
+
+        A detector gives its loss only `in_training_mode`, and its layers then stay in evaluation
+        mode.
+        """
         self.network.module.eval()
         for part in self.network.module.modules() if in_training_mode else ():
             layer = any(kind.__module__.startswith(_LAYERS) for kind in type(part).__mro__)

@@ -21,7 +21,7 @@ def unwrapped(output: Any) -> Any:
 
 
 def logits(output: Any) -> Tensor:
-    """A model's output as a tensor."""
+    """Returns a model's output as a tensor."""
     output = unwrapped(output)
     if not isinstance(output, Tensor):
         raise InputError(
@@ -47,7 +47,7 @@ def class_axes(scores: Tensor, target: Tensor) -> list[int]:
 
 
 def classes_second(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
-    """Scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
+    """Returns scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
     scores, target = logits(output), _one_tensor(target)
     if scores.numel() == target.numel() and scores.shape[1:] in ((), (1,)):
         raise InputError(
@@ -100,13 +100,13 @@ def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
 
 
 def mse(output: Any, target: Tensor) -> Tensor:
-    """The mean of the squared errors of an example's outputs, without a factor ½."""
+    """Returns the mean of the squared errors of an example's outputs, without a factor ½."""
     predicted, target = _paired("mse", output, target)
     return (predicted - target).square().mean(1)
 
 
 def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
-    """The mean over an example's logits, each of which answers a question of its own."""
+    """Returns the mean over an example's logits, each of which answers a question of its own."""
     scores, target = _paired("binary_cross_entropy", output, target)
     target = target.to(scores.dtype)
     return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
@@ -115,9 +115,10 @@ def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
 def accuracy(
     output: Any, target: Tensor, ignored: int = IGNORED, class_axis: int | None = None
 ) -> Tensor:
-    """Positions that are `ignored`, or whose label is none of the classes, don't count.
+    """Returns the share of each example's positions that are predicted correctly.
 
-    An example in which none counts gets NaN.
+    Positions that are `ignored`, or whose label is none of the classes, don't count. An example in
+    which none counts gets NaN.
     """
     scores = classes_second(output, target, class_axis)
     if target.is_floating_point():

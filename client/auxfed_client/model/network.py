@@ -22,7 +22,10 @@ class _Home(NamedTuple):
 
 
 class Network:
-    """A shared parameter is in the flat vector once, and a frozen one not at all."""
+    """A model's trainable weights as one flat vector, with its buffers and frozen weights.
+
+    A shared parameter is in the flat vector once, and a frozen one not at all.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -45,7 +48,7 @@ class Network:
         return homes
 
     def views(self, flat: Tensor) -> list[Tensor]:
-        """Each parameter's part of [..., P], in the parameter's shape."""
+        """Returns each parameter's part of [..., P], in the parameter's shape."""
         lead = flat.shape[:-1]
         parts = flat.split_with_sizes(self._sizes, -1)
         return [part.view(lead + p.shape) for part, p in zip(parts, self.parameters, strict=True)]
@@ -83,13 +86,13 @@ class Network:
         torch._foreach_copy_(self.views(weights), list(self.parameters))
 
     def frozen(self) -> Vectors:
-        """The frozen weights, in the types that they are stored in."""
+        """Returns the frozen weights, in the types that they are stored in."""
         self._restore_frozen()
         named = self.module.named_parameters()
         return {name: as_stored(p).detach() for name, p in named if not p.requires_grad}
 
     def use_frozen(self, frozen: Mapping[str, Tensor], widened: torch.dtype | None) -> None:
-        """Has the model read these tensors, and not copies. 16-bit ones act as `widened`."""
+        """Makes the model read these tensors, and not copies. 16-bit ones act as `widened`."""
         written = {id(p) for layer in self.module.modules() for p in _written_in_a_pass(layer)}
         new, self._originals = {}, {}
         for name, tensor in frozen.items():
@@ -106,7 +109,7 @@ class Network:
         self._shared = {n: (p, p._version) for n, p in parameters if n not in self._originals}
 
     def unwritten_frozen(self) -> list[Tensor]:
-        """The frozen weights that no pass may change."""
+        """Returns the frozen weights that no pass may change."""
         return [as_stored(parameter).to_dense() for parameter, _ in self._shared.values()]
 
     def check_frozen(self) -> None:
@@ -116,7 +119,7 @@ class Network:
                 raise InputError(f"model: it overwrites {name}, which is frozen. Make it a buffer")
 
     def buffers(self) -> Vectors:
-        """A copy of every buffer."""
+        """Returns a copy of every buffer."""
         return {name: buffer.detach().clone() for name, buffer in self.live_buffers()}
 
     @torch.no_grad()
@@ -160,7 +163,10 @@ class Network:
 
 
 def _written_in_a_pass(layer: nn.Module) -> Iterable[Tensor]:
-    """A lookup renormalises its table. PEFT adds an adapter to attention, then subtracts it."""
+    """Returns the layer's parameters if its forward pass writes to them.
+
+    A lookup renormalises its table. PEFT adds an adapter to attention, then subtracts it.
+    """
     renorms = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None
     adapted = isinstance(layer, nn.MultiheadAttention) and not isinstance(layer.out_proj, nn.Linear)
     return layer.parameters() if renorms or adapted else ()
@@ -172,7 +178,7 @@ def _storage(tensor: Tensor) -> int | None:
 
 
 def _is_rounding(new: Tensor | None, old: Tensor) -> bool:
-    """Whether a frozen weight has been replaced by what is all but itself."""
+    """Returns whether a frozen weight has been replaced by what is all but itself."""
     if new is None or old.requires_grad or new.shape != old.shape:
         return False
     return bool((new - old).abs().max() <= 8 * torch.finfo(old.dtype).eps * old.abs().max())

@@ -19,11 +19,14 @@ _REPLACES = {"clear", "copy_", "zero_", "fill_", "normal_", "uniform_", "bernoul
 
 
 class Uncapturable(Exception):
-    """No graph can stand for this pass. The message says why, as a clause about the model."""
+    """The error for a pass that no graph can stand for.
+
+    The message says why, as a clause about the model.
+    """
 
 
 class StateError(InputError):
-    """The model or the loss remembers earlier passes, outside its parameters and buffers."""
+    """The error for a model or loss that remembers passes, outside its parameters and buffers."""
 
     @classmethod
     def naming(cls, names: Collection[str]) -> "StateError":
@@ -36,7 +39,7 @@ class StateError(InputError):
 
 
 class _Unreadable:
-    """Stands in for what an earlier pass left. It can be added to or replaced, but not read."""
+    """A stand-in for what an earlier pass left. It can be added to or replaced, but not read."""
 
     def __init__(self, slot: Slot, real: Any, muted: bool) -> None:
         self.__dict__.update(_slot=slot, _real=real, _muted=muted)
@@ -76,7 +79,10 @@ class Scratch:
 
 
 class Purity:
-    """`roots` are the model and the loss, by the names that messages give them."""
+    """A guard that keeps each pass independent of those before it.
+
+    `roots` are the model and the loss, by the names that messages give them.
+    """
 
     def __init__(self, roots: dict[str, Any], scratch: Scratch) -> None:
         self._roots, self._scratch = roots, scratch

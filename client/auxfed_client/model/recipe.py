@@ -17,6 +17,8 @@ from auxfed_common.errors import InputError, user_errors
 
 @dataclass(frozen=True)
 class ModelRecipe:
+    """What it takes to build the same model on every machine."""
+
     factory: Callable[[], nn.Module]
     seed: int
     dtype: torch.dtype
@@ -28,7 +30,10 @@ class ModelRecipe:
         return self.dtype if self.widens else None
 
     def build(self, example: Tree = None) -> nn.Module:
-        """`example` is a batch of inputs, from which lazy layers take their sizes."""
+        """Builds the model.
+
+        `example` is a batch of inputs, from which lazy layers take their sizes.
+        """
         seed_globals(derive(self.seed, Purpose.MODEL))
         with user_errors("while building the model"):
             module = self.factory()
@@ -56,7 +61,7 @@ def is_lazy(module: nn.Module) -> bool:
 
 
 class Copies:
-    """Makes copies of a model that the user has built. They share its frozen weights."""
+    """A factory of copies of a model that the user has built. They share its frozen weights."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = copy.deepcopy(module).cpu()

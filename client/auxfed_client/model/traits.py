@@ -11,6 +11,8 @@ _WHOLE_BATCH = 512
 
 @dataclass(frozen=True)
 class Traits:
+    """What the engines need to know about a model, from the checks before the run."""
+
     work: int = 0
     """Roughly the multiplications in one example's forward pass."""
     activations: int = 1
@@ -42,9 +44,12 @@ class Traits:
     """Whether it is worth trying to prove that other sizes of batch can share those graphs."""
 
     def examples_at_once(self) -> int:
-        """How many examples go through the model together when there is a choice."""
+        """Returns how many examples go through the model together when there is a choice."""
         return max(32, min(4096, 2**24 // self.activations))
 
     def largest_batch(self) -> int:
-        """Larger batches are taken in pieces where that is exact, and never side by side."""
+        """Returns the largest batch that is always taken whole.
+
+        Larger batches are taken in pieces where that is exact, and never side by side.
+        """
         return max(_WHOLE_BATCH, self.examples_at_once())

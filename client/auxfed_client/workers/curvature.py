@@ -32,7 +32,7 @@ class Difference:
 
 
 def hessian_norm(worker: Worker, model: ModelState, of: Difference) -> float:
-    """The largest eigenvalue in absolute value."""
+    """Returns the difference's largest eigenvalue in absolute value."""
     job, x = worker.job, model.x.to(worker.device)
     sides = [(1, job.target, of.target), (-1, job.helper, of.helper)]
     # The fused attention and recurrent kernels have no second derivative.
@@ -60,7 +60,7 @@ def hessian_norm(worker: Worker, model: ModelState, of: Difference) -> float:
 def _product(
     worker: Worker, model: ModelState, objective: Objective, sample: Sample
 ) -> Callable[[Tensor], Tensor]:
-    """v ↦ ∇²(the weighted loss)·v, as training sees the loss, with fixed dropout masks."""
+    """Returns v ↦ ∇²(the weighted loss)·v, as training sees the loss, with fixed dropout masks."""
     network, (indices, weights) = worker.network, sample
     if objective.weights is not None:
         weights = weights * objective.weights[indices]

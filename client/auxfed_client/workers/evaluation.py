@@ -37,6 +37,8 @@ class ModelState:
 
 @dataclass(frozen=True)
 class Slice:
+    """The examples of one split that one task evaluates."""
+
     split: str
     """train stands for the target's examples, whoever holds them."""
     rows: Indices
@@ -47,7 +49,7 @@ class Slice:
 
 
 def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
-    """The slice's share of each metric, under its name in the run's records, and of its mass."""
+    """Returns the slice's share of each metric, by its name in the records, and of its mass."""
     sums: Vectors = {}
     with user_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
@@ -59,7 +61,10 @@ def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
 
 @torch.no_grad()
 def example_accuracies(worker: Worker, model: ModelState, part: Slice) -> Tensor:
-    """The accuracy on each example. Under a collate function, those of equal weight may swap."""
+    """Returns the accuracy on each example.
+
+    Under a collate function, those of equal weight may swap.
+    """
     accuracy = worker.learner.criterion.accuracy()
     found = torch.empty(len(part.rows), dtype=torch.float64)
     with user_errors(f"on the {part.split} examples after round {model.round}"):
@@ -133,7 +138,10 @@ def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Vectors]
 
 
 def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
-    """Under a loss of the user's, the slice is one client's, and goes through the loss whole."""
+    """Yields the gradient of each batch's weighted loss.
+
+    Under a loss of the user's, the slice is one client's, and goes through the loss whole.
+    """
     job, learner = worker.job, worker.learner
     size = len(part.rows) if job.loss_may_compare else job.scoring_size
     for _, batch in _batches(worker, part, size):
@@ -147,7 +155,7 @@ def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """Its recurrent layers have no backward in evaluation mode."""
+    """Switches cuDNN off, since its recurrent layers have no backward in evaluation mode."""
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         yield

@@ -21,7 +21,7 @@ from auxfed_client.trees import Tree, map_tensors, to_device
 
 
 class Feed:
-    """Reads one split of the data."""
+    """A reader of one split of the data, which gives batches on the device."""
 
     def __init__(
         self,
@@ -38,23 +38,23 @@ class Feed:
             self._pixels = PixelReader(examples.inputs, scaling.moments, kernels)
 
     def plain(self, indices: Tensor) -> tuple[Tree, Tree]:
-        """Inputs and targets without the configured augmentation."""
+        """Returns the inputs and targets without the configured augmentation."""
         return self._read(indices.to(self.examples.device), None)
 
     def steps(
         self, batches: BatchIndices, by_example: NDArray[np.float64] | None = None
     ) -> Iterator[Step]:
-        """The plan goes to the device here, once, so that no step waits for the host."""
+        """Yields each step.
+
+        The indices go to the device once, so that no step waits for the host.
+        """
         real = np.arange(batches.indices.shape[2]) < batches.sizes[..., None]
         shares = real / batches.sizes.clip(min=1)[..., None]
-        weights = torch.from_numpy(
-            shares if by_example is None else shares * by_example[batches.indices]
-        )
-        weights = weights.to(self.device, self._scaling.dtype)
-        indices, form = (
-            torch.from_numpy(batches.indices).to(self.examples.device),
-            self.examples.form,
-        )
+        if by_example is not None:
+            shares = shares * by_example[batches.indices]
+        weights = torch.from_numpy(shares).to(self.device, self._scaling.dtype)
+        indices = torch.from_numpy(batches.indices).to(self.examples.device)
+        form = self.examples.form
         for number, sizes in enumerate(batches.sizes.tolist()):
             sizes = sizes[: len(sizes) - sizes.count(0)]
             step = _Unread(
@@ -66,7 +66,7 @@ class Feed:
                 yield ListedStep([self._draw(step, c) for c in range(len(sizes))], form.stacked)
 
     def _draw(self, step: "_Unread", client: int) -> Batch:
-        """Every client draws from its own seed, whichever others share its step."""
+        """Draws one client's batch from its own seed, whichever others share its step."""
         seed_globals(derive(step.seeds[client], step.numbers[client], 0), self.device)
         own = client, slice(step.sizes[client])
         parts = self._read(step.indices[own], self._augment)
@@ -74,9 +74,8 @@ class Feed:
 
     def _read(self, indices: Tensor, augment: Augment | None) -> tuple[Tree, Tree]:
         if self._pixels and not augment:
-            return self._pixels(indices), self._scaling.cast_targets(
-                self.examples.targets_of(indices)
-            )
+            targets = self.examples.targets_of(indices)
+            return self._pixels(indices), self._scaling.cast_targets(targets)
         inputs, targets = to_device(self.examples.take(indices), self.device)
         inputs = self._scaling.cast_(inputs)
         inputs = self._scaling.standardise_(augment(inputs) if augment else inputs)
@@ -89,7 +88,7 @@ def _dense(tensor: Tensor) -> Tensor:
 
 @dataclass
 class _Unread(Step):
-    """Reads the examples when they are asked for, and then for many clients at once."""
+    """A step that reads its examples when they are asked for, and then for many clients at once."""
 
     feed: Feed
     indices: Tensor

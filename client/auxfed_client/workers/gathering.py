@@ -68,7 +68,7 @@ def _joined(pieces: list[tuple[Any, Batch]], ignored: int) -> tuple[Any, Batch]:
 
 
 def _concatenated(trees: list[Tree], integer_padding: int) -> Tree:
-    """Sequences are padded to the longest."""
+    """Concatenates the trees, leaf by leaf. Sequences are padded to the longest."""
 
     def join(parts: tuple[Tensor, ...]) -> Tensor:
         shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]

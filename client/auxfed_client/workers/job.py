@@ -20,6 +20,8 @@ from auxfed_common.settings.training import LocalSettings
 
 @dataclass(frozen=True)
 class Job:
+    """A run's data, model and settings, as each worker receives them."""
+
     seed: int
     data: Data
     partition: Partition

@@ -222,7 +222,10 @@ def _disagreement(
 
 
 def _samplers(job: Job) -> list[Sampler]:
-    """One epoch has every size that several do."""
+    """Returns the samplers of steps and probes, cut short.
+
+    One epoch has every size that several do.
+    """
     step = job.step_sampler
     step = replace(step, epochs=1) if step.epochs else replace(step, steps=min(step.steps or 1, 99))
     return [step, job.probe_sampler] if job.algorithm.probe else [step]

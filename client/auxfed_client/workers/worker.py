@@ -66,7 +66,10 @@ def _gpu_numerics(deterministic: bool) -> Iterator[None]:
 
 
 class Worker:
-    """`network` spares building the model, if it is already on the device."""
+    """A model, an engine and the data, on one device.
+
+    `network` spares building the model, if it is already on the device.
+    """
 
     def __init__(
         self,
@@ -127,7 +130,10 @@ class Worker:
         return self._feeds[id(examples)]
 
     def receive(self, vectors: Vectors) -> Vectors:
-        """Private copies on the device. A matrix product's rounding can depend on alignment."""
+        """Returns private copies on the device.
+
+        A matrix product's rounding can depend on alignment.
+        """
         return {name: value.to(self.device, copy=True) for name, value in vectors.items()}
 
     def tensor(self, values: object) -> Tensor:
@@ -136,7 +142,10 @@ class Worker:
     def steps(
         self, objective: Objective, indices: BatchIndices, x: Tensor, buffers: Vectors
     ) -> Iterator[Step]:
-        """`x` and `buffers` are the model that labels the examples, if they need labels."""
+        """Yields the steps that take these batches.
+
+        `x` and `buffers` are the model that labels the examples, if they need labels.
+        """
         for step in self.feed(objective.examples).steps(indices, objective.weights):
             if objective.predicted:
                 batches = [step.batch(client) for client in range(len(step.sizes))]

@@ -125,7 +125,7 @@ def _register(formulas: dict[str, Callable[..., Array]], truths: bool) -> None:
 
 
 def _once(script: Script, node: Node, arg: Any) -> Any:
-    """An operand that broadcasts is computed first, and not again for each use."""
+    """Stores an operand that broadcasts, so that it isn't computed again for each use."""
     return script.stored(arg) if isinstance(arg, Array) and arg.shape != node.output.shape else arg
 
 

@@ -32,7 +32,7 @@ class _Windows:
 
     @classmethod
     def of(cls, axes: int, image: Shape, output: Shape, *settings: Sequence[int]) -> "_Windows":
-        """A setting may have one value for all the axes."""
+        """Builds the windows from a layer's settings. Each may have one value for all the axes."""
         spread = (tuple(each) * (axes // len(each)) for each in settings)
         return cls(image[-axes:], output[-axes:], *spread)
 
@@ -76,9 +76,10 @@ class _Windows:
 
 
 class _Convolution:
-    """All three passes are sums over output[n, g, o, …] · weight[g, o, i, …] · window[n, g, i, …].
+    """The three passes of one convolution.
 
-    A transposed convolution swaps the roles of its input and its output.
+    Each is a sum over output[n, g, o, …] · weight[g, o, i, …] · window[n, g, i, …]. A transposed
+    convolution swaps the roles of its input and its output.
     """
 
     def __init__(self, script: Script, shapes: tuple[Shape, Shape, Shape], *settings: Any) -> None:
@@ -178,7 +179,10 @@ def _inside(windows: _Windows, margins: Sequence[tuple[int, int]] = ((0, 0), (0,
 
 @lowers("max_pool2d_with_indices", lambda node: _few_taps(node.args[1]), private=1)
 def _max_pool(script: Script, node: Node, x: Array, *settings: Any) -> list[View]:
-    """The first largest wins, or the last NaN. The second output is its place in the window."""
+    """Returns each window's maximum, and its place in the window.
+
+    The first largest wins, or the last NaN.
+    """
     windows = _pool(x.shape, node.output.shape, *settings[:4])
     opened = script.padded(x, windows.margins, -math.inf).viewed(windows.opened)
     largest: Operand = -math.inf

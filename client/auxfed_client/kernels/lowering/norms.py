@@ -32,7 +32,7 @@ def _mean(script: Script, node: Node, x: Array, *rest: Any, **kwargs: Any) -> Ar
 
 @lowers("_softmax _safe_softmax", _of_floats)
 def _softmax(script: Script, node: Node, x: Array, dim: int, *rest: Any) -> Array:
-    """The safe one gives zeros for a row that is −∞ throughout."""
+    """Lowers a softmax. The safe one gives zeros for a row that is −∞ throughout."""
     x = script.stored(x)
     (top,) = script.reduce("max", [dim], x)
     weights = script.stored(exp(x - top))

@@ -28,7 +28,7 @@ def transposed(x: Array) -> Array:
 
 
 def _plain_attention(node: Node) -> bool:
-    """Whether each head has keys of its own, and no mask is of truth values."""
+    """Returns whether each head has keys of its own, and no mask is of truth values."""
     first = int(node.op is ATTENTION[1])
     heads = {value.shape[:2] for value in node.args[first : first + 3]}
     return len(heads) == 1 and all(value.dtype != torch.bool for value in node.inputs)
@@ -57,7 +57,7 @@ def _attention(
     attn_mask: Array | None = None,
     scale: float | None = None,
 ) -> tuple[Array, Array]:
-    """A row that is wholly masked gives zeros."""
+    """Lowers scaled dot-product attention. A row that is wholly masked gives zeros."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores = _scores(script, q, k, causal, attn_mask, scale)
     (top,) = script.reduce("max", [-1], scores)

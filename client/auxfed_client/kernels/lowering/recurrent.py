@@ -39,7 +39,7 @@ class _Trace:
 
 
 def _quarters(gates: Array) -> list[Any]:
-    """The input, forget, cell and output gates."""
+    """Returns the input, forget, cell and output gates."""
     return [gates.split_axis(1, 4).select(1, which) for which in range(4)]
 
 

@@ -14,6 +14,8 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 
 class Entry(NamedTuple):
+    """An operation's lowering, and when it can be used."""
+
     lower: Callable[..., Any]
     applies: Callable[[Node], bool]
     view: bool
