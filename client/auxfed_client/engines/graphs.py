@@ -74,7 +74,7 @@ class Graphs:
             start = stop
 
     def _pads(self, step: Step, client: int, width: int, x: Tensor) -> bool:
-        """Returns whether the client's own size and this width compute the same for each example."""
+        """Returns whether the client's size and this width compute the same for each example."""
         size = step.sizes[client]
         self._see(size, step, client, size, x)
         if self._forms[size] is None:
