@@ -4,6 +4,8 @@ import gzip
 import json
 import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,10 +15,10 @@ from torch import nn
 from torch.utils.data import Dataset, Subset
 
 from auxfed import InputError
-from auxfed_client.data import sources
+from auxfed_client.data import limits, partition, sources
 from auxfed_client.data.examples import Stored
 from auxfed_client.data.scaling import Scaling
-from auxfed_common.settings.problem import DataSettings
+from auxfed_common.settings.problem import DataSettings, PartitionSettings
 from support import clients, run, same_bits
 
 RNG = np.random.default_rng(0)
@@ -193,6 +195,85 @@ def test_synthetic_examples_follow_the_generators_distribution_in_any_order():
 def test_a_million_clients_run():
     settings = "data.source=synthetic partition.clients=1000000 cohort.size=5 model.name=linear"
     assert max(run(settings).history[-1]["clients"]) > 100_000
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 8 * 10**9)
+
+
+@pytest.mark.usefixtures("small_machine")
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ("data.args.features=100000000", "data.args.features"),
+        ("data.args.classes=100000000", "data.args.classes"),
+        ("data.args.features=10000 data.args.classes=10000", "10,000 features and 10,000 classes"),
+        ("data.args.clients=100000000", "data.args.clients"),
+        ("data.args.examples=100000000", "data.args.examples"),
+        ("data.args.clients=100000 data.args.examples=100000 partition.kind=iid", "partition.kind"),
+        ("data.args.clients=100000 data.args.examples=100000 loss=mse", "data.args"),
+        (
+            "data.args.clients=100000 data.args.examples=100000 data.validation_fraction=0.1",
+            "data.validation_fraction",
+        ),
+        ("model.args.hidden=[1000000000]", "model.args.hidden"),
+        ("model.args.hidden=[30000,30000]", "model.args.hidden"),
+        ("model.args.outputs=1000000000", "model.args.outputs"),
+        ("model.name=linear model.args.outputs=1000000000", "model.args.outputs"),
+        ("model.name=resnet18 model.args.outputs=1000000000", "model.args.outputs"),
+    ],
+)
+def test_sizes_that_cant_fit_in_memory_are_refused(settings, named):
+    with pytest.raises(InputError, match=f"{named}.* would take .* the limit is 2 GB"):
+        run("data.source=synthetic data.normalize=false", settings)
+
+
+@pytest.mark.usefixtures("small_machine")
+def test_too_many_clients_and_classes_for_a_table_of_counts_are_refused():
+    settings = PartitionSettings(kind="dirichlet", over="classes", clients=20_000, seed=0)
+    with pytest.raises(InputError, match=r"partition.over: .* 9.6 GB, and the limit is 2 GB"):
+        partition.split(settings, 60_000, lambda: np.arange(60_000))
+
+
+@pytest.mark.usefixtures("small_machine")
+def test_a_wide_synthetic_problem_with_few_examples_is_made():
+    data = read("synthetic", args={"clients": 2, "examples": 2, "features": 10**6, "classes": 2})
+    assert everything(data.train)[0].shape == (4, 10**6)
+
+
+def test_synthetic_examples_that_are_made_in_pieces_are_the_same():
+    examples = read("synthetic", args={"clients": 2, "examples": 150, "classes": 1200}).train
+    some = torch.tensor([0, 255, 256, 299])
+    for whole, part in zip(everything(examples), examples.take(some), strict=True):
+        assert len(whole) == 300 and whole[some].equal(part)
+
+
+@pytest.mark.usefixtures("small_machine")
+@pytest.mark.parametrize(
+    ("index", "test_examples", "memory_gb", "message"),
+    [
+        (10**9, 0, 1, r"a: 2 examples .* 1,000,000,000 would take 16 GB, and the limit is 1 GB"),
+        (10**6, 1000, 1, r"b: 1,000 examples .* would take 8 GB, and the limit is 2 GB"),
+        (10**6, 1000, 3, r"b: 1,000 examples .* the limit is 3 GB \(data.memory_gb\)"),
+        (10**12, 0, 1, "a feature index exceeds 2,147,483,647"),
+    ],
+)
+def test_a_huge_libsvm_index_is_refused(tmp_path, index, test_examples, memory_gb, message):
+    (tmp_path / "a").write_text(f"1 1:1\n0 {index}:1\n")
+    (tmp_path / "b").write_text("1 1:1\n" * test_examples)
+    test_path = tmp_path / "b" if test_examples else None
+    with pytest.raises(InputError, match=message):
+        read("libsvm", tmp_path / "a", test_path=test_path, memory_gb=memory_gb)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_limit_on_the_address_space_counts_as_the_memory():
+    code = (
+        "import resource; from auxfed_client.data.limits import usable_memory; "
+        "resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)); print(usable_memory())"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == 10**9
 
 
 class Noisy(Dataset):

@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from auxfed import InputError
-from auxfed_client.data import sources
+from auxfed_client.data import limits, sources
 from auxfed_common.settings.problem import DataSettings
+from support import run
 
 CLEAN = "width,height,site,label\n1.5,2,b,dog\n-0.25,4,a,cat\n3,5.5,b,cat\n"
 
@@ -90,3 +91,37 @@ def test_labels_that_only_look_different_are_one_class_or_an_error(tmp_path):
     settings.path.write_text("x,label\n1,tea\n2,tea.\n")
     with pytest.raises(InputError, match=r"row 3.*also written 'tea'"):
         sources.read(settings, 0)
+
+
+def numbered(rows):
+    return "width,site,town,label\n" + "".join(f"1,s{n % 9},t{n},{n % 2}\n" for n in range(rows))
+
+
+def test_a_column_with_too_many_categories_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 8 * 10**9)
+    message = r"column 'town' .* 60,000 categories.* 28.8 GB, .* limit is 2 GB.* data.args.ignore"
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, numbered(60_000), client=None, args={"categorical": ["site", "town"]})
+
+
+def test_memory_gb_raises_the_limit_on_categories(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 10**5)
+    settings = {"content": numbered(100), "args": {"categorical": ["town"]}}
+    with pytest.raises(InputError, match="column 'town'"):
+        read(tmp_path, **settings)
+    assert read(tmp_path, memory_gb=1e-3, **settings).train.inputs.shape == (100, 101)
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "message"),
+    [
+        ([0, 10**9], "loss=torch.nn:CrossEntropyLoss", "the label 1,000,000,000 .* limit is 2 GB"),
+        (range(6000), "model.args.hidden=[100000]", "model.args.hidden: .* 100,000 → 6,000"),
+        (range(60_000), "model.args.hidden=[10000]", "→ 60,000 .* limit is 2 GB.* data.label"),
+    ],
+)
+def test_too_many_classes_are_refused(tmp_path, monkeypatch, labels, settings, message):
+    monkeypatch.setattr(limits, "usable_memory", lambda: 8 * 10**9)
+    (tmp_path / "t.csv").write_text("x,label\n" + "".join(f"1,{label}\n" for label in labels))
+    with pytest.raises(InputError, match=message):
+        run(f"data.source=csv data.path={tmp_path / 't.csv'} partition.clients=2", settings)

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.limits import check_size
 from auxfed_client.data.partition import Indices
 from auxfed_common.errors import InputError
 
 _BINS = 10
+_CLASS_BYTES = 40
+"""What each integer in a list takes."""
 
 
 def as_classes(data: Data, own_outputs: int | None) -> Data:
@@ -51,7 +54,14 @@ def as_they_are(data: Data, own_outputs: int | None, ignored: int) -> Data:
         return as_classes(data, None)  # such as ±1, for a built-in model
     outputs = own_outputs or int(pooled.max()) + 1
     known = _one_each(data) and pooled.min() >= 0 and pooled.max() < outputs
-    return _numbered(data, torch.arange(outputs)) if known else data
+    if not known:
+        return data
+    check_size(
+        _CLASS_BYTES * outputs,
+        f"loss: it takes the label {outputs - 1:,} as a class number, and a list of that many",
+        "Number the classes from 0, or set loss: cross_entropy, which does so",
+    )
+    return _numbered(data, torch.arange(outputs))
 
 
 def as_binary(data: Data) -> Data:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from auxfed_client.data.limits import check_listable, check_size
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
 from auxfed_common.settings.problem import PartitionSettings
@@ -41,7 +42,7 @@ class Partition:
         return np.diff(self.starts)
 
     def at(self, positions: Indices) -> Indices:
-        """Returns the examples' indices at these places in the clients' holdings, laid end to end."""
+        """Returns the examples' indices at these places in the clients' holdings, end to end."""
         return positions if self.order is None else self.order[positions]
 
     def rows(self, client: int) -> Indices:
@@ -63,6 +64,7 @@ def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indic
             f"partition.clients: {clients:,} clients with at least {floor:,} each "
             f"(partition.min_examples) need more than the {examples:,} training examples"
         )
+    check_listable("partition.kind", examples, "Set it to natural, or use fewer examples")
     rng = generator(settings.seed, Purpose.PARTITION)
     if settings.kind == "iid":
         return Partition.of_sizes(_equal(examples, clients), rng.permutation(examples))
@@ -126,6 +128,11 @@ def _each_client_over_classes(
 ) -> Indices:
     """Fills equal clients, each from its own label proportions, after Hsu et al. (2019)."""
     left = np.bincount(labels)
+    check_size(
+        8 * clients * len(left),
+        f"partition.over: counts for {clients:,} clients × {len(left):,} classes",
+        "Set it to clients, or use fewer clients or classes",
+    )
     prior = left / left.sum() * np.count_nonzero(left)  # all ones when the classes are balanced
     taken = np.zeros((clients, len(left)), np.int64)
     for client, wanted in enumerate(_equal(len(labels), clients)):

@@ -10,6 +10,7 @@ import psutil
 from auxfed_client.data import arrays, public, research, synthetic
 from auxfed_client.data.datasets import Reading, from_datasets
 from auxfed_client.data.examples import Data, Examples
+from auxfed_client.data.limits import check_listable
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
 from auxfed_common.errors import InputError
@@ -58,7 +59,7 @@ def _reader(settings: DataSettings, seed: int, clients: int | None) -> Callable[
         case "leaf":
             return partial(research.read_leaf, path, settings.test_path)
         case "libsvm":
-            return partial(research.read_libsvm, path, settings.test_path, memory_budget(settings))
+            return partial(research.read_libsvm, settings, memory_budget(settings))
         case "image_folder":
             from auxfed_client.data.images import read_image_folder
 
@@ -102,6 +103,8 @@ def _without(
 
     Every client keeps one.
     """
+    key = ("data.test_fraction", "data.validation_fraction", "target.examples")[turn]
+    check_listable(key, len(data.train), "Hold none out, or use fewer examples")
     order = generator(seed, Purpose.SPLIT, turn).permutation(len(data.train))
     owners = np.zeros_like(order) if data.clients is None else data.clients.owners()
     spare = np.delete(order, np.unique(owners[order], return_index=True)[1])

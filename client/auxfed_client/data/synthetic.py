@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.data.examples import Data, Examples, digest
+from auxfed_client.data.limits import check_listable, check_size
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_common.errors import InputError
@@ -18,6 +19,11 @@ from auxfed_common.settings.problem import MAX_CLIENTS
 
 _TESTED_CLIENTS = 300
 """The test set has examples of the first this many clients."""
+_CLIENT_BYTES = 32
+"""Drawing the clients' sizes and adding them up takes four numbers for each."""
+_PIECE, _PIECE_NUMBERS = 256, 2**24
+"""Each example is made with a copy of its client's model. So they are made in pieces of this many
+examples, or of as many more as fit in this many numbers."""
 
 
 def _normals(seed: int, places: Indices, count: int) -> Tensor:
@@ -49,6 +55,13 @@ class _Generated(Examples):
         return int(self.starts[-1])
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        size = max(_PIECE, _PIECE_NUMBERS // (self.classes * (self.features + 1)))
+        if len(indices) <= size:
+            return self._make(indices)
+        inputs, targets = zip(*map(self._make, indices.split(size)), strict=True)
+        return torch.cat(inputs), torch.cat(targets)
+
+    def _make(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         owners = self.starts.searchsorted(indices.numpy(), "right") - 1
         clients, place = np.unique(owners * (not self.iid), return_inverse=True)
         shifts, centres, models = _normals(
@@ -64,6 +77,11 @@ class _Generated(Examples):
         )
         x, own = centres[place] + spread * noise, models[place]
         return x, ((own[..., :-1] @ x[..., None])[..., 0] + own[..., -1]).argmax(1)
+
+    def all_targets(self) -> Tensor:
+        advice = "This loss or helper needs every label. Lower data.args.clients or examples"
+        check_listable("data.args", len(self), advice)
+        return super().all_targets()
 
     def targets_of(self, indices: Tensor) -> Tensor:
         return torch.cat([targets for _, targets in self.pieces(indices.numpy())])
@@ -98,8 +116,11 @@ def generate(
             raise InputError(f"data.args.{name}: expected 1 to {MAX_CLIENTS:,}, not {count!r}")
     if not all(isinstance(value, int | float) and value >= 0 for value in (alpha, beta, seed)):
         raise InputError("data.args: alpha, beta and seed must be numbers, and not negative")
+    what = f"data.args.clients (or partition.clients): the sizes and places of {clients:,} clients"
+    check_size(_CLIENT_BYTES * clients, what, "Use fewer")
     drawn = generator(seed, Purpose.DATA).lognormal(4, 2, clients).astype(np.int64) + 50
     train = Partition.of_sizes(np.full(clients, examples) if examples else drawn - drawn // 10)
+    _check_sizes(train, features, classes)
     test = Partition.of_sizes(-(-train.sizes[:_TESTED_CLIENTS] // 9))
     settings = alpha, beta, features, classes, iid
     return Data(
@@ -108,4 +129,23 @@ def generate(
         clients=train,
         test_owners=test.owners(),
         classes=list(range(classes)),
+    )
+
+
+def _check_sizes(train: Partition, features: int, classes: int) -> None:
+    # Hashing a model's numbers takes four arrays of that size, however few the examples are.
+    copies = max(4, min(_PIECE, int(train.starts[-1])))
+    check_size(
+        8 * copies * classes * (features + 1),
+        f"data.args.features and data.args.classes: making {copies} examples at a time, with "
+        f"{features:,} features and {classes:,} classes,",
+        "Lower either of them",
+    )
+    # A run starts by listing the first clients' examples and labels, for its records.
+    first = train.sizes[:_TESTED_CLIENTS]
+    check_size(
+        16 * int(first.sum()),
+        f"data.args.examples: the indices and labels of {first.sum():,} examples, for the first "
+        f"{len(first)} clients,",
+        "Give each client fewer",
     )

@@ -13,6 +13,7 @@ import pandas as pd
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.csv_text import read_cells
 from auxfed_client.data.examples import Data
+from auxfed_client.data.limits import check_size
 from auxfed_common.errors import InputError, reading, suggestion
 from auxfed_common.settings.problem import DataSettings
 
@@ -90,7 +91,7 @@ class _Table:
         raise InputError(f"{file}: row {row}, column {name!r}: {str(value)!r} {problem}")
 
     def decimal_mark(self) -> str:
-        """Returns a comma if some number, such as 1,5, can be read no other way, or else a point."""
+        """Returns a point, or a comma if a number such as 1,5 can be read no other way."""
         sample = self.cells.head(1000).stack()
         commas = sample.str.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
         return "," if commas.any() else "."
@@ -168,7 +169,9 @@ def _examples(
     chosen = chosen or [n for n in table.cells.columns if n not in others and not _is_id(table, n)]
     if not chosen:
         raise InputError(f"{settings.path}: no column is left to be a feature")
-    x = np.hstack([_one_hot(table.labels(n)) if n in texts else table.numbers(n) for n in chosen])
+    categories = {name: table.labels(name) for name in chosen if name in texts}
+    _check_categories(categories, settings)
+    x = np.hstack([_one_hot(categories[n]) if n in texts else table.numbers(n) for n in chosen])
     if shape:
         with reading("data.args.shape"):
             x = x.reshape(len(x), *shape)
@@ -199,6 +202,22 @@ def _is_id(table: _Table, name: str) -> bool:
     if is_id:
         log.warning("Column %r is left out as an id. To use it, list data.args.features.", name)
     return is_id
+
+
+def _check_categories(columns: dict[str, Array], settings: DataSettings) -> None:
+    """Refuses categorical columns whose one-hot features, taken together, are too large."""
+    if not columns:
+        return
+    counts = {name: len(np.unique(values)) for name, values in columns.items()}
+    name = max(counts, key=counts.__getitem__)
+    rows, total = len(columns[name]), sum(counts.values())
+    check_size(
+        8 * rows * total,
+        f"data.args.categorical: column {name!r} of {settings.path} has {counts[name]:,} "
+        f"categories, so {rows:,} rows × {total:,} one-hot features",
+        "List it in data.args.ignore, merge its rare categories, or raise data.memory_gb",
+        settings.memory_gb,
+    )
 
 
 def _one_hot(values: Array) -> Array:

@@ -9,22 +9,46 @@ from typing import Any
 
 from torch import nn
 
+from auxfed_client.data.limits import check_size
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.usercode import check_arguments
 
 Shape = tuple[int, ...]
 
+_FEWER_OUTPUTS = "Lower it or, if it follows from data.label, use fewer classes, numbered from 0"
+_NARROWEST_HEAD = 400
+"""The last layer of each of torchvision's classifiers has at least this many inputs."""
+
+
+def _check_widths(*widths: Any) -> None:
+    """Refuses a chain of linear layers whose weights, as float32, are too large."""
+    if not all(type(width) is int for width in widths):
+        return  # the layer will name the mistake
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+    largest = max(widths)
+    if largest == widths[-1]:
+        key, advice = "model.args.outputs", _FEWER_OUTPUTS
+    elif largest == widths[0]:
+        key, advice = "model.name", "Use examples with fewer features, or a narrower model"
+    else:
+        key, advice = "model.args.hidden", "Use narrower layers"
+    sizes = " → ".join(f"{width:,}" for width in widths)
+    check_size(4 * weights, f"{key}: the {weights:,} weights of layers {sizes}", advice)
+
 
 def mlp(shape: Shape, /, outputs: int, hidden: Sequence[int] = (200, 200)) -> nn.Module:
     if not isinstance(hidden, Sequence) or not all(type(n) is int and n > 0 for n in hidden):
         raise InputError(f"model.args.hidden: expected widths such as [200, 200], not {hidden!r}")
+    widths = [math.prod(shape), *hidden, outputs]
+    _check_widths(*widths)
     layers: list[nn.Module] = [nn.Flatten()]
-    for inputs, width in pairwise([math.prod(shape), *hidden, outputs]):
+    for inputs, width in pairwise(widths):
         layers += [nn.Linear(inputs, width), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 
 
 def linear(shape: Shape, /, outputs: int, bias: bool = True) -> nn.Module:
+    _check_widths(math.prod(shape), outputs)
     return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), outputs, bias))
 
 
@@ -35,6 +59,7 @@ def lenet(shape: Shape, /, outputs: int) -> nn.Module:
             f"and the examples are {' × '.join(map(str, shape))}"
         )
     features = 16 * math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
+    _check_widths(features, 120, 84, outputs)
     return nn.Sequential(
         *(nn.Conv2d(shape[0], 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
@@ -61,6 +86,12 @@ def _torchvision(
         raise InputError(f"model.name: {name!r} is unknown. {hint}")
     if norm not in ("batch", "group") or stem not in ("imagenet", "small"):
         raise InputError("model.args: norm is batch or group, and stem is imagenet or small")
+    if type(classes := args.get("num_classes", outputs)) is int:
+        check_size(
+            4 * _NARROWEST_HEAD * classes,
+            f"model.args.outputs: {_NARROWEST_HEAD} or more weights × {classes:,} outputs",
+            _FEWER_OUTPUTS,
+        )
     if norm == "group":
         args["norm_layer"] = partial(nn.GroupNorm, groups)
     model: nn.Module = models.get_model(name, **{"num_classes": outputs, **args})
