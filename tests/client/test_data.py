@@ -98,7 +98,7 @@ def test_labels_keep_their_meaning_for_a_model_that_has_outputs_for_them():
 def test_npz_clients_are_numbered_in_sorted_order(tmp_path):
     np.savez(tmp_path / "d.npz", x=IMAGES, y=np.zeros(6), client=[10, 9, 10, 200, 9, 10])
     natural = read("npz", tmp_path / "d.npz").clients
-    assert [natural.rows(i).tolist() for i in range(3)] == [[1, 4], [0, 2, 5], [3]]
+    assert [natural.indices(i).tolist() for i in range(3)] == [[1, 4], [0, 2, 5], [3]]
 
 
 @pytest.mark.parametrize(

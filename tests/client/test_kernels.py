@@ -21,7 +21,7 @@ from auxfed_client.kernels import codegen, contractions, library
 from auxfed_client.kernels.arrays import View
 from auxfed_client.kernels.masks import Masks
 from auxfed_client.kernels.nests import Nest, VectorUnit
-from auxfed_client.kernels.routine import Scratch
+from auxfed_client.kernels.routine import Workspace
 from auxfed_client.kernels.script import Script
 from auxfed_client.kernels.translation import Translation
 
@@ -54,7 +54,7 @@ def compiled(function, clients, target):
     values = [recorder.value(tensor) for tensor in (output, *(leaf.grad for leaf in leaves))]
     code = Translation(target, [recorder.value(leaf) for leaf in leaves])
     code.add(recorder.builder.nodes, values)
-    program = code.program([code.result(value) for value in values], [], Scratch())
+    program = code.program([code.result(value) for value in values], [], Workspace())
     weights = torch.stack([torch.cat([t.flatten() for t in tensors]) for tensors in clients])
     found = program({code.weights: weights}, len(clients), lambda client: 0)
     return [[rows[client] for rows in found] for client in range(len(clients))], code.exports

@@ -15,7 +15,7 @@ def deal(labels, **settings):
 
 
 def label_shares(partition, labels):
-    counts = [np.bincount(labels[partition.rows(i)], minlength=10) for i in range(len(partition))]
+    counts = [np.bincount(labels[partition.indices(i)], minlength=10) for i in range(len(partition))]
     return np.array(counts) / partition.sizes[:, None]
 
 
@@ -30,7 +30,7 @@ def label_shares(partition, labels):
 )
 def test_every_partition_is_disjoint_complete_and_repeatable(labels, **settings):
     partition = deal(labels, **settings)
-    held = np.concatenate([partition.rows(client) for client in range(settings["clients"])])
+    held = np.concatenate([partition.indices(client) for client in range(settings["clients"])])
     assert sorted(held) == list(range(len(labels)))
     assert partition.sizes.min() >= settings["min_examples"]
     assert np.array_equal(partition.owners(), deal(labels, **settings).owners())

@@ -121,3 +121,17 @@ def test_a_token_and_tls(cli, monkeypatch, tmp_path):
 def test_a_port_in_use_is_refused(key):
     with live() as (address, *_), pytest.raises(InputError, match=f"monitor.{key}"):
         run(f"monitor.{key}={address.partition(':')[2]}", train=DATA)
+
+
+def test_64_watchers_each_get_every_round_and_a_65th_is_told_why_not(cli):
+    with live("rounds=40 local.steps=1") as (address, go_on, _):
+        stub = stubs.CoordinatorStub(channel(address))
+        streams = [stub.WatchRounds(messages.WatchRoundsRequest(from_round=1)) for _ in range(64)]
+        firsts = [next(stream) for stream in streams]
+        status, output = cli("watch", address)
+        assert status == 1 and "64 streams are open" in output and "No answer" not in output
+        go_on.set()
+        for first, stream in zip(firsts, streams, strict=True):
+            *rounds, last = first, *stream
+            assert [event.round.round for event in rounds] == [*range(1, 41)]
+            assert last.ended.status == "finished"

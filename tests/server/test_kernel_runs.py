@@ -66,9 +66,7 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
 )
 def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings, monkeypatch):
     turns, original = [], native.train_in_turn
-    monkeypatch.setattr(
-        native, "train_in_turn", lambda *a: turns.append(original(*a)) or turns[-1]
-    )
+    monkeypatch.setattr(native, "train_in_turn", lambda *a: turns.append(original(*a)) or turns[-1])
     words = UNEVEN, settings, "rounds=2 evaluation.metrics=[drift]"
     assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
     assert len(turns) == 2

@@ -96,7 +96,10 @@ def test_the_page_draws_in_chromium_and_runs_nothing(runs, tmp_path):
 
 @pytest.mark.parametrize("words", ["local.lr=1e9", "loss=mse model.args.outputs=1 rounds=2"])
 def test_every_run_gets_a_report_even_with_no_round_or_no_accuracy(cli, tmp_path, words):
-    cli("run", "execution.backend=inline", "local.lr=0.001", *words.split(), "--out", "a")
+    status, _ = cli(
+        "run", "execution.backend=inline", "local.lr=0.001", *words.split(), "--out", "a"
+    )
+    assert status == (3 if "1e9" in words else 0)
     assert "results.csv" in exports(tmp_path / "a/report.html")
 
 

@@ -93,7 +93,7 @@ def test_a_kmeans_coreset_of_repeated_points_is_the_whole_data():
     data = [TensorDataset(x.repeat_interleave(repeats, 0), y.repeat_interleave(repeats))]
     settings = f"{FULL} algorithm.name=fedavg"
     coreset = "helper.kind=coreset helper.method=kmeans helper.fraction=1"
-    assert len(job(coreset, data).helper.partition.rows(0)) == 3
+    assert len(job(coreset, data).helper.partition.indices(0)) == 3
     small, whole = (run(settings, extra, model=MODEL, train=data) for extra in (coreset, ""))
     torch.testing.assert_close(flat(small.model), flat(whole.model))
 

@@ -98,7 +98,7 @@ def _coreset(
         raise InputError("helper.method: kmeans needs inputs and targets of one shape each")
     targets = own.examples.all_targets().numpy() if settings.method == "kmeans" else None
     for client in range(len(own.partition)):
-        indices = own.partition.rows(client)
+        indices = own.partition.indices(client)
         if targets is None or not len(indices):
             kept.append(
                 rng.choice(indices, math.ceil(settings.fraction * len(indices)), replace=False)

@@ -45,7 +45,7 @@ class Partition:
         """Returns the examples' indices at these places in the clients' holdings, end to end."""
         return positions if self.order is None else self.order[positions]
 
-    def rows(self, client: int) -> Indices:
+    def indices(self, client: int) -> Indices:
         return self.at(np.arange(self.starts[client], self.starts[client + 1]))
 
     def owners(self) -> Indices:

@@ -12,7 +12,7 @@ from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data
 from auxfed_client.data.limits import check_size, gigabytes
 from auxfed_common.errors import InputError, reading
-from auxfed_common.settings import DataSettings
+from auxfed_common.settings.problem import DataSettings
 
 
 def read_libsvm(settings: DataSettings, budget: float, /) -> Data:

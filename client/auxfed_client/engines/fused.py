@@ -13,7 +13,7 @@ from auxfed_client.engines.compiled import GradientParts
 from auxfed_client.kernels.arrays import Array, View, fma
 from auxfed_client.kernels.contractions import Term, accumulate
 from auxfed_client.kernels.nests import VectorUnit
-from auxfed_client.kernels.routine import Picked, Scratch
+from auxfed_client.kernels.routine import Picked, Workspace
 from auxfed_client.kernels.translation import Translation
 from auxfed_client.model.buffers import ClientBuffers
 
@@ -49,7 +49,7 @@ class FusedPass:
     A linear layer's gradient is never formed: the product of its factors goes into the blend.
     """
 
-    def __init__(self, graph: Graph, shifted: bool, unit: VectorUnit, scratch: Scratch) -> None:
+    def __init__(self, graph: Graph, shifted: bool, unit: VectorUnit, scratch: Workspace) -> None:
         self._graph, code = graph, Translation(unit, graph.parameters)
         parts = [GradientParts.of(gradient) for gradient in graph.gradients]
         reported = [graph.loss, *graph.new_buffers.values()]

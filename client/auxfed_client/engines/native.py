@@ -22,7 +22,7 @@ from auxfed_client.engines.in_turn import train_in_turn
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.kernels import vectors
 from auxfed_client.kernels.nests import VectorUnit
-from auxfed_client.kernels.routine import Scratch, aligned_rows
+from auxfed_client.kernels.routine import Workspace, aligned_rows
 from auxfed_client.model.buffers import ClientBuffers
 
 _STRETCH = 2**20
@@ -54,7 +54,7 @@ class NativeEngine(BatchedEngine):
 
     def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
         super().__init__(loop)
-        self._unit, self._scratch = unit, Scratch()
+        self._unit, self._scratch = unit, Workspace()
         self._passes: dict[tuple[Compiled, bool], FusedPass] = {}
         self._zeros = self.network.weights().zero_()
 

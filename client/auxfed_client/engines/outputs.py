@@ -16,7 +16,7 @@ from auxfed_client.data.batches import Batch
 from auxfed_client.engines.graphs import paddable_form
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.kernels.nests import VectorUnit
-from auxfed_client.kernels.routine import Scratch
+from auxfed_client.kernels.routine import Workspace
 from auxfed_client.kernels.translation import Translation
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.purity import Uncapturable
@@ -66,4 +66,4 @@ class CompiledOutputs:
         code = Translation(self._unit, graph.parameters)
         code.add(graph.nodes, [graph.losses])
         self._graph, self._weights = graph, code.weights
-        self._program = code.program([code.result(graph.losses), *code.faults()], [], Scratch())
+        self._program = code.program([code.result(graph.losses), *code.faults()], [], Workspace())

@@ -50,7 +50,7 @@ class Runs(Picked):
         assert len(self) % length == 0
 
 
-class Scratch:
+class Workspace:
     """Memory for what routines don't return. Every client reuses it, so it stays in the cache."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Routine:
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
         unit: VectorUnit,
-        scratch: Scratch,
+        scratch: Workspace,
     ) -> None:
         self._inputs, self._outputs, self._scratch = inputs, outputs, scratch
         self._dtype = torch.float64 if unit.double else torch.float32

@@ -19,7 +19,7 @@ from auxfed_client.kernels.division import turns
 from auxfed_client.kernels.lowering import ENTRIES
 from auxfed_client.kernels.masks import Masks, are_masks
 from auxfed_client.kernels.nests import Statement, VectorUnit
-from auxfed_client.kernels.routine import Picked, Routine, Scratch
+from auxfed_client.kernels.routine import Picked, Routine, Workspace
 from auxfed_client.kernels.script import Script
 from auxfed_client.trees import map_leaves
 
@@ -118,7 +118,7 @@ class Translation:
         return value
 
     def program(
-        self, results: Sequence[Value], written: Sequence[Value], scratch: Scratch
+        self, results: Sequence[Value], written: Sequence[Value], scratch: Workspace
     ) -> Program:
         """Builds the program.
 
@@ -208,7 +208,7 @@ class Translation:
         self._steps += [_Turn(self.script.statements), *following]
         self.script.statements = []
 
-    def _routine(self, statements: list[Statement], made: set[Value], scratch: Scratch) -> Node:
+    def _routine(self, statements: list[Statement], made: set[Value], scratch: Workspace) -> Node:
         statements = fusion.fused(statements, self._memory, self.script.unit)
         written = {view.buffer for statement in statements for view in statement.destinations}
         touched = dict.fromkeys([self._weights_buffer, *_buffers(statements)])

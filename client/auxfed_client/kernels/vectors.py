@@ -7,7 +7,7 @@ from torch import Tensor
 
 from auxfed_client.kernels.arrays import Array, Buffer, Shape, View, fma
 from auxfed_client.kernels.nests import VectorUnit
-from auxfed_client.kernels.routine import Picked, Routine, Scratch
+from auxfed_client.kernels.routine import Picked, Routine, Workspace
 from auxfed_client.kernels.script import Script
 
 _PIECE = 1024
@@ -32,7 +32,7 @@ def _weighted_moves(size: int, unit: VectorUnit, resets: bool) -> Routine:
     y, x, weight, total = views
     reset = [(y, x)] if resets else []
     script.assign((total, fma(weight, y - x, total)), *reset)
-    return Routine(script.statements, [view.buffer for view in views], [], unit, Scratch())
+    return Routine(script.statements, [view.buffer for view in views], [], unit, Workspace())
 
 
 def squared_moves(y: Tensor, x: Tensor, unit: VectorUnit) -> Tensor:
@@ -47,7 +47,7 @@ def _squared_moves(size: int, unit: VectorUnit) -> Routine:
     pieces = [squares.narrow(0, 0, size - rest).reshape((whole, _PIECE))] if whole else []
     pieces += [squares.narrow(0, size - rest, rest)] if rest else []
     sums = [script.sum(piece, [-1]).buffer for piece in pieces]
-    return Routine(script.statements, [y.buffer, x.buffer], sums, unit, Scratch())
+    return Routine(script.statements, [y.buffer, x.buffer], sums, unit, Workspace())
 
 
 class PixelReader:
@@ -63,7 +63,7 @@ class PixelReader:
         if moments:
             scaled = (scaled - script.constant(moments[0])) / script.constant(moments[1])
         script.assign((out, scaled))
-        self._routine = Routine(script.statements, [stored.buffer, out.buffer], [], unit, Scratch())
+        self._routine = Routine(script.statements, [stored.buffer, out.buffer], [], unit, Workspace())
         self._dtype = script.dtype
 
     def __call__(self, indices: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.evaluation import ModelState
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import user_errors
+from auxfed_common.errors import attributed_errors
 
 _MOST_ITERATIONS, _TOLERANCE = 100, 1e-4
 
@@ -37,7 +37,7 @@ def hessian_norm(worker: Worker, model: ModelState, of: Difference) -> float:
     sides = [(1, job.target, of.target), (-1, job.helper, of.helper)]
     # The fused attention and recurrent kernels have no second derivative.
     with (
-        user_errors("while the Hessian was being measured"),
+        attributed_errors("while the Hessian was being measured"),
         sdpa_kernel(SDPBackend.MATH),
         torch.backends.cudnn.flags(enabled=False),
     ):

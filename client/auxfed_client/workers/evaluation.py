@@ -19,8 +19,8 @@ from auxfed_client.model.losses import Measure
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.exchanges import Sums
 from auxfed_client.workers.gathering import gathered
-from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import user_errors
+from auxfed_client.workers.worker import Worker, checked_on_loop
+from auxfed_common.errors import attributed_errors
 
 MASS = "/mass"
 """A metric is its sum, over the sum that has this after its name."""
@@ -41,17 +41,18 @@ class Slice:
 
     split: str
     """train stands for the target's examples, whoever holds them."""
-    rows: Indices
+    indices: Indices
     weights: NDArray[np.float64]
     """Each example's weight in the split's mean."""
     gradient: bool = False
     """Whether the loss's gradient is wanted, rather than the metrics."""
 
 
+@checked_on_loop
 def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
     """Returns the slice's share of each metric, by its name in the records, and of its mass."""
     sums: Vectors = {}
-    with user_errors(f"on the {part.split} examples after round {model.round}"):
+    with attributed_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
         each = _gradients(worker, part) if part.gradient else _scores(worker, model, part)
         for values in each:
@@ -66,8 +67,8 @@ def example_accuracies(worker: Worker, model: ModelState, part: Slice) -> Tensor
     Under a collate function, those of equal weight may swap.
     """
     accuracy = worker.learner.criterion.accuracy()
-    found = torch.empty(len(part.rows), dtype=torch.float64)
-    with user_errors(f"on the {part.split} examples after round {model.round}"):
+    found = torch.empty(len(part.indices), dtype=torch.float64)
+    with attributed_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
         for places, batch in _batches(worker, part, worker.job.scoring_size):
             values = accuracy(_output(worker, model, batch), batch.targets).cpu()
@@ -79,7 +80,7 @@ def _load(worker: Worker, model: ModelState, part: Slice) -> None:
     worker.begin(training=False)
     worker.network.load(model.x.to(worker.device))
     worker.network.load_buffers(model.buffers)
-    seed_globals(derive(worker.job.seed, Purpose.EVALUATION, int(part.rows[0])), worker.device)
+    seed_globals(derive(worker.job.seed, Purpose.EVALUATION, int(part.indices[0])), worker.device)
 
 
 def _examples(worker: Worker, part: Slice) -> Examples:
@@ -89,7 +90,7 @@ def _examples(worker: Worker, part: Slice) -> Examples:
 def _batches(worker: Worker, part: Slice, size: int) -> Iterator[tuple[Tensor, Batch]]:
     """Gives batches, each with its places in the slice."""
     examples = _examples(worker, part)
-    indices, weights = torch.tensor(part.rows), torch.tensor(part.weights)
+    indices, weights = torch.tensor(part.indices), torch.tensor(part.weights)
     groups: Iterable[Tensor] = [torch.arange(len(indices))]
     if examples.form.collated:  # the function may reorder a batch
         groups = weights.argsort(stable=True).split(weights.unique(return_counts=True)[1].tolist())
@@ -143,7 +144,7 @@ def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
     Under a loss of the user's, the slice is one client's, and goes through the loss whole.
     """
     job, learner = worker.job, worker.learner
-    size = len(part.rows) if job.loss_may_compare else job.scoring_size
+    size = len(part.indices) if job.loss_may_compare else job.scoring_size
     for _, batch in _batches(worker, part, size):
         weights = batch.weights.to(job.model.dtype)
         with _without_cudnn(), learner.differentiating(), learner.purity.guarded():

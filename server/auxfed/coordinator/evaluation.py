@@ -30,11 +30,11 @@ class Evaluator:
         self._job, self._backend = job, backend
         wholes = [Slice("train", *target_clients.sample(settings.train_examples))]
         for name, weights in held_out.items():
-            wholes.append(Slice(name, rows := np.flatnonzero(weights), weights[rows]))
+            wholes.append(Slice(name, indices := np.flatnonzero(weights), weights[indices]))
         slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
             slices += self._for_gradient(target_clients)
-        costs = [len(part.rows) * (3 if part.gradient else 1) for part in slices]
+        costs = [len(part.indices) * (3 if part.gradient else 1) for part in slices]
         self._tree = sums.of_items(slices, costs)
 
     def __call__(self, state: State) -> Record:
@@ -62,11 +62,11 @@ class Evaluator:
 
     def _for_gradient(self, target_clients: Population) -> list[Slice]:
         """Returns slices for ∇f. A loss that may compare examples sees one client's at a time."""
-        rows, weights = target_clients.sample("all")
+        indices, weights = target_clients.sample("all")
         if not self._job.loss_may_compare:
-            return self._cut(Slice("train", rows, weights, gradient=True))
+            return self._cut(Slice("train", indices, weights, gradient=True))
         ends = np.cumsum(target_clients.partition.sizes[target_clients.ids])[:-1]
-        each = zip(np.split(rows, ends), np.split(weights, ends), strict=True)
+        each = zip(np.split(indices, ends), np.split(weights, ends), strict=True)
         return [Slice("train", *own, gradient=True) for own in each]
 
     def _cut(self, *wholes: Slice) -> list[Slice]:
@@ -74,9 +74,9 @@ class Evaluator:
         if self._job.loss.built_in == "model":  # its batches are fixed
             size = -(-size // self._job.scoring_size) * self._job.scoring_size
         return [
-            replace(whole, rows=whole.rows[at : at + size], weights=whole.weights[at : at + size])
+            replace(whole, indices=whole.indices[at : at + size], weights=whole.weights[at : at + size])
             for whole in wholes
-            for at in range(0, len(whole.rows), size)
+            for at in range(0, len(whole.indices), size)
         ]
 
 

@@ -64,9 +64,9 @@ class Population:
             places = np.arange(ends[-1])
         owner = ends.searchsorted(places, "right")
         clients = self.ids[owner]
-        rows = partition.at(partition.starts[clients] + places - (ends - sizes)[owner])
+        indices = partition.at(partition.starts[clients] + places - (ends - sizes)[owner])
         weights = self.shares(clients) / sizes[owner]
-        return rows, weights / weights.sum()
+        return indices, weights / weights.sum()
 
     def _mass(self, clients: Indices) -> NDArray[np.float64]:
         if self.weighting == "uniform":

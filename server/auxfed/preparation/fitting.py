@@ -158,12 +158,12 @@ def _few_examples(
 ) -> tuple[int, Batch]:
     """Returns the largest client, and a few of its examples as training would see them."""
     client = int(partition.sizes.argmax())
-    rows = partition.rows(client)
-    rows = rows[np.unique(np.linspace(0, len(rows) - 1, _EXAMPLES).astype(int))]
-    rows = np.resize(rows, max(2, len(rows)))
+    indices = partition.indices(client)
+    indices = indices[np.unique(np.linspace(0, len(indices) - 1, _EXAMPLES).astype(int))]
+    indices = np.resize(indices, max(2, len(indices)))
     seed_globals(0)
     feed = Feed(data.train, scaling, build_augment(experiment.data.augment), _CPU)
-    return client, next(feed.steps(BatchIndices.of([(rows, [len(rows)])], [0]))).batch(0)
+    return client, next(feed.steps(BatchIndices.of([(indices, [len(indices)])], [0]))).batch(0)
 
 
 @torch.no_grad()

@@ -21,15 +21,15 @@ class Holdings:
 
     @classmethod
     def of(cls, data: Data, partition: Partition, most: int) -> "Holdings":
-        rows = [partition.rows(client) for client in range(min(most, len(partition)))]
+        indices = [partition.indices(client) for client in range(min(most, len(partition)))]
         if not data.train.form.labelled:
             names: list[Any] = ["all"]
-            held = [np.zeros_like(own) for own in rows]
+            held = [np.zeros_like(own) for own in indices]
         elif data.classes is None:
             groups, names = labels.strata(data)
-            held = [groups[own] for own in rows]
+            held = [groups[own] for own in indices]
         else:
             names = data.classes
-            held = [data.train.targets_of(torch.from_numpy(own)).numpy() for own in rows]
+            held = [data.train.targets_of(torch.from_numpy(own)).numpy() for own in indices]
         counts = np.stack([np.bincount(own, minlength=len(names)) for own in held])
         return cls(names, counts, partition.sizes)

@@ -96,7 +96,7 @@ def client_weights(
         return np.asarray(own, np.float64)
     if labels is None or job.data.classes is None:
         return None
-    held = job.data.train.targets_of(torch.from_numpy(job.partition.rows(client))).numpy()
+    held = job.data.train.targets_of(torch.from_numpy(job.partition.indices(client))).numpy()
     wanted = np.bincount(held, minlength=len(job.data.classes))
     mass = wanted[labels] / np.bincount(labels)[labels]
     return mass if mass.any() else None

@@ -32,9 +32,9 @@ def analyse(job: Job, module: nn.Module, population: Population) -> Convex | Non
         return None
     if not (job.target.examples.form.plain_inputs and job.target.examples.form.labelled):
         return None
-    rows, shares = population.sample("all")
-    inputs, targets = job.target.examples.take(torch.from_numpy(rows))
-    inputs, layer = job.scaling(inputs).double().reshape(len(rows), -1), layers[0]
+    indices, shares = population.sample("all")
+    inputs, targets = job.target.examples.take(torch.from_numpy(indices))
+    inputs, layer = job.scaling(inputs).double().reshape(len(indices), -1), layers[0]
     if inputs.shape[1] != layer.in_features or job.target.examples.form.random:
         return None
     if layer.bias is not None:

@@ -87,12 +87,12 @@ def _neighbours(partition: Partition, examples: int, seed: int) -> tuple[Partiti
     shares = np.ceil(partition.sizes * examples / partition.sizes.sum() - 1e-9).astype(np.int64)
     sizes = np.maximum(shares, partition.sizes.clip(max=2))
     owners = np.repeat(np.arange(len(partition)), sizes)
-    rows, spares = partition.at(
+    indices, spares = partition.at(
         partition.starts[owners] + rng.integers(partition.sizes[owners], size=(2, len(owners)))
     )
-    other, place = rows.copy(), rng.integers(len(rows))
+    other, place = indices.copy(), rng.integers(len(indices))
     other[place] = spares[place]
-    return Partition.of_sizes(sizes, rows), Partition.of_sizes(sizes, other)
+    return Partition.of_sizes(sizes, indices), Partition.of_sizes(sizes, other)
 
 
 def _train(twin: Setup, worker: Worker) -> State:
@@ -112,7 +112,7 @@ def _train(twin: Setup, worker: Worker) -> State:
 @torch.no_grad()
 def _linear_risks(job: Job, network: Network, iterates: Tensor) -> Tensor:
     """Returns F_S at many weights of a linear model."""
-    inputs, targets = job.data.train.take(torch.from_numpy(job.partition.rows(0)))
+    inputs, targets = job.data.train.take(torch.from_numpy(job.partition.indices(0)))
     inputs, loss = job.scaling(inputs).reshape(len(targets), -1), BUILT_IN[job.loss.name]
     risks = []
     for part in iterates.split(max(1, 2**18 // len(inputs))):

@@ -1,0 +1,95 @@
+"""Algorithms for tests to name, in a module that workers can import."""
+
+import torch
+
+from aux_opt import Algorithm, Correction, Probe
+
+
+class Noisy(Algorithm):
+    """Moves the weights by nothing but the noise that one of its hooks draws."""
+
+    probe = Probe()
+
+    def __init__(self, hook):
+        self.hook = hook
+
+    def _noise(self, hook, like):
+        return torch.randn_like(like) if hook == self.hook else torch.zeros_like(like)
+
+    def probe_at(self, state, x):
+        return {"x": x, "moved": x + self._noise("probe_at", x)}
+
+    def broadcast(self, state, x, target):
+        return state, {"noise": self._noise("broadcast", x) + target["moved"] - target["x"]}
+
+    def correct(self, message, clients):
+        noise = message["noise"] + self._noise("correct", message["noise"])
+        return Correction(scale=0, offset=noise)
+
+    def upload(self, message, clients, steps):
+        delta = steps.weighted_delta(clients.weight)
+        return {"delta": delta + self._noise("upload", delta)}
+
+    def aggregate(self, state, received):
+        return state, received["delta"] + self._noise("aggregate", received["delta"])
+
+
+class Masked(Algorithm):
+    def __init__(self):
+        self.mask = torch.rand(18) < 0.5
+
+    def aggregate(self, state, received):
+        return state, received["delta"] * self.mask
+
+
+class Queue(Algorithm):
+    """Applies the oldest of the last twelve updates."""
+
+    def __init__(self, keys="text"):
+        self.keys = keys
+
+    def _key(self, number):
+        return {"text": str(number), "number": number, "pair": ("round", number)}[self.keys]
+
+    def start(self, x):
+        return {self._key(number): x * number / 100 for number in range(20, 8, -1)}
+
+    def aggregate(self, state, received):
+        state, oldest = dict(state), next(iter(state))
+        assert type(oldest) is type(self._key(0))
+        delta = state.pop(oldest)
+        return state | {oldest: received["delta"]}, delta
+
+
+class Fibonacci(Algorithm):
+    """Each round moves every weight by prev, and then prev, cur ← cur, prev + cur + 1."""
+
+    def __init__(self, names):
+        self.client_state = tuple(names)
+
+    def upload(self, message, clients, steps):
+        state = clients.state
+        delta, new = clients.weight @ state["prev"], state["prev"] + state["cur"] + 1
+        state["prev"] = state["cur"]
+        state["cur"] = new
+        return {"delta": delta}
+
+
+class Misspelt(Algorithm):
+    client_states = ("m",)
+
+    def aggregrate(self, state, received):
+        return state, -received["delta"]
+
+
+class Wrong(Algorithm):
+    """Has one hook return something that can't be used."""
+
+    def __init__(self, hook):
+        wrong = {
+            "broadcast": lambda state, x, target: (state, {"lr": 0.1}),
+            "correct": lambda message, clients: Correction(offset=torch.zeros(7)),
+            "upload": lambda message, clients, steps: steps.delta(),
+            "aggregate": lambda state, received: (state, received["delta"].expand(2, -1)),
+        }
+        setattr(self, hook, wrong[hook])
