@@ -4,7 +4,6 @@ Lookahead is from Zhang et al. (2019), and the adaptive steps are from Reddi et 
 "Adaptive Federated Optimization". State goes in and new state comes out.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,21 +11,22 @@ from torch import Tensor
 
 from aux_opt.algorithms.base import Vectors
 
-_SECOND_MOMENTS: dict[str, Callable[[Tensor, Tensor, float], Tensor]] = {
-    "adam": lambda u, square, beta2: beta2 * u + (1 - beta2) * square,
-    "yogi": lambda u, square, beta2: u - (1 - beta2) * square * torch.sign(u - square),
-    "adagrad": lambda u, square, beta2: u + square,
-}
-
 
 def lookahead(x: Tensor, direction: Tensor, alpha: float) -> Tensor:
-    """x ← x + α·direction."""
+    """Return x + α·direction, as a new tensor."""
     return x.add(direction, alpha=alpha)
 
 
 @dataclass(frozen=True)
 class OuterStep:
-    """`name` is lookahead, momentum, nesterov, adam, yogi or adagrad."""
+    """Turns a round's Δ into a direction, and moves the slow weights along it.
+
+    Attributes:
+        name: lookahead, momentum, nesterov, adam, yogi or adagrad.
+        beta: β, the decay of the momentum v. All but lookahead use it.
+        beta2: β₂, the decay of the second moment u in adam and yogi.
+        tau: τ, which adam, yogi and adagrad add to √u. Their u starts at τ².
+    """
 
     name: str
     beta: float
@@ -36,18 +36,62 @@ class OuterStep:
     def __call__(
         self, state: Vectors, x: Tensor, delta: Tensor, alpha: float
     ) -> tuple[Vectors, Tensor]:
-        """The new state and slow weights. The first state is empty."""
-        state, direction = self._direction(state, delta)
+        """Return the new state and slow weights. The first state is empty."""
+        state, direction = _DIRECTIONS[self.name](self, state, delta)
         return state, lookahead(x, direction, alpha)
 
-    def _direction(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        if self.name == "lookahead":
-            return state, delta
-        v = state["v"] if state else torch.zeros_like(delta)
-        if self.name in ("momentum", "nesterov"):
-            v = self.beta * v + delta
-            return {"v": v}, v if self.name == "momentum" else delta + self.beta * v
-        u = state["u"] if state else torch.full_like(delta, self.tau**2)
-        v = self.beta * v + (1 - self.beta) * delta
-        u = _SECOND_MOMENTS[self.name](u, delta**2, self.beta2)
+    def _plain(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Follow Δ itself."""
+        return state, delta
+
+    def _momentum(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Follow v ← β·v + Δ."""
+        v = self.beta * _v(state, delta) + delta
+        return {"v": v}, v
+
+    def _nesterov(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Follow Δ + β·v, after v ← β·v + Δ."""
+        state, v = self._momentum(state, delta)
+        return state, delta + self.beta * v
+
+    def _adam(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Adapt to u ← β₂·u + (1 − β₂)·Δ²."""
+        u = _u(state, delta, self.tau)
+        u = self.beta2 * u + (1 - self.beta2) * delta**2
+        return self._adaptive(state, delta, u)
+
+    def _yogi(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Adapt to u ← u − (1 − β₂)·Δ²·sign(u − Δ²)."""
+        u, square = _u(state, delta, self.tau), delta**2
+        u = u - (1 - self.beta2) * square * torch.sign(u - square)
+        return self._adaptive(state, delta, u)
+
+    def _adagrad(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
+        """Adapt to u ← u + Δ²."""
+        u = _u(state, delta, self.tau) + delta**2
+        return self._adaptive(state, delta, u)
+
+    def _adaptive(self, state: Vectors, delta: Tensor, u: Tensor) -> tuple[Vectors, Tensor]:
+        """Follow v/(√u + τ), after v ← β·v + (1 − β)·Δ. There is no bias correction."""
+        v = self.beta * _v(state, delta) + (1 - self.beta) * delta
         return {"v": v, "u": u}, v / (u.sqrt() + self.tau)
+
+
+_DIRECTIONS = {
+    "lookahead": OuterStep._plain,
+    "momentum": OuterStep._momentum,
+    "nesterov": OuterStep._nesterov,
+    "adam": OuterStep._adam,
+    "yogi": OuterStep._yogi,
+    "adagrad": OuterStep._adagrad,
+}
+
+
+def _v(state: Vectors, delta: Tensor) -> Tensor:
+    """Return the momentum so far, which starts at zero."""
+    return state["v"] if state else torch.zeros_like(delta)
+
+
+def _u(state: Vectors, delta: Tensor, tau: float) -> Tensor:
+    """Return the second moment so far, which starts at τ²."""
+    return state["u"] if state else torch.full_like(delta, tau**2)
