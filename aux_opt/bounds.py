@@ -2,7 +2,7 @@
 
 The theorems are numbered as in "Generalization and Optimization of SGD with Lookahead". They are
 for the slow weights, batches drawn with replacement, and losses that are non-negative, convex and
-L-smooth for every example. `risks` is [T, k]: the expected training loss at each fast iterate.
+L-smooth for every example. Settings outside a theorem's conditions raise a ValueError.
 """
 
 import math
@@ -15,13 +15,28 @@ __all__ = ["Bound", "Schedule", "corollary_4", "theorem_2", "theorem_5", "theore
 
 
 class Bound(NamedTuple):
-    """Upper bounds on the mean distance between twins, and on its mean square."""
+    """Upper bounds on how far the slow weights move when one training example is replaced.
+
+    x and x′ are the results of twins: runs that differ in that example, and share their batches.
+
+    Attributes:
+        l1: The bound on the mean of ‖x − x′‖, which is ℓ1 on-average model stability.
+        l2_squared: The bound on the mean of ‖x − x′‖², which is the square of ℓ2 stability.
+    """
 
     l1: float
     l2_squared: float
 
 
 class Schedule(NamedTuple):
+    """The settings that a theorem prescribes.
+
+    Attributes:
+        lr: η, the size of an SGD step.
+        k: The SGD steps in a round.
+        rounds: T, the number of rounds, each of which ends in an outer step.
+    """
+
     lr: float
     k: int
     rounds: int
@@ -39,7 +54,18 @@ def _check_steps(alpha: float, lr: float, L: float) -> None:
 
 
 def theorem_2(risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: float) -> Bound:
-    """The convex case, in the forms (A.8) and (A.14) that the proof reaches."""
+    """Return the stability bounds for convex losses.
+
+    They are (A.8) and (A.14), the forms that the proof reaches, which sum over all k steps.
+
+    Args:
+        risks: [T, k], the expected training loss at the start of each step of each round.
+        n: The number of training examples.
+        b: The batch size.
+        alpha: α, the size of the outer step, in (0, 1].
+        lr: η, the size of an SGD step, at most 1/L.
+        L: The smoothness of every example's loss.
+    """
     _check_steps(alpha, lr, L)
     l1 = 2 * alpha / n * (lr * (2 * L * risks).sqrt()).sum()
     l2 = 16 * alpha**2 * L * (1 / (n * b) + risks.numel() / n**2) * (lr**2 * risks).sum()
@@ -49,7 +75,19 @@ def theorem_2(risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: floa
 def theorem_5(
     risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: float, mu: float
 ) -> Bound:
-    """The μ-strongly convex case. The ℓ2 bound is the proof's: (5.5) as printed loses an L."""
+    """Return the stability bounds for μ-strongly convex losses.
+
+    The ℓ2 bound is the proof's. As printed, (5.5) loses a factor L, and squares the contraction.
+
+    Args:
+        risks: [T, k], the expected training loss at the start of each step of each round.
+        n: The number of training examples.
+        b: The batch size.
+        alpha: α, the size of the outer step, in (0, 1].
+        lr: η, the size of an SGD step, from 2·ln 2/(kμ) to 1/L.
+        L: The smoothness of every example's loss.
+        mu: μ, the strong convexity of every example's loss.
+    """
     rounds, k = risks.shape
     _check_steps(alpha, lr, L)
     _require(mu > 0, "μ > 0")
@@ -63,10 +101,17 @@ def theorem_5(
 
 
 def corollary_4(*, n: int, b: int, k: int, L: float, optimal_risk: float) -> Schedule:
-    """Settings under which the average of the fast iterates has an excess risk of order 1/√n.
+    """Return settings that give the average of the fast iterates an excess risk of order 1/√n.
 
     If the optimal risk is under 1/n, the order is 1/n, and a larger batch saves no steps. The
     corollary gives the number of steps only up to a constant, which is taken as one.
+
+    Args:
+        n: The number of training examples.
+        b: The batch size, at most √(nF*)/(2L) unless F* is under 1/n.
+        k: The SGD steps in a round, which the schedule keeps.
+        L: The smoothness of every example's loss.
+        optimal_risk: F*, the least risk that any weights have on the population.
     """
     if optimal_risk < 1 / n:
         return Schedule(1 / (2 * L), k, math.ceil(n / k))
@@ -76,7 +121,17 @@ def corollary_4(*, n: int, b: int, k: int, L: float, optimal_risk: float) -> Sch
 
 
 def theorem_6(*, n: int, b: int, alpha: float, L: float, mu: float) -> Schedule:
-    """Settings for an excess risk of order 1/(nμ), if the training loss can get near zero."""
+    """Return settings that give the slow weights an excess risk of order 1/(nμ).
+
+    That order needs a training loss that can get near zero.
+
+    Args:
+        n: The number of training examples.
+        b: The batch size.
+        alpha: α, the size of the outer step. Theorem 5 needs α ≤ bμ/(2·ln 2·(b+1)·L).
+        L: The smoothness of every example's loss.
+        mu: μ, the strong convexity of every example's loss.
+    """
     _require(mu > 0, "μ > 0")
     most = b * mu / (2 * math.log(2) * (b + 1) * L)
     _require(0 < alpha <= most, f"α ≤ bμ/(2·ln 2·(b+1)·L) = {most:.4g}")
