@@ -1,6 +1,6 @@
 """What optimizers with slow and fast weights have in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+Group = dict[str, Any]
+"""One of an optimizer's `param_groups`."""
+
+State = dict[str, Tensor]
+"""The tensors that an optimizer keeps for one parameter."""
+
 
 class TwoLoops(Optimizer):
-    """`k`, `outer_alpha` and `average` are in the parameter groups, and so in `state_dict`."""
+    """An optimizer with slow and fast weights, which can keep the mean of the fast ones.
+
+    `k`, `outer_alpha` and `average` are in the parameter groups, and so in `state_dict`.
+    """
 
     @staticmethod
     def _checked(k: int, alpha: float, average: bool) -> dict[str, Any]:
+        """Return the settings under their names in a group, or raise if one is out of range."""
         if type(k) is not int or k < 1:
             raise ValueError(f"k must be a positive integer, not {k!r}")
         if not 0 < alpha < float("inf"):
@@ -21,36 +31,70 @@ class TwoLoops(Optimizer):
         return {"k": k, "outer_alpha": alpha, "average": average}
 
     def slow_weights(self) -> AbstractContextManager[None]:
-        """Inside, the parameters hold the slow weights, which are the ones to evaluate."""
-        return self._holding(lambda state: state.get("slow"))
+        """Put the slow weights, the ones to evaluate, in the parameters for a `with` block."""
+        return self._holding("slow")
 
     def averaged_weights(self) -> AbstractContextManager[None]:
-        """Inside, the parameters hold the mean of the fast weights at which steps were taken."""
-        if not any(group["average"] for group in self.param_groups):
-            raise RuntimeError("Pass average=True to the optimizer to have it keep the average")
-        return self._holding(lambda state: state.get("average"))
+        """Put the mean of the fast iterates in the parameters for a `with` block.
 
-    def _members(self) -> list[tuple[Tensor, dict[str, Any]]]:
+        The iterates are the weights that steps started from, while the parameter was trainable.
+        """
+        if not any(self._setting(group, "average") for group in self.param_groups):
+            raise RuntimeError("Pass average=True to the optimizer to have it keep the average")
+        return self._holding("average")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state, without the rounding to its parameter's dtype that torch gives a mean."""
+        saved: dict[str, Any] = {}  # as the caller's own hooks leave it
+
+        def restore_averages(_: Optimizer) -> None:
+            indices = [index for group in saved["param_groups"] for index in group["params"]]
+            parameters = [p for group in self.param_groups for p in group["params"]]
+            for index, parameter in zip(indices, parameters, strict=True):
+                if (average := saved["state"].get(index, {}).get("average")) is not None:
+                    self.state[parameter]["average"] = _widened(average, parameter).clone()
+
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: saved.update(final)),
+            self.register_load_state_dict_post_hook(restore_averages, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _setting(self, group: Group, name: str) -> Any:
+        """Return a group's `k`, `outer_alpha` or `average`."""
+        return group[name]
+
+    def _members(self) -> list[tuple[Tensor, Group]]:
+        """Return each trainable parameter with its group."""
         return [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
 
-    def _note_iterate(self, weight: float = 1.0) -> None:
+    def _add_to_average(self, weight: float = 1.0) -> None:
+        """Add the parameters' present values to their weighted running mean."""
         for parameter, group in self._members():
-            if group["average"] and weight:
-                state = self.state[parameter]
+            if self._setting(group, "average") and weight:
+                state, iterate = self.state[parameter], _widened(parameter.detach(), parameter)
                 state["mass"] = state.get("mass", 0.0) + weight
-                if "average" not in state:
-                    state["average"] = parameter.detach().clone()
-                state["average"].lerp_(parameter.detach(), weight / state["mass"])
+                mean = state["average"].to(iterate) if "average" in state else iterate.clone()
+                state["average"] = mean.lerp_(iterate, weight / state["mass"])
 
     @contextmanager
-    def _holding(self, pick: Callable[[dict[str, Any]], Tensor | None]) -> Iterator[None]:
-        others = [(p, v) for p, state in self.state.items() if (v := pick(state)) is not None]
+    def _holding(self, name: str) -> Iterator[None]:
+        """Put `state[name]` in each parameter that has one, and the fast weights back after."""
+        others = [(p, state[name]) for p, state in self.state.items() if name in state]
         fast = [(parameter, parameter.detach().clone()) for parameter, _ in others]
         _assign(others)
         try:
             yield
         finally:
             _assign(fast)
+
+
+def _widened(value: Tensor, parameter: Tensor) -> Tensor:
+    """Return `value` on the parameter's device, in its dtype or float32, whichever is wider.
+
+    In 16 bits, a running mean soon stops moving: its increments round to nothing.
+    """
+    return value.to(parameter.device, torch.promote_types(parameter.dtype, torch.float32))
 
 
 @torch.no_grad()

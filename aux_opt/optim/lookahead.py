@@ -48,7 +48,7 @@ class Lookahead(TwoLoops):
         for parameter, _ in members:
             if "slow" not in (state := self.state[parameter]):
                 state.update(slow=parameter.detach().clone(), steps=0)
-        self._note_iterate()
+        self._add_to_average()
         loss = self.base.step() if closure is None else self.base.step(closure)
         with torch.no_grad():
             for parameter, group in members:
