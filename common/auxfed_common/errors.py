@@ -30,10 +30,6 @@ class RunError(RuntimeError):
     """The run failed through no mistake of yours: workers died, memory ran out, or auxfed erred."""
 
 
-class InternalError(RunError):
-    """auxfed's own code raised."""
-
-
 class DivergedError(ArithmeticError):
     """The weights or the loss stopped being finite.
 
@@ -87,7 +83,7 @@ def _explained(error: Exception, place: str, users: bool) -> Exception:
     trace = f"{''.join(traceback.format_exception(error))}This was raised {place}."
     if users:
         return UserCodeError(trace)
-    return InternalError(f"{trace} It is a fault in auxfed itself: please report it.")
+    return RunError(f"{trace} It is a fault in auxfed itself: please report it.")
 
 
 @contextmanager

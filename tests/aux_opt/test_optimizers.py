@@ -134,7 +134,8 @@ def test_a_helper_that_runs_out_leaves_the_slow_weights():
 
 
 def test_the_package_needs_only_torch():
-    check = "import sys, aux_opt; print({'auxfed', 'ray', 'pydantic', 'grpc'} & set(sys.modules))"
+    check = "import sys; from aux_opt import *; "
+    check += "print({'auxfed', 'ray', 'pydantic', 'grpc'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
 
 

@@ -15,7 +15,9 @@ def deal(labels, **settings):
 
 
 def label_shares(partition, labels):
-    counts = [np.bincount(labels[partition.indices(i)], minlength=10) for i in range(len(partition))]
+    counts = [
+        np.bincount(labels[partition.indices(i)], minlength=10) for i in range(len(partition))
+    ]
     return np.array(counts) / partition.sizes[:, None]
 
 

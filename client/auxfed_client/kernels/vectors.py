@@ -63,7 +63,9 @@ class PixelReader:
         if moments:
             scaled = (scaled - script.constant(moments[0])) / script.constant(moments[1])
         script.assign((out, scaled))
-        self._routine = Routine(script.statements, [stored.buffer, out.buffer], [], unit, Workspace())
+        self._routine = Routine(
+            script.statements, [stored.buffer, out.buffer], [], unit, Workspace()
+        )
         self._dtype = script.dtype
 
     def __call__(self, indices: Tensor) -> Tensor:

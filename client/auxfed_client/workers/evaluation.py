@@ -19,7 +19,7 @@ from auxfed_client.model.losses import Measure
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.exchanges import Sums
 from auxfed_client.workers.gathering import gathered
-from auxfed_client.workers.worker import Worker, checked_on_loop
+from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import attributed_errors
 
 MASS = "/mass"
@@ -48,7 +48,6 @@ class Slice:
     """Whether the loss's gradient is wanted, rather than the metrics."""
 
 
-@checked_on_loop
 def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
     """Returns the slice's share of each metric, by its name in the records, and of its mass."""
     sums: Vectors = {}

@@ -16,7 +16,7 @@ from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.model.buffers import ClientBuffers, MergedBuffers
 from auxfed_client.randomness import Purpose, derive
 from auxfed_client.workers.hooks import describe_place, running_hook
-from auxfed_client.workers.worker import Worker, checked_on_loop
+from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import attributed_errors
 
 
@@ -83,7 +83,6 @@ class Update:
         return Update(*map(add, vars(self).values(), vars(other).values()))
 
 
-@checked_on_loop
 def probe(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sums:
     """Returns Σ p_i·g_i over the chunk, at each of the broadcast's points."""
     points, sums = worker.receive(broadcast.points), Sums()
@@ -100,7 +99,6 @@ def probe(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sums:
     return sums.on_host()
 
 
-@checked_on_loop
 def probe_helpers(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Vectors:
     """Returns g_i, [C, P], at each of the broadcast's points."""
     worker.begin(training=True)
@@ -113,7 +111,6 @@ def train(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Update:
     return train_with_state(worker, broadcast, chunk, ())[0]
 
 
-@checked_on_loop
 def train_with_state(
     worker: Worker, broadcast: Broadcast, chunk: Chunk, stored: Sequence[Tensor | None]
 ) -> tuple[Update, Tensor]:

@@ -1,12 +1,9 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
-import copy
-import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,10 +27,6 @@ from auxfed_client.model.network import Network
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.job import Job
-from auxfed_common.errors import InternalError
-
-Arguments = ParamSpec("Arguments")
-Outcome = TypeVar("Outcome")
 
 
 @contextmanager
@@ -165,27 +158,3 @@ class Worker:
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
         return (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
-
-
-def checked_on_loop(
-    task: Callable[Concatenate[Worker, Arguments], Outcome],
-) -> Callable[Concatenate[Worker, Arguments], Outcome]:
-    """Has a task that fails inside a fast path run again on `loop`, to find whose error it is.
-
-    A graph replays the user's operations without their code, so its traceback can't tell.
-    """
-
-    @functools.wraps(task)
-    def checked(worker: Worker, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
-        try:
-            return task(worker, *args, **kwargs)
-        except InternalError as error:
-            if worker.engine is worker.loop:
-                raise
-            message = f"{error} execution.engine=loop avoids it."
-        plain = copy.copy(worker)
-        plain.engine, plain.outputs = worker.loop, None
-        task(plain, *args, **kwargs)
-        raise InternalError(message)
-
-    return checked

@@ -74,7 +74,9 @@ class Evaluator:
         if self._job.loss.built_in == "model":  # its batches are fixed
             size = -(-size // self._job.scoring_size) * self._job.scoring_size
         return [
-            replace(whole, indices=whole.indices[at : at + size], weights=whole.weights[at : at + size])
+            replace(
+                whole, indices=whole.indices[at : at + size], weights=whole.weights[at : at + size]
+            )
             for whole in wholes
             for at in range(0, len(whole.indices), size)
         ]

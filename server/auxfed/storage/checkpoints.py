@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 
 from aux_opt import Vectors
 from auxfed.coordinator.state import State
@@ -174,9 +173,9 @@ def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
 
 def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata()
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        content = path.read_bytes()  # safetensors can't open a path that isn't UTF-8
+        tensors, length = load(content), int.from_bytes(content[:8], "little")
+        metadata = json.loads(content[8 : 8 + length])["__metadata__"]
         intact = _checksum(tensors, metadata["header"]) == metadata["checksum"]
     except Exception as error:
         raise _DamagedError(f"{path.name} can't be read ({error})") from error

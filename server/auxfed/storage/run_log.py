@@ -16,6 +16,7 @@ from auxfed.storage import files
 from auxfed.storage.checkpoints import START_AGAIN, Checkpoints
 from auxfed.storage.folder import RunFolder, parse_records
 from auxfed_common.errors import InputError
+from auxfed_common.settings.base import is_reference
 
 log = logging.getLogger("auxfed")
 
@@ -107,6 +108,7 @@ class FolderLog(RunLog):
         if state is None and recorded:
             raise InputError(f"{folder.checkpoints}: there is no checkpoint. {START_AGAIN}")
         state = state or self._first_state
+        self._check_algorithm(state)
         self.rounds = max(state.round, min(earlier["round"], recorded))
         if self.rounds > self._experiment.rounds:
             raise InputError(f"rounds: this run has already finished {self.rounds} rounds")
@@ -160,6 +162,14 @@ class FolderLog(RunLog):
                 raise
             # The error that ended the run is the one to report.
             log.warning("Resuming will start from round %s: %s", self._checkpoints.round, error)
+
+    def _check_algorithm(self, state: State) -> None:
+        """Refuses another algorithm's state. A run of release 0.1 has no other sign of an edit."""
+        name = self._experiment.algorithm.name
+        if not is_reference(name) and self._first_state.algorithm.keys() - state.algorithm.keys():
+            raise InputError(
+                f"algorithm.name: the checkpoint isn't {name}'s. Was experiment.yaml edited?"
+            )
 
     def _save(self, state: State) -> None:
         started = time.monotonic()
