@@ -54,7 +54,7 @@ def _check_steps(alpha: float, lr: float, L: float) -> None:
 
 
 def theorem_2(risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: float) -> Bound:
-    """Return the stability bounds for convex losses.
+    """Returns the stability bounds for convex losses.
 
     They are (A.8) and (A.14), the forms that the proof reaches, which sum over all k steps.
 
@@ -75,7 +75,7 @@ def theorem_2(risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: floa
 def theorem_5(
     risks: Tensor, *, n: int, b: int, alpha: float, lr: float, L: float, mu: float
 ) -> Bound:
-    """Return the stability bounds for μ-strongly convex losses.
+    """Returns the stability bounds for μ-strongly convex losses.
 
     The ℓ2 bound is the proof's. As printed, (5.5) loses a factor L, and squares the contraction.
 
@@ -101,7 +101,7 @@ def theorem_5(
 
 
 def corollary_4(*, n: int, b: int, k: int, L: float, optimal_risk: float) -> Schedule:
-    """Return settings that give the average of the fast iterates an excess risk of order 1/√n.
+    """Returns settings that give the average of the fast iterates an excess risk of order 1/√n.
 
     If the optimal risk is under 1/n, the order is 1/n, and a larger batch saves no steps. The
     corollary gives the number of steps only up to a constant, which is taken as one.
@@ -121,7 +121,7 @@ def corollary_4(*, n: int, b: int, k: int, L: float, optimal_risk: float) -> Sch
 
 
 def theorem_6(*, n: int, b: int, alpha: float, L: float, mu: float) -> Schedule:
-    """Return settings that give the slow weights an excess risk of order 1/(nμ).
+    """Returns settings that give the slow weights an excess risk of order 1/(nμ).
 
     That order needs a training loss that can get near zero.
 

@@ -13,7 +13,7 @@ from aux_opt.algorithms.base import Vectors
 
 
 def lookahead(x: Tensor, direction: Tensor, alpha: float) -> Tensor:
-    """Return x + α·direction, as a new tensor."""
+    """Returns x + α·direction, as a new tensor."""
     return x.add(direction, alpha=alpha)
 
 
@@ -36,43 +36,43 @@ class OuterStep:
     def __call__(
         self, state: Vectors, x: Tensor, delta: Tensor, alpha: float
     ) -> tuple[Vectors, Tensor]:
-        """Return the new state and slow weights. The first state is empty."""
+        """Returns the new state and slow weights. The first state is empty."""
         state, direction = _DIRECTIONS[self.name](self, state, delta)
         return state, lookahead(x, direction, alpha)
 
     def _plain(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Follow Δ itself."""
+        """Follows Δ itself."""
         return state, delta
 
     def _momentum(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Follow v ← β·v + Δ."""
+        """Follows v ← β·v + Δ."""
         v = self.beta * _v(state, delta) + delta
         return {"v": v}, v
 
     def _nesterov(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Follow Δ + β·v, after v ← β·v + Δ."""
+        """Follows Δ + β·v, after v ← β·v + Δ."""
         state, v = self._momentum(state, delta)
         return state, delta + self.beta * v
 
     def _adam(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Adapt to u ← β₂·u + (1 − β₂)·Δ²."""
+        """Adapts to u ← β₂·u + (1 − β₂)·Δ²."""
         u = _u(state, delta, self.tau)
         u = self.beta2 * u + (1 - self.beta2) * delta**2
         return self._adaptive(state, delta, u)
 
     def _yogi(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Adapt to u ← u − (1 − β₂)·Δ²·sign(u − Δ²)."""
+        """Adapts to u ← u − (1 − β₂)·Δ²·sign(u − Δ²)."""
         u, square = _u(state, delta, self.tau), delta**2
         u = u - (1 - self.beta2) * square * torch.sign(u - square)
         return self._adaptive(state, delta, u)
 
     def _adagrad(self, state: Vectors, delta: Tensor) -> tuple[Vectors, Tensor]:
-        """Adapt to u ← u + Δ²."""
+        """Adapts to u ← u + Δ²."""
         u = _u(state, delta, self.tau) + delta**2
         return self._adaptive(state, delta, u)
 
     def _adaptive(self, state: Vectors, delta: Tensor, u: Tensor) -> tuple[Vectors, Tensor]:
-        """Follow v/(√u + τ), after v ← β·v + (1 − β)·Δ. There is no bias correction."""
+        """Follows v/(√u + τ), after v ← β·v + (1 − β)·Δ. There is no bias correction."""
         v = self.beta * _v(state, delta) + (1 - self.beta) * delta
         return {"v": v, "u": u}, v / (u.sqrt() + self.tau)
 
@@ -88,10 +88,10 @@ _DIRECTIONS = {
 
 
 def _v(state: Vectors, delta: Tensor) -> Tensor:
-    """Return the momentum so far, which starts at zero."""
+    """Returns the momentum so far, which starts at zero."""
     return state["v"] if state else torch.zeros_like(delta)
 
 
 def _u(state: Vectors, delta: Tensor, tau: float) -> Tensor:
-    """Return the second moment so far, which starts at τ²."""
+    """Returns the second moment so far, which starts at τ²."""
     return state["u"] if state else torch.full_like(delta, tau**2)

@@ -54,17 +54,17 @@ class _Auxiliary(TwoLoops, ABC):
 
     @abstractmethod
     def _per_client_momentum(self, state: State, x: Tensor, d_i: _Estimate, a: float) -> Tensor:
-        """Update one parameter's state, and return its m_i, with a row for each helper."""
+        """Updates one parameter's state, and returns its m_i, with a row for each helper."""
 
     @abstractmethod
     def _shared_momentum(self, state: State, x: Tensor, g_f: _Estimate, a: float) -> Tensor:
-        """Update one parameter's state, and return its m."""
+        """Updates one parameter's state, and returns its m."""
 
     @torch.no_grad()
     def step(  # type: ignore[override]
         self, target: Loss, *helpers: Iterator[Loss], weights: Sequence[float] | None = None
     ) -> Tensor:
-        """Run one round, and return the target's loss at its start.
+        """Runs one round, and returns the target's loss at its start.
 
         Afterwards the parameters are the slow weights. If a loss raises, they are the old ones,
         but the momentum and the average may have moved.
@@ -85,7 +85,7 @@ class _Auxiliary(TwoLoops, ABC):
             loss, momenta = self._probe(slow, target, helpers)
             deltas = [torch.zeros_like(x) for x in slow]
             for i, (helper, p_i) in enumerate(zip(helpers, shares, strict=True)):
-                fast = self._descend(slow, helper, [rows[i] for rows in momenta], p_i)
+                fast = self._local_steps(slow, helper, [rows[i] for rows in momenta], p_i)
                 for delta, y, x in zip(deltas, fast, slow, strict=True):
                     delta.add_(y - x, alpha=p_i)  # Δ = Σ p_i·(y_i − x)
             moves = zip(slow, deltas, self._members(), strict=True)
@@ -101,7 +101,7 @@ class _Auxiliary(TwoLoops, ABC):
     def _probe(
         self, slow: PerParameter, target: Loss, helpers: Sequence[Iterator[Loss]]
     ) -> tuple[Tensor, PerParameter]:
-        """Update the momentum. Return the target's loss, and the momentum that each helper gets."""
+        """Updates the momentum. Returns the target's loss, and each helper's momentum."""
         states = [self.state[parameter] for parameter, _ in self._members()]
         if any("m_i" in state and len(state["m_i"]) != len(helpers) for state in states):
             raise ValueError("The per_client form needs the same helpers in every round")
@@ -129,10 +129,10 @@ class _Auxiliary(TwoLoops, ABC):
             momenta.append(m.expand(len(helpers), len(x)))
         return loss, momenta
 
-    def _descend(
+    def _local_steps(
         self, slow: PerParameter, helper: Iterator[Loss], momentum: PerParameter, p_i: float
     ) -> PerParameter:
-        """Take k corrected steps on one helper from y = x, and return y."""
+        """Takes k corrected steps on one helper from y = x, and returns y."""
         fast, groups = [x.clone() for x in slow], [group for _, group in self._members()]
         for _ in range(groups[0]["k"]):
             if self._shared:
@@ -149,7 +149,7 @@ class _Auxiliary(TwoLoops, ABC):
     def _gradients(
         self, loss: Loss, points: list[PerParameter]
     ) -> tuple[Tensor, list[PerParameter]]:
-        """Return the loss at the last point, and the gradient at each, with the weight decay.
+        """Returns the loss at the last point, and the gradient at each, with the weight decay.
 
         All the evaluations share one dropout mask. The parameters are left at the last point.
         """
@@ -165,12 +165,12 @@ class _Auxiliary(TwoLoops, ABC):
         return value.detach(), found
 
     def _load(self, point: PerParameter) -> None:
-        """Copy a point into the parameters."""
+        """Copies a point into the parameters."""
         for (parameter, _), value in zip(self._members(), point, strict=True):
             parameter.copy_(value.view(parameter.shape))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickled or loaded state, also from the nested layout that release 0.1 saved."""
+        """Restores a pickled or loaded state, also from release 0.1's nested layout."""
         super().__setstate__(state)
         for own in self.state.values():
             common, rows = own.pop("coordinator", {}), own.pop("helpers", {})
@@ -214,14 +214,14 @@ class AuxMOM(_Auxiliary):
     """
 
     def _per_client_momentum(self, state: State, x: Tensor, d_i: _Estimate, a: float) -> Tensor:
-        """Return m_i ← (1 − a)·m_i + a·d_i(x). At a = 1 it isn't stored."""
+        """Returns m_i ← (1 − a)·m_i + a·d_i(x). At a = 1 it isn't stored."""
         if a == 1:
             return d_i.at_x
         state["m_i"] = _moving_average(state.get("m_i"), d_i.at_x, x.new_full((), a))
         return state["m_i"]
 
     def _shared_momentum(self, state: State, x: Tensor, g_f: _Estimate, a: float) -> Tensor:
-        """Return m ← (1 − a)·m + a·g_f(x)."""
+        """Returns m ← (1 − a)·m + a·g_f(x)."""
         state["m"] = _moving_average(state.get("m"), g_f.at_x, a)
         return state["m"]
 
@@ -263,7 +263,7 @@ class AuxMVR(_Auxiliary):
     """
 
     def _per_client_momentum(self, state: State, x: Tensor, d_i: _Estimate, a: float) -> Tensor:
-        """Return m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev)). Without x_prev it is AuxMOM's."""
+        """Returns m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev)). Without x_prev it is AuxMOM's."""
         _keep_x_prev(state, x, a)
         if "m_i" in state and d_i.at_x_prev is not None:
             keep = x.new_full((), 1 - a)
@@ -275,7 +275,7 @@ class AuxMVR(_Auxiliary):
         return state["m_i"]
 
     def _shared_momentum(self, state: State, x: Tensor, g_f: _Estimate, a: float) -> Tensor:
-        """Return m ← g_f(x) + (1 − a)·(m − g_f(x_prev)). At a = 1 it isn't stored."""
+        """Returns m ← g_f(x) + (1 − a)·(m − g_f(x_prev)). At a = 1 it isn't stored."""
         _keep_x_prev(state, x, a)
         m = state.pop("m", None)
         if m is None or g_f.at_x_prev is None:
@@ -288,7 +288,7 @@ class AuxMVR(_Auxiliary):
 
 
 def _moving_average(m: Tensor | None, estimate: Tensor, a: float | Tensor) -> Tensor:
-    """Return (1 − a)·m + a·estimate, or the estimate if there is no m yet.
+    """Returns (1 − a)·m + a·estimate, or the estimate if there is no m yet.
 
     The per_client forms pass `a` in the weights' dtype, so that it rounds as the simulator's does.
     """
@@ -296,7 +296,7 @@ def _moving_average(m: Tensor | None, estimate: Tensor, a: float | Tensor) -> Te
 
 
 def _keep_x_prev(state: State, x: Tensor, a: float) -> None:
-    """Store x for the next round's second probe, which a = 1 doesn't need."""
+    """Stores x for the next round's second probe, which a = 1 doesn't need."""
     if a < 1:
         state["x_prev"] = x
     else:
@@ -304,7 +304,7 @@ def _keep_x_prev(state: State, x: Tensor, a: float) -> None:
 
 
 def _normalized(weights: Sequence[float] | None, count: int) -> list[float]:
-    """Return the p_i of `count` helpers, which sum to one."""
+    """Returns the p_i of `count` helpers, which sum to one."""
     given = [1.0] * count if weights is None else list(weights)
     if not count or len(given) != count or min(given) < 0 or not sum(given) > 0:
         raise ValueError("step needs a helper or more, and a weight of 0 or more for each")

@@ -23,7 +23,7 @@ class TwoLoops(Optimizer):
 
     @staticmethod
     def _checked(k: int, alpha: float, average: bool) -> dict[str, Any]:
-        """Return the settings under their names in a group, or raise if one is out of range."""
+        """Returns the settings under their names in a group, or raise if one is out of range."""
         if type(k) is not int or k < 1:
             raise ValueError(f"k must be a positive integer, not {k!r}")
         if not 0 < alpha < float("inf"):
@@ -31,11 +31,11 @@ class TwoLoops(Optimizer):
         return {"k": k, "outer_alpha": alpha, "average": average}
 
     def slow_weights(self) -> AbstractContextManager[None]:
-        """Put the slow weights, the ones to evaluate, in the parameters for a `with` block."""
+        """Puts the slow weights, the ones to evaluate, in the parameters for a `with` block."""
         return self._holding("slow")
 
     def averaged_weights(self) -> AbstractContextManager[None]:
-        """Put the mean of the fast iterates in the parameters for a `with` block.
+        """Puts the mean of the fast iterates in the parameters for a `with` block.
 
         The iterates are the weights that steps started from, while the parameter was trainable.
         """
@@ -44,7 +44,7 @@ class TwoLoops(Optimizer):
         return self._holding("average")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state, without the rounding to its parameter's dtype that torch gives a mean."""
+        """Loads a state, without the rounding to its parameter's dtype that torch gives a mean."""
         saved: dict[str, Any] = {}  # as the caller's own hooks leave it
 
         def restore_averages(_: Optimizer) -> None:
@@ -61,15 +61,15 @@ class TwoLoops(Optimizer):
             super().load_state_dict(state_dict)
 
     def _setting(self, group: Group, name: str) -> Any:
-        """Return a group's `k`, `outer_alpha` or `average`."""
+        """Returns a group's `k`, `outer_alpha` or `average`."""
         return group[name]
 
     def _members(self) -> list[tuple[Tensor, Group]]:
-        """Return each trainable parameter with its group."""
+        """Returns each trainable parameter with its group."""
         return [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
 
     def _add_to_average(self, weight: float = 1.0) -> None:
-        """Add the parameters' present values to their weighted running mean."""
+        """Adds the parameters' present values to their weighted running mean."""
         for parameter, group in self._members():
             if self._setting(group, "average") and weight:
                 state, iterate = self.state[parameter], _widened(parameter.detach(), parameter)
@@ -79,7 +79,7 @@ class TwoLoops(Optimizer):
 
     @contextmanager
     def _holding(self, name: str) -> Iterator[None]:
-        """Put `state[name]` in each parameter that has one, and the fast weights back after."""
+        """Puts `state[name]` in each parameter that has one, and the fast weights back after."""
         others = [(p, state[name]) for p, state in self.state.items() if name in state]
         fast = [(parameter, parameter.detach().clone()) for parameter, _ in others]
         _assign(others)
@@ -90,7 +90,7 @@ class TwoLoops(Optimizer):
 
 
 def _widened(value: Tensor, parameter: Tensor) -> Tensor:
-    """Return `value` on the parameter's device, in its dtype or float32, whichever is wider.
+    """Returns `value` on the parameter's device, in its dtype or float32, whichever is wider.
 
     In 16 bits, a running mean soon stops moving: its increments round to nothing.
     """

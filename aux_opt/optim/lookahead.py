@@ -57,7 +57,7 @@ class Lookahead(TwoLoops):
         base.register_load_state_dict_post_hook(self._share)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step of `base`, synchronise if it is the k-th, and return what `base` does."""
+        """Steps `base`, synchronises after every k-th step, and returns what `base` does."""
         members = self._members()
         steps = max((state.get("steps", 0) for state in self.state.values()), default=0)
         for parameter, _ in members:
@@ -78,7 +78,7 @@ class Lookahead(TwoLoops):
         return loss
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group through `base`, which may have its own way of setting one up."""
+        """Adds a group through `base`, which may have its own way of setting one up."""
         if not hasattr(self, "base"):  # Optimizer.__init__ is adding the base's groups
             super().add_param_group(param_group)
             return
@@ -89,12 +89,12 @@ class Lookahead(TwoLoops):
         self._complete_groups()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, with the base's under "base"."""
+        """Returns the state, with the base's under "base"."""
         self._complete_groups()
         return super().state_dict() | {"base": self.base.state_dict(), "keys": dict(self._keys)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what `state_dict` returned, into this optimizer and into `base`."""
+        """Loads what `state_dict` returned, into this optimizer and into `base`."""
         if "base" not in state_dict:
             raise ValueError("This isn't a Lookahead's state. Load it into the base optimizer")
         keys = state_dict.get("keys", self._keys)  # release 0.1 saved none
@@ -115,29 +115,29 @@ class Lookahead(TwoLoops):
             self.base.register_load_state_dict_post_hook(self._share)
 
     def _setting(self, group: Group, name: str) -> Any:
-        """Return a group's setting, or the default if the group came through `base` without it."""
+        """Returns a group's setting, or the default if the group came through `base` without it."""
         key = self._keys[name]
         return group.get(key, self.defaults[key])
 
     def _complete_groups(self) -> None:
-        """Give the default settings to the groups that came through `base`."""
+        """Gives the default settings to the groups that came through `base`."""
         for group in self.param_groups:
             group.update({key: self._setting(group, name) for name, key in self._keys.items()})
 
     def _share(self, base: Optimizer) -> None:
-        """Take up the base's groups again, since loading a state makes new ones."""
+        """Takes up the base's groups again, since loading a state makes new ones."""
         self.param_groups = base.param_groups
         self._leave_to_base(_names_in_use(base))
 
     def _leave_to_base(self, names: Collection[str]) -> None:
-        """Choose keys that avoid `names`, and move the default settings to them."""
+        """Chooses keys that avoid `names`, and moves the default settings to them."""
         keys = _choose_keys(names, self.base.defaults)
         if keys != self._keys:
             own = {keys[name]: self.defaults.pop(key) for name, key in self._keys.items()}
             self.defaults, self._keys = self.base.defaults | self.defaults | own, keys
 
     def _step_base(self, closure: Callable[[], Any] | None) -> Any:
-        """Step `base` on groups that hold none of our settings, as if it were alone.
+        """Steps `base` on groups that hold none of our settings, as if it were alone.
 
         It can then neither read nor overwrite one, even by a name that it first uses in `step`.
         The closure is the caller's code, so it sees them.
@@ -159,12 +159,12 @@ class Lookahead(TwoLoops):
             self._restore_settings(hidden)
 
     def _hide_settings(self) -> list[dict[str, Any]]:
-        """Remove our settings from each group, and return them by name."""
+        """Removes our settings from each group, and returns them by name."""
         self._complete_groups()
         return [{name: g.pop(key) for name, key in self._keys.items()} for g in self.param_groups]
 
     def _restore_settings(self, hidden: list[dict[str, Any]]) -> None:
-        """Put the settings back, under a spare key if the base has taken a name meanwhile."""
+        """Puts the settings back, under a spare key if the base has taken a name meanwhile."""
         try:
             self._leave_to_base(_moved(self._keys).union(*self.param_groups))
         finally:
@@ -173,7 +173,7 @@ class Lookahead(TwoLoops):
 
 
 def _names_in_use(base: Optimizer) -> set[str]:
-    """Return the names in the base's groups, less the settings that a Lookahead left there.
+    """Returns the names in the base's groups, less the settings that a Lookahead left there.
 
     Groups that have all three settings were a Lookahead's: the base was wrapped before, or has
     loaded a state that was saved while it was. Then only a spare key shows that a name is taken.
@@ -186,7 +186,7 @@ def _names_in_use(base: Optimizer) -> set[str]:
 
 
 def _choose_keys(names: Collection[str], defaults: Collection[str]) -> dict[str, str]:
-    """Return a key for each setting that is none of the base's `names` or `defaults`."""
+    """Returns a key for each setting that is none of the base's `names` or `defaults`."""
     keys = {}
     for name, spare in _SPARE_KEYS.items():
         keys[name] = spare if name in names or name in defaults else name
@@ -199,5 +199,5 @@ def _choose_keys(names: Collection[str], defaults: Collection[str]) -> dict[str,
 
 
 def _moved(keys: dict[str, str]) -> set[str]:
-    """Return the names of the settings that are under their spare keys."""
+    """Returns the names of the settings that are under their spare keys."""
     return {name for name, key in keys.items() if key != name}

@@ -19,7 +19,7 @@ _VERSIONED = (*OUR_PACKAGES, "torch", "torchvision", "__main__", "__mp_main__")
 
 @dataclass(frozen=True)
 class Reference:
-    """`module:name`, with the key that named it. It is imported wherever it is used."""
+    """A `module:name` of the user's, with the key that named it. It is imported where used."""
 
     key: str
     target: str

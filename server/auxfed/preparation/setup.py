@@ -127,7 +127,7 @@ def prepare(
         engine="loop",
         precision=experiment.execution.precision,
         loss=objects.loss_recipe(experiment),
-        metrics=("accuracy",) * fitted.classifies + _own_metrics(experiment.evaluation.metrics),
+        metrics=_metrics(experiment.evaluation.metrics, fitted.classifies),
         algorithm=algorithm,
         local=experiment.local,
     )
@@ -146,7 +146,8 @@ def prepare(
     return Setup(experiment, job, roles, held_out, network, first_state)
 
 
-def _own_metrics(names: list[str]) -> tuple[str, ...]:
+def _metrics(names: list[str], classifies: bool) -> tuple[str, ...]:
+    """Returns the metrics of held-out examples: accuracy if it applies, and the user's own."""
     own = tuple(name for name in names if is_reference(name))
     taken = {"loss"}
     for name in own:
@@ -154,7 +155,7 @@ def _own_metrics(names: list[str]) -> tuple[str, ...]:
         if (short := name.rpartition(":")[2]) in taken:
             raise InputError(f"evaluation.metrics: test_{short} is taken. Rename {name}")
         taken.add(short)
-    return own
+    return ("accuracy", *own) if classifies else own
 
 
 def _engine(asked: str, traits: Traits, resuming: bool) -> Literal["loop", "batched"]:

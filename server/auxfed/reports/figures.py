@@ -48,7 +48,7 @@ def svg(figure: Figure) -> str:
 
 
 def label(text: str, most: int = 110) -> str:
-    """The user's text, safe from XML and from Matplotlib's reading of dollar signs."""
+    """Returns the user's text, safe from XML and from Matplotlib's reading of dollar signs."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return (text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
 
@@ -77,7 +77,7 @@ def _costs(groups: Sequence[Group]) -> list[str]:
 
 
 def curves(groups: Sequence[Group], metric: str, target: float | None = None) -> str:
-    """The metric against each cost, side by side."""
+    """Draws the metric against each cost, side by side."""
     with styled():
         figure, costs = _with_legend(groups, 2.9), _costs(groups)
         panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
@@ -130,7 +130,7 @@ def _frame(panel: Axes, means: list[Numbers], score: bool) -> None:
 
 
 def holdings(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
-    """A bar for each client, coloured by label."""
+    """Draws a bar for each client, coloured by label."""
     held = np.array(counts[:MOST_BARS])
     with styled():
         figure = Figure((9.6, 2.9), layout="constrained")
@@ -150,7 +150,7 @@ def holdings(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
 
 
 def fairness(groups: Sequence[Group]) -> str:
-    """Each client's accuracy, from the worst up, with all seeds pooled."""
+    """Draws each client's accuracy, from the worst up, with all seeds pooled."""
     with styled():
         figure = _with_legend(groups, 2.7)
         panel = figure.subplots()
