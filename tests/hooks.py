@@ -93,3 +93,22 @@ class Wrong(Algorithm):
             "aggregate": lambda state, received: (state, received["delta"].expand(2, -1)),
         }
         setattr(self, hook, wrong[hook])
+
+
+class Counting(Algorithm):
+    def __init__(self, mu=0.0):
+        self.calls = 0
+
+    def aggregate(self, state, received):
+        self.calls += 1
+        return state, received["delta"]
+
+
+class Clocked(Algorithm):
+    """Moves every weight by the round times its η, after writing over `delta()`."""
+
+    def upload(self, message, clients, steps):
+        moves = steps.delta().clone()
+        steps.delta().add_(1)
+        unchanged = (steps.delta() - moves).sum(0)
+        return {"delta": unchanged + clients.weight.sum() * clients.round * clients.lr}

@@ -1,12 +1,4 @@
-"""What an algorithm is: a few hooks on flat vectors, called in this order every round.
-
-    coordinator   probe_at    where to take gradients, if the algorithm has a `probe`
-    coordinator   broadcast   refresh the state from g_f, and say what the clients are sent
-    clients       correct     turn ∇h_i into the direction G of the local steps
-    clients       upload      say what goes back
-    coordinator   aggregate   make the round's Δ, which the outer step applies
-
-P is the number of trainable weights. The client hooks see C clients at once, one per row.
+"""What an algorithm is: a few hooks on flat vectors, and the values that they exchange.
 
 The protocol is provisional: it may gain hooks and fields.
 """
@@ -93,12 +85,15 @@ class Clients:
         ids: Their numbers.
         weight: p_i, [C], which sums to one over the cohort.
         share: q_i, [C], which sums to one over the population.
-        last_seen: [C, 1]: how many rounds ago each stored its state, or 0 if it never has.
+        last_seen: [C, 1]: how many rounds ago each stored its state. It is 0 on a first visit,
+            and always if clients store nothing.
         state: [C, P] for each name in `Algorithm.client_state`, zero at first. Update a tensor in
             place, or assign a new one.
         gradients: g_i, [C, P], at each point of `Algorithm.probe_at`, if `Probe.helpers` asks for
             them. They may be overwritten.
         seeds: One for each client and round, for draws that mustn't depend on the other clients.
+        round: The round, from 1.
+        lr: The round's η, after `local.schedule`.
     """
 
     ids: list[int]
@@ -108,6 +103,8 @@ class Clients:
     state: Vectors
     gradients: Vectors
     seeds: list[int]
+    round: int = 0
+    lr: float = 0.0
 
 
 class Steps(Protocol):
@@ -123,7 +120,7 @@ class Steps(Protocol):
     mean_gradient: Tensor | None
 
     def delta(self) -> Tensor:
-        """Returns each client's move y_i − x, [C, P]."""
+        """Returns each client's move y_i − x, [C, P], as a new tensor."""
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         """Returns Σ weights_i·(y_i − x), [P], often much more cheaply than `delta` could."""
@@ -132,9 +129,22 @@ class Steps(Protocol):
 class Algorithm:
     """The base of every algorithm. As it stands, it is FedAvg.
 
-    The hooks see flat vectors of the P trainable weights. Any of them may run twice or on another
-    machine, so none may keep anything on `self`, or write to `x`, `state` or `message`. The global
-    random generators are seeded before each, from the run's seed, the round and the hook's clients.
+    In a round, each client i starts from the global weights x, and takes K local steps
+    y_i ← y_i − η·G on its own loss h_i. Their moves make Δ, and the outer step moves x along it.
+    g_f estimates the gradient at x of the target loss f, which is usually the mean of the h_i.
+    The hooks are called in this order:
+
+        coordinator   probe_at    where to take gradients, if the algorithm has a `probe`
+        coordinator   broadcast   refresh the coordinator's state, and say what clients are sent
+        clients       correct     turn ∇h_i into the direction G of the local steps
+        clients       upload      say what goes back
+        coordinator   aggregate   make the round's Δ
+
+    They exchange `Vectors`: dictionaries of tensors, most of them flat, with a number for each of
+    the P trainable weights. The client hooks see C clients at once, one in each row. A hook may run
+    twice or on another machine, so none may keep anything on `self`, or write to `x`, `message` or
+    the coordinator's `state`. The global random generators are seeded before each, from the run's
+    seed, the round and the hook's clients.
 
     Attributes:
         probe: A `Probe`, if the algorithm needs g_f.
@@ -170,7 +180,11 @@ class Algorithm:
         return Correction()
 
     def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
-        """Returns these clients' part of what `aggregate` receives. The parts are added up."""
+        """Returns these clients' part of what `aggregate` receives. The parts are added up.
+
+        Sum over the C clients here, unless the name is in `collected`. If a real client would send
+        more than one vector, say so in `costs`.
+        """
         return {"delta": steps.weighted_delta(clients.weight)}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:

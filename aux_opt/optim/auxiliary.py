@@ -179,7 +179,7 @@ class _Auxiliary(TwoLoops, ABC):
 
 
 class AuxMOM(_Auxiliary):
-    """Takes one gradient of a target f in each round, and k corrected steps on each helper h_i.
+    """An optimizer whose round is one gradient of a target f, and k steps on each helper h_i.
 
     x is the slow weights, g_f = ∇f(x) and g_i = ∇h_i(x), each on one batch. A round updates the
     momentum, and then every helper takes k steps from y_i = x, each on a new batch:

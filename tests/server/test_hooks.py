@@ -66,18 +66,28 @@ def test_assignments_to_a_clients_state_are_as_written(names, engine):
     [
         ("Misspelt", "Misspelt has aggregrate, which auxfed never uses. Did you mean aggregate?"),
         ("Misspelt", "client_states, which auxfed never uses. Did you mean client_state?"),
+        ("Counting", "aggregate changed self.calls, which no other worker and no resumed run"),
+        ("Counting algorithm.mu=1", "Set algorithm.args.mu"),
         ("Queue", None),
     ],
 )
-def test_a_misspelt_hook_is_warned_of(kind, warning, caplog):
+def test_a_likely_slip_is_warned_of(kind, warning, caplog):
     run(f"algorithm.name=hooks:{kind} rounds=1", **OBJECTS)
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_client_hooks_see_the_round_its_step_size_and_moves_of_their_own(engine):
+    words = f"algorithm.name=hooks:Clocked execution.engine={engine} local.lr=0.3"
+    move = flat(run(words, "local.schedule=linear", **OBJECTS).model) - MODEL
+    torch.testing.assert_close(move, torch.full_like(move, 1 * 0.3 + 2 * 0.2 + 3 * 0.1))
 
 
 @pytest.mark.parametrize("key", algorithms.ALGORITHMS)
 def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_path, caplog):
     name, _, form = key.partition("/")
-    words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2 local.steps=2"
+    words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2"
+    words += " local.epochs=1 local.batch_size=3"
     straight, resumed = straight_and_resumed(words, tmp_path)
     plain = run(words, "rounds=6 execution.engine=loop", **OBJECTS).model
     assert same_bits(straight, resumed) and not caplog.text
@@ -124,6 +134,7 @@ def test_a_constructor_declares_an_algorithms_settings(words, move, registered, 
         ("algorithm.shift=.nan", r"algorithm\.shift: expected a finite number"),
         ("algorithm.shift=-1", "algorithm: fedavg: shift can't be negative"),
         ("algorithm.local_lr=1", "no such key"),
+        ("algorithm.name=hooks:Queue algorithm.keys=pair", r"Set algorithm\.args\.keys"),
         ("algorithm.name=fednova local.optimizer=adam", "only for local.optimizer: sgd"),
     ],
 )

@@ -65,7 +65,7 @@ class DenseSteps:
     _delta: Tensor
 
     def delta(self) -> Tensor:
-        return self._delta
+        return self._delta.clone()  # a hook may write to it
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         return weights @ self._delta

@@ -229,6 +229,8 @@ def _clients(
         state={name: stored[name] for name in job.algorithm.client_state},
         gradients=_own_gradients(worker, broadcast, ids) if needs_gradients else {},
         seeds=[derive(job.seed, Purpose.ALGORITHM, broadcast.round, client) for client in ids],
+        round=broadcast.round,
+        lr=broadcast.lr,
     )
 
 

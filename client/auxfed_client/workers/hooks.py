@@ -1,5 +1,7 @@
 """The conditions under which an algorithm's hooks run, on the coordinator and on workers."""
 
+import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +11,9 @@ from aux_opt import Algorithm
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_common.errors import attributed_errors, user_errors
 
+log = logging.getLogger("auxfed")
+
+_warned: set[tuple[type, str]] = set()
 _HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate")
 """A hook's place here is part of its seed: add new ones at the end."""
 
@@ -22,15 +27,32 @@ def running_hook(
     clients: Sequence[int] = (),
     device: torch.device | None = None,
 ) -> Iterator[None]:
-    """Seeds the global generators for a hook, and names it in any error.
+    """Seeds the global generators for a hook, names it in any error, and warns if it keeps state.
 
     Whatever first uses the hook's result belongs inside too, so that a wrong result is the hook's.
     """
     seed_globals(derive(seed, Purpose.HOOKS, _HOOKS.index(hook), round, *clients), device)
     built_in = type(algorithm).__module__.startswith("aux_opt.")
     errors = attributed_errors if built_in else user_errors
+    before = _attributes(algorithm)
     with errors(f"by the algorithm's {hook}, {describe_place(clients, round)}"):
         yield
+    for name, _, _ in _attributes(algorithm) - before if round else ():
+        if (kind := (type(algorithm), name)) not in _warned:
+            _warned.add(kind)
+            log.warning(
+                "The algorithm's %s changed self.%s, which no other worker and no resumed run will "
+                "see. Keep it in the coordinator's state or in clients.state.",
+                *(hook, name),
+            )
+
+
+def _attributes(algorithm: Algorithm) -> set[tuple[str, int, int]]:
+    """Returns each attribute's name, identity and length, which is enough to see most changes."""
+    return {
+        (name, id(value), len(value) if isinstance(value, list | dict | set | deque) else 0)
+        for name, value in vars(algorithm).items()
+    }
 
 
 def describe_place(clients: Sequence[int], round: int) -> str:

@@ -67,7 +67,13 @@ class AlgorithmSettings(Settings):
     def _check_declared_keys(self) -> Self:
         if self.model_extra:
             declared = _all_parameters() | self.parameters()
-            types: Any = {name: (declared[name].annotation, None) for name in declared}
+            if is_reference(self.name) and (unknown := self.model_extra.keys() - declared.keys()):
+                key = min(unknown)
+                raise ValueError(f"algorithm.{key}: there is no such key. Set algorithm.args.{key}")
+            types: Any = {
+                name: (JsonValue if each.annotation is each.empty else each.annotation, None)
+                for name, each in declared.items()
+            }
             checked = create_model("Declared", __base__=Settings, **types)(**self.model_extra)
             self.model_extra.update(checked.model_dump(exclude_unset=True))
         return self

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -30,6 +31,8 @@ from auxfed_client.workers.exchanges import Broadcast, Chunk, Sums, Update
 from auxfed_client.workers.hooks import running_hook
 from auxfed_client.workers.job import Job
 from auxfed_common.settings.training import OuterSettings
+
+Second = TypeVar("Second")
 
 
 class _Stopwatch:
@@ -98,7 +101,7 @@ class Coordinator:
 
         # 3. Send the algorithm's message, and take the local steps.
         with self._hook("broadcast", round):
-            algorithm_state, message = algorithm.broadcast(state.algorithm, state.x, g_f)
+            algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
             broadcast = replace(broadcast, message=_tensors(message))
         cohort, answered = participation.train(broadcast, cohort, probing)
         if not len(cohort) or (len(probing) and not len(answered)):
@@ -111,7 +114,7 @@ class Coordinator:
 
         # 4. Aggregate, and move the slow weights.
         with self._hook("aggregate", round):
-            algorithm_state, delta = algorithm.aggregate(algorithm_state, received)
+            algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
             outer_state, x = self._outer_step(state, delta)
         return State(round, x, buffers, algorithm_state, outer_state), record
 
@@ -142,7 +145,10 @@ class Coordinator:
         alpha = outer.alpha * outer.schedule.factor(state.round + 1)
         outer_state, x = step(state.outer, state.x, delta, alpha)
         if x.numel() != state.x.numel():
-            raise ValueError(f"Δ must have shape {list(state.x.shape)}, not {list(delta.shape)}")
+            raise ValueError(
+                f"Δ must have shape {list(state.x.shape)}, not {list(delta.shape)}. `upload` sums "
+                "over its clients, or else `aggregate` does, for the names in `collected`"
+            )
         return outer_state, x
 
     def _hook(self, name: str, round: int) -> AbstractContextManager[None]:
@@ -166,6 +172,13 @@ class Coordinator:
         return halved(
             costs, self.chunk_size, lambda start, stop: Chunk(*(c[start:stop] for c in columns))
         )
+
+
+def _pair(returned: tuple[Vectors, Second]) -> tuple[Vectors, Second]:
+    """Returns what a hook returned, if that is the coordinator's state and one more thing."""
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError("the hook must return a pair, of which the first is the new state")
+    return returned
 
 
 def _tensors(vectors: Vectors) -> Vectors:

@@ -94,8 +94,10 @@ def _overview(run: LiveRun) -> dict[str, str]:
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
     sizes = job.partition.sizes
     counts = ", ".join(f"{len(examples):,} {name}" for name, examples in job.data.splits().items())
-    name = algorithm.name
-    name += f" ({algorithm.form}, a = {algorithm.a:g})" if algorithm.is_aux else ""
+    own = algorithm.args | {key: getattr(algorithm, key) for key in algorithm.parameters()}
+    details: list[str] = [algorithm.form] if algorithm.is_aux else []
+    details += [f"{key} = {value}" for key, value in own.items()]
+    name = f"{algorithm.name} ({', '.join(details)})" if details else algorithm.name
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
     where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
@@ -113,10 +115,11 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
         "model": f"{run.model_name}, {job.size:,} trainable weights",
-        "algorithm": f"{name}; outer {experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
+        "algorithm": name,
         "losses": f"{roles}helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {run.cohort_size:,} clients{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
+        "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
         f"{job.engine} engine{why}",
         "kernels": f"auxfed's, {execution.kernels}" if job.kernels else f"PyTorch's{why_not}",

@@ -22,15 +22,35 @@ def build_algorithm(settings: AlgorithmSettings, local: LocalSettings, seed: int
         algorithm = Reference("algorithm.name", settings.name, settings.args)()
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
+        _warn_of_ignored_keys(algorithm, settings)
     else:
         kind = algorithms.load(settings.name, settings.form)
         values = dict(settings) | {f"{LOCAL}{key}": value for key, value in local}
+        names = inspect.signature(kind).parameters
+        if unknown := names.keys() - values.keys():
+            raise InputError(
+                f"algorithm.{min(unknown)}: {kind.__name__} needs it, and gives it no default. "
+                f"A name that starts with {LOCAL} must be a key of the local section"
+            )
         try:
-            algorithm = kind(**{name: values[name] for name in inspect.signature(kind).parameters})
+            algorithm = kind(**{name: values[name] for name in names})
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
+    if isinstance(kept := algorithm.client_state, str) and len(kept) > 1:
+        raise InputError(f"algorithm: client_state is a tuple of names, as in ({kept!r},)")
     _warn_of_misspellings(algorithm)
     return algorithm
+
+
+def _warn_of_ignored_keys(algorithm: Algorithm, settings: AlgorithmSettings) -> None:
+    """Warns of a built-in algorithm's key that is set, where the user's class has one so named."""
+    changed = settings.model_dump(
+        exclude_defaults=True, exclude={"name", "a", "args", *settings.args}
+    )
+    for key in sorted(changed.keys() & inspect.signature(type(algorithm)).parameters.keys()):
+        log.warning(
+            "algorithm.%s doesn't reach %s. Set algorithm.args.%s.", key, settings.name, key
+        )
 
 
 def _warn_of_misspellings(algorithm: Algorithm) -> None:
