@@ -1,5 +1,6 @@
 """Algorithms for tests to name, in a module that workers can import."""
 
+import numpy as np
 import torch
 
 from aux_opt import Algorithm, Correction, Probe
@@ -46,17 +47,18 @@ class Queue(Algorithm):
     """Applies the oldest of the last twelve updates."""
 
     def __init__(self, keys="text"):
-        self.keys = keys
+        self.keys, self.step, self.cost = keys, 1, 0  # ordinary names, close to some of ours
 
     def _key(self, number):
-        return {"text": str(number), "number": number, "pair": ("round", number)}[self.keys]
+        kinds = {"text": str(number), "numpy": np.int64(number), "pair": ("round", (number, 0))}
+        return kinds[self.keys]
 
     def start(self, x):
         return {self._key(number): x * number / 100 for number in range(20, 8, -1)}
 
     def aggregate(self, state, received):
         state, oldest = dict(state), next(iter(state))
-        assert type(oldest) is type(self._key(0))
+        assert oldest in map(self._key, range(21))
         delta = state.pop(oldest)
         return state | {oldest: received["delta"]}, delta
 

@@ -47,7 +47,7 @@ def test_what_a_constructor_draws_is_the_same_on_resuming(tmp_path):
     assert same_bits(*straight_and_resumed("algorithm.name=hooks:Masked", tmp_path))
 
 
-@pytest.mark.parametrize("keys", ["text", "number", "pair"])
+@pytest.mark.parametrize("keys", ["text", "numpy", "pair"])
 def test_a_queue_in_the_state_comes_back_in_order(keys, tmp_path):
     words = f"algorithm.name=hooks:Queue algorithm.args.keys={keys}"
     assert same_bits(*straight_and_resumed(words, tmp_path))

@@ -11,6 +11,7 @@ import pytest
 from safetensors.torch import save_file
 from torch import nn
 
+from aux_opt.algorithms.fedavg import FedAvg
 from auxfed import InputError, resume
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.reports.runs import Run
@@ -75,6 +76,49 @@ def test_an_older_checkpoint_never_takes_the_model_or_the_records_back(tmp_path,
     result = go_on(tmp_path, callbacks=[seen.append])
     assert same_bits(result.model, run("rounds=5", train=DATA).model)
     assert result.history == first.history + seen and len(seen) == 2
+
+
+def test_a_replay_that_ends_elsewhere_is_recorded_anew_and_loses_nothing(tmp_path, monkeypatch):
+    first = run("algorithm.name=fedavg", out=tmp_path, train=DATA)
+    (tmp_path / "checkpoint/round-0000000003.safetensors").unlink()
+    monkeypatch.setattr(FedAvg, "aggregate", lambda _, state, got: (state, got["delta"] / 2))
+    result, other = go_on(tmp_path), run("algorithm.name=fedavg", train=DATA)
+    assert same_bits(weights(tmp_path), other.model) and not same_bits(other.model, first.model)
+    assert untimed(result.history) == untimed(other.history)
+    (kept,) = tmp_path.glob("replaced-*")
+    assert same_bits(weights(kept), first.model) and records(kept) == first.history
+
+
+def test_a_failed_run_without_its_records_is_refused(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        run(out=tmp_path, train=DATA, callbacks=[lambda record: 1 / (record["round"] - 2)])
+    (tmp_path / "metrics.jsonl").unlink()
+    with pytest.raises(InputError, match="has 0 of the run's 2 rounds"):
+        go_on(tmp_path)
+
+
+def test_a_sweep_checks_each_way_in_which_it_read_its_files(cli, monkeypatch):
+    def save(boundary, frozen):
+        lines = (f"{n % 7},{n % 5},{int(n < boundary)},{'ab'[n % 2]}" for n in range(40))
+        Path("d.csv").write_text("\n".join(["u,v,site,label", *lines]))
+        Path("frozen.txt").write_text(frozen)
+
+    Path("net.py").write_text(
+        "import pathlib, torch\n"
+        "def make():\n"
+        "    net = torch.nn.Linear(2, 2)\n"
+        "    net.bias.requires_grad_(False).fill_(int(pathlib.Path('frozen.txt').read_text()))\n"
+        "    return net\n"
+    )
+    monkeypatch.setattr(sweep, "write_report", lambda *_: None)
+    words = "data={source: csv, path: d.csv, client: site, test_fraction: 0}", "--out", "s"
+    words = "sweep", *QUICK, "model={name: 'net:make'}", "partition={kind: iid},{}", *words
+    save(20, "1")
+    assert cli(*words)[0] == 0
+    save(10, "1")
+    assert "who holds it" in cli(*words, "seed=0,1")[1]
+    save(20, "2")
+    assert "a frozen weight has changed" in cli(*words, "seed=0,1")[1]
 
 
 @pytest.mark.parametrize(

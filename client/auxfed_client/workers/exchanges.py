@@ -1,8 +1,9 @@
 """The clients' side of a round's two exchanges. Both are pure functions of their arguments."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -130,7 +131,7 @@ def train_with_state(
             state = dict(zip(widths, states[group].split([*widths.values()], 1), strict=True))
             clients = _clients(worker, broadcast, chunk, group, state)
             with running_hook(algorithm, "correct", job.seed, round, ids, worker.device):
-                correction = _checked(algorithm.correct(message, clients), len(x))
+                correction = _checked(algorithm.correct(message, clients), len(ids), len(x))
             training = _local_training(worker, broadcast, x, before, clients, state, correction)
             steps, losses = worker.engine.train(training)
             if broadcast.measure:
@@ -146,14 +147,17 @@ def train_with_state(
     return Update(uploads.on_host(), buffers, *figures.tolist()), states.cpu()
 
 
-def _checked(correction: Correction, size: int) -> Correction:
-    """Returns what `correct` returned, if the engines can use it."""
+def _checked(correction: Correction, clients: int, size: int) -> Correction:
+    """Returns what `correct` returned, in a form that every engine can use, or raises."""
     if not isinstance(correction, Correction):
         raise TypeError(f"correct must return a Correction, not {type(correction).__name__}")
-    for part in (correction.offset, correction.first):
-        if part is not None and part.shape[-1:] not in ((size,), (1,), ()):
-            raise ValueError(f"a Correction has {size} numbers a client, not {list(part.shape)}")
-    return correction
+    offset, first = correction.offset, correction.first
+    if offset is not None and offset.shape not in ((size,), (clients, size)):
+        offset = offset.expand(clients, size).contiguous()
+    if first is not None and first.shape[-1:] != (size,):
+        first = first.expand(size).contiguous()
+    factors: Any = {n: float(getattr(correction, n)) for n in ("scale", "anchor", "proximal")}
+    return replace(correction, offset=offset, first=first, **factors)
 
 
 def _local_training(

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field, JsonValue, create_model, model_validator
 from aux_opt import algorithms
 from auxfed_common.settings.base import (
     BatchSize,
-    Coefficient,
     Count,
     Fraction,
+    NonNegative,
     Settings,
     is_reference,
     one_of,
@@ -35,7 +35,7 @@ class AlgorithmSettings(Settings):
     form: Literal["per_client", "shared"] = "per_client"
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
-    mu: Coefficient = 0.01
+    mu: NonNegative = 0.01
     beta: Fraction = 0.9
     args: dict[str, JsonValue] = {}
 

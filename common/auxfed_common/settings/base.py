@@ -9,9 +9,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 
 from auxfed_common.errors import suggestion
 
-MAX_FACTOR = 1e18
-"""The product of two factors must fit in float32."""
-
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Seed = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -20,16 +17,6 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 BatchSize = Count | Literal["full"]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-
-
-def _fits_float32(value: float) -> float:
-    if value > MAX_FACTOR:
-        raise ValueError(f"{value:g} is too large to compute with; the limit is {MAX_FACTOR:g}")
-    return value
-
-
-StepSize = Annotated[Positive, AfterValidator(_fits_float32)]
-Coefficient = Annotated[NonNegative, AfterValidator(_fits_float32)]
 
 
 class Affects(Enum):

@@ -8,14 +8,12 @@ from pydantic import Field, model_validator
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
     BatchSize,
-    Coefficient,
     Count,
     Fraction,
     NonNegative,
     Positive,
     Probability,
     Settings,
-    StepSize,
     one_of,
 )
 
@@ -35,7 +33,7 @@ class Schedule(Settings):
     kind: Literal["constant", "cosine", "linear", "step", "inverse_sqrt"] = "constant"
     warmup: Annotated[int, Field(ge=0)] = 0
     rounds: Annotated[Count | None, CHOSEN_AT_START] = None
-    final: Coefficient = 0.0
+    final: NonNegative = 0.0
     rate: Annotated[float, Field(gt=0, le=1)] = 0.99
     every: Count = 1
 
@@ -64,13 +62,13 @@ class LocalSettings(Settings):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: BatchSize = 32
-    lr: StepSize = 0.03
+    lr: Positive = 0.03
     schedule: Schedule = Field(default_factory=Schedule)
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: Fraction = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: StepSize = 1e-8
-    weight_decay: Coefficient = 0.0
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
     clip: Positive | None = None
     state: Literal["reset", "keep"] = "reset"
     sampling: Literal["shuffle", "replacement"] = "shuffle"
@@ -93,11 +91,15 @@ class OuterSettings(Settings):
     """The coordinator's step, which applies a round's Δ to the slow weights."""
 
     optimizer: Literal["lookahead", "momentum", "nesterov", "adam", "yogi", "adagrad"] = "lookahead"
-    alpha: StepSize | None = None
+    alpha: Positive | None = None
     beta: Fraction = 0.9
     beta2: Fraction = 0.99
-    tau: StepSize = 1e-3
+    tau: Positive = 1e-3
     schedule: Schedule = Field(default_factory=Schedule)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.optimizer in ("adam", "yogi", "adagrad")
 
 
 class EvaluationSettings(Settings):

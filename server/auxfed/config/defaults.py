@@ -15,7 +15,6 @@ def data_seed(experiment: Experiment) -> int:
 def with_defaults(experiment: Experiment) -> Experiment:
     """Fills them in. A schedule's length is fixed, so that extending a run keeps its past."""
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
-    adaptive = outer.optimizer in ("adam", "yogi", "adagrad")
     return experiment.override({
         "algorithm.a": algorithm.a or _UNUSED_A,
         **{f"algorithm.{key}": value for key, value in algorithm.declared_defaults().items()},
@@ -23,5 +22,5 @@ def with_defaults(experiment: Experiment) -> Experiment:
         "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
         "local.schedule.rounds": local.schedule.rounds or experiment.rounds,
         "outer.schedule.rounds": outer.schedule.rounds or experiment.rounds,
-        "outer.alpha": outer.alpha or (0.01 if adaptive else 1.0),
+        "outer.alpha": outer.alpha or (0.01 if outer.is_adaptive else 1.0),
     })  # fmt: skip

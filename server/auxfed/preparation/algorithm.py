@@ -4,7 +4,7 @@ import difflib
 import inspect
 import logging
 
-from aux_opt import Algorithm, algorithms
+from aux_opt import Algorithm, Costs, Probe, algorithms
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_common.errors import InputError
 from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
@@ -36,6 +36,10 @@ def build_algorithm(settings: AlgorithmSettings, local: LocalSettings, seed: int
             algorithm = kind(**{name: values[name] for name in names})
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
+    if algorithm.probe and not isinstance(algorithm.probe, Probe):
+        raise InputError("algorithm: its probe must be an aux_opt.Probe, or None")
+    if not isinstance(algorithm.costs, Costs):
+        raise InputError("algorithm: its costs must be an aux_opt.Costs")
     if isinstance(kept := algorithm.client_state, str) and len(kept) > 1:
         raise InputError(f"algorithm: client_state is a tuple of names, as in ({kept!r},)")
     _warn_of_misspellings(algorithm)
@@ -59,6 +63,9 @@ def _warn_of_misspellings(algorithm: Algorithm) -> None:
     own = {name for owner in (algorithm, *subclasses) for name in vars(owner)}
     inherited = [name for name in vars(Algorithm) if name not in own and name[0] != "_"]
     for name in sorted(name for name in own - vars(Algorithm).keys() if name[0] != "_"):
-        for meant in difflib.get_close_matches(name.lower(), inherited, n=1, cutoff=0.8):
+        is_method = callable(getattr(type(algorithm), name, None))
+        alike = [each for each in inherited if callable(getattr(Algorithm, each)) == is_method]
+        cutoff = 0.8 if is_method else 0.9  # `step` and `cost` are ordinary attributes
+        for meant in difflib.get_close_matches(name.lower(), alike, n=1, cutoff=cutoff):
             kind = type(algorithm).__name__
             log.warning("%s has %s, which auxfed never uses. Did you mean %s?", kind, name, meant)

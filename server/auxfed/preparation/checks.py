@@ -27,6 +27,29 @@ def check_round_size(sampler: Sampler, held: int) -> None:
         )
 
 
+def check_factors(experiment: Experiment) -> None:
+    """Refuses a factor of the steps that the run's type can't hold. Smaller ones only diverge."""
+    local, outer, algorithm = experiment.local, experiment.outer, experiment.algorithm
+    lr = local.lr * max(1, local.schedule.final)
+    factors = {
+        "local.lr": lr if local.optimizer == "sgd" else lr / (1 - local.betas[0]),
+        "local.weight_decay": local.weight_decay * max(1, lr),
+        "local.clip": local.clip or 0,
+        "outer.alpha": (outer.alpha or 0) * max(1, outer.schedule.final),
+    }
+    if "mu" in algorithm.parameters():
+        factors["algorithm.mu"] = algorithm.mu * max(1, lr)
+    if outer.is_adaptive:
+        factors["outer.tau"] = outer.tau * outer.tau
+    limit = float(np.finfo(experiment.dtype).max)
+    for key, factor in factors.items():
+        if factor > limit:
+            raise InputError(
+                f"{key}: it makes a factor of {factor:.3g} in a step, and {experiment.dtype}'s "
+                f"limit is {limit:.3g}"
+            )
+
+
 def check_inputs(experiment: Experiment, data: Data) -> None:
     if not all(split.form.plain_inputs for split in data.splits().values()):
         for key in ("normalize", "augment"):

@@ -100,6 +100,7 @@ def prepare(
 ) -> Setup:
     """Reads the data, builds the model and tries them. `data` spares reading the source again."""
     experiment = with_defaults(experiment)
+    checks.check_factors(experiment)
     algorithm = build_algorithm(experiment.algorithm, experiment.local, experiment.seed)
     data = data or preparing.read(experiment, objects)
     experiment = preparing.with_data_defaults(experiment, objects, data)

@@ -108,19 +108,18 @@ def run_experiment(
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
-            status = "finished"
-            if not (
-                earlier and earlier["status"] == status and run.state.round == experiment.rounds
-            ):
+            has_new_rounds = run_log.rounds < experiment.rounds
+            if has_new_rounds or run_log.replaying or (earlier or {}).get("status") != "finished":
                 useful = chunk_count(roles.cohort_size, coordinator.chunk_size)
                 backend.start(partial(Worker, job), code, useful)
-                has_new_rounds = run_log.rounds < experiment.rounds
                 status = run_rounds(run, coordinator, evaluate, observers)
                 if folder and status == "finished":
                     if not has_new_rounds:
                         _evaluate_last_round(run, folder, evaluate, observers)
                     _score_clients(run, folder, evaluate)
-            run.status = status
+                run.status = status
+            else:
+                run.status = "finished"
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise

@@ -26,8 +26,6 @@ def resume(
     with folder.locked(options.lock_seconds):
         earlier, experiment = folder.metadata(), change(folder.experiment())
         check_changes(folder.experiment_as_run(), experiment, options.allow_changes)
-        if experiment.rounds < earlier["round"]:
-            raise InputError(f"rounds: this run has already finished {earlier['round']} rounds")
         if earlier["objects"] != options.objects.given():
             raise InputError(
                 f"This run was given these objects: {', '.join(earlier['objects']) or 'none'}. "

@@ -27,16 +27,19 @@ def run_rounds(
     start, failures, failed_after = run.state, 0, run.log.rounds
     while True:
         try:
-            return _run_from(start, run, coordinator, evaluate, observers)
+            if status := _run_from(start, run, coordinator, evaluate, observers):
+                return status
         except StateLost:
             run.log.replaying = True
-        failures = 1 + failures if run.log.rounds == failed_after else 1
-        failed_after = run.log.rounds
-        if failures > run.experiment.execution.retries:
-            raise RunError("Nodes keep leaving with clients' state (execution.retries)")
+            failures = 1 + failures if run.log.rounds == failed_after else 1
+            failed_after = run.log.rounds
+            if failures > run.experiment.execution.retries:
+                message = "Nodes keep leaving with clients' state (execution.retries)"
+                raise RunError(message) from None
+            log.warning("A node left with clients' state.")
         coordinator.store.clear()
         start = run.log.rewind()
-        log.warning("A node left with clients' state. Replaying from round %s.", start.round)
+        log.warning("Replaying from round %s.", start.round)
 
 
 def _run_from(
@@ -45,8 +48,11 @@ def _run_from(
     coordinator: Coordinator,
     evaluate: Evaluator,
     observers: Sequence[Observer],
-) -> str:
-    """Runs the rounds after `start`. Those already recorded give the same bits, unobserved."""
+) -> str | None:
+    """Runs the rounds after `start`. Those already recorded are replayed, unobserved.
+
+    Returns the run's status, or None if the replay went elsewhere, and must be recorded anew.
+    """
     experiment, worst = run.experiment, _worst_loss(run.job)
     run.log.replaying = start.round < run.log.rounds
     if run.stop_requested.is_set() and start.round < experiment.rounds:
@@ -55,6 +61,8 @@ def _run_from(
         if state.round <= run.log.rounds:
             if state.round == run.log.rounds:
                 with signals.deferred():
+                    if not run.log.confirm(state):
+                        return None
                     coordinator.store.commit(state.round)
                     run.state, run.log.replaying = state, False
         else:

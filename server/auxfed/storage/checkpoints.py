@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 
@@ -66,7 +67,7 @@ class Checkpoints:
         added = self._write_segments(state.round, sorted(due))
         groups = {group: getattr(state, group) for group in _GROUPS}
         tensors = {f"{g}/{key}": value for g in _GROUPS for key, value in groups[g].items()}
-        keys = {group: list(values) for group, values in groups.items()}
+        keys = {g: [(f"{g}/{key}", key) for key in groups[g]] for g in _GROUPS}
         header = {"round": state.round, "segments": [*kept, *added], "keys": keys}
         _write(self._file(state.round), {"x": state.x} | tensors, header)
         needed = {*self._segments, *added, self._file(state.round).name}
@@ -156,8 +157,16 @@ def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
     if "keys" not in header:  # release 0.1 didn't keep them
         parts = sorted(name.partition("/") for name in tensors)
         return {key: tensors[f"{group}/{key}"] for first, _, key in parts if first == group}
-    keys: Any = (tuple(key) if isinstance(key, list) else key for key in header["keys"][group])
-    return {key: tensors[f"{group}/{key}"] for key in keys}
+    return {_key_from_json(key): tensors[name] for name, key in header["keys"][group]}
+
+
+def _key_as_json(key: Any) -> Any:
+    """Returns a NumPy number as Python's, which finds the same entry, and any other key as text."""
+    return key.item() if isinstance(key, np.generic) else f"{key}"
+
+
+def _key_from_json(key: Any) -> Any:
+    return tuple(map(_key_from_json, key)) if isinstance(key, list) else key
 
 
 def _checksum(tensors: Vectors, header: str) -> str:
@@ -165,7 +174,7 @@ def _checksum(tensors: Vectors, header: str) -> str:
 
 
 def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
-    header = json.dumps({"format_version": FORMAT_VERSION, **fields})
+    header = json.dumps({"format_version": FORMAT_VERSION, **fields}, default=_key_as_json)
     # safetensors refuses tensors that share memory, as x and an algorithm's copy of it may.
     own = {n: t if n == "rows" else t.contiguous().clone() for n, t in tensors.items()}
     files.write_bytes(path, save(own, {"header": header, "checksum": _checksum(own, header)}))

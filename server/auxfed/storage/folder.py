@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -133,6 +134,14 @@ class RunFolder:
             shutil.copyfile(self.metrics_file, partial)
             _keep_lines(partial, record["round"] - 1)
             _append(partial, record)
+
+    def copy_results(self) -> Path:
+        """Copies the model and the records into a new folder inside this one, and returns that."""
+        kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=self.path))
+        for file in (self.model_file, self.metrics_file, self.clients_file):
+            if file.exists():
+                files.write_bytes(kept / file.name, file.read_bytes())
+        return kept
 
     def count_records(self) -> int:
         if not self.metrics_file.exists():

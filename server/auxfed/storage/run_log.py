@@ -6,7 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load
 
 from auxfed.backends.base import StateLost
 from auxfed.config.experiment import Experiment
@@ -46,6 +50,10 @@ class RunLog:
     def rewind(self) -> State:
         """Returns the last state that was saved, and puts its clients' in the emptied store."""
         return self._first_state
+
+    def confirm(self, state: State) -> bool:
+        """Returns whether a replay has ended where the recorded rounds did, or drops them."""
+        return True
 
     def add(self, state: State, record: Record) -> None:
         """Records a round."""
@@ -99,20 +107,21 @@ class FolderLog(RunLog):
         """
         folder, recorded = self._folder, self._folder.count_records()
         earlier = folder.metadata() if folder.metadata_file.exists() else {"round": 0}
-        if recorded < earlier["round"] and earlier["status"] != "failed":
+        unwritten = 1 if earlier.get("status") == "failed" else 0  # a full disk loses its last
+        if recorded < earlier["round"] - unwritten:
             raise InputError(
                 f"{folder.metrics_file} has {recorded} of the run's {earlier['round']} rounds. "
                 f"{START_AGAIN}"
             )
         state = self._checkpoints.load(lambda round: round <= recorded)
-        if state is None and recorded:
+        if state is None and (recorded or folder.model_file.exists()):
             raise InputError(f"{folder.checkpoints}: there is no checkpoint. {START_AGAIN}")
         state = state or self._first_state
         self._check_algorithm(state)
         self.rounds = max(state.round, min(earlier["round"], recorded))
         if self.rounds > self._experiment.rounds:
             raise InputError(f"rounds: this run has already finished {self.rounds} rounds")
-        self.replaying = state.round < self.rounds
+        self.replaying = self._unconfirmed = state.round < self.rounds
         folder.write_experiment(self._experiment)
         folder.write_metadata(self._metadata | {"round": self.rounds})
         folder.metrics_file.touch()
@@ -123,6 +132,21 @@ class FolderLog(RunLog):
     def rewind(self) -> State:
         self._checkpoints = Checkpoints(self._folder.checkpoints, self._store)
         return self._checkpoints.load(lambda round: round <= self.rounds) or self._first_state
+
+    def confirm(self, state: State) -> bool:
+        """Compares a replay with the saved model. Other code, or another machine, may differ."""
+        folder, unconfirmed, self._unconfirmed = self._folder, self._unconfirmed, False
+        if not unconfirmed or _same_weights(self._model_file(state), folder.model_file):
+            return True
+        kept, self.rounds = folder.copy_results(), self._checkpoints.round or 0
+        log.warning(
+            "The replay differs from the saved model, so the rounds after %s are recorded anew. "
+            "The earlier model and records are in %s.",
+            *(self.rounds, kept),
+        )
+        folder.write_metadata(self._metadata | {"round": self.rounds})
+        folder.keep_records(self.rounds)
+        return False
 
     def add(self, state: State, record: Record) -> None:
         self._folder.append(record)
@@ -150,11 +174,13 @@ class FolderLog(RunLog):
 
     def close(self, state: State, status: str) -> None:
         try:
-            if state.round == self.rounds and not self.replaying:
-                with suppress(StateLost):  # resuming then replays from the last checkpoint
-                    self._save(state)
-            if state.round >= self.rounds:  # or else the folder has a later model
-                self._write_model(state, self._folder.model_file.name)
+            try:
+                if state.round == self.rounds and not self.replaying:
+                    with suppress(StateLost):  # resuming then replays from the last checkpoint
+                        self._save(state)
+            finally:
+                if state.round >= self.rounds:  # or else the folder has a later model
+                    self._write_model(state, self._folder.model_file.name)
             round = max(state.round, self.rounds)
             self._folder.write_metadata(self._metadata | {"status": status, "round": round})
         except OSError as error:
@@ -182,3 +208,11 @@ class FolderLog(RunLog):
 
     def _write_model(self, state: State, name: str) -> None:
         files.write_bytes(self._folder.path / name, self._model_file(state))
+
+
+def _same_weights(content: bytes, file: Path) -> bool:
+    """Returns whether two models' files agree on the tensors that both have."""
+    with suppress(OSError, SafetensorError):
+        new, saved = load(content), load(file.read_bytes())
+        return all(new[name].equal(saved[name]) for name in new.keys() & saved.keys())
+    return False

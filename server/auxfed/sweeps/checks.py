@@ -5,6 +5,7 @@ from typing import Any
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
+from auxfed.preparation.checks import check_factors
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
 from auxfed.runs import metadata
@@ -13,8 +14,10 @@ from auxfed_client.data.examples import Data, digest
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
-_HARMLESS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
-"""No value of these can make preparing a run fail."""
+_INPUTS = {"data", "partition", "model", "loss", "dtype", "target"}
+"""The settings that decide what a run makes of its files."""
+_FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
+"""Runs that differ only in these need preparing only once."""
 
 
 def check_sweep(
@@ -25,19 +28,23 @@ def check_sweep(
 ) -> None:
     """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'."""
     code: dict[str, str] = {}
-    for experiment in {e.model_dump_json(exclude=_HARMLESS): e for e in experiments}.values():
+    for experiment in experiments:
+        check_factors(experiment)
+    for experiment in {e.model_dump_json(exclude=_FACTORS): e for e in experiments}.values():
         code |= _fingerprints(experiment, datasets)["code"]
-    unchecked = {_inputs(experiment) for experiment in experiments}
+    in_use, checked = {_sources(experiment) for experiment in experiments}, set()
     for folder in stored:
         before, experiment = folder.metadata()["fingerprints"], folder.experiment_as_run()
-        if not allow_changes and (edited := metadata.edited_modules(before["code"], code)):
+        changed = [f"{name}.py" for name in metadata.edited_modules(before["code"], code)]
+        inputs = experiment.model_dump_json(include=_INPUTS, exclude={"partition": {"seed"}})
+        if _sources(experiment) in in_use and inputs not in checked:
+            checked.add(inputs)  # one stored run stands for all that read the same
+            changed += _changed_inputs(folder, before, experiment, datasets)
+        if changed and not allow_changes:
             raise InputError(
-                f"{edited[0]}.py has changed since {folder.path} was run. To mix their results, "
+                f"{changed[0]} has changed since {folder.path} was run. To mix their results, "
                 "pass --allow-changes"
             )
-        if _inputs(experiment) in unchecked:  # one stored run stands for all that read the same
-            unchecked.remove(_inputs(experiment))
-            _check_inputs(folder, before, experiment, datasets)
 
 
 def settings_fingerprint(experiment: Experiment, data: Data) -> str:
@@ -49,15 +56,19 @@ def settings_fingerprint(experiment: Experiment, data: Data) -> str:
     return digest(settings, *(split.fingerprint() for split in data.splits().values()))
 
 
-def _inputs(experiment: Experiment) -> tuple[object, ...]:
+def _sources(experiment: Experiment) -> tuple[object, ...]:
+    """Returns the files and the code that it needs. A dropped arm's may be gone."""
     data, model = experiment.data, experiment.model
     return data.source, data.path, data.test_path, model.name, model.weights, experiment.loss
 
 
-def _check_inputs(
+def _changed_inputs(
     folder: RunFolder, before: dict[str, Any], experiment: Experiment, datasets: Datasets
-) -> None:
-    """Prepares a stored run from today's files, and compares it with what it began with."""
+) -> list[str]:
+    """Prepares a stored run from today's files, and compares it with what it began with.
+
+    Refuses other data or first weights, and returns the changes that may be allowed.
+    """
     quick = {"algorithm": {"name": "fedavg"}, "evaluation.metrics": [], "execution.engine": "loop"}
     now = _fingerprints(experiment.override(quick), datasets)
     for key, what in {"data": "The data, or who holds it,", "weights": "model.weights"}.items():
@@ -66,6 +77,8 @@ def _check_inputs(
                 f"{what} has changed since {folder.path} was run. For other settings or data, "
                 "choose another --out"
             )
+    same_model = all(before[key] == now[key] for key in ("model", "frozen"))
+    return [] if same_model else ["The model's shape or a frozen weight"]
 
 
 def _fingerprints(experiment: Experiment, datasets: Datasets) -> dict[str, Any]:
