@@ -1,13 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv/lowest
+PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test install lint format generated bench scale traffic frozen gpu-bench soak
+.PHONY: demo test lowest install lint format generated bench scale traffic frozen gpu-bench soak
 
 demo: install
 	$(BIN)/auxfed run
 
+# With PYTHONDONTWRITEBYTECODE set, each of the tests' many processes would compile the packages.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m compileall -q aux_opt common client server
+	$(BIN)/$(PYTEST)
+
+# The tests, with each of pyproject.toml's lower bounds. It downloads about 3 GB, and isn't in CI.
+# The two generators stay as they are pinned, since tests compare their output with our files.
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install uv
+	$(LOWEST)/bin/uv pip compile --python $(LOWEST) --resolution lowest-direct --no-deps \
+		--extra tensorboard pyproject.toml > $(LOWEST)/bounds.txt
+	grep -E '^(grafana.foundation.sdk|grpcio-tools)==' constraints.txt >> $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/uv pip install --python $(LOWEST) --compile-bytecode \
+		--constraint $(LOWEST)/bounds.txt --editable '.[dev]'
+	$(LOWEST)/bin/$(PYTEST) $(ARGS)
 
 install: .venv/.installed
 
