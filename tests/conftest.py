@@ -1,24 +1,48 @@
+"""Nothing here imports torch at the top, since the process that deals out the tests needs none."""
+
+import gc
+import os
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 from auxfed import cli as auxfed_cli
-from processes import Processes
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
-torch.set_num_threads(1)  # the tests run two at a time
+# Ray runs its workers at a niceness of 15, so beside the other tests they would hardly get a core.
+os.environ.setdefault("RAY_worker_niceness", "0")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make is there for good, so the garbage collector needn't go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread():
+    """The tests run two at a time."""
+    import torch
+
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Keeps compiled kernels out of the home folder."""
+    """Keeps compiled kernels out of the home folder, in one place for all the test processes."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AUXFED_KERNEL_CACHE", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("AUXFED_KERNEL_CACHE", str(shared / "kernels"))
         yield
 
 
@@ -29,6 +53,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
@@ -58,6 +84,8 @@ def running_ray():
 
 @pytest.fixture
 def processes(tmp_path):
+    from processes import Processes
+
     with Processes(tmp_path) as started:
         yield started
 

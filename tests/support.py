@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
 import time
 import urllib.request
@@ -73,12 +72,6 @@ def untimed(records):
 
 def records(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def command(*arguments, **options):
-    return subprocess.run(
-        [*AUXFED, *map(str, arguments)], capture_output=True, text=True, **options
-    )
 
 
 def wait_for(condition, seconds=120):
