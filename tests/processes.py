@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from support import alive, require
+from support import alive, require, wait_for
 
 
 class Processes:
@@ -37,6 +37,15 @@ class Processes:
     def log(self, which):
         number = which if isinstance(which, int) else self._started.index(which)
         return self._logs / f"process-{number}.log"
+
+    def await_output(self, process, text):
+        def said():
+            ended = process.poll() is not None
+            found = text in self.log(process).read_text()
+            assert found or not ended, f"it ended without saying {text!r}"
+            return found
+
+        wait_for(said)
 
     def family(self, process=None):
         """What is left of one program, or of all. Orphans are known by their environment."""
@@ -71,4 +80,9 @@ def local_cluster(home):
         "a network with only loopback, as .ci/run makes",
     )
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks the clouds where it is
-    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+    return {
+        "HOME": str(home),
+        "PYTHONUNBUFFERED": "1",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_enable_metrics_collection": "0",  # Ray's own, which nothing here reads
+    }

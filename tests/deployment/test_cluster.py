@@ -50,20 +50,19 @@ def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
 
     def node(*options, hidden=False, **extra):
         words = ["ray", "start", "--block", "--object-store-memory=100000000", *options]
-        words += [f"--dashboard-agent-listen-port={free_port()}"]
+        words += [f"--dashboard-agent-listen-port={free_port()}", "--include-log-monitor=false"]
         if hidden:  # this node sees an empty folder in the project's place
             hide = f'mount -t tmpfs none {shlex.quote(str(project))} && exec "$@"'
             words = ["unshare", "-rm", "sh", "-c", hide, "sh", *words]
-        process = processes.start(words, environment | extra | {"PYTHONUNBUFFERED": "1"})
-        wait_for(lambda: "runtime started" in processes.log(process).read_text())
+        process = processes.start(words, environment | extra)
+        processes.await_output(process, "runtime started")
         return process
 
     def worker(name):
         return node(f"--address={address}", "--num-cpus=1", hidden=True, NODE=str(tmp_path / name))
 
-    node(
-        "--head", f"--port={address.partition(':')[2]}", "--num-cpus=0", f"--dashboard-port={jobs}"
-    )
+    ports = f"--port={address.partition(':')[2]}", f"--dashboard-port={jobs}"
+    node("--head", *ports, "--num-cpus=0", "--no-monitor")
     first, out, control = worker("first"), project / "run", free_port()
     command = [*AUXFED, "run", project / "e.yaml", "rounds=100000", "execution.address=auto"]
     command += [f"monitor.control_port={control}", "--out", out]

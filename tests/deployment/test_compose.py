@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import subprocess
 import time
 from urllib.parse import urlencode
@@ -29,7 +28,7 @@ class Stack:
     """Stands in for Docker: volumes are folders, hosts are loopback, and ports are free ones."""
 
     def __init__(self, processes, root, ray_temp):
-        self.processes, self.root, self.started = processes, root, {}
+        self.processes, self.root, self.started, self.environments = processes, root, {}, {}
         self.ports = {
             port: str(free_port()) for port in ["6379", "9090", "9101", "9102", "9201", "9202"]
         }
@@ -46,29 +45,39 @@ class Stack:
         text = re.sub(r"(?<![\w/])/(secrets|runs|prometheus|etc|opt)\b", rf"{self.root}/\1", text)
         return text.replace("$$", "$")
 
-    def up(self, name, **extra):
+    def up(self, **services):
+        """Starts services together, each with its overrides, and waits until they are healthy."""
+        for name, overrides in services.items():
+            self.start(name, {"OVERRIDES": overrides} if overrides else {})
+        for name in services:
+            self.await_health(name)
+
+    def start(self, name, extra):
         service = SERVICES[name]
         words = service["command"]
         words = shlex.split(words) if isinstance(words, str) else words
         words = [tool("prometheus"), *words] if name == "prometheus" else words  # its entry point
         own = {key: self.localise(value) for key, value in service.get("environment", {}).items()}
-        environment = self.environment | own | extra | {"PYTHONUNBUFFERED": "1"}
+        environment = self.environment | own | extra
         process = self.processes.start(list(map(self.localise, words)), environment)
+        self.started[name], self.environments[name] = process, environment
+        if "ray start" in " ".join(words):
+            # Unlike containers, these nodes share a folder: two that start at once take one socket.
+            self.processes.await_output(process, "runtime started")
+
+    def await_health(self, name):
+        service, process = SERVICES[name], self.started[name]
         if "healthcheck" not in service:
             assert process.wait() == 0
-            return process
+            return
         check = ["sh", "-c", self.localise(service["healthcheck"]["test"][1])]
 
         def healthy():
             assert process.poll() is None, f"{name} has ended"
             time.sleep(0.5)
-            return self.processes.start(check, environment).wait() == 0
+            return self.processes.start(check, self.environments[name]).wait() == 0
 
-        if "ray start" in " ".join(words):
-            # Unlike containers, these nodes share a folder: two that start at once take one socket.
-            wait_for(lambda: "runtime started" in self.processes.log(process).read_text())
         wait_for(healthy)
-        return process
 
     def query(self, expression):
         expression = expression.replace("$run", ".*").replace("$__rate_interval", "5m")
@@ -81,23 +90,25 @@ class Stack:
 def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, short_path):
     tool("wget")
     stack = Stack(processes, tmp_path, short_path)
-    for name in ("secrets", "prometheus", "head", "worker"):
-        stack.up(name)
-    first = stack.up("auxmom", OVERRIDES="rounds=100000")
-    stack.up("fedavg", OVERRIDES="rounds=10")
+    stack.up(secrets="")
+    stack.up(prometheus="", head="")
+    stack.up(worker="")
+    stack.up(auxmom="rounds=100000", fedavg="rounds=10")
     wait_for(lambda: stack.query("auxfed_rounds_total").get("auxmom", 0) > 5)
 
+    first = stack.started["auxmom"]
     first.terminate()  # a restart of the container
     assert first.wait() == 143
     processes.kill(first)
     rounds = rounds_done(tmp_path / "runs/auxmom") + 5
-    second = stack.up("auxmom", OVERRIDES=f"rounds={rounds}")
+    stack.up(auxmom=f"rounds={rounds}")
     wait_for(lambda: stack.query("auxfed_running") == {"auxmom": 0, "fedavg": 0})
-    assert f"resuming after round {rounds - 5}" in processes.log(second).read_text()
+    said = processes.log(stack.started["auxmom"]).read_text()
+    assert f"resuming after round {rounds - 5}" in said
 
     assert stack.query("auxfed_rounds_total") == {"auxmom": rounds, "fedavg": 10}
-    for run, loss in stack.query("auxfed_test_loss").items():
-        assert loss == records(tmp_path / "runs" / run)[-1]["test_loss"]
+    last = {run: records(tmp_path / "runs" / run)[-1] for run in ("auxmom", "fedavg")}
+    assert stack.query("auxfed_test_loss") == {run: last[run]["test_loss"] for run in last}
     panels = json.loads((DOCKER / "grafana/dashboards/auxfed.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
     assert len(queries) > 20
@@ -105,11 +116,10 @@ def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, sho
         assert "auxmom" in stack.query(expression), expression
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
 def test_compose_accepts_the_files(files):
     options = [f"--file={name}" for name in files]
     merged = yaml.safe_load(
-        subprocess.check_output(["docker-compose", *options, "config"], cwd=DOCKER)
+        subprocess.check_output([tool("docker-compose"), *options, "config"], cwd=DOCKER)
     )
     assert merged["services"].keys() == SERVICES.keys()
