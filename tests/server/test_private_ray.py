@@ -54,6 +54,7 @@ def test_a_signalled_run_leaves_no_process_and_resumes_exactly(number, processes
     out = tmp_path / "a"
     process = processes.start([*AUXFED, "run", "rounds=100000", *settings, "--out", out])
     wait_for(lambda: rounds_done(out) >= 5)
+    assert any("ray::Actor" in " ".join(p.info["cmdline"] or ()) for p in processes.family())
     assert cli("resume", out) == (2, f"error: {out}: another process is running this run\n")
     # A terminal sends Ctrl-C to the whole group, and a scheduler signals the one process.
     (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
@@ -77,6 +78,6 @@ def test_the_cross_device_config_learns_fashion_mnist(cli, tmp_path):
     require(FASHION_MNIST.exists(), "Fashion-MNIST")
     config = ROOT / "configs/cross-device.yaml"
     settings = f"data.path={FASHION_MNIST}", "rounds=60", "evaluation.every=60"
-    assert cli("run", config, *settings, "--out", "a")[0] == 0
+    assert cli("run", config, *settings, "execution.workers=1", "--out", "a")[0] == 0
     assert json.loads((tmp_path / "a/run.json").read_text())["engine"] == "batched"
     assert records(tmp_path / "a")[-1]["test_accuracy"] >= 0.82

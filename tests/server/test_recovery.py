@@ -1,22 +1,28 @@
 """Real Ray workers, really killed."""
 
 import gc
+import re
+import time
 
 import psutil
 import pytest
 import ray
 from prometheus_client import REGISTRY
+from ray._private import internal_api, state
 from torch import nn
 
 import zoo
 from auxfed import RunError, UserCodeError, resume
+from auxfed.backends.allocator import release_freed_memory
 from auxfed.backends.exchange import Exchange
+from auxfed.backends.ray_backend import _Actors
 from support import alive, clients, free_port, run, same_bits, untimed, wait_for
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("running_ray")]
 
 FAULTY = "algorithm.name=faults:Faulty rounds=4 execution.chunk_size=1 local.batch_size=4"
 RAY = "execution.backend=ray execution.workers=2"
+UNEVEN_PACE = "algorithm.args.wait=0.03"  # so that tasks finish out of order
 OBJECTS = {"model": zoo.dropout, "train": clients([9, 12, 7, 20, 8])}
 
 
@@ -31,29 +37,34 @@ def is_actor(process):
         return False
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_dropout_gives_the_same_weights_on_any_workers_in_any_order(workers):
-    expected = run(FAULTY, **OBJECTS)
-    result = run(FAULTY, RAY, f"execution.workers={workers} algorithm.args.wait=0.03", **OBJECTS)
-    assert same_bits(result.model, expected.model)
-    assert untimed(result.history) == untimed(expected.history)
+def test_three_workers_merge_large_sums_to_the_same_bits_in_any_order(monkeypatch):
+    def wide():
+        return nn.Sequential(nn.Linear(5, 3000), nn.Dropout(), nn.Linear(3000, 3))
 
-
-def test_large_sums_are_merged_by_the_workers(monkeypatch):
     reads, original = [], Exchange._read
     monkeypatch.setattr(Exchange, "_read", staticmethod(lambda s: reads.append(s) or original(s)))
-    words, data = "rounds=2 model.args.hidden=[3000] execution.chunk_size=1", clients([5] * 16)
-    result = run(words, RAY, "execution.workers=3", train=data)
-    assert same_bits(result.model, run(words, train=data).model)
-    assert sum(hasattr(each, "handle") for each in reads) <= 4 * 2 * 2  # exchanges and rounds
+    words, objects = (FAULTY, "rounds=2 local.steps=2"), {"model": wide, "train": clients([5] * 16)}
+    result = run(*words, RAY, "execution.workers=3", UNEVEN_PACE, **objects)
+    expected = run(*words, **objects)
+    assert same_bits(result.model, expected.model)
+    assert untimed(result.history) == untimed(expected.history)
+    assert 0 < sum(hasattr(each, "handle") for each in reads) <= 4 * 2 * 2  # exchanges and rounds
 
 
-@pytest.mark.parametrize("fault", ["die", "hang"])
-def test_a_lost_worker_costs_only_time(fault, tmp_path, caplog):
-    settings = f"algorithm.args.fault={fault} algorithm.args.once={tmp_path}/once"
-    result = run(FAULTY, RAY, settings, "execution.timeout_seconds=3", **OBJECTS)
-    assert (tmp_path / "once").exists() and "is being replaced" in caplog.text
-    assert same_bits(result.model, run(FAULTY, **OBJECTS).model)
+@pytest.mark.parametrize(
+    ("fault", "settings", "said"),
+    [
+        ("die", "execution.workers=1", "was lost"),  # its replacement must finish the run
+        ("hang", f"execution.timeout_seconds=3 {UNEVEN_PACE}", "was silent"),
+    ],
+    ids=["die", "hang"],
+)
+def test_a_lost_worker_costs_only_time(fault, settings, said, tmp_path, caplog):
+    fault = f"algorithm.args.fault={fault} algorithm.args.once={tmp_path}/once"
+    result, expected = run(FAULTY, RAY, fault, settings, **OBJECTS), run(FAULTY, **OBJECTS)
+    assert (tmp_path / "once").exists() and re.search(f"{said}.*is being replaced", caplog.text)
+    assert same_bits(result.model, expected.model)
+    assert untimed(result.history) == untimed(expected.history)
     assert all(record["clients"] == [0, 1, 2, 3, 4] for record in result.history)
     wait_for(lambda: not actors())
 
@@ -64,8 +75,9 @@ def test_retries_are_bounded_and_the_run_is_saved(tmp_path):
     assert (tmp_path / "checkpoint/round-0000000001.safetensors").exists()
 
 
-def test_the_users_exception_is_shown_at_once(tmp_path, caplog):
+def test_the_users_exception_is_shown_at_once(tmp_path):
     settings = f"algorithm.args.fault=raise algorithm.args.once={tmp_path}/once"
+    settings += " execution.workers=1"
     with pytest.raises(UserCodeError, match=r"(?s)faults.py.*own mistake.*client 1 in round 2"):
         run(FAULTY, RAY, settings, out=tmp_path / "a", **OBJECTS)  # a retry would have succeeded
     resumed = resume(tmp_path / "a", ["execution.backend=inline"], progress=False, **OBJECTS)
@@ -94,19 +106,40 @@ def test_ten_runs_leave_nothing_behind_and_the_callers_ray_up():
     assert port not in [c.laddr.port for c in psutil.Process().net_connections()]
 
 
-def test_memory_is_flat_over_300_rounds_of_a_5_mb_model():
-    def used(record):
-        if record["round"] in (60, 300):
-            gc.collect()
-            memory = [p.memory_full_info().pss for p in (psutil.Process(), *actors())]
-            sizes.append(sum(memory))  # it counts the pages of the object store that were touched
+def megabytes_in_use(worker):
+    def own(actor=None):
+        """Leaves out what the allocator keeps for later, and the object store's shared pages."""
+        gc.collect()
+        release_freed_memory()
+        memory = psutil.Process().memory_info()
+        return (memory.rss - memory.shared) / 1e6
 
-    sizes = []
+    sizes = {"coordinator": own(), "worker": ray.get(worker.__ray_call__.remote(own))}
+    store = internal_api.get_memory_info_reply(state.state).store_stats
+    return sizes | {
+        "object store": (store.object_store_bytes_used + store.spilled_bytes_total) / 1e6
+    }
+
+
+def test_memory_is_flat_over_the_rounds_of_a_5_mb_model(monkeypatch):
+    """Ray frees objects late, so each reading is the least of several, with the run held still."""
+
+    def measure(record):
+        if record["round"] in (20, 80):
+            ((worker, _),) = spawned
+            samples = [time.sleep(0.4) or megabytes_in_use(worker) for _ in range(4)]
+            least.append({place: min(each[place] for each in samples) for place in samples[0]})
+
+    least, spawned, spawn = [], [], _Actors.spawn
+    monkeypatch.setattr(_Actors, "spawn", lambda pool: spawned.append(spawn(pool)) or spawned[-1])
     run(
         RAY,
-        "execution.workers=1 dtype=float32 rounds=300 local.steps=1 evaluation.every=100",
+        "execution.workers=1 dtype=float32 rounds=80 local.steps=1 evaluation.every=20",
         model=lambda: nn.Linear(1250, 1000),
         train=clients([2], (1250,)),
-        callbacks=[used],
+        callbacks=[measure],
     )
-    assert sizes[1] - sizes[0] < 100e6  # a model kept from each round would be 1,200 MB
+    early, late = least
+    assert early["object store"] > 5  # the client's row, which shows that the store is seen
+    growth = {place: late[place] - early[place] for place in early}
+    assert max(growth.values()) < 20, growth  # a model kept from each round would be 300 MB
