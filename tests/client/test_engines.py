@@ -1,18 +1,21 @@
 """The engines against each other, and against torch.optim."""
 
 import copy
+import re
+from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.backends import mkldnn
 
 import plain
 import zoo
 from auxfed import InputError
 from auxfed_client.capture import layer_rules
-from auxfed_client.capture.products import product
+from auxfed_client.capture.products import multiply, product
 from support import clients, flat, run, same_bits, seeded
 
 BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
@@ -60,24 +63,50 @@ def test_engines_agree_on_any_setting(sizes, hidden, words):
     assert_engines_agree(model, *words, train=clients(sizes, (90,)))
 
 
+@contextmanager
+def on_onednn(capfd):
+    """Fails unless oneDNN's own log has a product, where this build of torch has oneDNN."""
+    if not mkldnn.is_available():
+        yield
+        return
+    capfd.readouterr()
+    with mkldnn.verbose(mkldnn.VERBOSE_ON):
+        yield
+    assert re.search(r"exec,cpu,(matmul|inner_product)", capfd.readouterr().out)
+
+
 @pytest.mark.parametrize("chunk", [1, 4])
 @pytest.mark.parametrize("form", ["per_client", "shared"])
-def test_engines_agree_on_large_float32_products(form, chunk):
+def test_engines_agree_on_large_float32_products(form, chunk, capfd):
     settings = f"dtype=float32 algorithm.form={form} execution.chunk_size={chunk} rounds=2"
     settings += " model.args.hidden=[500,500] local.steps=3 local.batch_size=20 local.lr=0.01"
     train = clients([40, 30, 9, 25], (500,))
-    with torch.profiler.profile() as profile:
+    with on_onednn(capfd):
         batched = run(settings, "execution.engine=batched execution.kernels=pytorch", train=train)
-    used = any("mkldnn::_linear" in event.name for event in profile.events())
-    assert used == torch.backends.mkldnn.is_available()
     loop = run(settings, "execution.engine=loop", train=train)
     torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-6)
 
 
-def test_a_large_product_rounds_alike_wherever_it_lies_in_memory():
+@pytest.mark.parametrize(
+    "layout",
+    [lambda m: m, lambda m: m.mT.contiguous().mT, lambda m: m.repeat_interleave(2, -1)[..., ::2]],
+    ids=["by rows", "by columns", "with gaps"],
+)
+def test_a_large_product_is_onednns_and_is_right_in_any_layout(layout, capfd):
+    torch.manual_seed(0)
+    rows, matrix, bias = torch.randn(3, 70, 150), torch.randn(150, 190), torch.randn(3, 1, 190)
+    with on_onednn(capfd):
+        found = multiply(layout(rows), layout(matrix).expand(3, -1, -1), bias)
+    expected = rows.double() @ matrix.double() + bias
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-4)
+
+
+def test_a_large_product_rounds_alike_wherever_it_lies_in_memory(capfd):
+    torch.manual_seed(0)
     values = torch.randn(2, 201, 201)
     copies = [torch.empty(values.numel() + shift)[shift:].view_as(values) for shift in range(4)]
-    results = [product(*copy.copy_(values)) for copy in copies]
+    with on_onednn(capfd):
+        results = [product(*copy.copy_(values)) for copy in copies]
     assert all(torch.equal(result, results[0]) for result in results)
     torch.testing.assert_close(results[0], values[0] @ values[1], rtol=0, atol=1e-4)
 

@@ -94,7 +94,8 @@ def test_masks_come_from_the_mersenne_twister(dtype):
 def test_the_polynomials_are_within_a_few_units_in_the_last_place(function):
     positive = torch.cat([torch.logspace(-30, 0, 2000), torch.linspace(1, 87, 20000)])
     x = torch.cat([positive, -positive])
-    found = compiled(function, [[x]], SINGLE)[0][0][0]
+    ((found, _),), with_pytorch = compiled(function, [[x]], SINGLE)
+    assert not with_pytorch
     torch.testing.assert_close(found.double(), function(x.double()), rtol=4 * 2**-23, atol=0)
 
 
@@ -111,7 +112,8 @@ def test_the_polynomials_are_within_a_few_units_in_the_last_place(function):
 def test_infinities_and_nan_go_where_they_do_in_pytorch(function):
     inf, nan = math.inf, math.nan
     x = torch.tensor([-inf, -inf, 1, nan, nan, 1, -inf, 0, 200, -200, inf, 3, -95, 88.5, 0, 0])
-    (found,), _ = compiled(function, [[x]], SINGLE)
+    (found,), with_pytorch = compiled(function, [[x]], SINGLE)
+    assert not with_pytorch
     torch.testing.assert_close(found, plain(function, [x]), equal_nan=True)
 
 

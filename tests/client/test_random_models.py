@@ -25,6 +25,10 @@ from support import clients, run
 IN_CI = 40
 
 
+def is_compiled(seed):
+    return seed >= IN_CI or seed % 4 == 0  # compiling takes a second
+
+
 def check(seed, monkeypatch):
     """Returns the engine that `auto` chose, and the kernels of the last run."""
     rng = random.Random(f"settings {seed}")
@@ -51,7 +55,7 @@ def check(seed, monkeypatch):
 
     chosen = []
     engines = ["engine=auto", "engine=loop", f"kernels={rng.choice([256, 512])}-bit"]
-    for engine in engines[: 2 if seed < IN_CI and seed % 4 else 3]:  # compiling takes a second
+    for engine in engines[: 3 if is_compiled(seed) else 2]:
         result = run(*words, f"execution.{engine}", model=make, train=data, loss=loss)
         if not chosen:
             batch_loss = plain.usual(loss or functional.cross_entropy)
@@ -72,7 +76,9 @@ def draws(model, loss, dataset):
 
 @pytest.mark.parametrize("seed", range(IN_CI))
 def test_both_engines_give_plain_pytorchs_weights(seed, monkeypatch):
-    assert check(seed, monkeypatch)[0] in ("batched", "loop")
+    engine, kernels = check(seed, monkeypatch)
+    if engine == "batched" and is_compiled(seed):
+        assert kernels != "pytorch"  # a run that fell back would pass without testing them
 
 
 @pytest.mark.skipif("FUZZ_SECONDS" not in os.environ, reason="set FUZZ_SECONDS")
