@@ -1,4 +1,4 @@
-"""Nothing here imports torch at the top, since the process that deals out the tests needs none."""
+"""Nothing here imports torch at the top, since the process that hands out the tests needs none."""
 
 import gc
 import os

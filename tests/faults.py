@@ -1,4 +1,7 @@
-"""AuxMOM that fails once, at a named client and round, so that fault tests repeat exactly."""
+"""AuxMOM that fails once, at a named client and round, so that fault tests repeat exactly.
+
+Its hooks draw noise on both sides, which must be the same on any backend and in any retry.
+"""
 
 import os
 import signal
@@ -19,7 +22,7 @@ class Faulty(PerClientAuxMOM):
 
     def broadcast(self, state, x, target):
         state = {"round": state.get("round", torch.zeros(())) + 1}
-        return state, target | state
+        return state, state | {"x": target["x"] + 0.01 * torch.randn_like(x)}
 
     def correct(self, message, clients):
         time.sleep(self.wait * (clients.ids[0] % 2))
@@ -33,4 +36,5 @@ class Faulty(PerClientAuxMOM):
                 os.kill(os.getpid(), signal.SIGSTOP)
             if self.fault == "raise":
                 raise ZeroDivisionError("the user's own mistake")
-        return super().correct(message, clients)
+        noise = 0.01 * torch.randn_like(message["x"])
+        return super().correct(message | {"x": message["x"] + noise}, clients)

@@ -30,7 +30,7 @@ def test_a_run_says_what_it_does_and_leaves_a_folder_that_repeats_it(cli):
 
 
 def test_out_never_overwrites(cli):
-    cli("run", INLINE, "rounds=1", "--out", "a")
+    assert cli("run", INLINE, "rounds=1", "--out", "a")[0] == 0
     before = Path("a/metrics.jsonl").read_bytes()
     assert cli("run", INLINE, "--out", "a")[0] == 2
     assert Path("a/metrics.jsonl").read_bytes() == before

@@ -140,15 +140,8 @@ def test_other_data_code_or_format_is_refused(tmp_path, cli):
     save(0)
     Path("net.py").write_text("import torch\ndef make(): return torch.nn.Linear(2, 2)\n")
     Path("e.yaml").write_text("data: {source: npz, path: d.npz}\nmodel: {name: 'net:make'}\n")
-    cli(
-        "run",
-        "e.yaml",
-        "rounds=1",
-        "execution.backend=inline",
-        "monitor.report=false",
-        "--out",
-        "a",
-    )
+    quick = "rounds=1", "execution.backend=inline", "monitor.report=false"
+    assert cli("run", "e.yaml", *quick, "--out", "a")[0] == 0
     assert cli("resume", "a") == (0, "a has finished its 1 rounds. Extend it with rounds=N.\n")
     save(1)
     assert "The data has changed" in cli("resume", "a", "rounds=2")[1]

@@ -37,7 +37,7 @@ def test_each_combination_is_the_run_that_it_names(cli, monkeypatch):
     status, output = cli("sweep", *QUICK, *grid, "--out", "s")
     assert status == 0 and "set data.validation_fraction" in output
     assert len(list(Path("s").glob("*/run.json"))) == 8 and len(reads) == 1
-    cli("run", *QUICK, "model.args.hidden=[8]", "seed=1", "--out", "one")
+    assert cli("run", *QUICK, "model.args.hidden=[8]", "seed=1", "--out", "one")[0] == 0
     (folder,) = Path("s").glob("auxmom,model.args.hidden=_8_*,seed=1")
     assert same_bits(weights(folder), weights("one"))
 
@@ -68,8 +68,9 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
         patch.setattr(FolderLog, "add", interrupt)
         assert cli(*words, "s")[0] == 130
     assert "2 runs to play; 1 are done" in cli(*words, "s")[1]
-    cli(*words, "whole")
-    for folder in Path("whole").glob("*seed=0"):
+    assert cli(*words, "whole")[0] == 0
+    assert len(folders := [*Path("whole").glob("*seed=0")]) == 3
+    for folder in folders:
         assert same_bits(weights(folder), weights(Path("s", folder.name)))
     status, output = cli(*words, "s", "local.batch_size=8")
     assert status == 2 and "other settings" in output
