@@ -69,7 +69,8 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
         assert cli(*words, "s")[0] == 130
     assert "2 runs to play; 1 are done" in cli(*words, "s")[1]
     assert cli(*words, "whole")[0] == 0
-    assert len(folders := [*Path("whole").glob("*seed=0")]) == 3
+    folders = [*Path("whole").glob("*seed=0")]
+    assert len(folders) == 3
     for folder in folders:
         assert same_bits(weights(folder), weights(Path("s", folder.name)))
     status, output = cli(*words, "s", "local.batch_size=8")

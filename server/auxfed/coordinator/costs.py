@@ -4,10 +4,14 @@ There, each client keeps its own state, and keeps its probe's gradient for its s
 the state that the simulator moves nor the gradient that it takes again is counted.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 
+import numpy as np
+
 from aux_opt import Vectors
+from auxfed.coordinator.system import Numbers
+from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.workers.exchanges import Broadcast
 from auxfed_client.workers.job import Job
@@ -25,6 +29,9 @@ class ClientCost:
     h_examples: float = 0
 
 
+COSTS = tuple(field.name for field in fields(ClientCost))
+
+
 class CostModel:
     """Prices the exchanges in which `broadcast` is sent."""
 
@@ -35,11 +42,28 @@ class CostModel:
         self._buffer_bytes = _bytes(broadcast.buffers)
         self._message_bytes = _bytes(broadcast.message)
 
-    def cost(self, client: int, *, probes: bool, trains: bool, probed_before: bool) -> ClientCost:
-        """Returns the cost to a client that sends its part of g_f, takes local steps, or both.
+    def costs(
+        self, clients: Indices, probing: Indices, training: Indices, probed: Indices
+    ) -> dict[str, Numbers]:
+        """Returns each field of `ClientCost`, with a value for each of `clients`.
 
-        One that answered this round's probe already has the weights.
+        Those in `probing` send a part of g_f, and those in `training` take local steps. Those in
+        `probed` answered this round's probe, and so already have the weights.
         """
+        probes, trains, before = (np.isin(clients, ids) for ids in (probing, training, probed))
+        f_held, h_held = np.zeros((2, len(clients)), np.int64)
+        f_held[probes] = self._job.target.partition.sizes[clients[probes]]
+        h_held[trains] = self._job.helper.partition.sizes[clients[trains]]
+        cases = [*zip(*(c.tolist() for c in (probes, trains, before, f_held, h_held)), strict=True)]
+        distinct = {case: number for number, case in enumerate(dict.fromkeys(cases))}
+        priced = [self._cost(*case) for case in distinct]  # many clients are alike
+        places = np.array([distinct[case] for case in cases], np.int64)
+        return {name: np.array([getattr(c, name) for c in priced])[places] for name in COSTS}
+
+    def _cost(
+        self, probes: bool, trains: bool, probed_before: bool, f_held: int, h_held: int
+    ) -> ClientCost:
+        """Returns the cost to a client that holds these many examples of f and of its helper."""
         job, cost = self._job, ClientCost()
         probe, declared = job.algorithm.probe, job.algorithm.costs
         needs_g_i = trains and probe is not None and probe.helpers
@@ -47,18 +71,17 @@ class CostModel:
             weights = self._point_bytes if probes or needs_g_i else self._x_bytes
             cost.bytes_down += weights + self._buffer_bytes
         if probes:
-            _, batch = _batches(self._probe_sampler, job.target.partition.sizes[client])
+            _, batch = _batches(self._probe_sampler, f_held)
             cost.bytes_up += self._point_bytes
             cost.f_calls += self._points
             cost.f_examples += self._points * batch
         # On its own data, a client's part of g_f is already its g_i.
         if needs_g_i and not (probed_before and job.helper is job.target):
-            _, batch = _batches(self._probe_sampler, job.helper.partition.sizes[client])
+            _, batch = _batches(self._probe_sampler, h_held)
             cost.h_calls += self._points
             cost.h_examples += self._points * batch
         if trains:
-            held = job.helper.partition.sizes[client]
-            steps, examples = _batches(self._step_sampler, held, declared.free_steps)
+            steps, examples = _batches(self._step_sampler, h_held, declared.free_steps)
             cost.bytes_down += self._message_bytes
             cost.bytes_up += declared.uploads * self._x_bytes + self._buffer_bytes
             cost.h_calls += steps * declared.gradients_per_step
@@ -73,5 +96,5 @@ def _bytes(vectors: Vectors) -> int:
 @lru_cache(maxsize=2**16)
 def _batches(sampler: Sampler, held: int, skipped: int = 0) -> tuple[int, int]:
     """Returns how many batches a client with `held` examples takes, and the examples in them."""
-    sizes = sampler.sizes(int(held))[skipped:]
+    sizes = sampler.sizes(held)[skipped:]
     return len(sizes), sum(sizes)

@@ -1,18 +1,15 @@
 """Who answers each exchange of a round, and what the round adds up to in costs and in time."""
 
-from dataclasses import fields
-from itertools import compress
-
 import numpy as np
 
-from auxfed.coordinator.costs import ClientCost, CostModel
+from auxfed.coordinator.costs import COSTS, CostModel
 from auxfed.coordinator.state import Record
-from auxfed.coordinator.system import Mask, System
+from auxfed.coordinator.system import Mask, Numbers, System
 from auxfed_client.data.partition import Indices
 from auxfed_client.workers.exchanges import Broadcast
 from auxfed_client.workers.job import Job
 
-_COSTS = tuple(field.name for field in fields(ClientCost))
+_NOBODY: Indices = np.zeros(0, np.int64)
 
 
 class Participation:
@@ -23,16 +20,16 @@ class Participation:
 
     def __init__(self, job: Job, system: System, f_on_server: bool) -> None:
         self._job, self._system, self._f_on_server = job, system, f_on_server
-        self._totals, self._seconds = dict.fromkeys(("exchanges", *_COSTS), 0), 0.0
-        self._asked = self._probed = np.zeros(0, np.int64)
+        self._totals, self._seconds = dict.fromkeys(("exchanges", *COSTS), 0), 0.0
+        self._asked = self._probed = _NOBODY
         """Who was asked to probe, and who of them answered."""
 
     def probe(self, broadcast: Broadcast, clients: Indices) -> Indices:
         """Returns those who answer an exchange for g_f."""
-        model = CostModel(self._job, broadcast)
-        costs = [model.cost(c, probes=True, trains=False, probed_before=False) for c in clients]
+        costs = CostModel(self._job, broadcast).costs(clients, clients, _NOBODY, _NOBODY)
         if self._f_on_server:
-            self._count(costs, "f_calls", "f_examples")
+            for name in ("f_calls", "f_examples"):
+                self._totals[name] += round(costs[name].sum())
             return clients
         present, _ = self._system.attendance(broadcast.round, clients)
         self._asked, self._probed = clients, self._exchange(clients, costs, present, present)
@@ -46,13 +43,9 @@ class Participation:
         if not self._job.algorithm.costs.uploads:
             return cohort, probing
         if self._f_on_server and len(probing):
-            return self.train(broadcast, cohort, probing[:0])[0], self.probe(broadcast, probing)
-        clients, model = np.union1d(cohort, probing), CostModel(self._job, broadcast)
-        probes, trains, probed = (set(ids.tolist()) for ids in (probing, cohort, self._probed))
-        costs = [
-            model.cost(c, probes=c in probes, trains=c in trains, probed_before=c in probed)
-            for c in clients.tolist()
-        ]
+            return self.train(broadcast, cohort, _NOBODY)[0], self.probe(broadcast, probing)
+        clients = np.union1d(cohort, probing)
+        costs = CostModel(self._job, broadcast).costs(clients, probing, cohort, self._probed)
         present, staying = self._system.attendance(broadcast.round, clients)
         answered = self._exchange(clients, costs, present, staying)
         return np.intersect1d(answered, cohort), np.intersect1d(answered, probing)
@@ -63,19 +56,17 @@ class Participation:
         return self._totals | clock
 
     def _exchange(
-        self, clients: Indices, costs: list[ClientCost], present: Mask, staying: Mask
+        self, clients: Indices, costs: dict[str, Numbers], present: Mask, staying: Mask
     ) -> Indices:
         """Returns who answers in time. All who are present are sent to, whether they do or not."""
         if not len(clients):
             return clients
-        work = np.array([(c.bytes_down, c.f_examples + c.h_examples, c.bytes_up) for c in costs])
-        answered, waited = self._system.wait(self._system.seconds(clients, *work.T), staying)
+        examples = costs["f_examples"] + costs["h_examples"]
+        seconds = self._system.seconds(clients, costs["bytes_down"], examples, costs["bytes_up"])
+        answered, waited = self._system.wait(seconds, staying)
         self._seconds += waited
         self._totals["exchanges"] += 1
-        self._count([*compress(costs, present)], "bytes_down")
-        self._count([*compress(costs, answered)], *(n for n in _COSTS if n != "bytes_down"))
+        for name, each in costs.items():
+            counted = present if name == "bytes_down" else answered
+            self._totals[name] += round(each[counted].sum())
         return clients[answered]
-
-    def _count(self, costs: list[ClientCost], *names: str) -> None:
-        for name in names:
-            self._totals[name] += round(sum(getattr(cost, name) for cost in costs))
