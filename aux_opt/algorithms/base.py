@@ -144,7 +144,7 @@ class Algorithm:
     the P trainable weights. The client hooks see C clients at once, one in each row. A hook may run
     twice or on another machine, so none may keep anything on `self`, or write to `x`, `message` or
     the coordinator's `state`. The global random generators are seeded before each, from the run's
-    seed, the round and the hook's clients.
+    seed, the round and the first of the hook's clients.
 
     Attributes:
         probe: A `Probe`, if the algorithm needs g_f.

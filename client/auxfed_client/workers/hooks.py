@@ -31,7 +31,7 @@ def running_hook(
 
     Whatever first uses the hook's result belongs inside too, so that a wrong result is the hook's.
     """
-    seed_globals(derive(seed, Purpose.HOOKS, _HOOKS.index(hook), round, *clients), device)
+    seed_globals(derive(seed, Purpose.HOOKS, _HOOKS.index(hook), round, *clients[:1]), device)
     built_in = type(algorithm).__module__.startswith("aux_opt.")
     errors = attributed_errors if built_in else user_errors
     before = _attributes(algorithm)

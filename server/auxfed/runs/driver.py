@@ -64,12 +64,8 @@ def run_experiment(
         backend = stack.enter_context(open_backend(experiment.execution))
         older = earlier is not None and "kernels" not in earlier
         setup = setup.with_kernels(backend.device, older).with_chunk_size(backend.device)
-        experiment, job, roles, model = (
-            setup.experiment,
-            setup.job,
-            setup.roles,
-            setup.network.module,
-        )
+        experiment, job, roles = setup.experiment, setup.job, setup.roles
+        model = setup.network.module
         if section := ended_schedule(experiment):
             log.warning("%s.schedule.rounds: the last rounds have a step size of 0.", section)
 
