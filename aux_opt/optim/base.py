@@ -23,7 +23,7 @@ class TwoLoops(Optimizer):
 
     @staticmethod
     def _checked(k: int, alpha: float, average: bool) -> dict[str, Any]:
-        """Returns the settings under their names in a group, or raise if one is out of range."""
+        """Returns the settings under their names in a group, or raises if one is out of range."""
         if type(k) is not int or k < 1:
             raise ValueError(f"k must be a positive integer, not {k!r}")
         if not 0 < alpha < float("inf"):

@@ -63,13 +63,18 @@ def check_arguments(key: str, function: Callable[..., Any], args: Mapping[str, A
         raise InputError(f"{key.partition('.')[0]}.args: {error}") from None
 
 
+def _loaded_files() -> dict[str, str]:
+    """Returns the file of each loaded module that has one, by name."""
+    modules = list(sys.modules.items())
+    files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in modules}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
 def imported_from(folder: Path) -> dict[str, Path]:
     """Returns the files of the loaded modules that were found in `folder`, by module name."""
     found = {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        top = name.partition(".")[0]
-        if isinstance(file, str) and top not in OUR_PACKAGES:
+    for name, file in _loaded_files().items():
+        if (top := name.partition(".")[0]) not in OUR_PACKAGES:
             home = str(folder / top)
             if file == f"{home}.py" or file.startswith(f"{home}/"):
                 found[name] = Path(file)
@@ -87,12 +92,10 @@ def sources(used: Iterable[object]) -> dict[str, bytes]:
     }
     defining = {getattr(kind, "__module__", None) for kind in kinds}
     standard, found = sysconfig.get_path("stdlib"), {}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or name.partition(".")[0] in _VERSIONED:
-            continue
+    for name, file in _loaded_files().items():
         installed = any(folder in file for folder in _INSTALLED)
-        if name in defining if installed else not file.startswith(standard):
+        users = name in defining if installed else not file.startswith(standard)
+        if users and name.partition(".")[0] not in _VERSIONED:
             with suppress(OSError):  # a module may have no real file
                 found[name] = Path(file).read_bytes()
     for kind in kinds:

@@ -58,14 +58,13 @@ def _run_from(
     if run.stop_requested.is_set() and start.round < experiment.rounds:
         return "stopped"
     for state, record in coordinator.rounds(start, experiment.rounds):
-        if state.round <= run.log.rounds:
-            if state.round == run.log.rounds:
-                with signals.deferred():
-                    if not run.log.confirm(state):
-                        return None
-                    coordinator.store.commit(state.round)
-                    run.state, run.log.replaying = state, False
-        else:
+        if state.round == run.log.rounds:  # the replay has caught up
+            with signals.deferred():
+                if not run.log.confirm(state):
+                    return None
+                coordinator.store.commit(state.round)
+                run.state, run.log.replaying = state, False
+        elif state.round > run.log.rounds:
             if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
                 return "diverged"
             if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
@@ -85,7 +84,7 @@ def _keep(
     record: Record,
     observers: Sequence[Observer],
 ) -> None:
-    """Makes a round count, shows it to the observers, and writes a checkpoint if one is due."""
+    """Makes a round count, writes a checkpoint if one is due, and shows it to the observers."""
     record = {name: strict(value) for name, value in record.items()}
     with signals.deferred():  # in all three places, or in none
         coordinator.store.commit(state.round)

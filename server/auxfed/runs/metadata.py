@@ -63,11 +63,6 @@ def fingerprints(
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
     splits, weights = job.data.splits().values(), experiment.model.weights
     shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
-    collate = objects.collate_function(experiment)
-    used = [*model.modules(), job.loss.load(), job.algorithm, collate, objects.model, objects.train]
-    for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
-        if given is None and is_reference(name := attrgetter(key)(experiment)):
-            used.append(usercode.Reference(key, name).load())
     return {
         "data": digest(
             *(examples.fingerprint() for examples in splits),
@@ -77,8 +72,20 @@ def fingerprints(
         "weights": weights and _file_fingerprint(weights),
         "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
         "loss": _loss_fingerprint(job.loss.given),
-        "code": {name: digest(text) for name, text in sorted(usercode.sources(used).items())},
+        "code": code_fingerprints(experiment, job, model, objects),
     }
+
+
+def code_fingerprints(
+    experiment: Experiment, job: Job, model: nn.Module, objects: Objects
+) -> dict[str, str]:
+    """Returns a fingerprint of each piece of the user's code, by name."""
+    collate = objects.collate_function(experiment)
+    used = [*model.modules(), job.loss.load(), job.algorithm, collate, objects.model, objects.train]
+    for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
+        if given is None and is_reference(name := attrgetter(key)(experiment)):
+            used.append(usercode.Reference(key, name).load())
+    return {name: digest(text) for name, text in sorted(usercode.sources(used).items())}
 
 
 def _file_fingerprint(path: Path) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed.preparation.checks import check_factors
@@ -11,6 +13,7 @@ from auxfed.preparation.setup import prepare
 from auxfed.runs import metadata
 from auxfed.storage.folder import RunFolder
 from auxfed_client.data.examples import Data, digest
+from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
@@ -31,7 +34,7 @@ def check_sweep(
     for experiment in experiments:
         check_factors(experiment)
     for experiment in {e.model_dump_json(exclude=_FACTORS): e for e in experiments}.values():
-        code |= _fingerprints(experiment, datasets)["code"]
+        code |= metadata.code_fingerprints(*_prepared(experiment, datasets))
     in_use, checked = {_sources(experiment) for experiment in experiments}, set()
     for folder in stored:
         before, experiment = folder.metadata()["fingerprints"], folder.experiment_as_run()
@@ -70,7 +73,7 @@ def _changed_inputs(
     Refuses other data or first weights, and returns the changes that may be allowed.
     """
     quick = {"algorithm": {"name": "fedavg"}, "evaluation.metrics": [], "execution.engine": "loop"}
-    now = _fingerprints(experiment.override(quick), datasets)
+    now = metadata.fingerprints(*_prepared(experiment.override(quick), datasets))
     for key, what in {"data": "The data, or who holds it,", "weights": "model.weights"}.items():
         if before.get(key, now[key]) != now[key]:
             raise InputError(
@@ -81,6 +84,9 @@ def _changed_inputs(
     return [] if same_model else ["The model's shape or a frozen weight"]
 
 
-def _fingerprints(experiment: Experiment, datasets: Datasets) -> dict[str, Any]:
+def _prepared(
+    experiment: Experiment, datasets: Datasets
+) -> tuple[Experiment, Job, nn.Module, Objects]:
+    """Prepares a run, and returns what its fingerprints are taken of."""
     setup = prepare(experiment, Objects(), datasets.read(experiment))
-    return metadata.fingerprints(setup.experiment, setup.job, setup.network.module, Objects())
+    return setup.experiment, setup.job, setup.network.module, Objects()
