@@ -1,7 +1,7 @@
 """The mathematics of auxfed. It needs only torch.
 
 The public names are those in `__all__`, and those in `bounds.__all__`. Those for writing an
-algorithm are provisional.
+algorithm, a compressor, a rule or an attack are provisional.
 """
 
 from importlib import import_module
@@ -9,25 +9,51 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from aux_opt import bounds
-    from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Steps, Vectors
+    from aux_opt.algorithms.base import (
+        Algorithm,
+        Channel,
+        Clients,
+        Correction,
+        Costs,
+        Probe,
+        Steps,
+        Vectors,
+    )
     from aux_opt.optim.auxiliary import AuxMOM, AuxMVR
     from aux_opt.optim.lookahead import Lookahead
+    from aux_opt.pipeline.attacks import Attack
+    from aux_opt.pipeline.compressors import Compressor
+    from aux_opt.pipeline.rules import Rule
+    from aux_opt.rows import Rows
 
 __all__ = [
     "Algorithm",
+    "Attack",
     "AuxMOM",
     "AuxMVR",
+    "Channel",
     "Clients",
+    "Compressor",
     "Correction",
     "Costs",
     "Lookahead",
     "Probe",
+    "Rows",
+    "Rule",
     "Steps",
     "Vectors",
     "bounds",
 ]
 
-_HOMES = {"AuxMOM": "optim.auxiliary", "AuxMVR": "optim.auxiliary", "Lookahead": "optim.lookahead"}
+_HOMES = {
+    "AuxMOM": "optim.auxiliary",
+    "AuxMVR": "optim.auxiliary",
+    "Lookahead": "optim.lookahead",
+    "Attack": "pipeline.attacks",
+    "Compressor": "pipeline.compressors",
+    "Rule": "pipeline.rules",
+    "Rows": "rows",
+}
 
 if not TYPE_CHECKING:
 

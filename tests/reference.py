@@ -1,11 +1,13 @@
-"""docs/algorithms.md again, in the plainest form: NumPy, one client and one step at a time.
+"""The manual's equations again, in the plainest form: NumPy, one client and one step at a time.
 
 It shares no code with the packages. Tests compare their weights with its.
 """
 
+import math
 from collections import defaultdict
 
 import numpy as np
+from scipy import linalg, stats
 
 
 def mlp_gradient(shapes):
@@ -26,16 +28,154 @@ def mlp_gradient(shapes):
     return gradient
 
 
+def clip(v, bound):
+    norm = np.linalg.norm(v)
+    return v * bound / norm if norm > bound else v
+
+
+def topk(v, k):
+    kept = np.argsort(-np.abs(v), kind="stable")[:k]
+    return np.where(np.isin(np.arange(len(v)), kept), v, 0)
+
+
+def sign(v):
+    return np.where(v >= 0, 1, -1) * np.abs(v).sum() / len(v)
+
+
+def randk(v, places):
+    return np.where(np.isin(np.arange(len(v)), places), v * len(v) / len(places), 0)
+
+
+def qsgd(v, bits, uniform):
+    out = []
+    for start in range(0, len(v), 512):
+        block = v[start : start + 512]
+        step = np.linalg.norm(block) / (2 ** (bits - 1) - 1)
+        for value, chance in zip(block / step, uniform[start:], strict=False):
+            out.append(step * (math.floor(value) + (chance < value - math.floor(value))))
+    return np.array(out)
+
+
+def eden(v, levels, signs):
+    rotation = linalg.hadamard(len(signs)) * signs / math.sqrt(len(signs))
+    r = rotation[:, : len(v)] @ v
+    scaled = r * math.sqrt(len(r)) / np.linalg.norm(v)
+    q = levels[np.abs(scaled[:, None] - levels).argmin(1)]
+    return (rotation.T @ q * (v @ v) / (r @ q))[: len(v)]
+
+
+def nearest(rows, row):
+    return sorted(rows, key=lambda other: np.linalg.norm(other - row))
+
+
+def robust(rule, rows, f, previous, radius=1.0):
+    n = len(rows)
+    scores = [
+        sum(((o - row) ** 2).sum() for o in nearest(rows, row)[1 : n - f - 1]) for row in rows
+    ]
+    match rule:
+        case "mean":
+            return rows.mean(0)
+        case "median":
+            return np.median(rows, axis=0)
+        case "trimmed_mean":
+            return np.sort(rows, axis=0)[f : n - f].mean(0)
+        case "krum":
+            return rows[np.argmin(scores)]
+        case "multi_krum":
+            return rows[np.argsort(scores, kind="stable")[: n - f]].mean(0)
+        case "centered_clip":
+            return previous + np.mean([clip(row - previous, radius) for row in rows], axis=0)
+    point = rows.mean(0)
+    for _ in range(500):
+        weights = 1 / np.linalg.norm(rows - point, axis=1).clip(1e-18)
+        point = weights @ rows / weights.sum()
+    return point
+
+
+class Channels:
+    """All that happens to messages. `draws` gives the run's random numbers."""
+
+    def __init__(self, experiment, population, draws):
+        self.e, self.population, self.draws = experiment, population, draws
+        self.private = experiment.privacy.clip and experiment.privacy.level == "client"
+        self.clip, self.kept = experiment.privacy.clip, defaultdict(int)
+
+    def expected(self, size):
+        size = self.e.cohort.size if size == "cohort" else size
+        return self.population if size == "all" else size
+
+    def compress(self, kind, v, key):
+        settings = getattr(self.e.compression, kind, None)
+        if not (settings and settings.kind):
+            return v
+        p = v + self.kept[key]
+        c = sign(p) if settings.kind == "sign" else topk(p, math.ceil(settings.fraction * len(p)))
+        if settings.error_feedback:
+            self.kept[key] = p - c
+        return c
+
+    def attacked(self, rows):
+        attack = self.e.attack
+        honest = np.array([row for i, row in rows.items() if i not in (attack.clients or ())])
+        n, f, scale = len(rows), len(rows) - len(honest), attack.scale or 1
+        if not f:
+            return rows
+        if attack.kind == "alie" and attack.scale is None:
+            scale = stats.norm.ppf((n - f - (n // 2 + 1 - f)) / (n - f))
+        lies = {
+            "ipm": -scale * honest.mean(0),
+            "alie": honest.mean(0) - scale * honest.std(0),
+            "mimic": scale * honest[0],
+        }
+        own = -scale if attack.kind == "sign_flip" else scale
+        return rows | {i: lies.get(attack.kind, own * rows[i]) for i in rows if i in attack.clients}
+
+    def mean(self, name, kind, rows, p, round, size="cohort"):
+        """The coordinator's estimate of Σ p_i·row_i."""
+        settings, rows = self.e.aggregation, self.attacked(rows)
+        if self.private:
+            return self.noised(name, kind, rows, round, self.expected(size))
+        rows = {i: self.compress(kind, row, (name, i)) for i, row in rows.items()}
+        if settings.rule == "mean" and not settings.before:
+            return sum(p[i] * rows[i] for i in rows)
+        rows, f = np.array([rows[i] for i in sorted(rows)]), settings.tolerate
+        if settings.before == "nnm":
+            rows = np.array([np.mean(nearest(rows, row)[: len(rows) - f], axis=0) for row in rows])
+        if settings.before == "bucketing":
+            mixed = rows[self.draws.buckets(round, len(rows))]
+            rows = np.array([mixed[at : at + 2].mean(0) for at in range(0, len(rows), 2)])
+        self.kept[name] = robust(settings.rule, rows, f, self.kept[name], **settings.args)
+        return self.kept[name]
+
+    def noised(self, name, kind, rows, round, expected):
+        privacy = self.e.privacy
+        bound, z = self.clip, privacy.noise_multiplier
+        if kind == "probe":
+            bound, z = privacy.probe_clip, privacy.probe_noise_multiplier or z
+        scale = self.expected("cohort") / (privacy.noise_cohort or self.expected("cohort"))
+        total = z * bound * scale * self.draws.noise(round, name)
+        for i, row in rows.items():
+            total = total + clip(self.compress(kind, clip(row, bound), (name, i)), bound)
+        if kind == "update" and privacy.clip_quantile:
+            count = sum((np.linalg.norm(row) <= bound) - 0.5 for row in rows.values())
+            b = 0.5 + (count + expected / 20 * self.draws.noise(round, "/count")[0]) / expected
+            self.clip *= math.exp(-0.2 * (b - privacy.clip_quantile))
+        return total / expected
+
+
 class Reference:
     """`batches(purpose, round, client)` gives a client's batches; by default they are full."""
 
-    def __init__(self, experiment, x, data, gradient, batches=None):
+    def __init__(self, experiment, x, data, gradient, batches=None, draws=None):
         self.e, self.x, self.data, self._gradient = experiment, x, data, gradient
+        self.draws, self.channels = draws, Channels(experiment, len(data), draws)
+        self.by_example = experiment.privacy.level == "example"
         self.batches = batches or self._full_batches
         zero = np.zeros_like(x)
         self.m, self.seen, self.optimizers = {}, {}, {}
         self.c_i, self.r = defaultdict(lambda: zero), defaultdict(lambda: zero)
-        self.c = self.s = self.v = zero
+        self.c = self.s = self.v = self.mean_r = zero
         self.u = zero + experiment.outer.tau**2
         self.shared_m = self.previous = None
 
@@ -43,10 +183,23 @@ class Reference:
         count = 1 if purpose == "probe" else self.e.local.steps or self.e.local.epochs
         return [slice(None)] * count
 
-    def h(self, w, client, rows):
+    def h(self, w, client, rows, noise=None, less=None):
+        """∇h_i(w), or ∇h_i(w) − ∇h_i(less). `noise` is DP-SGD's clip, deviation and batch size."""
         decay = 0 if self.e.local.optimizer == "adamw" else self.e.local.weight_decay
         x, y = self.data[client]
-        return self._gradient(w, x[rows], y[rows]) + decay * w
+        if self.e.attack.kind == "label_flip" and client in self.e.attack.clients:
+            y = 2 - y
+
+        def gradient(rows):
+            at_less = 0 if less is None else self._gradient(less, x[rows], y[rows])
+            return self._gradient(w, x[rows], y[rows]) - at_less
+
+        decayed = decay * (w if less is None else w - less)
+        if noise is None:
+            return gradient(rows) + decayed
+        bound, normal, size = noise
+        total = sum(clip(gradient([row]), bound) for row in rows) + normal
+        return total / (len(y) if size == "full" else min(size, len(y))) + decayed
 
     def weights(self, clients):
         mass = {
@@ -54,89 +207,119 @@ class Reference:
         }
         return {i: value / sum(mass.values()) for i, value in mass.items()}
 
-    def probe(self, w, round, client):
-        full = self.e.algorithm.name in ("mime", "mimelite")
-        return self.h(w, client, slice(None) if full else self.batches("probe", round, client)[0])
+    def probe(self, w, round, client, point="x"):
+        algorithm, privacy = self.e.algorithm, self.e.privacy
+        full = algorithm.name in ("mime", "mimelite")
+        rows = np.arange(len(self.data[client][1]))
+        rows, noise = rows if full else self.batches("probe", round, client)[0], None
+        if self.by_example:
+            normal = next(self.draws.example_noise(round, client, "probe", point))
+            normal *= privacy.probe_clip * privacy.probe_noise_multiplier
+            noise = privacy.probe_clip, normal, "full" if full else algorithm.probe_batch_size
+        return self.h(w, client, rows, noise)
 
-    def g_f(self, w, round, cohort):
-        everyone = self.e.algorithm.probe_clients == "all"
-        p = self.weights(range(len(self.data)) if everyone else cohort)
-        return sum(p[i] * self.probe(w, round, i) for i in p)
+    def g_f(self, w, round, cohort, point="x"):
+        size = self.e.algorithm.probe_clients
+        p = self.weights(range(len(self.data)) if size == "all" else cohort)
+        rows = {i: self.probe(w, round, i, point) for i in p}
+        return self.channels.mean(f"/probe/{point}", "probe", rows, p, round, size)
+
+    def down(self, name, v):
+        """What clients decode of a vector in the algorithm's message."""
+        return self.channels.compress("probe", v, ("down", name))
 
     def play(self, round, cohort):
-        algorithm, x = self.e.algorithm, self.x
+        algorithm, x, channels = self.e.algorithm, self.x, self.channels
         name, p, q = algorithm.name, self.weights(cohort), self.weights(range(len(self.data)))
-        g_f = self.g_f(x, round, cohort)
+        probes = name in ("auxmom", "auxmvr", "mime", "mimelite", "naive", "target_only")
+        g_f = self.g_f(x, round, cohort) if probes else None
         if name in ("auxmom", "auxmvr"):
             self.refresh_momentum(round, cohort, g_f)
-        moves, taus, c = {}, {}, self.c
+        s = (1 - algorithm.beta) * g_f + algorithm.beta * self.s if "mime" in name else 0
+        sent = {"scaffold": self.c, "mime": s, "mimelite": self.s, "naive": g_f, "target_only": g_f}
+        message = self.down("x", sent[name]) if name in sent else None
+        moves, taus, changes = {}, {}, {}
         for i in cohort:
-            moves[i], raw = self.local_steps(round, i, g_f)
+            moves[i], raw = self.local_steps(round, i, message)
             k, rho = len(raw), self.e.local.momentum
-            taus[i] = (k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)
-            c = c + q[i] * (np.mean(raw, axis=0) - self.c_i[i])
+            taus[i] = np.array([(k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)])
+            changes[i] = np.mean(raw, axis=0) - self.c_i[i]
             self.c_i[i], self.r[i] = np.mean(raw, axis=0), self.r[i] + moves[i]
-        delta = sum(p[i] * moves[i] for i in cohort)
+            moves[i] = moves[i] / (taus[i] if name == "fednova" else 1)
+        if name == "target_only" and not channels.private:  # the coordinator takes that step
+            delta = sum(p[i] * moves[i] for i in cohort)
+        else:
+            delta = channels.mean("delta", "update", moves, p, round)
+        share = sum(q[i] for i in cohort)
+        share = channels.expected("cohort") / len(q) if channels.private else share
         if name == "fednova":
-            delta = sum(p[i] * taus[i] for i in p) * sum(p[i] * moves[i] / taus[i] for i in p)
+            delta = delta * channels.mean("tau", "number", taus, p, round)
+        if name == "scaffold":
+            self.c = self.c + share * channels.mean("c", "probe", changes, p, round)
         if name == "feddyn":
-            delta = delta + sum(q[i] * self.r[i] for i in q)
-        if name in ("mime", "mimelite"):
-            self.s = (1 - algorithm.beta) * g_f + algorithm.beta * self.s
-        self.c, self.previous = c, x
-        self.x = x + self.e.outer.alpha * self.outer_direction(delta)
+            self.mean_r = self.mean_r + share * delta
+            delta = delta + self.mean_r
+        self.s, self.previous = s, x
+        change = self.e.outer.alpha * self.outer_direction(delta)
+        self.x = x + channels.compress("broadcast", change, "x")
 
     def refresh_momentum(self, round, cohort, g_f):
         a, mvr = self.e.algorithm.a, self.e.algorithm.name == "auxmvr"
         if round == 1:
             self.shared_m = g_f
         elif mvr:
-            g_f_before = self.g_f(self.previous, round, cohort)
+            g_f_before = self.g_f(self.previous, round, cohort, "previous")
             self.shared_m = g_f + (1 - a) * (self.shared_m - g_f_before)
+            g_f_before = self.down("previous", g_f_before)
         else:
             self.shared_m = (1 - a) * self.shared_m + a * g_f
+        self.sent_m, g_f = self.down("m", self.shared_m), self.down("x", g_f)
         for i in cohort:
             d = g_f - self.probe(self.x, round, i)
             if i not in self.m or (mvr and self.seen[i] != round - 1):
                 self.m[i] = d
             elif mvr:
-                d_before = g_f_before - self.probe(self.previous, round, i)
+                d_before = g_f_before - self.probe(self.previous, round, i, "previous")
                 self.m[i] = d + (1 - a) * (self.m[i] - d_before)
             else:
                 self.m[i] = (1 - a) * self.m[i] + a * d
             self.seen[i] = round
 
-    def direction(self, i, step, y, at_y, at_x, g_f):
+    def direction(self, i, step, y, at_y, less_at_x, message):
         algorithm, x = self.e.algorithm, self.x
         match algorithm.name:
             case "auxmom" | "auxmvr" if algorithm.form == "shared":
-                return at_y - at_x + self.shared_m
+                return less_at_x + self.sent_m
             case "auxmom" | "auxmvr":
                 return at_y + self.m[i]
             case "naive" | "target_only" if step == 0:
-                return g_f
+                return message
             case "fedprox":
                 return at_y + algorithm.mu * (y - x)
             case "scaffold":
-                return at_y - self.c_i[i] + self.c
+                return at_y - self.c_i[i] + message
             case "feddyn":
                 return at_y + algorithm.mu * (y - x + self.r[i])
             case "mime":
-                return (1 - algorithm.beta) * (at_y - at_x + g_f) + algorithm.beta * self.s
+                return (1 - algorithm.beta) * less_at_x + message  # (1 − β)·g_f + β·s
             case "mimelite":
-                return (1 - algorithm.beta) * at_y + algorithm.beta * self.s
+                return (1 - algorithm.beta) * at_y + algorithm.beta * message
         return at_y
 
-    def local_steps(self, round, i, g_f):
+    def local_steps(self, round, i, message):
         local, y, raw = self.e.local, self.x, []
         kept = local.state == "keep" and i in self.optimizers
         first, second, t = self.optimizers[i] if kept else (0, 0, 0)
-        batches = self.batches("steps", round, i)
+        batches, privacy, noise = self.batches("steps", round, i), self.e.privacy, None
+        normals = self.by_example and self.draws.example_noise(round, i, "update", None)
         for step, rows in enumerate(
             batches[:1] if self.e.algorithm.name == "target_only" else batches
         ):
-            raw.append(self.h(y, i, rows))
-            g = self.direction(i, step, y, raw[-1], self.h(self.x, i, rows), g_f)
+            if self.by_example:
+                normal = next(normals) * privacy.clip * privacy.noise_multiplier
+                noise = privacy.clip, normal, local.batch_size
+            raw.append(self.h(y, i, rows, noise))
+            g = self.direction(i, step, y, raw[-1], self.h(y, i, rows, noise, self.x), message)
             if local.clip and np.linalg.norm(g) > local.clip:
                 g = g * local.clip / np.linalg.norm(g)
             if local.optimizer == "sgd":

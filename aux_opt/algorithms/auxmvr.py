@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM, difference
-from aux_opt.algorithms.base import Clients, Correction, Vectors
+from aux_opt.algorithms.base import Clients, Correction, Probe, Vectors
 
 
 def variance_reduced_(m: Tensor, now: Tensor, before: Tensor, keep: float | Tensor) -> Tensor:
@@ -25,6 +25,7 @@ class PerClientAuxMVR(PerClientAuxMOM):
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         super().__init__(a, probe_batch_size=probe_batch_size)
+        self.probe = Probe(probe_batch_size, helpers=True, points=2 if a < 1 else 1)
 
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
         return _points(state, x)
@@ -42,6 +43,10 @@ class PerClientAuxMVR(PerClientAuxMOM):
 
 class SharedAuxMVR(SharedAuxMOM):
     """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m ← g_f(x) + (1 − a)·(m − g_f(x_prev))."""
+
+    def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
+        super().__init__(a, probe_batch_size=probe_batch_size)
+        self.probe = Probe(probe_batch_size, points=2 if a < 1 else 1)
 
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
         return _points(state, x)

@@ -3,10 +3,13 @@
 The protocol is provisional: it may gain hooks and fields.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from torch import Tensor
+
+from aux_opt.rows import Rows
 
 Vectors = dict[str, Tensor]
 
@@ -21,11 +24,31 @@ class Probe:
             It is then in `clients.gradients`.
         with_update: Whether g_f can travel with the updates, because the steps don't need it. It
             then reaches `aggregate`, as received["g_f"], and not `broadcast`.
+        points: The most that `probe_at` returns. Privacy and error feedback must know beforehand.
     """
 
     batch_size: int | Literal["full"] | None = None
     helpers: bool = False
     with_update: bool = False
+    points: int = 1
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One thing that each client sends after its steps. The coordinator estimates its mean.
+
+    Attributes:
+        kind: update or probe, whose clip, noise and compressor it then gets. Or number: a single
+            one, which like a client's weight is neither compressed nor billed.
+        size: How many numbers it has, if not one for each trainable weight.
+    """
+
+    kind: Literal["update", "probe", "number"] = "update"
+    size: int | None = None
+
+
+class Counted(float):
+    """A number of uploads that nobody has declared, and so is to be counted from the channels."""
 
 
 @dataclass(frozen=True)
@@ -33,13 +56,13 @@ class Costs:
     """What the local steps would cost a real client, for the records and the virtual clock.
 
     Attributes:
-        uploads: Model-sized vectors sent back. At 0 there is no exchange, since a server could
-            take the steps.
+        uploads: Model-sized vectors sent back, in place of a count of the channels' encoded
+            bytes. At 0 there is no exchange, since a server could take the steps.
         gradients_per_step: Gradients of h_i that each step takes.
         free_steps: How many of the first steps need no gradient of h_i.
     """
 
-    uploads: float = 1
+    uploads: float = Counted(1)
     gradients_per_step: int = 1
     free_steps: int = 0
 
@@ -119,6 +142,10 @@ class Steps(Protocol):
     count: Tensor
     mean_gradient: Tensor | None
 
+    @property
+    def moves(self) -> Rows:
+        """Each client's y_i − x, in the form that is cheapest to clip and to sum."""
+
     def delta(self) -> Tensor:
         """Returns each client's move y_i − x, [C, P], as a new tensor."""
 
@@ -137,7 +164,7 @@ class Algorithm:
         coordinator   probe_at    where to take gradients, if the algorithm has a `probe`
         coordinator   broadcast   refresh the coordinator's state, and say what clients are sent
         clients       correct     turn ∇h_i into the direction G of the local steps
-        clients       upload      say what goes back
+        clients       send        give a row for each client on each of the `channels`
         coordinator   aggregate   make the round's Δ
 
     They exchange `Vectors`: dictionaries of tensors, most of them flat, with a number for each of
@@ -149,15 +176,17 @@ class Algorithm:
     Attributes:
         probe: A `Probe`, if the algorithm needs g_f.
         client_state: Names of the vectors that each client keeps between rounds.
+        channels: What each client sends, by name, if that is more than its move, or other.
         collected: Names in `upload` that have a row for each client. They are stacked, and all
             others are summed.
         costs: What its steps would cost a real client.
         steps: K, if the algorithm fixes it.
-        needs_mean_gradient: Whether `upload` reads `steps.mean_gradient`.
+        needs_mean_gradient: Whether `send` or `upload` reads `steps.mean_gradient`.
     """
 
     probe: Probe | None = None
     client_state: tuple[str, ...] = ()
+    channels: Mapping[str, Channel] = {}
     collected: tuple[str, ...] = ()
     costs: Costs = Costs()
     steps: int | None = None
@@ -179,11 +208,21 @@ class Algorithm:
         """Returns how these clients' gradients are corrected during this round's steps."""
         return Correction()
 
+    def send(self, message: Vectors, clients: Clients, steps: Steps) -> Mapping[str, Rows | Tensor]:
+        """Returns a row for each client, on each of the `channels`.
+
+        `aggregate` receives each channel's mean over the cohort, after whatever privacy,
+        compression, attack and rule the run has. It also receives "share", the cohort's Σ q_i,
+        which turns such a mean into its part of a mean over the population.
+        """
+        return {"delta": steps.moves}
+
     def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
         """Returns these clients' part of what `aggregate` receives. The parts are added up.
 
-        Sum over the C clients here, unless the name is in `collected`. If a real client would send
-        more than one vector, say so in `costs`.
+        It takes the place of `channels` and `send`, and leaves no room for privacy, compression,
+        attacks or rules. Sum over the C clients here, unless the name is in `collected`. If a real
+        client would send more than one vector, say so in `costs`.
         """
         return {"delta": steps.weighted_delta(clients.weight)}
 

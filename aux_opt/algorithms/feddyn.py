@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Steps, Vectors
+from aux_opt.algorithms.base import Algorithm, Channel, Clients, Correction, Steps, Vectors
 
 
 class FedDyn(Algorithm):
     """G = ∇h_i(y) + μ·(y − x + r_i), where r_i is the sum of all the client's moves."""
 
     client_state = ("r",)
+    channels = {"delta": Channel()}
 
     def __init__(self, mu: float) -> None:
         self.mu = mu
@@ -20,11 +21,11 @@ class FedDyn(Algorithm):
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         return Correction(offset=self.mu * clients.state["r"], proximal=self.mu)
 
-    def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
+    def send(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
         moves = steps.delta()
         clients.state["r"] += moves
-        return {"delta": clients.weight @ moves, "r": clients.share @ moves}
+        return {"delta": moves}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
-        r = state["r"] + received["r"]  # Σ q_i r_i, over all clients
+        r = state["r"] + received["share"] * received["delta"]  # Σ q_i r_i, over all clients
         return {"r": r}, received["delta"] + r

@@ -2,21 +2,24 @@
 
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Steps, Vectors
+from aux_opt.algorithms.base import Algorithm, Channel, Clients, Steps, Vectors
+from aux_opt.rows import Rows
 
 
 class FedNova(Algorithm):
     """Δ = (Σ p_i τ_i)·Σ p_i (y_i − x)/τ_i, so that more steps don't give a client more say."""
+
+    channels = {"delta": Channel(), "tau": Channel("number")}
 
     def __init__(self, local_optimizer: str, local_momentum: float) -> None:
         if local_optimizer != "sgd":
             raise ValueError("it is defined only for local.optimizer: sgd")
         self.rho = local_momentum
 
-    def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
+    def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows | Tensor]:
         k, rho = steps.count, self.rho
         tau = (k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)
-        return {"delta": steps.weighted_delta(clients.weight / tau), "tau": clients.weight @ tau}
+        return {"delta": steps.moves.scaled(1 / tau), "tau": tau}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
         return state, received["tau"] * received["delta"]

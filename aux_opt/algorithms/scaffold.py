@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Steps, Vectors
+from aux_opt.algorithms.base import Algorithm, Channel, Clients, Correction, Steps, Vectors
+from aux_opt.rows import Rows
 
 
 class Scaffold(Algorithm):
@@ -13,7 +14,7 @@ class Scaffold(Algorithm):
     """
 
     client_state = ("c",)
-    costs = Costs(uploads=2)
+    channels = {"delta": Channel(), "c": Channel("probe")}
     needs_mean_gradient = True
 
     def start(self, x: Tensor) -> Vectors:
@@ -25,11 +26,11 @@ class Scaffold(Algorithm):
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         return Correction(offset=message["c"] - clients.state["c"])
 
-    def upload(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
+    def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows | Tensor]:
         assert steps.mean_gradient is not None
-        change = clients.share @ (steps.mean_gradient - clients.state["c"])
+        change = steps.mean_gradient - clients.state["c"]
         clients.state["c"] = steps.mean_gradient
-        return {"delta": steps.weighted_delta(clients.weight), "c": change}
+        return {"delta": steps.moves, "c": change}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
-        return {"c": state["c"] + received["c"]}, received["delta"]
+        return {"c": state["c"] + received["share"] * received["c"]}, received["delta"]

@@ -31,15 +31,23 @@ class Purpose(IntEnum):
     STABILITY = 15
     TRIAL = 16
     HOOKS = 17
+    NOISE = 18
+    COMPRESSION = 19
+    ATTACK = 20
+    RULE = 21
 
 
-def derive(*keys: int) -> int:
+def derive(*keys: int | str) -> int:
     """Returns a 63-bit seed that depends on the keys and their order alone."""
     return xxhash.xxh3_64_intdigest(",".join(map(str, keys)).encode()) >> 1
 
 
-def generator(*keys: int) -> np.random.Generator:
+def generator(*keys: int | str) -> np.random.Generator:
     return np.random.default_rng(derive(*keys))
+
+
+def torch_generator(*keys: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*keys))
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

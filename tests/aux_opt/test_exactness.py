@@ -1,11 +1,12 @@
-"""Every algorithm, outer step and local optimizer, held to the independent implementation."""
+"""Every algorithm, step and stage of the pipeline, held to the independent implementation."""
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from auxfed_client.data.sampling import Sampler
-from auxfed_client.randomness import Purpose, derive
+from auxfed_client.randomness import Purpose, derive, generator, torch_generator
 from reference import Reference, mlp_gradient
 from support import clients, flat, run, seeded
 
@@ -32,16 +33,36 @@ DATA = clients([2, 7, 4, 5, 1, 3], shape=(100,))
 MODEL = seeded(lambda: nn.Sequential(nn.Linear(100, 80), nn.Tanh(), nn.Linear(80, 3)))
 
 
+class Draws:
+    """The random numbers of a run with a seed of 0."""
+
+    size = len(flat(MODEL))
+
+    def noise(self, round, channel):
+        return generator(0, Purpose.NOISE, round, channel).standard_normal(self.size)
+
+    def example_noise(self, round, client, kind, point):
+        rng = torch_generator(0, Purpose.NOISE, round, client, kind, f"{point}", True)
+        while True:
+            yield torch.randn(self.size, generator=rng, dtype=torch.float64).numpy()
+
+    def buckets(self, round, rows):
+        return torch.randperm(rows, generator=torch_generator(derive(0, Purpose.RULE, round)))
+
+
 def assert_exact(*overrides):
     result = run(
         "rounds=5 cohort.size=4 execution.chunk_size=3", *overrides, model=MODEL, train=DATA
     )
+    assert not any(record.get("skipped") for record in result.history)
     local, probe_size = result.experiment.local, result.experiment.algorithm.probe_batch_size
 
     def batches(purpose, round, client):
         sampler = Sampler(local.batch_size, local.steps, local.epochs)
         sampler = Sampler(probe_size) if purpose == "probe" else sampler
         seed = derive(0, Purpose[purpose.upper()], round, client)
+        if result.experiment.privacy.level == "example":
+            return sampler.draw_poisson(len(DATA[client]), seed)
         rows, sizes = sampler.draw(len(DATA[client]), seed)
         return np.split(rows, np.cumsum(sizes)[:-1])
 
@@ -51,6 +72,7 @@ def assert_exact(*overrides):
         [[column.numpy() for column in dataset.tensors] for dataset in DATA],
         mlp_gradient([p.shape for p in MODEL.parameters()]),
         None if local.batch_size == "full" else batches,
+        Draws(),
     )
     for record in result.history:
         reference.play(record["round"], record["clients"])
@@ -88,7 +110,71 @@ def test_local_optimizers(optimizer, state, engine):
     assert_exact(settings, f"local.optimizer={optimizer} local.state={state}", engine)
 
 
+CLIPS = "privacy.clip=0.5 privacy.probe_clip=5 privacy.noise_multiplier=0.02"
+CLIPS += " privacy.probe_noise_multiplier=0.01 local.steps=2 local.batch_size=2"
+FEEDBACK = " ".join(
+    f"compression.{message}.{setting}"
+    for message in ("update", "probe", "broadcast")
+    for setting in ("kind=topk", "fraction=0.3", "error_feedback=true")
+)
+PIPELINES = {
+    "clients": f"{CLIPS} privacy.clip_quantile=0.4 privacy.noise_cohort=5",
+    "examples": f"{CLIPS} privacy.level=example algorithm.probe_batch_size=3 local.weight_decay=1",
+    "feedback": f"{FULL} {FEEDBACK}",
+    "defended": f"{FULL} attack.kind=alie attack.scale=2 attack.clients=[1] compression.update=sign"
+    " aggregation.rule=trimmed_mean aggregation.tolerate=1",
+}
+
+
+@pytest.mark.parametrize(
+    "algorithm, pipeline",
+    [(a, p) for a in ALGORITHMS for p in PIPELINES if (a, p) != (ALGORITHMS[8], "clients")],
+)
+def test_every_algorithm_through_the_pipeline(algorithm, pipeline):
+    engine = ENGINES[ALGORITHMS.index(algorithm) % 4 > 0]
+    assert_exact(algorithm, engine, PIPELINES[pipeline], "rounds=3")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        f"{CLIPS} {FEEDBACK} algorithm.probe_clients=all",
+        f"{CLIPS} compression.update=sign attack.kind=ipm attack.clients=[0] cohort.size=all",
+        f"{CLIPS} algorithm.name=fedavg cohort.size=1 rounds=8",  # some cohorts are empty
+        f"{CLIPS} privacy.level=example local.momentum=0.5 attack.kind=label_flip"
+        " attack.clients=[1]",
+    ],
+)
+def test_stages_together(setting):
+    assert_exact(setting)
+
+
+@pytest.mark.parametrize(
+    "rule, attack",
+    [
+        ("mean", "sign_flip attack.scale=0.5"),
+        ("mean aggregation.before=nnm", "label_flip"),
+        ("median", "ipm attack.scale=3"),
+        ("median aggregation.before=bucketing", "mimic"),
+        ("trimmed_mean aggregation.before=nnm", "alie"),
+        ("krum", "alie attack.scale=0.5"),
+        ("multi_krum", "sign_flip"),
+        ("geometric_median", "label_flip attack.scale=4"),
+        ("centered_clip aggregation.args.radius=0.2", "ipm"),
+    ],
+)
+def test_rules_and_attacks(rule, attack):
+    common = "cohort.size=all rounds=3 aggregation.tolerate=1 attack.clients=[2]"
+    assert_exact(FULL, common, f"aggregation.rule={rule} attack.kind={attack}")
+
+
 @pytest.mark.ray
-@pytest.mark.parametrize("form, engine", [("shared", ENGINES[0]), ("per_client", ENGINES[1])])
-def test_on_ray(running_ray, form, engine):
-    assert_exact(FULL, f"algorithm.form={form} execution.backend=ray execution.workers=1", engine)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        f"algorithm.form=shared {ENGINES[0]}",
+        f"{ENGINES[1]} {FEEDBACK} attack.kind=ipm attack.clients=[1] aggregation.rule=median",
+    ],
+)
+def test_on_ray(running_ray, setting):
+    assert_exact(FULL, "execution.backend=ray execution.workers=1 aggregation.tolerate=1", setting)

@@ -15,7 +15,9 @@ from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
 from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
-from auxfed_client.workers import evaluation, exchanges
+from auxfed_client.workers import evaluation, probing, training
+from auxfed_client.workers.messages import Broadcast, Chunk
+from auxfed_client.workers.pipeline import probe_name
 from auxfed_client.workers.worker import Worker
 from support import clients, experiment, seeded
 
@@ -75,17 +77,18 @@ def run_a_round(settings, make, monkeypatch):
 
     for kind in (Engine, BatchedEngine):
         monkeypatch.setattr(kind, "train", counting(kind.train))
-    chunk = exchanges.Chunk([0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1])
+    chunk = Chunk([0, 1, 2], [0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1])
     points = job.algorithm.probe_at(state.algorithm, state.x) if job.algorithm.probe else {}
-    broadcast = exchanges.Broadcast(1, state.x, state.buffers, points, lr=0.1, measure=True)
+    broadcast = Broadcast(1, state.x, state.buffers, points, lr=0.1, measure=True)
     rows = [None, *torch.zeros(2, sum(job.stored_widths.values()), dtype=torch.float64)]
     with device:
         worker = Worker(job, "meta")
-        target = exchanges.probe(worker, broadcast, chunk).vectors if points else {}
+        target = probing.probe(worker, broadcast, chunk).sums.vectors if points else {}
+        target = {point: target[probe_name(point)] for point in points}
         broadcast = replace(
             broadcast, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1]
         )
-        update, new_rows = exchanges.train_with_state(worker, broadcast, chunk, rows)
+        update, new_rows = training.train_with_state(worker, broadcast, chunk, rows)
         part = evaluation.Slice("train", *setup.roles.target_clients.sample("all"))
         model = evaluation.ModelState(1, state.x, state.buffers)
         scores = [
@@ -93,7 +96,7 @@ def run_a_round(settings, make, monkeypatch):
         ]
     sent = (
         target,
-        update.upload.vectors,
+        update.sent.sums.vectors,
         vars(update.buffers),
         new_rows,
         [s.vectors for s in scores],

@@ -29,7 +29,7 @@ def test_probed_clients_include_the_cohort():
     population = Population(Partition.of_sizes([1] * 20), np.arange(20), "examples", seed=0)
     for round in range(50):
         cohort = population.cohort(round, 5)
-        probed = population.probed(round, cohort, 12)
+        probed = population.probed(round, cohort, 5, 12)
         assert len(set(probed)) == 12 and set(cohort) < set(probed)
 
 

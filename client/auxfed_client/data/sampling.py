@@ -18,6 +18,8 @@ class Sampler:
     steps: int | None = 1
     epochs: int | None = None
     replacement: bool = False
+    poisson: bool = False
+    """Whether each example joins each batch by chance. The sizes are then the expected ones."""
 
     def width(self, examples: int) -> int:
         """Returns the usual batch size of a client that has this many examples."""
@@ -34,7 +36,7 @@ class Sampler:
             epoch[-1] += 1
         elif rest:
             epoch.append(rest)
-        return epoch * self.epochs
+        return ([width] * len(epoch) if self.poisson else epoch) * self.epochs
 
     def totals(self, examples: Indices) -> tuple[Indices, Indices]:
         """Counts the examples in all of each client's batches, and roughly the batches.
@@ -59,6 +61,16 @@ class Sampler:
             return rng.choice(examples, total, replace=False), sizes
         passes = [rng.permutation(examples) for _ in range(-(-total // examples))]
         return np.concatenate(passes)[:total], sizes
+
+    def draw_poisson(self, examples: int, seed: int) -> list[Indices]:
+        """Draws the places of each batch, which may be empty."""
+        rng, rate = generator(seed), self.width(examples) / examples
+        return [poisson_sample(rng, examples, rate) for _ in self.sizes(examples)]
+
+
+def poisson_sample(rng: np.random.Generator, size: int, rate: float) -> Indices:
+    """Returns the sorted places below `size` that join, each alone and with this chance."""
+    return np.sort(rng.choice(size, rng.binomial(size, rate), replace=False))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
 """What every engine offers, and the plain local steps that any fast path must agree with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from aux_opt import Correction, Steps
+from aux_opt import Correction, Rows
+from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
 from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.model.buffers import ClientBuffers
@@ -17,10 +18,12 @@ from auxfed_client.model.traits import Traits
 
 
 class Summary(NamedTuple):
-    """A request for Σ weights_i·(y_i − x) and, with `squares`, Σ‖y_i − x‖²."""
+    """A request for Σ weights_i·(y_i − x) and, with `norms`, each ‖y_i − x‖."""
 
     weights: Tensor
-    squares: bool
+    norms: bool
+    clip: float | None = None
+    """What each move is clipped to, before it is added."""
 
 
 @dataclass(frozen=True)
@@ -44,34 +47,39 @@ class LocalTraining:
     """Is shown the fast weights, [C, P], before each step. Only `loop` calls it."""
 
 
-class Moves(Steps, Protocol):
-    """The outcome of a group's local steps: each client's move y_i − x."""
+class Moves(Rows):
+    """The outcome of a group's local steps: each client's move y_i − x. It is a hook's `Steps`."""
 
-    def squared_norm(self) -> Tensor:
-        """Returns Σ‖y_i − x‖²."""
+    count: Tensor
+    mean_gradient: Tensor | None
 
+    @property
+    def moves(self) -> Rows:
+        return self
 
-def squared_norm(tensor: Tensor) -> Tensor:
-    flat = tensor.reshape(-1)
-    return flat @ flat
+    def delta(self) -> Tensor:
+        return self.dense()
+
+    def weighted_delta(self, weights: Tensor) -> Tensor:
+        return self.weighted_sum(weights)
 
 
 @dataclass
-class DenseSteps:
+class DenseSteps(Moves):
     """Moves that are stored whole, with a row for each client."""
 
     count: Tensor
     mean_gradient: Tensor | None
     _delta: Tensor
 
-    def delta(self) -> Tensor:
+    def dense(self) -> Tensor:
         return self._delta.clone()  # a hook may write to it
 
-    def weighted_delta(self, weights: Tensor) -> Tensor:
+    def weighted_sum(self, weights: Tensor) -> Tensor:
         return weights @ self._delta
 
-    def squared_norm(self) -> Tensor:
-        return squared_norm(self._delta)
+    def norms(self) -> Tensor:
+        return DenseRows(self._delta).norms()
 
 
 class Engine(ABC):
@@ -107,6 +115,16 @@ class Engine(ABC):
         """Returns each client's loss and ∇h_i."""
         loss, gradient = self.data_gradient(weights, step, buffers, keep)
         return loss, gradient.add_(weights, alpha=self.decay) if self.decay else gradient
+
+    def gradient_rows(
+        self, points: Sequence[tuple[float, Tensor]], step: Step, buffers: ClientBuffers
+    ) -> Iterator[tuple[Tensor, Rows]]:
+        """Yields Σ coefficient·gradient over the points, without decay, a few clients at a time.
+
+        With each come their losses at the first point.
+        """
+        found = [(c, *self.data_gradient(at, step, buffers, keep=False)) for c, at in points]
+        yield found[0][1], DenseRows(torch.stack([c * rows for c, _, rows in found]).sum(0))
 
     def weighted_probe(
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor

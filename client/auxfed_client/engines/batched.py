@@ -3,12 +3,14 @@
 It replays the graph of one client's pass. A batch that has no graph goes to the loop engine.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from aux_opt import Rows
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.data.batches import Step
@@ -17,24 +19,50 @@ from auxfed_client.engines.graphs import Graphs, Run
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank
 from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.network import Network
 
 
 @dataclass
-class _FusedSteps:
+class _FusedSteps(Moves):
     """Moves that stay in the form of each parameter's fast weights."""
 
     count: Tensor
     mean_gradient: Tensor | None
     _weights: Sequence[FastWeights]
 
-    def delta(self) -> Tensor:
+    def dense(self) -> Tensor:
         return torch.cat([w.delta().reshape(len(self.count), -1) for w in self._weights], dim=1)
 
-    def weighted_delta(self, weights: Tensor) -> Tensor:
+    def weighted_sum(self, weights: Tensor) -> Tensor:
         return torch.cat([w.weighted_delta(weights) for w in self._weights])
 
-    def squared_norm(self) -> Tensor:
-        return torch.stack([w.squared_norm() for w in self._weights]).sum()
+    def norms(self) -> Tensor:
+        return torch.stack([w.squared_norms() for w in self._weights]).sum(0).sqrt()
+
+
+@dataclass
+class _Gradients(Rows):
+    """Gradients that stay in the form of each parameter's, so a linear layer's is never formed."""
+
+    _parts: Sequence[Gradient]
+    _losses: Tensor
+    _network: Network
+
+    def dense(self) -> Tensor:
+        flat = self._losses.new_empty(len(self._losses), self._network.size)
+        for part, out in zip(self._parts, self._network.views(flat), strict=True):
+            part.write_to(out)
+        return flat
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        total = weights.new_zeros(self._network.size)
+        for part, out in zip(self._parts, self._network.views(total), strict=True):
+            part.add_weighted_sum(out, weights)
+        return total
+
+    def norms(self) -> Tensor:
+        squares = (part.squared_norms() for part in self._parts)
+        return reduce(Tensor.add, squares, torch.zeros_like(self._losses)).sqrt()
 
 
 class BatchedEngine(Engine):
@@ -65,6 +93,18 @@ class BatchedEngine(Engine):
             for gradient, out in zip(gradients, self.network.views(flat[run.clients]), strict=True):
                 gradient.write_to(out)
         return losses, flat
+
+    def gradient_rows(
+        self, points: Sequence[tuple[float, Tensor]], step: Step, buffers: ClientBuffers
+    ) -> Iterator[tuple[Tensor, Rows]]:
+        coefficients, at = zip(*((c, self._at(x, len(step.sizes))) for c, x in points), strict=True)
+        for run in self._runs(step, points[0][1], buffers):
+            losses, each = zip(*(self._pass(x, step, run, buffers, False) for x in at), strict=True)
+            parts = [
+                Gradient.of([*zip(coefficients, own, strict=True)])
+                for own in zip(*each, strict=True)
+            ]
+            yield losses[0], _Gradients(parts, losses[0], self.network)
 
     def weighted_probe(
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor

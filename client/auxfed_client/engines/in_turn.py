@@ -3,14 +3,17 @@
 Each client's move is added to the sum before the next client starts, so none is stored.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from aux_opt import Rows
+from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
-from auxfed_client.engines.base import LocalTraining
+from auxfed_client.engines.base import LocalTraining, Moves, Summary
 from auxfed_client.engines.fused import FusedPass
 from auxfed_client.kernels import vectors
 from auxfed_client.kernels.nests import VectorUnit
@@ -18,24 +21,29 @@ from auxfed_client.kernels.routine import Picked, Runs, aligned_rows
 
 
 @dataclass
-class SummedMoves:
+class SummedMoves(Moves):
     """All that is left of the moves: what `LocalTraining.summary` asked for."""
 
     count: Tensor
-    _weights: Tensor
+    _summary: Summary
     _total: Tensor
-    _squares: list[Tensor]
+    _norms: list[float]
     mean_gradient: Tensor | None = None
 
-    def delta(self) -> Tensor:
+    def dense(self) -> Tensor:
         raise AssertionError("only the sum was asked for")
 
-    def weighted_delta(self, weights: Tensor) -> Tensor:
-        assert weights is self._weights
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        assert weights is self._summary.weights
         return self._total
 
-    def squared_norm(self) -> Tensor:
-        return torch.cat(self._squares).sum()
+    def norms(self) -> Tensor:
+        """Returns their lengths before any clipping."""
+        return self._total.new_tensor(self._norms)
+
+    def clipped(self, bound: float) -> tuple[Rows, Tensor]:
+        assert bound == self._summary.clip
+        return self, self.norms() <= bound
 
 
 def train_in_turn(
@@ -51,14 +59,21 @@ def train_in_turn(
     `factors` has a row for the blend of the gradient at y, and may have a second for that at x.
     """
     assert task.summary
-    x, clients, (weights, measure) = task.x, len(task.count), task.summary
-    points, total, squares = aligned_rows(2, len(x), x.dtype).copy_(x), torch.zeros_like(x), []
+    x, clients, (weights, measure, clip) = task.x, len(task.count), task.summary
+    points, total = aligned_rows(2, len(x), x.dtype).copy_(x), torch.zeros_like(x)
     y, shares, sum_row = points[:1], weights.to(x.dtype).view(-1, 1).split(1), total[None]
+    norms: list[float] = []
 
     def finish(client: int) -> None:
-        if measure:
-            squares.append(vectors.squared_moves(y, x, unit))
-        vectors.collect_move(y, points[1:], shares[client], sum_row, unit)
+        share = shares[client]
+        if measure or clip:
+            norms.append(math.sqrt(vectors.squared_moves(y, x, unit).sum()))
+        if clip and not math.isfinite(norms[-1]):
+            total.add_(DenseRows(y - x).clipped(clip)[0].weighted_sum(share[0]))
+            y.copy_(x)
+        elif clip and norms[-1] > clip:
+            share = share * (clip / norms[-1])
+        vectors.collect_move(y, points[1:], share, sum_row, unit)
 
     passes = [step for step in steps for _ in factors]
     kinds = torch.arange(len(factors)).repeat(clients * len(steps))
@@ -67,4 +82,4 @@ def train_in_turn(
     if shift is not None:
         rows.append(Picked(shift, torch.arange(clients).repeat_interleave(len(passes))))
     losses = fused.take_passes(passes, rows)[:, :: len(factors)].sum(1)
-    return SummedMoves(task.count, weights, total, squares), losses
+    return SummedMoves(task.count, task.summary, total, norms), losses

@@ -30,7 +30,7 @@ _STRETCH = 2**20
 
 
 @dataclass
-class _NativeSteps:
+class _NativeSteps(Moves):
     """Moves that are kept as each client's y, and summed by kernels."""
 
     count: Tensor
@@ -39,14 +39,14 @@ class _NativeSteps:
     _x: Tensor
     _unit: VectorUnit
 
-    def delta(self) -> Tensor:
+    def dense(self) -> Tensor:
         return self._y - self._x
 
-    def weighted_delta(self, weights: Tensor) -> Tensor:
+    def weighted_sum(self, weights: Tensor) -> Tensor:
         return vectors.weighted_moves(self._y, self._x, weights, self._unit)
 
-    def squared_norm(self) -> Tensor:
-        return vectors.squared_moves(self._y, self._x, self._unit).sum()
+    def norms(self) -> Tensor:
+        return vectors.squared_moves(self._y, self._x, self._unit).sum(1).sqrt()
 
 
 class NativeEngine(BatchedEngine):

@@ -5,12 +5,12 @@ representations take plain SGD steps straight from those factors, without formin
 """
 
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from auxfed_client.capture.products import product
-from auxfed_client.engines.base import squared_norm
 
 
 @dataclass
@@ -19,6 +19,26 @@ class Gradient:
 
     dense: Tensor | None = None
     factors: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, terms: "Terms") -> "Gradient":
+        """Returns Σ coefficient·gradient."""
+        if len(terms) == 1 and terms[0][0] == 1:
+            return terms[0][1]
+        dense = [c * gradient.dense for c, gradient in terms if gradient.dense is not None]
+        factors = [(c * delta, a) for c, gradient in terms for delta, a in gradient.factors]
+        return cls(reduce(torch.add, dense) if dense else None, factors)
+
+    def squared_norms(self) -> Tensor | float:
+        if not self.factors:
+            return 0 if self.dense is None else _squared_norms(self.dense)
+        deltas, inputs = (torch.cat(parts, 1) for parts in zip(*self.factors, strict=True))
+        (_, rank, rows), columns = deltas.shape, inputs.shape[2]
+        if self.dense is not None:
+            return _squared_norms(self.dense.baddbmm(deltas.mT, inputs))
+        if rank * (rows + columns) > rows * columns:
+            return _squared_norms(deltas.mT @ inputs)
+        return _squared_product_norms(deltas, inputs)
 
     def add_to(self, out: Tensor, alpha: float) -> None:
         if self.dense is not None:
@@ -41,6 +61,16 @@ class Gradient:
             out += (weights @ self.dense.reshape(len(weights), -1)).view_as(out)
         for delta, inputs in self.factors:
             out += _weighted_product(delta, inputs, weights)
+
+
+def _squared_norms(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).square().sum(1)
+
+
+def _squared_product_norms(deltas: Tensor, inputs: Tensor) -> Tensor:
+    """Returns each ‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ). The terms may nearly cancel, so it uses float64."""
+    d, a = deltas.double(), inputs.double()
+    return ((d @ d.mT) * (a @ a.mT)).sum((1, 2)).clamp(min=0).to(deltas.dtype)
 
 
 def _weighted_product(deltas: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
@@ -87,8 +117,8 @@ class Dense:
     def weighted_delta(self, weights: Tensor) -> Tensor:
         return weights @ self.delta().reshape(len(weights), -1)
 
-    def squared_norm(self) -> Tensor:
-        return squared_norm(self.delta())
+    def squared_norms(self) -> Tensor:
+        return _squared_norms(self.delta())
 
 
 class LowRank:
@@ -151,14 +181,11 @@ class LowRank:
             return delta
         return delta.addcmul_(self._pushed[:, None, None], self._push)
 
-    def squared_norm(self) -> Tensor:
-        """Returns Σ‖y_i − x‖², as ‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ).
-
-        With a push the terms nearly cancel, so the move is formed.
-        """
+    def squared_norms(self) -> Tensor:
+        """Returns each ‖y_i − x‖². A push nearly cancels the factors, so it forms the move."""
         if self._push is not None:
-            return squared_norm(self.delta())
-        return ((self._deltas @ self._deltas.mT) * (self._inputs @ self._inputs.mT)).sum()
+            return _squared_norms(self.delta())
+        return _squared_product_norms(self._deltas, self._inputs)
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         total = _weighted_product(self._deltas, self._inputs, weights).view(-1)

@@ -13,7 +13,7 @@ class ClientBuffers:
     """The buffers of a group of clients. Each has the round's until it stores its own."""
 
     def __init__(self, start: Vectors, clients: int) -> None:
-        self.start, self._clients = start, clients
+        self.start, self.clients = start, clients
         self.own: Vectors = {}
         """[C, ...], for the buffers that some client has stored."""
         self._as_first: bool | None = None
@@ -35,7 +35,7 @@ class ClientBuffers:
 
     def store(self, name: str, clients: slice, values: Tensor) -> None:
         if name not in self.own:
-            self.own[name] = self.rows(name, slice(0, self._clients)).clone()
+            self.own[name] = self.rows(name, slice(0, self.clients)).clone()
         self.own[name][clients] = values
 
 
@@ -73,9 +73,38 @@ class MergedBuffers:
         A buffer that no client changed stays as it was: a mean of equal values would round.
         """
         return {
-            name: self.values[name].to(b.dtype, copy=True) if self.changed[name] else b
+            name: self.values[name].to(b.dtype, copy=True) if self.changed.get(name) else b
             for name, b in before.items()
         }
+
+
+def float_changes(buffers: ClientBuffers, dtype: torch.dtype) -> Tensor:
+    """Returns how each client has changed the float buffers, as one row."""
+    everyone, parts = slice(0, buffers.clients), []
+    for name, before in float_buffers(buffers.start).items():
+        rows = buffers.rows(name, everyone)
+        change = (rows - _origin(before)).masked_fill(rows == before, 0)
+        parts.append(change.reshape(buffers.clients, -1).to(dtype))
+    return torch.cat(parts, 1)
+
+
+def with_changes(buffers: Vectors, changes: Tensor) -> Vectors:
+    """Returns the float buffers, after such a row of changes."""
+    floats, changed = float_buffers(buffers), {}
+    parts = changes.split([before.numel() for before in floats.values()])
+    for (name, before), part in zip(floats.items(), parts, strict=True):
+        change = part.view(before.shape).to(before.dtype)
+        changed[name] = before.where(change == 0, _origin(before) + change)
+    return changed
+
+
+def float_buffers(buffers: Vectors) -> Vectors:
+    return {name: buffers[name] for name in sorted(buffers) if buffers[name].is_floating_point()}
+
+
+def _origin(buffer: Tensor) -> Tensor:
+    """Returns what changes are measured from. A mask or a running minimum may be infinite."""
+    return buffer.nan_to_num(0, 0, 0)
 
 
 def _averaged(buffer: torch.Tensor) -> bool:

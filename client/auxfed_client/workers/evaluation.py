@@ -17,8 +17,9 @@ from auxfed_client.data.partition import Indices
 from auxfed_client.model.criterion import count_targets, load_metric
 from auxfed_client.model.losses import Measure
 from auxfed_client.randomness import Purpose, derive, seed_globals
-from auxfed_client.workers.exchanges import Sums
 from auxfed_client.workers.gathering import gathered
+from auxfed_client.workers.hooks import errors_of
+from auxfed_client.workers.messages import Sums
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import attributed_errors
 
@@ -46,6 +47,8 @@ class Slice:
     """Each example's weight in the split's mean."""
     gradient: bool = False
     """Whether the loss's gradient is wanted, rather than the metrics."""
+    triggered: bool = False
+    """Whether the attack's success is wanted instead."""
 
 
 def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
@@ -53,8 +56,8 @@ def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
     sums: Vectors = {}
     with attributed_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
-        each = _gradients(worker, part) if part.gradient else _scores(worker, model, part)
-        for values in each:
+        score = _attack_successes if part.triggered else _scores
+        for values in _gradients(worker, part) if part.gradient else score(worker, model, part):
             sums = {name: value + sums.get(name, 0) for name, value in values.items()}
     return Sums(sums).on_host()
 
@@ -135,6 +138,19 @@ def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Vectors]
             sums[f"{part.split}_{name}"] = (weights * value).sum()
             sums[f"{part.split}_{name}{MASS}"] = weights.sum()
         yield sums
+
+
+@torch.no_grad()
+def _attack_successes(worker: Worker, model: ModelState, part: Slice) -> Iterator[Vectors]:
+    """Yields the accuracy on triggered examples, of those whose labels the attacker changes."""
+    attack, accuracy = worker.job.pipeline.attack, worker.learner.criterion.accuracy()
+    assert attack is not None
+    for _, batch in _batches(worker, part, worker.job.scoring_size):
+        with errors_of(attack, "by the attack's trigger"):
+            inputs, wanted = attack.trigger(batch.inputs, batch.targets.clone())
+            weights = batch.weights * (wanted != batch.targets).reshape(len(batch))
+        hits = accuracy(_output(worker, model, Batch(inputs, wanted, weights)), wanted)
+        yield {"attack_success": weights @ hits.double(), f"attack_success{MASS}": weights.sum()}
 
 
 def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:

@@ -2,19 +2,20 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import Tensor
 
-from aux_opt import Algorithm
+from aux_opt import Algorithm, Channel
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_common.errors import attributed_errors, user_errors
 
 log = logging.getLogger("auxfed")
 
 _warned: set[tuple[type, str]] = set()
-_HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate")
+_HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "send")
 """A hook's place here is part of its seed: add new ones at the end."""
 
 
@@ -32,10 +33,8 @@ def running_hook(
     Whatever first uses the hook's result belongs inside too, so that a wrong result is the hook's.
     """
     seed_globals(derive(seed, Purpose.HOOKS, _HOOKS.index(hook), round, *clients[:1]), device)
-    built_in = type(algorithm).__module__.startswith("aux_opt.")
-    errors = attributed_errors if built_in else user_errors
     before = _attributes(algorithm)
-    with errors(f"by the algorithm's {hook}, {describe_place(clients, round)}"):
+    with errors_of(algorithm, f"by the algorithm's {hook}, {describe_place(clients, round)}"):
         yield
     for name, _, _ in _attributes(algorithm) - before if round else ():
         if (kind := (type(algorithm), name)) not in _warned:
@@ -45,6 +44,26 @@ def running_hook(
                 "see. Keep it in the coordinator's state or in clients.state.",
                 *(hook, name),
             )
+
+
+def declares_channels(algorithm: Algorithm) -> bool:
+    """Returns whether it has `Channel`s. One written for release 0.1 may use the name otherwise."""
+    channels = algorithm.channels
+    return isinstance(channels, Mapping) and any(isinstance(c, Channel) for c in channels.values())
+
+
+def errors_of(owner: object, place: str) -> AbstractContextManager[None]:
+    """Reports an exception as the user's, unless `owner` is of a built-in class."""
+    built_in = type(owner).__module__.startswith("aux_opt.")
+    return attributed_errors(place) if built_in else user_errors(place)
+
+
+def checked_vector(returned: object, like: Tensor) -> Tensor:
+    """Returns what a compressor, an attack or a rule returned, if it has the right shape."""
+    if not isinstance(returned, Tensor) or returned.shape != like.shape:
+        found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
+        raise ValueError(f"it must return a tensor of shape {list(like.shape)}, not {found}")
+    return returned.to(like)
 
 
 def _attributes(algorithm: Algorithm) -> set[tuple[str, int, int]]:

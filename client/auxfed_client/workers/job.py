@@ -1,6 +1,6 @@
 """Everything that a worker needs and that never changes during a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from aux_opt import Algorithm, Vectors
@@ -14,6 +14,7 @@ from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.criterion import LossRecipe
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
+from auxfed_client.workers.pipeline import Pipeline, residual_name
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.training import LocalSettings
 
@@ -44,13 +45,15 @@ class Job:
     local: LocalSettings
     kernels: VectorUnit | None = None
     """What auxfed's own kernels are written for, if the run has them."""
+    pipeline: Pipeline = field(default_factory=Pipeline)
 
     @property
     def step_sampler(self) -> Sampler:
         local = self.local
         fixed = self.algorithm.steps
         steps, epochs = (fixed, None) if fixed else (local.steps, local.epochs)
-        return Sampler(local.batch_size, steps, epochs, local.sampling == "replacement")
+        replacement, poisson = local.sampling == "replacement", bool(self.pipeline.examples)
+        return Sampler(local.batch_size, steps, epochs, replacement, poisson)
 
     @property
     def probe_sampler(self) -> Sampler:
@@ -78,4 +81,17 @@ class Job:
     def stored_widths(self) -> dict[str, int]:
         """The parts of the row that the coordinator stores for each client, in order."""
         kept = state_widths(self.local, self.size) if self.local.state == "keep" else {}
-        return dict.fromkeys(self.algorithm.client_state, self.size) | kept
+        routes = self.pipeline.channels.items()
+        residuals = {residual_name(name): r.size for name, r in routes if r.keeps_residual}
+        return dict.fromkeys(self.algorithm.client_state, self.size) | kept | residuals
+
+    @property
+    def probe_residuals(self) -> int:
+        """How many vectors a client keeps for its probes. They are a stored row of their own."""
+        probe = self.algorithm.probe
+        return probe.points if probe and self.pipeline.probe.keeps_residual else 0
+
+    @property
+    def state_width(self) -> int:
+        """The width of every stored row."""
+        return max(sum(self.stored_widths.values()), self.probe_residuals * self.size)

@@ -29,7 +29,7 @@ from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
 from auxfed_client.model.purity import StateError, Uncapturable, find_scratch
 from auxfed_client.model.traits import Traits
-from auxfed_client.randomness import Purpose, generator
+from auxfed_client.randomness import Purpose, generator, seed_globals
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
@@ -65,6 +65,8 @@ def examine(job: Job, network: Network, clients: Indices, batched: bool) -> Trai
 
     steps = _trial_steps(worker_with(job.traits), clients)
     traits, y = _check_purity(worker_with, job.traits, steps, job.local.lr)
+    if job.pipeline.examples:
+        _check_examples_apart(worker_with(traits), steps[0].batch(0))
     if batched:
         traits = _choose_graphs(worker_with, traits, steps, torch.stack([x, y]), clients)
     worker_with(traits)
@@ -119,6 +121,22 @@ def _check_purity(
             "belongs in the model, under loss: model"
         )
     return traits, points[1]
+
+
+def _check_examples_apart(worker: Worker, batch: Batch) -> None:
+    """Refuses a model or a loss that would mean something else, were each example a batch."""
+    if not worker.job.helper.examples.form.stacked or len(batch) < 2:
+        return
+    learner, losses = worker.learner, []
+    for each in (batch, batch.map(lambda rows: rows[:1].expand_as(rows).contiguous())):
+        seed_globals(batch.seed)
+        with learner.differentiating(), learner.purity.guarded():
+            losses.append(learner.losses(each)[1][0].detach())
+    if not torch.allclose(losses[0], losses[1], rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise InputError(
+            "privacy.level: example clips each example's own gradient, and with this model and "
+            "loss an example's loss depends on the others in its batch"
+        )
 
 
 def _choose_graphs(
@@ -227,6 +245,8 @@ def _samplers(job: Job) -> list[Sampler]:
     One epoch has every size that several do.
     """
     step = job.step_sampler
+    if job.pipeline.examples:  # each example is a batch
+        return [Sampler(1, _SAMPLED_STEPS)]
     step = replace(step, epochs=1) if step.epochs else replace(step, steps=min(step.steps or 1, 99))
     return [step, job.probe_sampler] if job.algorithm.probe else [step]
 

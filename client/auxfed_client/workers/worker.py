@@ -1,14 +1,14 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from aux_opt import Vectors
+from aux_opt import Attack, Vectors
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch, ListedStep, Step
 from auxfed_client.data.examples import Examples
@@ -24,8 +24,9 @@ from auxfed_client.model.frozen import replace_frozen
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import logits
 from auxfed_client.model.network import Network
-from auxfed_client.randomness import seed_globals
+from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.feed import Feed
+from auxfed_client.workers.hooks import errors_of
 from auxfed_client.workers.job import Job
 
 
@@ -133,18 +134,45 @@ class Worker:
         return torch.tensor(values, dtype=self.job.model.dtype).to(self.device)
 
     def steps(
-        self, objective: Objective, indices: BatchIndices, x: Tensor, buffers: Vectors
+        self,
+        objective: Objective,
+        indices: BatchIndices,
+        x: Tensor,
+        buffers: Vectors,
+        attacking: bool = False,
     ) -> Iterator[Step]:
         """Yields the steps that take these batches.
 
         `x` and `buffers` are the model that labels the examples, if they need labels.
         """
+        poisoned = attacking and type(self.job.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
         for step in self.feed(objective.examples).steps(indices, objective.weights):
-            if objective.predicted:
+            if objective.predicted or poisoned:
                 batches = [step.batch(client) for client in range(len(step.sizes))]
-                labelled = [replace(b, targets=self._predict(x, buffers, b)) for b in batches]
-                step = ListedStep(labelled, objective.examples.form.stacked)
+                if objective.predicted:
+                    batches = [replace(b, targets=self._predict(x, buffers, b)) for b in batches]
+                if poisoned:
+                    batches = [self._poison(batch) for batch in batches]
+                step = ListedStep(batches, objective.examples.form.stacked)
             yield step
+
+    def stack_states(self, clients: int, stored: Sequence[Tensor | None]) -> Tensor:
+        """Returns a row for each client's stored state, with zeros on a first visit."""
+        job = self.job
+        states = torch.empty(
+            clients, job.state_width if stored else 0, dtype=job.model.dtype, device=self.device
+        )
+        for row, state in zip(states, stored, strict=False):
+            row.zero_() if state is None else row.copy_(state)
+        return states
+
+    def _poison(self, batch: Batch) -> Batch:
+        attack, classes = self.job.pipeline.attack, len(self.job.data.classes or ())
+        assert attack is not None
+        seed_globals(derive(batch.seed, Purpose.ATTACK), self.device)
+        with errors_of(attack, "by the attack's poison"):
+            inputs, targets = attack.poison(batch.inputs, batch.targets, classes)
+        return replace(batch, inputs=inputs, targets=targets)
 
     @torch.no_grad()
     def _predict(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor:

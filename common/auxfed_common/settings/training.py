@@ -24,6 +24,7 @@ class CohortSettings(Settings):
     """How many clients take part in a round, and how their updates are weighted."""
 
     size: Count | Literal["all"] = "all"
+    sampling: Literal["uniform", "poisson"] | None = None
     weighting: Literal["examples", "uniform"] = "examples"
 
 

@@ -110,9 +110,9 @@ class Actor:
             def compute(item: Any) -> Any:
                 if states is None:
                     return task(self._host, common, item)
-                outcome, own = task(self._host, common, item, [states.of(c) for c in item.ids])
+                outcome, own = task(self._host, common, item, [states.of(c) for c in item.keys])
                 if states.file:
-                    states.file.write([states.new_slots[client] for client in item.ids], own)
+                    states.file.write([states.new_slots[client] for client in item.keys], own)
                 else:
                     new.append(own)
                 return outcome

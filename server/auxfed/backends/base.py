@@ -83,6 +83,6 @@ class Backend(ABC):
     ) -> Any:
         """Returns task(host, shared, item), added up along the tree. It may not be written to.
 
-        With a store, the task also takes the states of `item.ids`, and also returns their new
+        With a store, the task also takes the states of `item.keys`, and also returns their new
         ones, which are staged.
         """

@@ -98,7 +98,7 @@ class Exchange:
         self._scheduler.waiting.append(call)
 
     def _clients(self, part: Tree[Any]) -> list[int]:
-        return [c for item in part.items() for c in item.ids] if self._store else []
+        return [c for item in part.items() for c in item.keys] if self._store else []
 
     def _home(self, part: Tree[Any]) -> str | None:
         """Returns the node that holds most of the part's states."""

@@ -42,8 +42,8 @@ class InlineBackend(Backend):
         def compute(item: Any) -> Any:
             if store is None:
                 return task(self._host, shared, item)
-            outcome, states = task(self._host, shared, item, [store.place(c) for c in item.ids])
-            store.stage(item.ids, states)
+            outcome, states = task(self._host, shared, item, [store.place(c) for c in item.keys])
+            store.stage(item.keys, states)
             return outcome
 
         with numerics(self.device, self._settings.threads, self._settings.deterministic):

@@ -15,7 +15,12 @@ def data_seed(experiment: Experiment) -> int:
 def with_defaults(experiment: Experiment) -> Experiment:
     """Fills them in. A schedule's length is fixed, so that extending a run keeps its past."""
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
+    cohort, privacy = experiment.cohort, experiment.privacy
+    unweighted = privacy.protects == "client" or experiment.aggregation.is_robust
     return experiment.override({
+        "cohort.sampling": cohort.sampling or ("poisson" if privacy.protects else "uniform"),
+        "cohort.weighting": "uniform" if unweighted else cohort.weighting,
+        "privacy.rounds": privacy.rounds or (experiment.rounds if privacy.epsilon else None),
         "algorithm.a": algorithm.a or _UNUSED_A,
         **{f"algorithm.{key}": value for key, value in algorithm.declared_defaults().items()},
         "partition.seed": data_seed(experiment),

@@ -20,6 +20,12 @@ from auxfed_common.settings.base import (
     one_of,
 )
 from auxfed_common.settings.operation import CheckpointSettings, ExecutionSettings, MonitorSettings
+from auxfed_common.settings.pipeline import (
+    AggregationSettings,
+    AttackSettings,
+    CompressionSettings,
+    PrivacySettings,
+)
 from auxfed_common.settings.problem import (
     DataSettings,
     HelperSettings,
@@ -63,6 +69,10 @@ class Experiment(Settings):
         helper: How a client's helper loss h_i is made from its examples.
         local: The clients' local steps: how many, on what batches, with which optimizer.
         outer: The coordinator's step, which applies a round's Δ to the slow weights.
+        privacy: Differential privacy, for clients or for examples.
+        compression: How the updates, the probes and the weights are compressed.
+        aggregation: A robust rule, in place of the mean.
+        attack: Which clients are dishonest, and how.
         evaluation: When the slow weights are measured, and by what.
         checkpoint: How often the run is saved.
         system: The clients' simulated speeds, links and absences.
@@ -84,6 +94,10 @@ class Experiment(Settings):
     helper: HelperSettings = Field(default_factory=HelperSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     outer: OuterSettings = Field(default_factory=OuterSettings)
+    privacy: PrivacySettings = Field(default_factory=PrivacySettings)
+    compression: CompressionSettings = Field(default_factory=CompressionSettings)
+    aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
+    attack: AttackSettings = Field(default_factory=AttackSettings)
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     system: SystemSettings = Field(default_factory=SystemSettings)
@@ -129,4 +143,10 @@ class Experiment(Settings):
             raise ValueError("execution.precision: bfloat16 needs dtype float32")
         if self.algorithm.args and not is_reference(self.algorithm.name):
             raise ValueError("algorithm.args is for a class of your own, named as module:Class")
+        if self.privacy.protects == "client" and self.aggregation.is_robust:
+            key = "before" if self.aggregation.rule == "mean" else "rule"
+            raise ValueError(
+                f"aggregation.{key}: {getattr(self.aggregation, key)} can't go with client-level "
+                "privacy, whose noise is set by how far one client can move a sum"
+            )
         return self

@@ -140,7 +140,7 @@ def apply_overrides(
         place = values
         for section in sections:
             inner = place.get(section)
-            if section == "schedule" and isinstance(inner, str):
+            if (section == "schedule" or sections[0] == "compression") and isinstance(inner, str):
                 inner = {"kind": inner}
             if inner is not None and not isinstance(inner, dict):
                 raise InputError(f"{key}: {section} is a single value, with no keys of its own")

@@ -5,16 +5,18 @@ the state that the simulator moves nor the gradient that it takes again is count
 """
 
 from dataclasses import dataclass, fields
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from aux_opt import Vectors
+from aux_opt.algorithms.base import Counted
 from auxfed.coordinator.system import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
-from auxfed_client.workers.exchanges import Broadcast
 from auxfed_client.workers.job import Job
+from auxfed_client.workers.messages import Broadcast
+from auxfed_client.workers.pipeline import encoded_bytes
 
 
 @dataclass(slots=True)
@@ -33,14 +35,26 @@ COSTS = tuple(field.name for field in fields(ClientCost))
 
 
 class CostModel:
-    """Prices the exchanges in which `broadcast` is sent."""
+    """Prices the exchanges in which `broadcast` is sent. The `current` clients have the last x."""
 
-    def __init__(self, job: Job, broadcast: Broadcast) -> None:
-        self._job, self._points = job, len(broadcast.points)
+    def __init__(self, job: Job, broadcast: Broadcast, current: Indices) -> None:
+        self._job, self._points, self._current = job, len(broadcast.points), current
         self._probe_sampler, self._step_sampler = job.probe_sampler, job.step_sampler
-        self._x_bytes, self._point_bytes = broadcast.x.nbytes, _bytes(broadcast.points)
+        pipeline, x, uploads = job.pipeline, broadcast.x, job.algorithm.costs.uploads
+        encoded = partial(encoded_bytes, dtype=x.dtype)
+        self._x_bytes, self._point_bytes = x.nbytes, _bytes(broadcast.points)
+        self._saved_bytes = x.nbytes - encoded(pipeline.broadcast, len(x))
         self._buffer_bytes = _bytes(broadcast.buffers)
-        self._message_bytes = _bytes(broadcast.message)
+        self._gradient_bytes = self._points * encoded(pipeline.probe.compression, len(x))
+        self._message_bytes = sum(
+            encoded(pipeline.message, len(x)) if pipeline.compresses(value, x) else value.nbytes
+            for value in broadcast.message.values()
+        )
+        self._update_bytes = uploads * x.nbytes
+        if pipeline.channels and isinstance(uploads, Counted):
+            billed = (route for route in pipeline.channels.values() if route.kind != "number")
+            self._update_bytes = sum(encoded(route.compression, route.size) for route in billed)
+        self._update_bytes += 1 if pipeline.adaptive else 0  # whether it was within the clip
 
     def costs(
         self, clients: Indices, probing: Indices, training: Indices, probed: Indices
@@ -50,18 +64,25 @@ class CostModel:
         Those in `probing` send a part of g_f, and those in `training` take local steps. Those in
         `probed` answered this round's probe, and so already have the weights.
         """
-        probes, trains, before = (np.isin(clients, ids) for ids in (probing, training, probed))
+        flags = [np.isin(clients, ids) for ids in (probing, training, probed, self._current)]
+        probes, trains = flags[:2]
         f_held, h_held = np.zeros((2, len(clients)), np.int64)
         f_held[probes] = self._job.target.partition.sizes[clients[probes]]
         h_held[trains] = self._job.helper.partition.sizes[clients[trains]]
-        cases = [*zip(*(c.tolist() for c in (probes, trains, before, f_held, h_held)), strict=True)]
+        cases = [*zip(*(c.tolist() for c in (*flags, f_held, h_held)), strict=True)]
         distinct = {case: number for number, case in enumerate(dict.fromkeys(cases))}
         priced = [self._cost(*case) for case in distinct]  # many clients are alike
         places = np.array([distinct[case] for case in cases], np.int64)
         return {name: np.array([getattr(c, name) for c in priced])[places] for name in COSTS}
 
     def _cost(
-        self, probes: bool, trains: bool, probed_before: bool, f_held: int, h_held: int
+        self,
+        probes: bool,
+        trains: bool,
+        probed_before: bool,
+        current: bool,
+        f_held: int,
+        h_held: int,
     ) -> ClientCost:
         """Returns the cost to a client that holds these many examples of f and of its helper."""
         job, cost = self._job, ClientCost()
@@ -69,10 +90,10 @@ class CostModel:
         needs_g_i = trains and probe is not None and probe.helpers
         if not probed_before:
             weights = self._point_bytes if probes or needs_g_i else self._x_bytes
-            cost.bytes_down += weights + self._buffer_bytes
+            cost.bytes_down += weights - (self._saved_bytes if current else 0) + self._buffer_bytes
         if probes:
             _, batch = _batches(self._probe_sampler, f_held)
-            cost.bytes_up += self._point_bytes
+            cost.bytes_up += self._gradient_bytes
             cost.f_calls += self._points
             cost.f_examples += self._points * batch
         # On its own data, a client's part of g_f is already its g_i.
@@ -83,7 +104,7 @@ class CostModel:
         if trains:
             steps, examples = _batches(self._step_sampler, h_held, declared.free_steps)
             cost.bytes_down += self._message_bytes
-            cost.bytes_up += declared.uploads * self._x_bytes + self._buffer_bytes
+            cost.bytes_up += self._update_bytes + self._buffer_bytes
             cost.h_calls += steps * declared.gradients_per_step
             cost.h_examples += examples * declared.gradients_per_step
         return cost

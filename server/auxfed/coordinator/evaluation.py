@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from aux_opt import Attack
 from auxfed.backends import sums
 from auxfed.backends.base import Backend
 from auxfed.coordinator.population import Population
@@ -31,9 +32,12 @@ class Evaluator:
         wholes = [Slice("train", *target_clients.sample(settings.train_examples))]
         for name, weights in held_out.items():
             wholes.append(Slice(name, indices := np.flatnonzero(weights), weights[indices]))
-        slices = wholes if self._job.scores_whole_splits else self._cut(*wholes)
+        slices = [*wholes] if self._job.scores_whole_splits else self._cut(*wholes)
         if "grad_norm" in settings.metrics:
             slices += self._for_gradient(target_clients)
+        attack = job.pipeline.attack
+        if attack and type(attack).trigger is not Attack.trigger and "accuracy" in job.metrics:
+            slices += self._cut(*(replace(w, triggered=True) for w in wholes if w.split == "test"))
         costs = [len(part.indices) * (3 if part.gradient else 1) for part in slices]
         self._tree = sums.of_items(slices, costs)
 
@@ -84,4 +88,4 @@ class Evaluator:
 
 def _tidy(name: str, value: float) -> float:
     """Rounds an accuracy: n weights of 1/n sum a hair off, and 95% shouldn't read 0.94999…"""
-    return round(value, 12) if name.endswith("_accuracy") else value
+    return round(value, 12) if name.endswith(("_accuracy", "attack_success")) else value

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.data.sampling import poisson_sample
 from auxfed_client.randomness import Purpose, generator
 
 
@@ -25,6 +26,8 @@ class Population:
     """Sorted. A client with too few examples to train on isn't among them."""
     weighting: Literal["examples", "uniform"]
     seed: int
+    poisson: bool = False
+    """Whether each client joins a round by chance, so that a size is only a mean."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,20 +37,27 @@ class Population:
         if size == "all":
             return self.ids
         rng = generator(self.seed, Purpose.COHORT, round)
+        if self.poisson:
+            return self.ids[poisson_sample(rng, len(self), size / len(self))]
         return self.ids[np.sort(rng.choice(len(self), size, replace=False))]
 
-    def probed(self, round: int, cohort: Indices, size: int | Literal["cohort", "all"]) -> Indices:
+    def probed(self, round: int, cohort: Indices, cohort_size: int, size: int) -> Indices:
         """Returns the cohort, and as many other clients as make `size`."""
-        if not isinstance(size, int):
-            return cohort if size == "cohort" else self.ids
-        drawn = generator(self.seed, Purpose.PROBED_CLIENTS, round).choice(len(self), size, False)
+        if size == cohort_size:
+            return cohort
+        if size == len(self):
+            return self.ids
+        rng = generator(self.seed, Purpose.PROBED_CLIENTS, round)
+        if self.poisson:
+            rate = (size - cohort_size) / (len(self) - cohort_size)
+            return np.union1d(cohort, self.ids[poisson_sample(rng, len(self), rate)])
+        drawn = rng.choice(len(self), size, False)
         others = self.ids[drawn][~np.isin(self.ids[drawn], cohort)]
         return np.union1d(cohort, others[: size - len(cohort)])
 
-    def weights(self, clients: Indices) -> NDArray[np.float64]:
-        """Returns p_i, which sums to one over `clients`."""
-        mass = self._mass(clients)
-        return mass / float(mass.sum())
+    def weights(self, clients: Indices, cohort: Indices) -> NDArray[np.float64]:
+        """Returns p_i, which sums to one over the `cohort` that they are part of."""
+        return self._mass(clients) / float(self._mass(cohort).sum())
 
     def shares(self, clients: Indices) -> NDArray[np.float64]:
         """Returns q_i, which sums to one over the population."""
@@ -94,6 +104,13 @@ class Roles:
     def cohort_size(self) -> int:
         return len(self.population) if self.cohort_setting == "all" else self.cohort_setting
 
+    @property
+    def probe_size(self) -> int:
+        """How many clients' gradients are to make g_f."""
+        if self.target != "average" or self.probe_setting == "all":
+            return len(self.target_clients)
+        return self.cohort_size if self.probe_setting == "cohort" else self.probe_setting
+
     def cohort(self, round: int) -> Indices:
         """Draws the clients that are asked to take a round's local steps."""
         return self.population.cohort(round, self.cohort_setting)
@@ -102,4 +119,4 @@ class Roles:
         """Returns the clients whose gradients are to make g_f."""
         if self.target != "average":
             return self.target_clients.ids
-        return self.population.probed(round, cohort, self.probe_setting)
+        return self.population.probed(round, cohort, self.cohort_size, self.probe_size)

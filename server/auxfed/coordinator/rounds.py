@@ -11,25 +11,26 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from aux_opt import Vectors
 from aux_opt.outer import OuterStep
-from auxfed.backends.base import Backend
-from auxfed.backends.sums import Tree, halved
-from auxfed.coordinator.chunks import client_costs
+from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
+from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.participation import Participation
-from auxfed.coordinator.population import Population, Roles, largest_first
+from auxfed.coordinator.population import Roles
+from auxfed.coordinator.receiving import Receiver, TooFewAnswers
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
-from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
-from auxfed_client.data.sampling import Sampler
-from auxfed_client.workers import exchanges
-from auxfed_client.workers.exchanges import Broadcast, Chunk, Sums, Update
-from auxfed_client.workers.hooks import running_hook
+from auxfed_client.model.buffers import with_changes
+from auxfed_client.workers.hooks import declares_channels, running_hook
 from auxfed_client.workers.job import Job
+from auxfed_client.workers.messages import Broadcast, Update
+from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
+from auxfed_common.errors import InputError
 from auxfed_common.settings.training import OuterSettings
 
 Second = TypeVar("Second")
@@ -54,9 +55,9 @@ class Coordinator:
     roles: Roles
     system: System
     outer: OuterSettings
-    chunk_size: int
     store: ClientStore
-    backend: Backend
+    workers: Dispatcher
+    accounting: Accounting | None = None
     measured: Collection[str] = ()
     """Which of drift and momentum_norm to add to the records. Neither changes the weights."""
 
@@ -68,75 +69,120 @@ class Coordinator:
         """
         while state.round < until:
             round, stopwatch = state.round + 1, _Stopwatch()
-            participation = Participation(self.job, self.system, self.roles.target == "server")
+            on_server = self.roles.target == "server"
+            participation = Participation(self.job, self.system, on_server, state.pipeline)
             with stopwatch("seconds"):
-                outcome = self._round(state, participation, stopwatch)
-            empty: Record = {"clients": [], "local_loss": None}
-            state, record = outcome or (replace(state, round=round), empty)
+                try:
+                    state, record = self._round(state, participation, stopwatch)
+                except TooFewAnswers:
+                    self.store.discard()
+                    state, record = replace(state, round=round), {"clients": [], "local_loss": None}
+                    record |= {"skipped": True} if self.job.pipeline.has_rule else {}
+            kept = state.pipeline | participation.kept()
+            if self.accounting:
+                senders = participation.trained, participation.probed
+                kept, spent = self.accounting.charge(kept, round, *senders)
+                record |= spent
+            state = replace(state, pipeline=kept)
             yield state, {"round": round, **record, **stopwatch.times, **participation.record()}
             self.store.commit(round)
 
     def _round(
         self, state: State, participation: Participation, stopwatch: _Stopwatch
-    ) -> tuple[State, Record] | None:
-        """Runs the round after `state`. Returns None if the clients that it needs don't answer."""
+    ) -> tuple[State, Record]:
+        """Runs the round after `state`, or raises `TooFewAnswers`."""
         algorithm, local, round = self.job.algorithm, self.job.local, state.round + 1
-        probe = algorithm.probe
+        probe, pipeline = algorithm.probe, self.job.pipeline
+        receiver = Receiver(self.job, round, state.pipeline)
 
         # 1. Sample the cohort, and those whose gradients make g_f.
         cohort = self.roles.cohort(round)
         probing = self.roles.probing(round, cohort) if probe else cohort[:0]
         with self._hook("probe_at", round):
-            points = _tensors(algorithm.probe_at(state.algorithm, state.x)) if probe else {}
+            points = self._points(state) if probe else {}
         lr, measure = local.lr * local.schedule.factor(round), bool(self.measured)
-        broadcast = Broadcast(round, state.x, state.buffers, points, lr=lr, measure=measure)
+        broadcast = Broadcast(round, state.x, state.buffers, points, {}, lr, measure, receiver.clip)
 
         # 2. Probe, if the local steps need g_f.
         g_f: Vectors = {}
         if probe and not probe.with_update:
-            if not len(answered := participation.probe(broadcast, probing)):
-                return None
+            _need_answers(answered := participation.probe(broadcast, probing), pipeline.probe)
             with stopwatch("probe_seconds"):
-                g_f, probing = self.probe(broadcast, answered), probing[:0]
+                g_f, probing = self.probe(broadcast, answered, receiver), probing[:0]
 
         # 3. Send the algorithm's message, and take the local steps.
         with self._hook("broadcast", round):
             algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
-            broadcast = replace(broadcast, message=_tensors(message))
+            message = _tensors(message)
+        broadcast = replace(broadcast, message=receiver.message(message, state.x))
         cohort, answered = participation.train(broadcast, cohort, probing)
-        if not len(cohort) or (len(probing) and not len(answered)):
-            return None
+        _need_answers(cohort, *pipeline.channels.values())
+        if probe and probe.with_update:
+            _need_answers(answered, pipeline.probe)
         with stopwatch("steps_seconds"):
-            received, buffers, record = self._train(broadcast, cohort)
-        if len(answered):  # their gradients travelled with the updates
+            update = self.workers.train(broadcast, cohort)
+        received = self._received(update, cohort, receiver)
+        buffers = self._buffers(update, state.buffers, receiver)
+        if probe and probe.with_update:  # their gradients travelled with the updates
             with stopwatch("probe_seconds"):
-                received["g_f"] = self.probe(broadcast, answered)["x"]
+                received["g_f"] = self.probe(broadcast, answered, receiver)["x"]
 
         # 4. Aggregate, and move the slow weights.
         with self._hook("aggregate", round):
             algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
             outer_state, x = self._outer_step(state, delta)
-        return State(round, x, buffers, algorithm_state, outer_state), record
+        x, record = receiver.weights(state.x, x), self._record(update, cohort)
+        record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
+        return State(round, x, buffers, algorithm_state, outer_state, receiver.kept), record
 
-    def probe(self, broadcast: Broadcast, clients: Indices) -> Vectors:
-        """Returns g_f = Σ p_i·g_i, at each of the broadcast's points."""
-        job = self.job
-        chunks = self._chunks(clients, self.roles.target_clients, job.target, job.probe_sampler)
-        total: Sums = self.backend.total(exchanges.probe, broadcast, chunks)
-        return total.copied()
+    def probe(self, broadcast: Broadcast, clients: Indices, receiver: Receiver) -> Vectors:
+        """Returns g_f, the estimate of Σ p_i·g_i, at each of the broadcast's points."""
+        sent, route = self.workers.probe(broadcast, clients), self.job.pipeline.probe
+        size = self.roles.probe_size
+        return {n: receiver.mean(probe_name(n), route, sent, size) for n in broadcast.points}
 
-    def _train(self, broadcast: Broadcast, cohort: Indices) -> tuple[Vectors, Vectors, Record]:
-        """Returns what the clients upload, their merged buffers, and what to record of them."""
-        job, store = self.job, self.store if self.store.width else None
-        chunks = self._chunks(
-            cohort, self.roles.population, job.helper, job.step_sampler, broadcast.round
-        )
-        task = exchanges.train_with_state if store else exchanges.train
-        update: Update = self.backend.total(task, broadcast, chunks, store)
-        record = {"clients": cohort.tolist(), "local_loss": update.loss}
-        squares = {"drift": max(0, update.squared_moves), "momentum_norm": update.squared_offsets}
-        record |= {name: math.sqrt(squares[name] / len(cohort)) for name in self.measured}
-        return update.upload.copied(), update.buffers.result(broadcast.buffers), record
+    def _points(self, state: State) -> Vectors:
+        job, probe = self.job, self.job.algorithm.probe
+        points = _tensors(job.algorithm.probe_at(state.algorithm, state.x))
+        if probe and len(points) > probe.points and (self.accounting or job.probe_residuals):
+            raise InputError(
+                f"algorithm: it probes at {len(points)} points, which privacy and error feedback "
+                f"must know beforehand. Give its Probe points={len(points)}"
+            )
+        return points
+
+    def _received(self, update: Update, cohort: Indices, receiver: Receiver) -> Vectors:
+        """Returns what the algorithm's `aggregate` is given."""
+        routes, population = self.job.pipeline.channels, self.roles.population
+        if not routes:
+            return update.sent.sums.copied()
+        received, expected = {}, self.roles.cohort_size
+        for name, route in routes.items():
+            mean = receiver.mean(name, route, update.sent, expected)
+            received[name] = mean[0] if route.kind == "number" else mean
+        if declares_channels(self.job.algorithm):
+            private = self.job.pipeline.protects_clients
+            share = expected / len(population) if private else population.shares(cohort).sum()
+            received["share"] = torch.tensor(share, dtype=self.job.model.dtype)
+        return received
+
+    def _buffers(self, update: Update, before: Vectors, receiver: Receiver) -> Vectors:
+        buffers, pipeline = update.buffers.result(before), self.job.pipeline
+        if pipeline.protects_clients:
+            refuse_changing_buffers([name for name in before if buffers[name] is not before[name]])
+        if route := pipeline.buffers:
+            buffers |= with_changes(before, receiver.mean(BUFFERS, route, update.sent, 0))
+        return buffers
+
+    def _record(self, update: Update, cohort: Indices) -> Record:
+        weight = update.loss_weight if self.job.pipeline.bounds_clients else 1
+        record = {
+            "clients": cohort.tolist(),
+            "local_loss": update.loss / weight if weight else None,
+        }
+        squares = {"drift": update.squared_moves, "momentum_norm": update.squared_offsets}
+        measured = self.measured if len(cohort) else ()
+        return record | {name: math.sqrt(squares[name] / len(cohort)) for name in measured}
 
     def _outer_step(self, state: State, delta: Tensor) -> tuple[Vectors, Tensor]:
         outer = self.outer
@@ -154,24 +200,12 @@ class Coordinator:
     def _hook(self, name: str, round: int) -> AbstractContextManager[None]:
         return running_hook(self.job.algorithm, name, self.job.seed, round)
 
-    def _chunks(
-        self,
-        clients: Indices,
-        population: Population,
-        objective: Objective,
-        sampler: Sampler,
-        round: int | None = None,
-    ) -> Tree[Chunk]:
-        """Cuts the clients into chunks. Those of a `round`'s steps know their clients' history."""
-        clients = largest_first(objective.partition, clients)
-        columns = [clients.tolist(), population.weights(clients).tolist()]
-        if round is not None:
-            columns.append(population.shares(clients).tolist())
-            columns.append([round - (self.store.last_round(c) or round) for c in columns[0]])
-        costs = client_costs(self.job, sampler, objective.partition.sizes[clients])
-        return halved(
-            costs, self.chunk_size, lambda start, stop: Chunk(*(c[start:stop] for c in columns))
-        )
+
+def _need_answers(clients: Indices, *routes: Route) -> None:
+    """Ends the round if these clients are too few. Under privacy, even none are enough."""
+    least = [r.defence.least_rows(r.defence.f) if r.defence else int(not r.privacy) for r in routes]
+    if len(clients) < max(least, default=1):
+        raise TooFewAnswers
 
 
 def _pair(returned: tuple[Vectors, Second]) -> tuple[Vectors, Second]:

@@ -24,6 +24,8 @@ class State:
     """What the algorithm's hooks keep."""
     outer: Vectors = field(default_factory=dict)
     """What the outer step keeps."""
+    pipeline: Vectors = field(default_factory=dict)
+    """What privacy, compression and rules keep."""
 
 
 def is_finite(before: State, after: State) -> bool:

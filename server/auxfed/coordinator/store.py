@@ -100,6 +100,12 @@ class ClientStore:
         self.unsaved.update(self._staged)
         self._staged = {}
 
+    def discard(self) -> None:
+        """Forgets the staged states."""
+        for place in self._staged.values():
+            self._release(place)
+        self._staged = {}
+
     def close(self) -> None:
         self.clear()
         self._slabs = []

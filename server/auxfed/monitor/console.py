@@ -89,6 +89,23 @@ class ConsoleObserver(Observer):
                 self._print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
 
 
+def _pipeline(run: LiveRun) -> dict[str, str]:
+    """Describes those of privacy, compression, the rule and the attack that are on."""
+    experiment, pipeline, lines = run.experiment, run.job.pipeline, {}
+    if accountant := run.accountant:
+        privacy = experiment.privacy
+        noise = ", ".join(f"{z:g} ({kind})" for kind, z in accountant.multipliers.items())
+        lines["privacy"] = f"for each {privacy.level}, at δ = {privacy.delta:g}; z = {noise}"
+    if used := [f"{key}: {each.kind}" for key, each in experiment.compression if each.kind]:
+        lines["compress"] = ", ".join(used)
+    for defence in (route.defence for route in pipeline.channels.values() if route.defence):
+        before = f" after {defence.before}" if defence.before else ""
+        lines["rule"] = f"{experiment.aggregation.rule}{before}, tolerating {defence.f}"
+    if pipeline.attack:
+        lines["attack"] = f"{experiment.attack.kind}, by {len(pipeline.attackers):,} clients"
+    return lines
+
+
 def _overview(run: LiveRun) -> dict[str, str]:
     experiment, job = run.experiment, run.job
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
@@ -103,6 +120,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
     why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
+    cohort = f"{'about ' if experiment.cohort.sampling == 'poisson' else ''}{run.cohort_size:,}"
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     monitor = experiment.monitor
@@ -117,9 +135,10 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "model": f"{run.model_name}, {job.size:,} trainable weights",
         "algorithm": name,
         "losses": f"{roles}helpers: {experiment.helper.kind}",
-        "rounds": f"{experiment.rounds:,}, of {run.cohort_size:,} clients{resumed}",
+        "rounds": f"{experiment.rounds:,}, of {cohort} clients{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
+        **_pipeline(run),
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
         f"{job.engine} engine{why}",
         "kernels": f"auxfed's, {execution.kernels}" if job.kernels else f"PyTorch's{why_not}",

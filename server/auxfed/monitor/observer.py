@@ -11,6 +11,7 @@ import torch
 
 from auxfed.backends.base import Backend
 from auxfed.config.experiment import Experiment
+from auxfed.coordinator.accountant import Accountant
 from auxfed.coordinator.state import Record, State
 from auxfed.storage.run_log import RunLog
 from auxfed_client.workers.job import Job
@@ -25,6 +26,7 @@ class LiveRun:
     job: Job
     model_name: str
     cohort_size: int
+    accountant: Accountant | None
     backend: Backend
     log: RunLog
     out: Path | None

@@ -24,6 +24,9 @@ _GAUGES = {
     "clients": ("updates", "Clients whose updates the last round used."),
     "momentum_norm": ("momentum_norm", "Norm of the f-h momentum, root mean square over clients."),
     "client_drift": ("drift", "Distance from slow to fast weights, root mean square over clients."),
+    "epsilon": ("epsilon", "Privacy spent so far, at privacy.delta."),
+    "clipped_fraction": ("clipped_fraction", "Share of the last round's rows that were clipped."),
+    "attack_success": ("attack_success", "Share of triggered test examples that fool the model."),
 }
 # Sums of keys of the records: the help, the label, and the key for each of its values.
 _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {

@@ -8,6 +8,9 @@ _FORMATS = {
     "test_loss": "test loss {:.4g}",
     "test_accuracy": "test accuracy {:.2%}",
     "grad_norm": "‖∇f‖ {:.3g}",
+    "attack_success": "attack success {:.2%}",
+    "epsilon": "ε {:.4g}",
+    "skipped": "skipped",
 }
 
 

@@ -71,6 +71,8 @@ def _impossible(job: Job, device: str) -> str | None:
         return "auxfed's are for CPUs"
     if job.engine != "batched":
         return "the loop engine has no others"
+    if job.pipeline.examples:
+        return "auxfed's don't give each example's gradient"
     if job.precision != "full":
         return f"auxfed's don't compute in {job.precision}"
     return None if job.traits.compiled_shapes else "no shape of batch is common"

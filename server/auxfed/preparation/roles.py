@@ -58,7 +58,8 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
                 f"{key}: only {len(ids):,} clients{besides} have {floor} or more examples"
             )
     weighting, seed = experiment.cohort.weighting, experiment.seed
-    population = target_clients = Population(job.partition, ids, weighting, seed)
+    poisson = experiment.cohort.sampling == "poisson"
+    population = target_clients = Population(job.partition, ids, weighting, seed, poisson)
     if target.kind != "average":
         owner = np.array([target.client if target.kind == "client" else 0])
         target_clients = Population(job.target.partition, owner, weighting, seed)

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from auxfed.backends.base import Backend
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
+from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
 from auxfed.coordinator.chunks import choose_chunk_size
+from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State
@@ -24,6 +26,8 @@ from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import fit
 from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
+from auxfed.preparation.pipeline import build_pipeline
+from auxfed.preparation.privacy import with_privacy
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
@@ -53,6 +57,7 @@ class Setup:
     """For each held-out split, its examples' weights."""
     network: Network
     first_state: State
+    accounting: Accounting | None
 
     def with_kernels(self, device: str, older: bool) -> "Setup":
         """Chooses the kernels. `older` says that the run began before auxfed had its own."""
@@ -90,9 +95,9 @@ class Setup:
         experiment = self.experiment
         system, size = System(experiment.system, experiment.seed), experiment.execution.chunk_size
         assert size is not None
-        return Coordinator(
-            self.job, self.roles, system, experiment.outer, size, store, backend, measured
-        )
+        workers = Dispatcher(self.job, self.roles, size, store, backend)
+        parts = system, experiment.outer, store, workers, self.accounting
+        return Coordinator(self.job, self.roles, *parts, measured)
 
 
 def prepare(
@@ -134,9 +139,14 @@ def prepare(
     )
     checks.check_round_size(job.step_sampler, int(job.helper.partition.sizes.max()))
     roles = assign_roles(experiment, job, needs_pairs(network.module))
+    job = replace(job, pipeline=build_pipeline(experiment, job, roles))
+    pipeline, accounting = with_privacy(experiment, job, roles, needs_pairs(network.module))
+    job = replace(job, pipeline=pipeline)
     asked, ids = experiment.execution.engine, roles.population.ids
     with attributed_errors(f"on client {trial.trial_client(job, ids)}, in a trial before round 1"):
         job = replace(job, traits=trial.examine(job, network, ids, asked != "loop"))
+    if accounting:
+        refuse_changing_buffers(job.traits.moving_buffers)
     if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
     job = replace(job, engine=_engine(asked, job.traits, resuming))
@@ -144,7 +154,7 @@ def prepare(
     with running_hook(algorithm, "start", job.seed, round=0):
         first_state = State(0, x, buffers, algorithm.start(x))
     held_out = held_out_weights(experiment.target, job)
-    return Setup(experiment, job, roles, held_out, network, first_state)
+    return Setup(experiment, job, roles, held_out, network, first_state, accounting)
 
 
 def _metrics(names: list[str], classifies: bool) -> tuple[str, ...]:

@@ -18,11 +18,14 @@ def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None)
     """Returns an empty store, if the states that the run will make fit in memory and on disk."""
     gigabytes = experiment.execution.state_memory_gb
     budget = psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
-    store = ClientStore(sum(job.stored_widths.values()), job.model.dtype, budget, out)
+    store = ClientStore(job.state_width, job.model.dtype, budget, out)
     if not store.width:
         return store
-    clients, cohort = len(roles.population), roles.cohort_size
-    visited = clients * (1 - (1 - cohort / clients) ** experiment.rounds)
+    # A probe's residuals are a state of their own.
+    clients, sizes = len(roles.population), [roles.cohort_size] if job.stored_widths else []
+    sizes += [roles.probe_size] if job.probe_residuals else []
+    cohort = sum(sizes)
+    visited = sum(clients * (1 - (1 - size / clients) ** experiment.rounds) for size in sizes)
     store.most_states = math.ceil(visited) + cohort
     state = visited * store.state_bytes
     needed = max(0, state + cohort * store.state_bytes - budget)

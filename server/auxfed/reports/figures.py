@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from auxfed.reports.runs import Group, Numbers, is_score
+from auxfed.reports.runs import Group, Numbers, is_share
 from auxfed.reports.tables import COSTS, UNITS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -68,7 +68,7 @@ def _with_legend(groups: Sequence[Group], height: float) -> Figure:
 
 
 def _costs(groups: Sequence[Group]) -> list[str]:
-    shown = ["round", "bytes", "simulated_seconds", "seconds"]
+    shown = ["round", "epsilon", "bytes", "simulated_seconds", "seconds"]
     if any(
         (g.settings["target.kind"], g.settings["helper.kind"]) != ("average", "own") for g in groups
     ):
@@ -100,7 +100,7 @@ def curves(groups: Sequence[Group], metric: str, target: float | None = None) ->
             )
             panel.grid()
         panels[0].set_ylabel(label(metric.replace("_", " ")))
-        _frame(panels[0], [mean for mean in means if len(mean)], is_score(metric))
+        _frame(panels[0], [mean for mean in means if len(mean)], is_share(metric))
         return svg(figure)
 
 

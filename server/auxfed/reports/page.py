@@ -15,7 +15,7 @@ from auxfed.storage import files
 from auxfed.storage.manifest import Manifest
 from auxfed_common.errors import InputError
 
-_METRICS = ("test_accuracy", "test_loss", "train_loss", "grad_norm")
+_METRICS = ("test_accuracy", "test_loss", "train_loss", "grad_norm", "attack_success")
 
 
 @dataclass(frozen=True)

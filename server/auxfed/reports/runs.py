@@ -42,6 +42,8 @@ class Run:
         records = [{k: v for k, v in r.items() if k != "clients"} for r in folder.records()]
         names = dict.fromkeys(name for record in records for name in record)
         columns = {n: np.array([record.get(n) for record in records], float) for n in names}
+        if np.isnan(columns.get("epsilon", [0])).all():  # the run only clipped
+            del columns["epsilon"]
         if records:
             columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
             columns["bytes"] = columns["bytes_up"] + columns["bytes_down"]
@@ -60,6 +62,8 @@ class Run:
     def final(self, metric: str) -> float:
         """Returns the mean over the last tenth of the rounds. One alone is too noisy to rank by."""
         values = self.columns.get(metric, np.zeros(0))
+        if metric == "epsilon":  # a running total
+            return float(values[-1]) if len(values) else math.nan
         tail = values[len(values) - math.ceil(len(values) / 10) :]
         tail = tail[~np.isnan(tail)]
         return float(tail.mean()) if len(tail) and self.status != "diverged" else math.nan
@@ -80,6 +84,11 @@ class Run:
 def is_score(metric: str) -> bool:
     """Returns whether more is better."""
     return metric.endswith("_accuracy")
+
+
+def is_share(metric: str) -> bool:
+    """Returns whether it is shown as a percentage."""
+    return is_score(metric) or metric == "attack_success"
 
 
 @dataclass(frozen=True)

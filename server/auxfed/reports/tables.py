@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from auxfed.reports.runs import Group, differing, is_score, show
+from auxfed.reports.runs import Group, differing, is_share, show
 from auxfed.reports.table import Estimate, Table
 
 COSTS = {
@@ -17,6 +17,7 @@ COSTS = {
     "h_calls": "calls on h",
     "simulated_seconds": "simulated seconds",
     "seconds": "wall seconds",
+    "epsilon": "privacy spent, ε",
 }
 UNITS = {"bytes": 1e6}
 
@@ -31,11 +32,12 @@ def _status(group: Group) -> str:
 def results(groups: Sequence[Group]) -> Table:
     names = dict.fromkeys(name for g in groups for run in g.runs for name in run.columns)
     metrics = [n for n in sorted(names) if n.startswith(("test_", "train_", "validation_", "grad"))]
+    metrics += [name for name in ("attack_success", "epsilon") if name in names]
     rows = [
         [
             *(group.name, len(group.runs), _status(group)),
             Estimate.of([run.rounds for run in group.runs]),
-            *(Estimate.of(group.finals(metric), is_score(metric)) for metric in metrics),
+            *(Estimate.of(group.finals(metric), is_share(metric)) for metric in metrics),
         ]
         for group in groups
     ]
@@ -83,7 +85,8 @@ def _plain(value: Any) -> Any:
 
 def curves(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     """Returns every evaluation of every run."""
-    names, rows = [*COSTS, *metrics], []
+    private = any(group.has("epsilon") for group in groups)
+    names, rows = [*(name for name in COSTS if name != "epsilon" or private), *metrics], []
     for group in groups:
         for run in (run for run in group.runs if "train_loss" in run.columns):
             missing = np.full(run.rounds, math.nan)

@@ -88,6 +88,7 @@ def run_experiment(
             job,
             type(model).__name__,
             roles.cohort_size,
+            setup.accounting.accountant if setup.accounting else None,
             backend,
             run_log,
             out,
@@ -106,7 +107,7 @@ def run_experiment(
                 observer.started(run)
             has_new_rounds = run_log.rounds < experiment.rounds
             if has_new_rounds or run_log.replaying or (earlier or {}).get("status") != "finished":
-                useful = chunk_count(roles.cohort_size, coordinator.chunk_size)
+                useful = chunk_count(roles.cohort_size, coordinator.workers.chunk_size)
                 backend.start(partial(Worker, job), code, useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
                 if folder and status == "finished":

@@ -53,7 +53,7 @@ def _run_from(
 
     Returns the run's status, or None if the replay went elsewhere, and must be recorded anew.
     """
-    experiment, worst = run.experiment, _worst_loss(run.job)
+    experiment, worst, warned = run.experiment, _worst_loss(run.job), False
     run.log.replaying = start.round < run.log.rounds
     if run.stop_requested.is_set() and start.round < experiment.rounds:
         return "stopped"
@@ -72,6 +72,13 @@ def _run_from(
                 if not math.isfinite(record["train_loss"]):
                     return "diverged"
             _keep(run, coordinator, state, record, observers)
+            if record.get("skipped") and not warned:
+                warned = True
+                log.warning(
+                    "Round %s was left with too few clients for its rule, and changed nothing. The "
+                    "records of such rounds say skipped.",
+                    state.round,
+                )
         if run.stop_requested.is_set() and state.round < experiment.rounds:
             return "stopped"
     return "finished"
@@ -106,5 +113,7 @@ def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
 
 def _worst_loss(job: Job) -> float:
     """Returns the local loss at which a run counts as diverged, though it is finite."""
+    if job.pipeline.bounds_clients:  # one client's loss may be anything
+        return math.inf
     growth = 1e4 if job.loss.built_in == "cross_entropy" else 1e15  # others may have no scale
     return growth * max(1, abs(job.traits.first_loss))

@@ -82,6 +82,7 @@ def code_fingerprints(
     """Returns a fingerprint of each piece of the user's code, by name."""
     collate = objects.collate_function(experiment)
     used = [*model.modules(), job.loss.load(), job.algorithm, collate, objects.model, objects.train]
+    used += job.pipeline.parts()
     for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
         if given is None and is_reference(name := attrgetter(key)(experiment)):
             used.append(usercode.Reference(key, name).load())

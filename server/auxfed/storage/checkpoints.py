@@ -29,7 +29,7 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
-_GROUPS = ("buffers", "algorithm", "outer")
+_GROUPS = ("buffers", "algorithm", "outer", "pipeline")
 
 START_AGAIN = (
     "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "
@@ -157,7 +157,7 @@ def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
     if "keys" not in header:  # release 0.1 didn't keep them
         parts = sorted(name.partition("/") for name in tensors)
         return {key: tensors[f"{group}/{key}"] for first, _, key in parts if first == group}
-    return {_key_from_json(key): tensors[name] for name, key in header["keys"][group]}
+    return {_key_from_json(key): tensors[name] for name, key in header["keys"].get(group, ())}
 
 
 def _key_as_json(key: Any) -> Any:

@@ -92,7 +92,9 @@ class RunFolder:
         files.write_text(self.metadata_file, text + "\n")
 
     def experiment(self) -> Experiment:
-        return Experiment.from_file(self.experiment_file)
+        stored = Experiment.from_file(self.experiment_file)
+        # Release 0.1 had one way to sample, and no key for it.
+        return stored if stored.cohort.sampling else stored.override({"cohort.sampling": "uniform"})
 
     def experiment_as_run(self) -> Experiment:
         """Returns the experiment, less any edit to the settings that decided the run's result."""

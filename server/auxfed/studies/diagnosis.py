@@ -11,6 +11,7 @@ from torch import Tensor
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Roles
+from auxfed.coordinator.receiving import Receiver
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
@@ -19,9 +20,11 @@ from auxfed.preparation.setup import prepare
 from auxfed_client.data.partition import Partition
 from auxfed_client.workers.curvature import Difference, hessian_norm
 from auxfed_client.workers.evaluation import ModelState
-from auxfed_client.workers.exchanges import Broadcast, Chunk, probe_helpers
+from auxfed_client.workers.messages import Broadcast, Chunk
+from auxfed_client.workers.probing import probe_helpers
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
+from auxfed_common.settings.pipeline import PIPELINE_SECTIONS
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ def diagnose(
     """Estimates them, each Hessian on `examples` examples and each variance over `draws` probes."""
     if not experiment.algorithm.is_aux:
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
+    # These are properties of the losses, whatever is then done to the messages.
+    experiment = experiment.override(
+        {"cohort.sampling": "uniform"} | dict.fromkeys(PIPELINE_SECTIONS)
+    )
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())
         job, roles, state = setup.job, setup.roles, setup.first_state
@@ -85,8 +92,9 @@ def _variances(coordinator: Coordinator, state: State, helper: int, draws: int) 
         if helper not in cohort:
             cohort = np.union1d(np.delete(cohort, round % len(cohort)), [helper])
         broadcast = Broadcast(round, state.x, state.buffers, {"x": state.x})
-        g_f = coordinator.probe(broadcast, coordinator.roles.probing(round, cohort))["x"]
-        (own,) = coordinator.backend.map(probe_helpers, broadcast, [Chunk([helper], [1.0])])
+        probing, chunk = coordinator.roles.probing(round, cohort), Chunk([helper], [], [1.0])
+        g_f = coordinator.probe(broadcast, probing, Receiver(coordinator.job, round, {}))["x"]
+        (own,) = coordinator.workers.backend.map(probe_helpers, broadcast, [chunk])
         deviation = torch.stack([g_f, own["x"][0], g_f - own["x"][0]]) - mean
         mean += deviation / round  # Welford's method
         squares += deviation.square().sum(1) * (1 - 1 / round)

@@ -83,7 +83,8 @@ class _Runner:
                 (run.path / name).parent.mkdir(parents=True, exist_ok=True)
                 files.write_bytes(run.path / name, sent[name])
             ended = Run.read(run.path)
-            last = summarise({name: values[-1] for name, values in ended.columns.items()})
+            latest = {name: values[-1] for name, values in ended.columns.items()}
+            last = summarise({name: v for name, v in latest.items() if not math.isnan(v)})
             outcome = last if ended.status == "finished" else ended.status
             say(f"{number}/{len(due)}  {run.path.name}  {outcome}")
 

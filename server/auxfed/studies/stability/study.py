@@ -20,6 +20,7 @@ from auxfed.studies.stability.cases import Case
 from auxfed.studies.stability.convex import Convex, analyse, obstacle
 from auxfed.studies.stability.twins import Outcome, Study, measure
 from auxfed_common.errors import InputError
+from auxfed_common.settings.pipeline import PIPELINE_SECTIONS
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError(
             "target.kind: twins differ in a client's example, and f must be the clients'"
         )
+    for name in case.experiment.model_dump(include={*PIPELINE_SECTIONS}, exclude_defaults=True):
+        raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     if not setup.job.traits.per_example:

@@ -1,0 +1,166 @@
+"""Compressors: what a receiver would decode from a vector, and how many bits that would take."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+class Compressor(ABC):
+    """The base of every compressor. It may keep nothing on `self` between calls."""
+
+    @abstractmethod
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        """Returns what the receiver decodes from one vector, which it may not write to.
+
+        The generator is on the CPU, and is seeded for this sender, message and round.
+        """
+
+    @abstractmethod
+    def encoded_bits(self, size: int, word: int) -> int:
+        """Returns the bits that encode `size` numbers of `word` bits each, indices included."""
+
+    def variance(self, size: int) -> float:
+        """Returns ω, the most that E‖C(v) − v‖²/‖v‖² can be, if C is unbiased. Otherwise 0.
+
+        Error feedback needs a contraction, and so sends C(v)/(1 + ω).
+        """
+        return 0.0
+
+
+class _Sparse(Compressor):
+    def __init__(self, fraction: float) -> None:
+        self.fraction = fraction
+
+    def kept(self, size: int) -> int:
+        """Returns k = ⌈fraction·P⌉. In floating point, 0.07·100 is a hair above 7."""
+        return math.ceil(self.fraction * size * (1 - 1e-14))
+
+
+class TopK(_Sparse):
+    """Keeps the k largest magnitudes. Ties go to the lower index."""
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        k, magnitudes = self.kept(len(v)), v.abs().nan_to_num(math.inf, math.inf)
+        least = magnitudes.topk(k, sorted=False).values.min()
+        above, level = magnitudes > least, magnitudes == least
+        return v.where(above | (level & (level.cumsum(0) <= k - above.sum())), 0)
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return self.kept(size) * (word + (size - 1).bit_length())
+
+
+class RandK(_Sparse):
+    """Keeps k places, which the receiver can draw too, times P/k."""
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        k = self.kept(len(v))
+        places = torch.randperm(len(v), generator=generator)[:k].to(v.device)
+        return torch.zeros_like(v).index_copy_(0, places, v[places] * (len(v) / k))
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return self.kept(size) * word
+
+    def variance(self, size: int) -> float:
+        return size / self.kept(size) - 1
+
+
+class QSGD(Compressor):
+    """Rounds at random to s = 2^(bits − 1) − 1 levels of each block's norm (Alistarh et al.)."""
+
+    BLOCK = 512
+
+    def __init__(self, bits: int) -> None:
+        if not 2 <= bits <= 16:
+            raise ValueError("it takes 2 to 16 bits, of which one is the sign")
+        self.bits, self.levels = bits, (1 << bits - 1) - 1
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        blocks = pad(v, (0, -len(v) % self.BLOCK)).view(-1, self.BLOCK)
+        step = torch.linalg.vector_norm(blocks, dim=1, keepdim=True) / self.levels
+        exact = blocks / step.masked_fill(step == 0, 1)
+        chance = torch.rand(blocks.shape, generator=generator, dtype=v.dtype).to(v.device)
+        level = (exact.floor() + (chance < exact - exact.floor())).clamp(-self.levels, self.levels)
+        return (level * step).view(-1)[: len(v)]
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return size * self.bits + word * math.ceil(size / self.BLOCK)
+
+    def variance(self, size: int) -> float:
+        return min(self.BLOCK / self.levels**2, math.sqrt(self.BLOCK) / self.levels)
+
+
+class EDEN(Compressor):
+    """Rotates, rounds to a Gaussian's best levels, and rescales (Vargaftik et al., 2022)."""
+
+    def __init__(self, bits: int) -> None:
+        if not 1 <= bits <= 8:
+            raise ValueError("it takes 1 to 8 bits")
+        self.bits = bits
+        self.levels, self._energy = _lloyd_max(2**bits)
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        size = _power_of_two(len(v))
+        signs = (torch.randint(2, (size,), generator=generator) * 2 - 1).to(v)
+        rotated = _hadamard(pad(v, (0, size - len(v))) * signs)
+        return (_hadamard(self.quantise(rotated)) * signs)[: len(v)]
+
+    def quantise(self, r: Tensor) -> Tensor:
+        """Returns Q·‖r‖²/⟨r, Q⟩, where Q has the nearest level to each of r·√P/‖r‖."""
+        levels, spread = self.levels.to(r), r.square().mean().sqrt()
+        unit = r / spread.masked_fill(spread == 0, 1)
+        q = levels[torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2)]
+        return q * (spread / (unit * q).mean()).masked_fill(spread == 0, 0)
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return self.bits * _power_of_two(size) + word
+
+    def variance(self, size: int) -> float:
+        return 1 / self._energy - 1
+
+
+class Sign(Compressor):
+    """Sends sign(v)·‖v‖₁/P, where sign(0) = 1 (Karimireddy et al., 2019)."""
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        magnitude = v.abs().mean()
+        return torch.where(v < 0, -magnitude, magnitude)
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return size + word
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _hadamard(v: Tensor) -> Tensor:
+    """Returns H·v/√P. H is a Kronecker product of small ones, and its own inverse."""
+    small, left = v.new_ones(1, 1), len(v)
+    while len(small) < min(16, len(v)):
+        small = torch.kron(v.new_tensor([[1, 1], [1, -1]]), small)
+    while left > 1:
+        width = min(len(small), left)
+        v, left = v.view(width, -1).T @ small[:width, :width], left // width
+    return v.view(-1) / math.sqrt(v.numel())
+
+
+def _lloyd_max(count: int) -> tuple[Tensor, float]:
+    """Returns the levels that best quantise a standard normal, and the mean square of the result.
+
+    Each is the mean of the values that are nearest to it. Newton's method finds that fixed point.
+    """
+    ends = torch.tensor([-40.0, 40.0], dtype=torch.float64)
+    levels = 3**0.5 * torch.special.ndtri((torch.arange(count, dtype=ends.dtype) + 0.5) / count)
+    for _ in range(12):
+        edges = torch.cat([ends[:1], (levels[1:] + levels[:-1]) / 2, ends[1:]])
+        density = (-(edges**2) / 2).exp() / math.sqrt(2 * math.pi)
+        mass = torch.special.ndtr(edges).diff()
+        means = -density.diff() / mass
+        below = density[:-1] * (means - edges[:-1]) / mass / 2
+        above = density[1:] * (edges[1:] - means) / mass / 2
+        slope = (below + above - 1).diag() + below[1:].diag(-1) + above[:-1].diag(1)
+        levels = levels - torch.linalg.solve(slope, means - levels)
+    return levels, float(mass @ levels**2)

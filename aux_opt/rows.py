@@ -1,0 +1,74 @@
+"""One vector for each of several clients, in a form that need never hold them all."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+class Rows(ABC):
+    """C vectors, one for each client. Only `dense` has to form them."""
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """Returns them as [C, P]. It may not be written to."""
+
+    @abstractmethod
+    def norms(self) -> Tensor:
+        """Returns their lengths, [C]."""
+
+    @abstractmethod
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """Returns Σ weights_i·row_i, [P]."""
+
+    def scaled(self, factors: Tensor) -> "Rows":
+        """Returns each row times its factor."""
+        return _Scaled(self, factors)
+
+    def clipped(self, bound: float) -> tuple["Rows", Tensor]:
+        """Returns each row times min(1, bound/‖row‖), and which were within the bound.
+
+        A row that holds NaN or an infinity becomes zeros.
+        """
+        norms = self.norms()
+        within = norms <= bound
+        if norms.isfinite().all():
+            return self.scaled((bound / norms).masked_fill(within, 1)), within
+        rows = self.dense()
+        rows = rows.where(rows.isfinite().all(1, keepdim=True), 0)
+        largest = rows.abs().amax(1, keepdim=True)
+        direction = (rows / largest).nan_to_num(0)  # whose norm can't overflow
+        length = (bound / torch.linalg.vector_norm(direction, dim=1, keepdim=True)).minimum(largest)
+        return DenseRows(rows.where(within[:, None], direction * length)), within
+
+
+@dataclass(frozen=True)
+class DenseRows(Rows):
+    """Rows that are stored whole."""
+
+    values: Tensor
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def norms(self) -> Tensor:
+        return self.values.square().sum(1).sqrt()  # vector_norm rounds far more, over a long row
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return weights @ self.values
+
+
+@dataclass(frozen=True)
+class _Scaled(Rows):
+    rows: Rows
+    factors: Tensor
+
+    def dense(self) -> Tensor:
+        return self.rows.dense() * self.factors[:, None]
+
+    def norms(self) -> Tensor:
+        return self.rows.norms() * self.factors.abs()
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return self.rows.weighted_sum(weights * self.factors)

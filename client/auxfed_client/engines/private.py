@@ -1,0 +1,85 @@
+"""DP-SGD for one client: every example's gradient is clipped, and their sum is noised.
+
+Each example goes through the model as a batch of its own, so its gradient can depend on no other.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from aux_opt import Correction, Vectors
+from aux_opt.pipeline.privacy import Gaussian
+from auxfed_client.data.batches import Step
+from auxfed_client.engines.base import DenseSteps, Engine, Moves
+from auxfed_client.engines.optimizers import LocalOptimizer
+from auxfed_client.model.buffers import ClientBuffers
+from auxfed_common.errors import InputError
+
+PoissonBatch = Iterable[Step]
+"""Some steps, in which each "client" is one example. There may be none."""
+
+
+@dataclass
+class PrivateGradients:
+    """One client's noised gradients, on batches of `expected` examples on average."""
+
+    engine: Engine
+    mechanism: Gaussian
+    expected: int
+    buffers: Vectors
+    generator: torch.Generator
+    examples: int = 0
+    """How many it has taken. The next two are sums over them."""
+    within: Tensor | int = 0
+    losses: Tensor | float = 0.0
+
+    def __call__(self, points: Sequence[tuple[float, Tensor]], batch: PoissonBatch) -> Tensor:
+        """Returns Σ coefficient·∇h over the points, with each example's part clipped as one.
+
+        The clip is for coefficients of which the largest is 1.
+        """
+        clip, largest = self.mechanism.clip, max(abs(c) for c, _ in points)
+        unit, share = [(c / (largest or 1), at) for c, at in points], largest / self.expected
+        deviation, total = self.mechanism.multiplier * clip * share, torch.empty_like(points[0][1])
+        total.normal_(0, deviation, generator=self.generator) if deviation else total.zero_()
+        for step in batch:
+            buffers = ClientBuffers(self.buffers, len(step.sizes))
+            for losses, rows in self.engine.gradient_rows(unit, step, buffers):
+                rows, within = rows.clipped(clip)
+                total += rows.weighted_sum(total.new_full((len(losses),), share))
+                self.examples += len(losses)
+                self.within, self.losses = self.within + within.sum(), self.losses + losses.sum()
+        for coefficient, at in points if self.engine.decay else ():
+            total.add_(at, alpha=coefficient * self.engine.decay)
+        return total
+
+    def train(
+        self,
+        x: Tensor,
+        batches: Sequence[PoissonBatch],
+        correction: Correction,
+        optimizer: LocalOptimizer,
+        needs_mean_gradient: bool,
+    ) -> tuple[Moves, Tensor]:
+        """Takes the local steps, as `Engine.train` does."""
+        if needs_mean_gradient and (correction.anchor or not correction.scale):
+            raise InputError(
+                "privacy.level: example noises only the gradient that a step takes, so it has no "
+                "mean gradient under a Correction with an anchor, or with a scale of 0"
+            )
+        y, count = x.clone()[None], x.new_tensor([len(batches)])
+        anchor = [(-correction.anchor, x)] if correction.anchor else []
+        rest = replace(correction, scale=1, anchor=0)
+        mean_gradient = torch.zeros_like(y) if needs_mean_gradient else None
+        for number, batch in enumerate(batches):
+            direction = self([(correction.scale, y[0]), *anchor], batch)[None]
+            if mean_gradient is not None:
+                mean_gradient.add_(direction, alpha=1 / (correction.scale * len(batches)))
+            rest.apply_(direction, None, y, x)
+            if correction.first is not None and number == 0:
+                direction[:] = correction.first
+            optimizer.step(y, direction)
+        loss = self.losses / x.new_tensor([self.examples])  # NaN if it drew none
+        return DenseSteps(count, mean_gradient, y.sub_(x)), loss

@@ -1,0 +1,127 @@
+"""What goes to the workers in a round's exchanges, and what comes back."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from operator import add
+
+import torch
+from torch import Tensor
+
+from aux_opt import Vectors
+from auxfed_client.model.buffers import MergedBuffers
+
+ClientRows = dict[str, dict[int, Tensor]]
+"""For each channel, each client's row."""
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """What every client of a round is sent."""
+
+    round: int
+    x: Tensor
+    buffers: Vectors
+    points: Vectors
+    """Where to probe."""
+    message: Vectors = field(default_factory=dict)
+    lr: float = 0.0
+    measure: bool = False
+    """Whether the sizes of the clients' moves and corrections are wanted."""
+    clip: float | None = None
+    """The updates' clip, if it adapts."""
+    attackers: int = 0
+    """How many take part in this exchange."""
+    honest: Vectors | None = None
+    """Sent to the attackers alone: on each channel, the honest rows that they may read."""
+
+    @property
+    def attacking(self) -> bool:
+        return self.honest is not None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Clients that are advanced together, the largest first."""
+
+    ids: list[int]
+    keys: list[int]
+    """Under which their states are stored."""
+    weights: list[float]
+    """p_i. This and the rest are as in `aux_opt.Clients`."""
+    shares: list[float] = field(default_factory=list)
+    last_seen: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Vectors that add up by name. The `collected` names keep every row instead."""
+
+    vectors: Vectors = field(default_factory=dict)
+    collected: Collection[str] = ()
+
+    def __add__(self, other: "Sums") -> "Sums":
+        joined = self.vectors | other.vectors
+        for name in self.vectors.keys() & other.vectors.keys():
+            parts = self.vectors[name], other.vectors[name]
+            joined[name] = torch.cat(parts) if name in other.collected else torch.add(*parts)
+        return Sums(joined, other.collected or self.collected)
+
+    def on_host(self) -> "Sums":
+        return Sums(to_host(self.vectors), self.collected)
+
+    def copied(self) -> Vectors:
+        return {name: value.clone() for name, value in self.vectors.items()}
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What some clients put on the channels of one exchange."""
+
+    sums: Sums = field(default_factory=Sums)
+    rows: ClientRows = field(default_factory=dict)
+    """For the channels that have a rule, in place of their sums."""
+    seen: ClientRows = field(default_factory=dict)
+    """What an omniscient attack reads."""
+    rows_within: int = 0
+    """How many updates, or examples' gradients, were within their clip."""
+    rows_checked: int = 0
+
+    def __add__(self, other: "Sent") -> "Sent":
+        return Sent(
+            self.sums + other.sums,
+            _joined(self.rows, other.rows),
+            _joined(self.seen, other.seen),
+            self.rows_within + other.rows_within,
+            self.rows_checked + other.rows_checked,
+        )
+
+
+@dataclass(frozen=True)
+class Update:
+    """What some clients send back after their steps."""
+
+    sent: Sent = field(default_factory=Sent)
+    buffers: MergedBuffers = field(default_factory=MergedBuffers)
+    loss: float = 0.0
+    """Σ p_i·(client i's mean loss over its steps)."""
+    loss_weight: float = 0.0
+    """Σ p_i, over the clients in that sum."""
+    squared_moves: float = 0.0
+    """Σ‖y_i − x‖², if it was to be measured."""
+    squared_offsets: float = 0.0
+
+    def __add__(self, other: "Update") -> "Update":
+        return Update(*map(add, vars(self).values(), vars(other).values()))
+
+
+def to_host(vectors: Vectors) -> Vectors:
+    return {name: value.cpu() for name, value in vectors.items()}
+
+
+def stacked(rows: dict[int, Tensor]) -> Tensor:
+    """Returns the clients' rows as one tensor, in the order of their ids."""
+    return torch.stack([rows[client] for client in sorted(rows)])
+
+
+def _joined(first: ClientRows, second: ClientRows) -> ClientRows:
+    return {name: first.get(name, {}) | second.get(name, {}) for name in first | second}

@@ -1,0 +1,60 @@
+"""A client's Poisson batches and its noise, under example-level privacy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from aux_opt import Vectors
+from auxfed_client.data.batches import Step
+from auxfed_client.data.objective import Objective
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import BatchIndices
+from auxfed_client.engines.private import PoissonBatch, PrivateGradients
+from auxfed_client.randomness import Purpose, derive
+from auxfed_client.workers.messages import Broadcast
+from auxfed_client.workers.worker import Worker
+
+_NUMBERS = 2**25
+"""The gradients of the examples that are taken together have at most this many numbers."""
+
+
+def private_batches(
+    worker: Worker,
+    objective: Objective,
+    broadcast: Broadcast,
+    buffers: Vectors,
+    client: int,
+    point: str | None = None,
+) -> tuple[PrivateGradients, list[PoissonBatch]]:
+    """Returns what takes a client's gradients, and their batches: its steps', or its probe's.
+
+    Called again, it gives the same batches and noise. So the g_i that corrects a client's steps is
+    the one that it sent, wherever that was computed.
+    """
+    job, round = worker.job, broadcast.round
+    kind, purpose = ("update", Purpose.STEPS) if point is None else ("probe", Purpose.PROBE)
+    sampler = job.step_sampler if point is None else job.probe_sampler
+    held, seed = objective.partition.indices(client), derive(job.seed, purpose, round, client)
+    noise = derive(
+        job.seed, Purpose.NOISE, round, client, kind, f"{point}", objective is job.target
+    )
+    gradients = PrivateGradients(
+        worker.engine,
+        job.pipeline.examples[kind],
+        sampler.width(len(held)),
+        buffers,
+        torch.Generator(worker.device).manual_seed(noise),
+    )
+
+    def batch(number: int, examples: Indices) -> Iterator[Step]:
+        most = min(job.traits.examples_at_once(), max(1, _NUMBERS // job.size))
+        most = most if job.engine == "batched" else 1
+        for start in range(0, len(examples), most):
+            piece = examples[start : start + most]
+            seeds = [derive(seed, number, example) for example in piece.tolist()]
+            indices = BatchIndices(piece[None, :, None], np.ones((1, len(piece)), np.int64), seeds)
+            yield from worker.steps(objective, indices, broadcast.x, buffers, broadcast.attacking)
+
+    drawn = sampler.draw_poisson(len(held), seed)
+    return gradients, [batch(number, held[places]) for number, places in enumerate(drawn)]

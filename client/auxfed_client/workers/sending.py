@@ -1,0 +1,59 @@
+"""The clients' end of a channel: attack, clip, compress, clip again, and then sum or keep."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from aux_opt import Attack, Rows
+from aux_opt.rows import DenseRows
+from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.workers.hooks import checked_vector, describe_place, errors_of
+from auxfed_client.workers.messages import Broadcast, Sent, Sums
+from auxfed_client.workers.pipeline import Route
+
+
+@dataclass(frozen=True)
+class Sender:
+    """A group of clients in one exchange, each with its p_i."""
+
+    seed: int
+    broadcast: Broadcast
+    ids: list[int]
+    weights: Tensor
+
+    def send(self, name: str, route: Route, rows: Rows, residuals: Tensor | None = None) -> Sent:
+        """Takes the rows along their route. It updates `residuals`, which has a row for each."""
+        broadcast, seen, within = self.broadcast, {}, torch.zeros(0)
+        if route.attack and broadcast.attacking:
+            rows = self._corrupted(name, route.attack, rows.dense())
+        elif route.attack and route.attack.omniscient and broadcast.attackers:
+            rows = DenseRows(rows.dense())
+            seen = {name: self._by_client(rows)}
+        if clip := route.clip(broadcast.clip):
+            rows, within = rows.clipped(clip)
+        if compression := route.compression:
+            kept = [None] * len(self.ids) if residuals is None else residuals
+            each = zip(rows.dense(), kept, self.ids, strict=True)
+            keys = self.seed, broadcast.round, name
+            rows = DenseRows(torch.stack([compression(v, e, *keys, c) for v, e, c in each]))
+            rows = rows.clipped(clip)[0] if clip else rows  # compressing can lengthen a row
+        if route.defence:
+            return Sent(rows={name: self._by_client(rows)}, seen=seen)
+        counts = (int(within.sum()), len(within)) if route.counted else (0, 0)
+        return Sent(Sums({name: rows.weighted_sum(self.weights)}), {}, seen, *counts)
+
+    def _corrupted(self, name: str, attack: Attack, rows: Tensor) -> Rows:
+        broadcast, sent = self.broadcast, []
+        honest = (broadcast.honest or {}).get(name, rows[:0]).to(rows.device, copy=True)
+        if attack.omniscient and not len(honest):
+            return DenseRows(rows)
+        for client, own in zip(self.ids, rows.clone(), strict=True):
+            seed = derive(self.seed, Purpose.ATTACK, broadcast.round, name, client)
+            seed_globals(seed, rows.device)
+            with errors_of(attack, f"by the attack, {describe_place([client], broadcast.round)}"):
+                sent.append(checked_vector(attack.corrupt(own, honest, broadcast.attackers), own))
+        return DenseRows(torch.stack(sent))
+
+    def _by_client(self, rows: Rows) -> dict[int, Tensor]:
+        return dict(zip(self.ids, rows.dense().cpu(), strict=True))

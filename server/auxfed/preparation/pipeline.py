@@ -1,0 +1,233 @@
+"""Building an experiment's compressors, rule and attack, and routing each channel through them."""
+
+import inspect
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from aux_opt import Algorithm, Attack, Channel, Compressor, Rule
+from aux_opt.algorithms.base import Counted
+from aux_opt.pipeline import ATTACKS, COMPRESSORS, RULES, attacks, compressors, rules
+from aux_opt.pipeline.rules import Defence
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.population import Roles
+from auxfed_client.data.limits import check_size
+from auxfed_client.data.partition import Indices
+from auxfed_client.model.buffers import float_buffers
+from auxfed_client.randomness import Purpose, derive, generator, seed_globals
+from auxfed_client.workers.hooks import declares_channels, errors_of
+from auxfed_client.workers.job import Job
+from auxfed_client.workers.pipeline import Compression, Pipeline, Route, encoded_bytes
+from auxfed_common.errors import InputError, user_errors
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.pipeline import AggregationSettings, AttackSettings, CompressorSettings
+from auxfed_common.usercode import Reference
+
+log = logging.getLogger("auxfed")
+
+Part = TypeVar("Part")
+
+_BUILT_IN: dict[type, tuple[ModuleType, Mapping[str, str]]] = {
+    Compressor: (compressors, COMPRESSORS),
+    Rule: (rules, RULES),
+    Attack: (attacks, ATTACKS),
+}
+
+
+def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
+    """Returns the run's pipeline, without privacy, or refuses settings that make no sense."""
+    seed_globals(derive(experiment.seed, Purpose.HOOKS))
+    algorithm, channels = job.algorithm, _channels(experiment, job.algorithm)
+    compressions = {key: _compression(key, each, job) for key, each in experiment.compression}
+    attack, defence = _attack(experiment.attack, job), _defence(experiment.aggregation)
+
+    def route(kind: str, size: int, sent: bool = True) -> Route:
+        stages = {"attack": attack, "compression": compressions.get(kind), "defence": defence}
+        return Route(size, kind, **stages) if sent else Route(size, kind)  # type: ignore[arg-type]
+
+    # Where a server could take the steps, the moves are no message.
+    sent, routes = bool(algorithm.costs.uploads), dict[str, Route]()
+    for name, channel in channels.items():
+        size = 1 if channel.kind == "number" else channel.size or job.size
+        first = channel.kind == "update" and not any(each.counted for each in routes.values())
+        routes[name] = replace(route(channel.kind, size, sent), counted=first)
+    probe = route("probe", job.size, algorithm.probe is not None and roles.target != "server")
+    if roles.target == "client":  # there is one row, and it is honest
+        probe = replace(probe, attack=None, defence=None)
+    floats = sum(buffer.numel() for buffer in float_buffers(job.first_buffers).values())
+    has_probes = algorithm.probe or any(c.kind == "probe" for c in channels.values())
+    pipeline = Pipeline(
+        routes,
+        probe,
+        buffers=route("buffers", floats) if floats and (attack or defence) else None,
+        message=compressions["probe"] if has_probes else None,
+        broadcast=compressions["broadcast"],
+        attack=attack,
+        attackers=_attackers(experiment, roles),
+    )
+    declared = not isinstance(algorithm.costs.uploads, Counted)
+    if declared and any(each.compression for each in routes.values()):
+        log.warning("The algorithm's Costs declare its uploads, so compression won't lower them.")
+    updates = [*routes.values(), *filter(None, [pipeline.buffers])]
+    _check_rows(experiment, job, roles, roles.cohort_size, updates)
+    points = algorithm.probe.points if algorithm.probe else 0
+    _check_rows(experiment, job, roles, roles.probe_size, [probe] * points)
+    return pipeline
+
+
+def _channels(experiment: Experiment, algorithm: Algorithm) -> Mapping[str, Channel]:
+    """Returns what the algorithm's clients send, or nothing if its `upload` hides that."""
+    name = experiment.algorithm.name
+    uploads = getattr(algorithm.upload, "__func__", None) is not Algorithm.upload
+    if declares_channels(algorithm):
+        for key, channel in algorithm.channels.items():
+            known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
+            if not known or key in ("share", "g_f") or not str(key).isidentifier():
+                raise InputError(
+                    f"algorithm: its channels[{key!r}] must be an aux_opt.Channel of kind update, "
+                    "probe or number, under an identifier other than share and g_f"
+                )
+        if uploads:
+            raise InputError(
+                f"algorithm: {name} has channels, so it must override send, not upload"
+            )
+        return algorithm.channels
+    if not (uploads or algorithm.collected):
+        if type(algorithm).send is not Algorithm.send:
+            log.warning("%s has send, which auxfed calls only if it also has channels.", name)
+        return {"delta": Channel()}
+    in_use = {
+        "privacy": experiment.privacy.protects == "client",
+        "compression": any(each.kind for _, each in experiment.compression),
+        "aggregation": experiment.aggregation.is_robust,
+        "attack": experiment.attack.kind,
+    }
+    if section := next((section for section, used in in_use.items() if used), None):
+        raise InputError(
+            f"{section}: {name} overrides upload, which sums before anything can come between. "
+            "Declare its channels, and override send instead"
+        )
+    return {}
+
+
+def _build(base: type[Part], key: str, name: str, args: Mapping[str, Any], **keys: Any) -> Part:
+    """Makes a built-in class or the user's, from `args` and from those `keys` that it takes."""
+    section, (module, built_in) = key.rpartition(".")[0], _BUILT_IN[base]
+    kind = Reference(key, name).load() if is_reference(name) else getattr(module, built_in[name])
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"{key}: {name} must subclass aux_opt.{base.__name__}")
+    if inspect.isabstract(kind):
+        missing = " and ".join(sorted(kind.__abstractmethods__))  # type: ignore[attr-defined]
+        raise InputError(f"{key}: {name} must define {missing}")
+    parameters = inspect.signature(kind).parameters
+    values = {k: v for k, v in keys.items() if k in parameters and v is not None} | dict(args)
+    for needed in keys.keys() & parameters.keys() - values.keys():
+        if parameters[needed].default is inspect.Parameter.empty:
+            raise InputError(f"{section}.{needed}: {name} needs it")
+    try:
+        inspect.signature(kind).bind(**values)
+        if not is_reference(name):
+            return kind(**{k: _as_declared(parameters[k], v) for k, v in values.items()})
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{section}: {name}: {error}") from None
+    with user_errors(f"by {name}"):
+        return kind(**values)
+
+
+def _as_declared(parameter: inspect.Parameter, value: Any) -> Any:
+    """Returns a built-in class's setting, if it is the kind of number that the class declares."""
+    if type(value) not in (int, parameter.annotation) or not math.isfinite(value):
+        wanted = "a whole number" if parameter.annotation is int else "a number"
+        raise ValueError(f"its {parameter.name} must be {wanted}, not {value!r}")
+    return value
+
+
+def _compression(key: str, settings: CompressorSettings, job: Job) -> Compression | None:
+    if settings.kind is None:
+        return None
+    keys = {"fraction": settings.fraction, "bits": settings.bits}
+    made = _build(Compressor, f"compression.{key}.kind", settings.kind, settings.args, **keys)  # type: ignore[type-abstract]
+    compression = Compression(made, settings.error_feedback)
+    if encoded_bytes(compression, job.size, job.model.dtype) < 0:
+        raise InputError(f"compression.{key}.kind: {settings.kind}'s encoded_bits is negative")
+    return compression
+
+
+def _defence(settings: AggregationSettings) -> Defence | None:
+    if not settings.is_robust:
+        return None
+    rule = _build(Rule, "aggregation.rule", settings.rule, settings.args)  # type: ignore[type-abstract]
+    f = settings.tolerate
+    if f is None:
+        f = 1 if rule.reads_f or settings.before == "nnm" else 0
+    return Defence(rule, f, settings.before, settings.bucket_size)
+
+
+def _attack(settings: AttackSettings, job: Job) -> Attack | None:
+    if settings.kind is None:
+        return None
+    attack = _build(Attack, "attack.kind", settings.kind, settings.args)
+    if settings.scale is not None:
+        attack.scale = settings.scale
+    examples, classes = job.data.train, len(job.data.classes or ())
+    if isinstance(attack, attacks.LabelFlip | attacks.Backdoor) and classes < 2:
+        raise InputError(f"attack.kind: {settings.kind} needs a class label for each example")
+    if isinstance(attack, attacks.Backdoor):
+        if not examples.form.plain_inputs or job.scaling.keep_integers:
+            raise InputError(
+                "attack.kind: backdoor stamps pixels or features. For other inputs, subclass "
+                "aux_opt.Attack with a trigger of your own"
+            )
+        if not 0 <= attack.label < classes:
+            raise InputError(f"attack.args.label: the classes are numbered 0 to {classes - 1}")
+    return attack
+
+
+def _attackers(experiment: Experiment, roles: Roles) -> Indices:
+    """Returns the attackers. Those of a smaller fraction are among those of a larger."""
+    settings, ids = experiment.attack, roles.population.ids
+    if settings.kind is None:
+        return ids[:0]
+    if settings.clients is not None:
+        if outside := sorted(set(settings.clients) - set(ids.tolist())):
+            raise InputError(f"attack.clients: {outside[0]} isn't a client that takes steps")
+        return np.array(sorted(settings.clients), np.int64)
+    count = math.floor((settings.fraction or 0) * len(ids) + 0.5)
+    if settings.fraction and not count:
+        raise InputError(
+            f"attack.fraction: {settings.fraction:g} of {len(ids):,} clients is nobody"
+        )
+    return np.sort(generator(experiment.seed, Purpose.ATTACK).permutation(ids)[:count])
+
+
+def _check_rows(
+    experiment: Experiment, job: Job, roles: Roles, size: int, routes: list[Route]
+) -> None:
+    """Refuses `size` clients, if they are too few for the rule, or too many to hold."""
+    settings = experiment.aggregation
+    for defence in (route.defence for route in routes if route.defence):
+        with errors_of(defence.rule, "by the rule's least_rows"):
+            least = defence.least_rows(defence.f)
+        if size < least:
+            after = f" after {settings.before}" if settings.before else ""
+            raise InputError(
+                f"aggregation.tolerate: {settings.rule}{after} needs {least:,} clients in a round "
+                f"to tolerate {defence.f:,}, and the cohort is {size:,}"
+            )
+    if roles.population.poisson:
+        size = min(len(roles.population), math.ceil(size + 6 * math.sqrt(size)))
+    ruled = sum(route.size for route in routes if route.defence)
+    seen = sum(route.size for route in routes if route.attack and route.attack.omniscient)
+    if ruled or seen:
+        distances = 8 * size**2 if settings.before == "nnm" or "krum" in settings.rule else 0
+        key = "aggregation.rule" if ruled else "attack.kind"
+        check_size(
+            size * (ruled + seen) * job.model.dtype.itemsize + distances,
+            f"{key}: it needs every client's message at once, and {size:,} of them",
+            "Use a smaller cohort.size, or fewer trainable weights",
+        )
