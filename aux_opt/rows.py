@@ -22,6 +22,10 @@ class Rows(ABC):
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """Returns Σ weights_i·row_i, [P]."""
 
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        """Adds the weighted sum to `total`."""
+        total += self.weighted_sum(weights)
+
     def scaled(self, factors: Tensor) -> "Rows":
         """Returns each row times its factor."""
         return _Scaled(self, factors)
@@ -33,7 +37,7 @@ class Rows(ABC):
         """
         norms = self.norms()
         within = norms <= bound
-        if norms.isfinite().all():
+        if norms.max() < torch.inf:
             return self.scaled((bound / norms).masked_fill(within, 1)), within
         rows = self.dense()
         rows = rows.where(rows.isfinite().all(1, keepdim=True), 0)
@@ -72,3 +76,6 @@ class _Scaled(Rows):
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return self.rows.weighted_sum(weights * self.factors)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        self.rows.add_to(total, weights * self.factors)

@@ -27,15 +27,28 @@ INSTALLS = {
     "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
 }
 AUXMOM = "algorithm.name=auxmom"
+CLIENT_CLIP = 0.1
+NOISE = "privacy.noise_multiplier=1"
+EXAMPLES = "privacy.level=example privacy.clip=1 cohort.sampling=uniform"
 VARIANTS = {
     "AuxMOM, a = 1": (f"{AUXMOM} algorithm.a=1", ["mlp", "cnn"]),
     "AuxMOM, a = 0.7": (f"{AUXMOM} algorithm.a=0.7", ["mlp", "cnn"]),
     "AuxMOM, shared": (f"{AUXMOM} algorithm.form=shared", ["mlp", "cnn"]),
     "a metrics port": ("monitor.metrics_port=9100 monitor.linger_seconds=0", ["mlp", "cnn"]),
     "PyTorch's kernels": ("execution.kernels=pytorch", ["mlp", "cnn"]),
+    "client-level privacy": (f"{NOISE} privacy.clip={CLIENT_CLIP}", ["mlp"]),
+    "example-level privacy": (f"{NOISE} {EXAMPLES}", ["mlp"]),
     "bfloat16": ("execution.precision=bfloat16", ["mlp"]),
 }
 """Other settings of auxfed, and the jobs on which they are timed."""
+PRIVATE_PEERS = {
+    "client-level privacy": {"pfl": ["pfl_fedavg.py", f"--clip={CLIENT_CLIP}"]},
+    "example-level privacy": {
+        "Opacus": ["opacus_fedavg.py", "--mode=hooks"],
+        "Opacus, ghost clipping": ["opacus_fedavg.py", "--mode=ghost"],
+    },
+}
+"""What those of the variants are compared with."""
 WHOLE = "linear, evaluated in every round"
 
 
@@ -52,15 +65,19 @@ def peer_python(name):
     return python
 
 
-def runs(jobs, peers, rounds):
+def runs(jobs, peers, rounds, variants):
     """Gives each run's row, its column and its command."""
     scripts = {"auxfed": [sys.executable, "auxfed_run.py"]}
     scripts |= {peer: [peer_python(peer), f"{peer}_fedavg.py"] for peer in peers}
     scripts["bare loop"] = [sys.executable, "bare_fedavg.py"]
     for job in jobs:
         for name, (settings, variant_jobs) in VARIANTS.items():
-            if job in variant_jobs:
+            if job in variant_jobs and name in variants:
                 yield job, name, [*scripts["auxfed"], job, str(rounds), *settings.split()]
+                for peer, script in PRIVATE_PEERS.get(name, {}).items():
+                    if peer in peers or peer not in INSTALLS:
+                        python = peer_python(peer) if peer in peers else sys.executable
+                        yield job, (name, peer), [python, *script, job, str(rounds)]
         for name, script in scripts.items():
             yield job, name, [*script, job, str(rounds)]
     for name, script in scripts.items() if "linear" in jobs else ():
@@ -130,6 +147,17 @@ def report(results, jobs, peers, machine):
         if name in VARIANTS
     ]
     table("Other settings", ["job", "with", "ms a round", "against auxfed's FedAvg"], rows)
+    rows = [
+        [
+            job,
+            *name,
+            *(f"{1000 * median(job, n):.0f}" for n in (name[0], name)),
+            f"{median(job, name) / median(job, name[0]):.1f}×",
+        ]
+        for job, name in list(results)
+        if isinstance(name, tuple)
+    ]
+    table("Privacy", ["job", "with", "peer", "auxfed's ms", "the peer's ms", "ratio"], rows)
     print(f"\nauxfed --help: {help_seconds():.2f} s")
 
 
@@ -137,12 +165,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--peers", nargs="*", choices=INSTALLS, default=list(INSTALLS))
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--passes", type=int, default=3)
     args = parser.parse_args()
     results = defaultdict(list)
     for _ in range(args.passes):
-        for job, name, command in runs(args.jobs, args.peers, args.rounds):
+        for job, name, command in runs(args.jobs, args.peers, args.rounds, args.variants):
             results[job, name].append(measure(*command))
             print(name, results[job, name][-1], file=sys.stderr)
     report(results, args.jobs, args.peers, measure(sys.executable, "arithmetic.py"))

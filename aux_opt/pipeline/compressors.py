@@ -83,7 +83,7 @@ class QSGD(Compressor):
         exact = blocks / step.masked_fill(step == 0, 1)
         chance = torch.rand(blocks.shape, generator=generator, dtype=v.dtype).to(v.device)
         level = (exact.floor() + (chance < exact - exact.floor())).clamp(-self.levels, self.levels)
-        return (level * step).view(-1)[: len(v)]
+        return torch.mul(level, step).view(-1)[: len(v)]
 
     def encoded_bits(self, size: int, word: int) -> int:
         return size * self.bits + word * math.ceil(size / self.BLOCK)

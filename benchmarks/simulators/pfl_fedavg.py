@@ -54,6 +54,7 @@ def run(args, meter):
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
     from pfl.metrics import Metrics
     from pfl.model.pytorch import PyTorchModel
+    from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 
     w = workloads.WORKLOADS[args.workload]
 
@@ -86,6 +87,9 @@ def run(args, meter):
     turns = ((rnd, client) for rnd in itertools.count(1) for client in workloads.cohort(w, rnd))
     data = FederatedDataset(Shard, lambda: next(turns))
     net = workloads.make_model(w.model)
+    postprocessor = WeightByDatapoints()
+    if args.clip:
+        postprocessor = CentrallyAppliedPrivacyMechanism(GaussianMechanism(args.clip, args.noise))
     NoEvalFedAvg().run(
         NNAlgorithmParams(
             central_num_iterations=args.rounds,
@@ -93,7 +97,7 @@ def run(args, meter):
             train_cohort_size=w.per_round,
             val_cohort_size=0,
         ),
-        SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
+        SimulatedBackend(data, None, postprocessors=[postprocessor]),
         PyTorchModel(Classifier(net), torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
         NNTrainHyperParams(
             local_learning_rate=workloads.LR,
@@ -116,6 +120,8 @@ def main():
     parser = workloads.parser(__doc__)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--clip", type=float, help="for client-level privacy")
+    parser.add_argument("--noise", type=float, default=workloads.NOISE_MULTIPLIER)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     first = "PFL_WORKER_RANK" not in os.environ

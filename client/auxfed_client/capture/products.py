@@ -29,6 +29,14 @@ def product(rows: Tensor, matrix: Tensor) -> Tensor:
     return result
 
 
+def add_product(out: Tensor, rows: Tensor, matrix: Tensor) -> None:
+    """Adds rows·matrix to `out`."""
+    if _is_large(rows, matrix) or rows.dtype != out.dtype:
+        out += product(rows, matrix)
+    else:
+        out.addmm_(rows, matrix)
+
+
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns each client's a·b + bias, for [C, M, K] and [C, K, N]."""
     if b.stride(0) == 0 or b.shape[0] == 1:  # they all have the same b

@@ -55,10 +55,12 @@ class _Gradients(Rows):
         return flat
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        total = weights.new_zeros(self._network.size)
+        self.add_to(total := weights.new_zeros(self._network.size), weights)
+        return total
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
         for part, out in zip(self._parts, self._network.views(total), strict=True):
             part.add_weighted_sum(out, weights)
-        return total
 
     def norms(self) -> Tensor:
         squares = (part.squared_norms() for part in self._parts)

@@ -48,7 +48,7 @@ class PrivateGradients:
             buffers = ClientBuffers(self.buffers, len(step.sizes))
             for losses, rows in self.engine.gradient_rows(unit, step, buffers):
                 rows, within = rows.clipped(clip)
-                total += rows.weighted_sum(total.new_full((len(losses),), share))
+                rows.add_to(total, total.new_full((len(losses),), share))
                 self.examples += len(losses)
                 self.within, self.losses = self.within + within.sum(), self.losses + losses.sum()
         for coefficient, at in points if self.engine.decay else ():

@@ -10,7 +10,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from auxfed_client.capture.products import product
+from auxfed_client.capture.products import add_product, product
 
 
 @dataclass
@@ -32,10 +32,14 @@ class Gradient:
     def squared_norms(self) -> Tensor | float:
         if not self.factors:
             return 0 if self.dense is None else _squared_norms(self.dense)
-        deltas, inputs = (torch.cat(parts, 1) for parts in zip(*self.factors, strict=True))
+        deltas, inputs = self.factors[0]
+        if len(self.factors) > 1:
+            deltas, inputs = (torch.cat(parts, 1) for parts in zip(*self.factors, strict=True))
         (_, rank, rows), columns = deltas.shape, inputs.shape[2]
         if self.dense is not None:
             return _squared_norms(self.dense.baddbmm(deltas.mT, inputs))
+        if rank == 1:
+            return _squared_norms(deltas) * _squared_norms(inputs)
         if rank * (rows + columns) > rows * columns:
             return _squared_norms(deltas.mT @ inputs)
         return _squared_product_norms(deltas, inputs)
@@ -60,7 +64,7 @@ class Gradient:
         if self.dense is not None:
             out += (weights @ self.dense.reshape(len(weights), -1)).view_as(out)
         for delta, inputs in self.factors:
-            out += _weighted_product(delta, inputs, weights)
+            add_product(out, *_weighted_factors(delta, inputs, weights))
 
 
 def _squared_norms(values: Tensor) -> Tensor:
@@ -73,8 +77,9 @@ def _squared_product_norms(deltas: Tensor, inputs: Tensor) -> Tensor:
     return ((d @ d.mT) * (a @ a.mT)).sum((1, 2)).clamp(min=0).to(deltas.dtype)
 
 
-def _weighted_product(deltas: Tensor, inputs: Tensor, weights: Tensor) -> Tensor:
-    return product((deltas * weights[:, None, None]).flatten(0, 1).T, inputs.flatten(0, 1))
+def _weighted_factors(deltas: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns two matrices whose product is Σ weights_i·D_iᵀ·A_i."""
+    return (deltas * weights[:, None, None]).flatten(0, 1).T, inputs.flatten(0, 1)
 
 
 Terms = list[tuple[float, Gradient]]
@@ -188,7 +193,7 @@ class LowRank:
         return _squared_product_norms(self._deltas, self._inputs)
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
-        total = _weighted_product(self._deltas, self._inputs, weights).view(-1)
+        total = product(*_weighted_factors(self._deltas, self._inputs, weights)).view(-1)
         if self._push is None:
             return total
         pushed = weights * self._pushed

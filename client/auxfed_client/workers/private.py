@@ -47,14 +47,15 @@ def private_batches(
         torch.Generator(worker.device).manual_seed(noise),
     )
 
+    drawn = sampler.draw_poisson(len(held), seed)
+    most = min(job.traits.examples_at_once(), max(1, _NUMBERS // job.size))
+    most = most if job.engine == "batched" else 1
+
     def batch(number: int, examples: Indices) -> Iterator[Step]:
-        most = min(job.traits.examples_at_once(), max(1, _NUMBERS // job.size))
-        most = most if job.engine == "batched" else 1
         for start in range(0, len(examples), most):
             piece = examples[start : start + most]
             seeds = [derive(seed, number, example) for example in piece.tolist()]
             indices = BatchIndices(piece[None, :, None], np.ones((1, len(piece)), np.int64), seeds)
             yield from worker.steps(objective, indices, broadcast.x, buffers, broadcast.attacking)
 
-    drawn = sampler.draw_poisson(len(held), seed)
     return gradients, [batch(number, held[places]) for number, places in enumerate(drawn)]
