@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import repeat
 
+from aux_opt import pipeline
 from auxfed import DivergedError, Experiment
 from auxfed.preparation.data import Datasets
 from auxfed.runs.driver import Options, run_experiment
@@ -25,11 +26,7 @@ local.steps=5 algorithm.probe_batch_size=64 aggregation.tolerate=3 attack.fracti
 evaluation.every=38 execution.backend=inline
 """
 SEEDS, ALGORITHMS, STEP_SIZES = (0, 1, 2), ("fedavg", "auxmom"), (0.03, 0.1, 0.3)
-RULES = {
-    name: f"aggregation.rule={name}"
-    for name in ("mean", "median", "trimmed_mean", "krum", "multi_krum", "geometric_median")
-} | {
-    "centered_clip": "aggregation.rule=centered_clip aggregation.args.radius=0.3",
+RULES = {name: f"aggregation.rule={name}" for name in pipeline.RULES} | {
     "nnm, trimmed_mean": "aggregation.rule=trimmed_mean aggregation.before=nnm",
     "bucketing, median": "aggregation.rule=median aggregation.before=bucketing",
 }

@@ -1,0 +1,31 @@
+# Accuracy against client-level ε on Fashion-MNIST.
+# A thousand clients with two label shards each, about a hundred in a round.
+rounds: 50
+data: {source: fashion_mnist, validation_fraction: 0.1}
+model: {name: mlp, args: {hidden: [64]}}
+partition: {kind: shards, shards_per_client: 2, clients: 1000}
+cohort: {size: 100}
+local: {steps: 5, batch_size: 16}
+evaluation: {every: 2}
+
+# Every arm tries twelve settings on the first seed, and its best on all three. AuxMOM has a second
+# clip to choose, and so fewer values of the others.
+sweep:
+  seeds: [0, 1, 2]
+  tuning_seeds: 1
+  arms:
+    FedAvg ε=1: &fedavg
+      algorithm.name: fedavg
+      privacy.epsilon: 1
+      local.lr: [0.01, 0.03, 0.1, 0.3]
+      privacy.clip: [0.1, 0.3, 1]
+    FedAvg ε=4: {<<: *fedavg, privacy.epsilon: 4}
+    FedAvg ε=16: {<<: *fedavg, privacy.epsilon: 16}
+    AuxMOM ε=1: &auxmom
+      algorithm.name: auxmom
+      privacy.epsilon: 1
+      local.lr: [0.003, 0.01, 0.03]
+      privacy.clip: [0.3, 1]
+      privacy.probe_clip: [3, 6]
+    AuxMOM ε=4: {<<: *auxmom, privacy.epsilon: 4}
+    AuxMOM ε=16: {<<: *auxmom, privacy.epsilon: 16}
