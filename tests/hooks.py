@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from aux_opt import Algorithm, Correction, Probe
+from aux_opt import Algorithm, Channel, Correction, Costs, Probe
 
 
 class Noisy(Algorithm):
@@ -114,3 +114,33 @@ class Clocked(Algorithm):
         steps.delta().add_(1)
         unchanged = (steps.delta() - moves).sum(0)
         return {"delta": unchanged + clients.weight.sum() * clients.round * clients.lr}
+
+
+class ThreeChannels(Algorithm):
+    channels = {"delta": Channel(), "probe": Channel("probe"), "head": Channel(size=4)}
+
+    def send(self, message, clients, steps):
+        return {"delta": steps.moves, "probe": steps.delta(), "head": steps.delta()[:, :4]}
+
+
+class DeclaredCosts(ThreeChannels):
+    costs = Costs(uploads=1)
+
+
+class SendsASum(Algorithm):
+    channels = {"delta": Channel()}
+
+    def send(self, message, clients, steps):
+        return {"delta": steps.weighted_delta(clients.weight)}
+
+
+class Uploads(Algorithm):
+    def upload(self, message, clients, steps):
+        return super().upload(message, clients, steps)
+
+
+class OldNames(Algorithm):
+    channels = 3
+
+    def send(self):
+        raise AssertionError("it isn't a hook")

@@ -70,6 +70,7 @@ def test_shipped_configs_are_valid(path):
 def test_every_key_is_documented():
     text = (ROOT / "docs" / "config.md").read_text()
     keys = {re.sub(r"^\w+\.schedule\.", "schedule.", key) for key in all_keys(Experiment)}
+    keys = {re.sub(r"^compression\.\w+\.", "compression.MESSAGE.", key) for key in keys}
     assert {key for key in keys if f"`{key}`" not in text} == set()
 
 

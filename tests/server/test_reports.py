@@ -115,3 +115,17 @@ def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
     history = resume(tmp_path, ["rounds=5"], train=clients([4]), progress=False).history
     logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
     assert [event.value for event in logged] == pytest.approx([r["train_loss"] for r in history])
+
+
+def test_epsilon_is_shown_as_it_is_spent_and_is_an_axis(cli, tmp_path):
+    (tmp_path / "e.yaml").write_text("privacy: {clip: 1, probe_clip: 1, noise_multiplier: 2}")
+    status, output = cli("run", "e.yaml", "rounds=20", "local.steps=1", "model.name=linear",
+                         "execution.backend=inline", "--out", "a")  # fmt: skip
+    epsilon = records(tmp_path / "a")[-1]["epsilon"]
+    assert status == 0 and f"ε {epsilon:.4g}" in output
+    assert float(table(tmp_path / "a", "results")[0]["epsilon"]) == epsilon
+    assert any(
+        "privacy spent, ε" in text
+        for n, text in exports(tmp_path / "a/report.html").items()
+        if n.endswith("svg")
+    )

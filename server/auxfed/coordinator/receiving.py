@@ -10,7 +10,7 @@ from auxfed_client.randomness import Purpose, derive, generator, seed_globals, t
 from auxfed_client.workers.hooks import checked_vector, errors_of
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Sent, stacked
-from auxfed_client.workers.pipeline import Compression, Route, residual_name
+from auxfed_client.workers.pipeline import BUFFERS, Compression, Route, residual_name
 
 _CLIP = "clip"
 _CLIP_RANGE = 1e-18, 1e18
@@ -86,7 +86,7 @@ class Receiver:
             found = None if found is None else checked_vector(found, previous).clone()
         if found is None:
             raise TooFewAnswers
-        if defence.rule.remembers:
+        if defence.rule.remembers and name != BUFFERS:  # their rows start from the last result
             self.kept[key] = found.clone()
         return found
 

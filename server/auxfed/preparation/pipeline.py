@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 from aux_opt import Algorithm, Attack, Channel, Compressor, Rule
 from aux_opt.algorithms.base import Counted
@@ -178,7 +179,8 @@ def _attack(settings: AttackSettings, job: Job) -> Attack | None:
     if isinstance(attack, attacks.LabelFlip | attacks.Backdoor) and classes < 2:
         raise InputError(f"attack.kind: {settings.kind} needs a class label for each example")
     if isinstance(attack, attacks.Backdoor):
-        if not examples.form.plain_inputs or job.scaling.keep_integers:
+        first = job.scaling(examples.take(torch.zeros(1, dtype=torch.int64))[0])
+        if not (examples.form.plain_inputs and first.is_floating_point() and first.ndim > 1):
             raise InputError(
                 "attack.kind: backdoor stamps pixels or features. For other inputs, subclass "
                 "aux_opt.Attack with a trigger of your own"

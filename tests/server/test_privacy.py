@@ -1,0 +1,234 @@
+"""The accounts against outside values, and the mechanism that they assume."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from aux_opt import algorithms
+from auxfed import InputError, resume
+from auxfed.coordinator.accountant import Accountant, Release, _opacus
+from auxfed.coordinator.dispatch import Dispatcher
+from auxfed.coordinator.population import Population
+from auxfed_client.data.partition import Partition
+from auxfed_client.data.sampling import Sampler
+from auxfed_client.randomness import Purpose, derive
+from support import clients, flat, run, same_bits, seeded, untimed
+
+ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
+OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([8] * 9 + [4])}
+
+
+def opacus_epsilon(*history, kind="RDPAccountant"):
+    accountant = getattr(_opacus(), kind)()
+    accountant.history = list(history)
+    return pytest.approx(accountant.get_epsilon(1e-5), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    "q, z, steps, messages, rdp, tight",
+    [
+        (0.04, 1.5, 2250, 1, 7.329, 6.77),  # Opacus's tests
+        (0.0025, 1.3, 6000, 1, 0.7242, None),  # TensorFlow Privacy's tests
+        (0.01, 1, 1000, 1, 2.101, 1.829),  # this and the next are from dp-accounting
+        (0.01, 1, 1000, 2, 5.261, 4.481),
+    ],
+)
+def test_outside_values(q, z, steps, messages, rdp, tight):
+    exposures = [[Release(("update",) * messages, q, steps)]]
+    assert Accountant({"update": z}, 1e-5, "rdp").epsilon(exposures) == pytest.approx(rdp, abs=5e-3)
+    if tight:
+        found = Accountant({"update": z}, 1e-5, "prv").epsilon(exposures)
+        assert found == pytest.approx(tight, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "settings, precision, q",
+    [
+        ("algorithm.name=fedavg", 1 / 4, 0.1),
+        ("algorithm.name=feddyn", 1 / 4, 0.1),
+        ("algorithm.name=auxmom", 2 / 4, 0.1),
+        ("algorithm.name=scaffold privacy.probe_noise_multiplier=1", 1 / 4 + 1, 0.1),
+        ("algorithm.name=auxmvr", 3 / 4, 0.1),
+        ("algorithm.probe_clients=all", 2 / 4, 1),
+        ("target.kind=client", 1 / 4, 1),
+        ("target.kind=server target.examples=3", 1 / 4, 0.1),
+        ("algorithm.name=fedavg privacy.clip_quantile=0.5 privacy.count_noise=1", 2 / 4, 0.1),
+        ("privacy.noise_cohort=100 privacy.population=100000", 2 / 4, 0.001),
+    ],
+)
+def test_the_messages_of_a_round_are_one_sampled_gaussian(settings, precision, q):
+    history = run(ON, "cohort.size=1", settings, **OBJECTS).history
+    assert history[0]["epsilon"] < history[1]["epsilon"] < history[2]["epsilon"]
+    assert history[2]["epsilon"] == opacus_epsilon((precision**-0.5, q, 3))
+
+
+def test_each_example_is_charged_for_the_steps_that_its_client_took():
+    settings = "privacy.level=example rounds=6 cohort.size=5 system.late_dropout=0.3"
+    settings += " local.batch_size=1 algorithm.probe_batch_size=8 algorithm.probe_clients=all"
+    history = run(ON, settings, **OBJECTS).history
+    visits = np.bincount([c for record in history for c in record["clients"]], minlength=10)
+    each = [(2, 1 / 8, 2 * visits[:9].max()), (2, 1 / 4, 2 * visits[9])]
+    largest = max(opacus_epsilon(steps, (2, 1, 6)).expected for steps in each)
+    assert history[-1]["epsilon"] == pytest.approx(largest)
+
+
+@pytest.mark.parametrize("level", ["client", "example privacy.accountant=prv"])
+def test_a_target_calibrates_the_noise_and_is_a_budget(level, tmp_path):
+    settings = f"privacy.level={level} privacy.noise_multiplier=null privacy.epsilon=3"
+    settings += " local.batch_size=full privacy.rounds=4"
+    run(ON, settings, out=tmp_path, **OBJECTS)
+    assert (
+        2.99 < resume(tmp_path, ["rounds=4"], progress=False, **OBJECTS).history[3]["epsilon"] <= 3
+    )
+    before = (tmp_path / "experiment.yaml").read_text()
+    with pytest.raises(InputError, match=r"rounds: 5 would spend .* past the budget"):
+        resume(tmp_path, ["rounds=5"], progress=False, **OBJECTS)
+    assert (tmp_path / "experiment.yaml").read_text() == before
+
+
+@pytest.mark.parametrize(
+    "settings, deviation",
+    [
+        ("algorithm.name=fedavg cohort.size=1", 0.2),
+        ("algorithm.name=fedavg cohort.size=2 privacy.noise_cohort=8", 0.2 / 8),
+        ("algorithm.name=target_only privacy.clip=1e-9 privacy.probe_clip=9 local.lr=1e-18", 2e-10),
+        ("algorithm.name=fedavg privacy.level=example local.batch_size=4", 0.05 * 0.2 / 4 / 5**0.5),
+    ],
+)
+def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tmp_path):
+    data = [TensorDataset(torch.zeros(8, 1000), torch.arange(8) % 5) for _ in range(10)]
+    objects = {"model": seeded(lambda: nn.Linear(1000, 5, bias=False)), "train": data}
+    first = run(ON, settings, "rounds=1", out=tmp_path, **objects)  # every gradient is zero
+    later = [resume(tmp_path, {"rounds": n}, progress=False, **objects) for n in (2, 3, 4)]
+    noise = torch.stack([flat(objects["model"]), *(flat(r.model) for r in (first, *later))]).diff(
+        dim=0
+    )
+    np.testing.assert_allclose(noise.std(1), deviation, rtol=0.04)
+    np.testing.assert_allclose(noise.corrcoef(), np.eye(4), atol=0.06)
+    whole = run(ON, settings, "rounds=4", **objects)
+    assert same_bits(whole.model, later[-1].model)
+    assert untimed(whole.history) == untimed(later[-1].history)
+
+
+@pytest.mark.parametrize("key", [key for key in algorithms.ALGORITHMS if key != "fednova"])
+def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
+    reached = []
+
+    def spying(exchange):
+        def spy(self, broadcast, cohort):
+            fewer, found = (exchange(self, broadcast, ids) for ids in (cohort[1:], cohort))
+            without, sums = (getattr(each, "sent", each).sums.vectors for each in (fewer, found))
+            for channel, total in sums.items():
+                clip = 1e-4 if channel == "delta" else 0.3
+                reached.append(4 * (total - without.get(channel, 0)).norm().item() / clip)
+            return found
+
+        return spy
+
+    monkeypatch.setattr(Dispatcher, "probe", spying(Dispatcher.probe))
+    monkeypatch.setattr(Dispatcher, "train", spying(Dispatcher.train))
+    name, _, form = key.partition("/")
+    words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=4 rounds=2"
+    for number, kind in enumerate(["null", "topk", "randk", "qsgd", "eden", "sign"]):
+        own = [
+            f"kind={kind}",
+            "fraction=0.2",
+            "bits=2",
+            f"error_feedback={(number + len(key)) % 2}",
+        ]
+        each = [f"compression.{m}.{w}" for m in ("update", "probe") for w in own if kind != "null"]
+        run(ON, "privacy.clip=1e-4 execution.engine=loop", words, *each, **OBJECTS)
+    assert max(reached) == pytest.approx(1, abs=1e-9)
+
+
+def test_each_client_joins_alone_and_the_probe_contains_the_cohort():
+    population = Population(Partition.of_sizes([1] * 20), np.arange(20), "uniform", 0, poisson=True)
+    joined = np.zeros((2, 2000, 20))
+    for round in range(2000):
+        joined[0, round, cohort := population.cohort(round, 4)] = 1
+        joined[1, round, population.probed(round, cohort, 4, 10)] = 1
+    assert (joined[1] >= joined[0]).all()
+    for each, q in zip(joined, (0.2, 0.5), strict=True):
+        np.testing.assert_allclose(each.mean(0), q, atol=0.04)
+        assert each.sum(1).var() == pytest.approx(20 * q * (1 - q), rel=0.1)
+
+
+def convolutions():
+    layers = nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(36, 3))
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(9, 40), nn.LayerNorm(40)
+        self.mix, self.head = nn.Linear(40, 40), nn.Linear(40, 3)
+
+    def forward(self, ids):
+        return self.head(self.mix(self.norm(self.embed(ids))).tanh().mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize("make", [convolutions, Tokens])
+def test_example_level_steps_are_opacuss(make, engine):
+    _opacus()
+    from opacus import GradSampleModule
+    from opacus.optimizers import DPOptimizer
+
+    model, (data,) = seeded(make), clients([12], (2, 8, 8))
+    inputs, labels = data.tensors
+    inputs = (inputs[:, 0, 0, :5] * 3).long() % 9 if make is Tokens else inputs
+    settings = "privacy.level=example privacy.clip=1.5 privacy.noise_multiplier=0 rounds=1"
+    settings += f" algorithm.name=fedavg local.steps=4 local.batch_size=5 execution.engine={engine}"
+    result = run(settings, model=model, train=[TensorDataset(inputs, labels)])
+
+    theirs = GradSampleModule(copy.deepcopy(model))
+    sgd = torch.optim.SGD(theirs.parameters(), lr=0.05)
+    sgd = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=1.5, expected_batch_size=5)
+    for rows in Sampler(5, 4).draw_poisson(12, derive(0, Purpose.STEPS, 1, 0)):
+        sgd.zero_grad()
+        nn.functional.cross_entropy(theirs(inputs[rows]), labels[rows]).backward()
+        sgd.step()
+    assert result.history[0]["clipped_fraction"] > 0 and result.history[0]["epsilon"] is None
+    # Opacus adds 1e-6 to each norm.
+    torch.testing.assert_close(flat(result.model), flat(theirs), rtol=0, atol=1e-7)
+
+
+def batch_norm():
+    return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
+
+
+def relative_loss(output, target):
+    return nn.functional.cross_entropy(output - output.mean(0), target, reduction="none")
+
+
+@pytest.mark.parametrize(
+    "settings, objects, message",
+    [
+        ("", {"model": batch_norm}, "changes the buffer 1.num_batches_tracked"),
+        ("privacy.level=example", {"model": batch_norm}, "BatchNorm"),
+        ("privacy.level=example", {"loss": nn.CrossEntropyLoss()}, "one value for a whole batch"),
+        ("privacy.level=example", {"loss": relative_loss}, "depends on the others"),
+        ("privacy.level=example helper.kind=coreset", {}, "coreset"),
+        ("privacy.level=example privacy.noise_cohort=9", {}, "privacy.noise_cohort is for"),
+        ("algorithm.name=fednova", {}, "fednova sends the number 'tau'"),
+        ("aggregation.rule=median", {}, "median can't go with client-level privacy"),
+        ("cohort.size=3 cohort.sampling=uniform", {}, "cohort.sampling"),
+        ("privacy.probe_clip=null", {}, "privacy.probe_clip"),
+        ("privacy.clip=null", {}, "off without privacy.clip"),
+        ("privacy.epsilon=1", {}, "set one of"),
+        ("privacy.noise_multiplier=1e-9", {}, "privacy.noise_multiplier: it is too small"),
+        ("privacy.noise_multiplier=0.01 privacy.accountant=prv", {}, "too small for"),
+        ("privacy.noise_multiplier=null privacy.epsilon=0.01", {}, "privacy.epsilon: no noise"),
+        ("privacy.noise_cohort=11", {}, "more than the population"),
+    ],
+)
+def test_what_privacy_cannot_cover_is_refused(settings, objects, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        run(ON, settings, out=tmp_path / "run", **OBJECTS | objects)
+    assert not (tmp_path / "run").exists()
