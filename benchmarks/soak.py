@@ -78,7 +78,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("settings", nargs="*", help="more of them, as key=value")
     args = parser.parse_args()
+    SETTINGS.extend(args.settings)
     rng, kills, orphans = random.Random(args.seed), Counter(), []
     with tempfile.TemporaryDirectory() as scratch:
         disturbed, calm = Path(scratch, "disturbed"), Path(scratch, "calm")

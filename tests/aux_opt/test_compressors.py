@@ -37,7 +37,7 @@ def test_known_values():
     assert TopK(0.5).compress(vector(1, -2, 1, -1), rng()).tolist() == [1, -2, 0, 0]
     assert Sign().compress(vector(0, -3, 3), rng()).tolist() == [2, -2, 2]
     torch.testing.assert_close(EDEN(1).quantise(vector(1, -2, 3)), vector(1, -1, 1) * 7 / 3)
-    # Max (1960), table I
+    # Each of these is the mean of the normal values that are nearest to it.
     np.testing.assert_allclose(EDEN(3).levels[4:], [0.2451, 0.7560, 1.344, 2.152], atol=1e-3)
     errors = [EDEN(bits).variance(1) for bits in (1, 2, 4, 8)]
     assert errors == pytest.approx([0.571, 0.133, 0.0096, 4.12e-5], rel=5e-3)

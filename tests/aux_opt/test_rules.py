@@ -70,6 +70,6 @@ def test_the_adaptive_clip_follows_tensorflow_privacys_case():
     assert clips[1:] == pytest.approx([8, 4, 2 * 2**0.5, 2, 2])
 
 
-def test_alie_hides_as_its_paper_says():
-    assert ALIE.unnoticed(50, 24) == pytest.approx(1.43, abs=0.005)
+def test_alies_default_scale():
+    assert ALIE.unnoticed(50, 24) == pytest.approx(1.43, abs=0.005)  # Φ⁻¹(24/26)
     assert all(math.isfinite(ALIE.unnoticed(n, f)) for n in range(2, 9) for f in range(1, n))

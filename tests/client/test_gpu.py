@@ -25,6 +25,10 @@ CNN = {"model": seeded(zoo.tutorial_cnn), "train": clients([9, 4, 7, 2], (2, 8, 
         "algorithm.form=shared algorithm.name=auxmvr",
         "algorithm.name=scaffold local.optimizer=adam local.eps=1e-3",
         "helper.kind=unlabeled helper.labels=predicted evaluation.metrics=[grad_norm,drift]",
+        "privacy.clip=0.1 privacy.probe_clip=1 privacy.noise_multiplier=1 compression.update=sign",
+        "privacy.level=example privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=0",
+        "compression.probe.kind=eden compression.probe.bits=4 aggregation.rule=median"
+        " attack.kind=alie attack.clients=[1] attack.scale=1",
     ],
 )
 def test_it_agrees_with_the_cpu(engine, settings):

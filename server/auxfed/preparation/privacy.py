@@ -71,7 +71,8 @@ def _for_clients(experiment: Experiment, job: Job, roles: Roles) -> tuple[Pipeli
         own_scale = scale if roles.target == "average" else 1.0
         pipeline = replace(pipeline, probe=protected(pipeline.probe, own_scale))
     adaptive = adaptive and replace(adaptive, deviation=count_noise * scale)
-    return replace(pipeline, channels=channels, adaptive=adaptive), accounting
+    # No buffer may change, so none is sent.
+    return replace(pipeline, channels=channels, buffers=None, adaptive=adaptive), accounting
 
 
 def _for_examples(experiment: Experiment, job: Job, roles: Roles) -> tuple[Pipeline, Accounting]:
