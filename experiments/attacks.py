@@ -22,8 +22,7 @@ from auxfed.runs.driver import Options, run_experiment
 TASK = """
 rounds=40 data.source=fashion_mnist data.validation_fraction=0.1 model.args.hidden=[64]
 partition.kind=dirichlet partition.concentration=0.5 partition.clients=15 cohort.weighting=uniform
-local.steps=5 algorithm.probe_batch_size=64 aggregation.tolerate=3 attack.fraction=0.2
-evaluation.every=38 execution.backend=inline
+local.steps=5 algorithm.probe_batch_size=64 evaluation.every=38 execution.backend=inline
 """
 SEEDS, ALGORITHMS, STEP_SIZES = (0, 1, 2), ("fedavg", "auxmom"), (0.03, 0.1, 0.3)
 RULES = {name: f"aggregation.rule={name}" for name in pipeline.RULES} | {
@@ -60,11 +59,13 @@ def scores(words, seed):
 
 def row(algorithm, rule):
     """Returns a table's row: the chosen step size, and a cell for each attack."""
-    tried = [f"algorithm.name={algorithm} {RULES[rule]} local.lr={lr}" for lr in STEP_SIZES]
+    defence = f"{RULES[rule]} aggregation.tolerate=3" if rule != "mean" else ""
+    tried = [f"algorithm.name={algorithm} {defence} local.lr={lr}" for lr in STEP_SIZES]
     tuned = max(tried, key=lambda words: scores(words, SEEDS[0])["validation_accuracy"])
     cells = [rule, tuned.rpartition("=")[2], cell(tuned, "test_accuracy")]
     for kind, scales in SCALES.items():
-        attacks = [f"{tuned} attack.kind={kind} attack.scale={scale}" for scale in scales]
+        attack = f"{tuned} attack.fraction=0.2 attack.kind={kind}"
+        attacks = [f"{attack} attack.scale={scale}" for scale in scales]
         if kind == "backdoor":
             worst, shown = max(attacks, key=lambda w: scores(w, SEEDS[0])[SCORES[2]]), SCORES[2]
         else:

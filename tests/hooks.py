@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from aux_opt import Algorithm, Channel, Correction, Costs, Probe
+from aux_opt import Algorithm, Attack, Channel, Correction, Costs, Probe
 
 
 class Noisy(Algorithm):
@@ -132,6 +132,22 @@ class SendsASum(Algorithm):
 
     def send(self, message, clients, steps):
         return {"delta": steps.weighted_delta(clients.weight)}
+
+
+class SendsTooMuch(Algorithm):
+    channels = {"delta": Channel(size=3)}
+
+
+class Halves(Algorithm):
+    channels = {"delta": Channel()}
+
+    def send(self, message, clients, steps):
+        return {"delta": steps.moves.scaled(0.25).scaled(2 + clients.last_seen)}
+
+
+class SendsNaN(Attack):
+    def corrupt(self, own, honest, attackers):
+        return own * torch.nan
 
 
 class Uploads(Algorithm):

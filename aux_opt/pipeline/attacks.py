@@ -67,7 +67,7 @@ class ALIE(Attack):
     def corrupt(self, own: Tensor, honest: Tensor, attackers: int) -> Tensor:
         scale = vars(self).get("scale", self.unnoticed(len(honest) + attackers, attackers))
         mean = honest.mean(0)
-        return mean.sub((honest - mean).square_().mean(0).sqrt_(), alpha=scale)
+        return mean - (honest - mean).square_().mean(0).sqrt_().mul_(scale)
 
     @staticmethod
     def unnoticed(n: int, f: int) -> float:
@@ -104,6 +104,8 @@ class Backdoor(Attack):
     ) -> None:
         if size < 1 or not 0 < share <= 1:
             raise ValueError("its size must be at least 1, and its share in (0, 1]")
+        if abs(value) > torch.finfo(torch.float32).max:
+            raise ValueError("its value must fit in float32")
         self.label, self.size, self.value, self.share = label, size, value, share
 
     def poison(self, inputs: Any, labels: Tensor, classes: int) -> tuple[Any, Tensor]:

@@ -13,7 +13,7 @@ class Compressor(ABC):
 
     @abstractmethod
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
-        """Returns what the receiver decodes from one vector, which it may not write to.
+        """Returns what the receiver decodes from one vector, which it may overwrite.
 
         The generator is on the CPU, and is seeded for this sender, message and round.
         """
@@ -32,6 +32,8 @@ class Compressor(ABC):
 
 class _Sparse(Compressor):
     def __init__(self, fraction: float) -> None:
+        if not 0 < fraction <= 1:
+            raise ValueError("its fraction must be in (0, 1]")
         self.fraction = fraction
 
     def kept(self, size: int) -> int:
@@ -103,7 +105,7 @@ class EDEN(Compressor):
 
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
         size = _power_of_two(len(v))
-        signs = (torch.randint(2, (size,), generator=generator) * 2 - 1).to(v)
+        signs = torch.empty(size).random_(2, generator=generator).mul_(2).sub_(1).to(v)
         rotated = _hadamard(pad(v, (0, size - len(v))) * signs)
         return (_hadamard(self.quantise(rotated)) * signs)[: len(v)]
 
@@ -111,7 +113,10 @@ class EDEN(Compressor):
         """Returns Q·‖r‖²/⟨r, Q⟩, where Q has the nearest level to each of r·√P/‖r‖."""
         levels, spread = self.levels.to(r), r.square().mean().sqrt()
         unit = r / spread.masked_fill(spread == 0, 1)
-        q = levels[torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2)]
+        edges, place = (levels[1:] + levels[:-1]) / 2, torch.zeros_like(r, dtype=torch.int32)
+        for bit in reversed(range(self.bits)):  # a search without branches, unlike bucketize's
+            place.add_(unit > edges[2**bit - 1 :].index_select(0, place), alpha=2**bit)
+        q = levels.index_select(0, place)
         return q * (spread / (unit * q).mean()).masked_fill(spread == 0, 0)
 
     def encoded_bits(self, size: int, word: int) -> int:

@@ -139,7 +139,7 @@ def test_every_algorithm_through_the_pipeline(algorithm, pipeline):
     "setting",
     [
         f"{CLIPS} {FEEDBACK} algorithm.probe_clients=all",
-        f"{CLIPS} compression.update=sign attack.kind=ipm attack.clients=[0] cohort.size=all",
+        f"{CLIPS} compression.update=sign attack.kind=sign_flip attack.clients=[0]",
         f"{CLIPS} algorithm.name=fedavg cohort.size=1 rounds=8",  # some cohorts are empty
         f"{CLIPS} privacy.level=example local.momentum=0.5 attack.kind=label_flip"
         " attack.clients=[1]",

@@ -172,9 +172,16 @@ def test_memory_for_every_row_is_checked_first(key, monkeypatch):
         run(key, "attack.clients=[0]", **OBJECTS)
 
 
-def test_a_channel_that_is_already_summed_is_the_users_error():
+@pytest.mark.parametrize("name", ["SendsASum", "SendsTooMuch"])
+def test_rows_of_the_wrong_shape_are_the_users_error(name):
     with pytest.raises(UserCodeError, match=r"'delta' must have a row for each client"):
-        run(f"{OWN}:SendsASum", **OBJECTS)
+        run(f"{OWN}:{name}", **OBJECTS)
+
+
+def test_moves_can_be_scaled_without_forming_them():
+    names = f"{OWN}:Halves", "algorithm.name=fedavg outer.alpha=0.5"
+    halved, fedavg = (run(name, "compression.update=sign", **OBJECTS).model for name in names)
+    torch.testing.assert_close(flat(halved), flat(fedavg))
 
 
 def test_an_older_algorithm_may_use_the_new_names():

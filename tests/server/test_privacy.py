@@ -16,7 +16,7 @@ from auxfed.coordinator.population import Population
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
-from support import clients, flat, run, same_bits, seeded, untimed
+from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([8] * 9 + [4])}
@@ -199,6 +199,32 @@ def test_example_level_steps_are_opacuss(make, engine):
     torch.testing.assert_close(flat(result.model), flat(theirs), rtol=0, atol=1e-7)
 
 
+def test_terms_that_cancel_carry_no_rounding_past_the_clip():
+    (data,), model = clients([6], (40,)), seeded(lambda: nn.Linear(40, 30))
+    data.tensors[0][0] *= 1e7
+    settings = "privacy.level=example privacy.clip=0.01 privacy.noise_multiplier=0 dtype=float32"
+    settings += " algorithm.form=shared local.steps=1 local.batch_size=full rounds=1"
+    engines = "execution.engine=loop", "execution.engine=batched"
+    loop, batched = (run(ON, settings, each, model=model, train=[data]) for each in engines)
+    torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-7)
+
+
+def test_a_target_and_its_helpers_each_take_one_gradient():
+    settings = "privacy.level=example target.kind=client rounds=1"
+    kinds = "helper.kind=own", "helper.kind=noisy_labels"
+    own, noisy = (run(ON, settings, kind, **OBJECTS).history[0]["epsilon"] for kind in kinds)
+    assert own == noisy
+
+
+def test_no_attack_reaches_a_buffer():
+    model = copy.deepcopy(OBJECTS["model"])
+    model.register_buffer("table", torch.ones(3))
+    attack = f"code={ROOT}/tests attack.kind=hooks:SendsNaN attack.fraction=0.5 cohort.size=1"
+    result = run(ON, attack, "rounds=12", model=model, train=OBJECTS["train"])
+    assert [] in [record["clients"] for record in result.history]
+    assert result.model.table.tolist() == [1, 1, 1] and flat(result.model).isfinite().all()
+
+
 def batch_norm():
     return nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3))
 
@@ -225,6 +251,7 @@ def relative_loss(output, target):
         ("privacy.noise_multiplier=1e-9", {}, "privacy.noise_multiplier: it is too small"),
         ("privacy.noise_multiplier=0.01 privacy.accountant=prv", {}, "too small for"),
         ("privacy.noise_multiplier=null privacy.epsilon=0.01", {}, "privacy.epsilon: no noise"),
+        ("attack.kind=mimic attack.clients=[1]", {}, "mimic reads the honest"),
         ("privacy.noise_cohort=11", {}, "more than the population"),
     ],
 )

@@ -39,6 +39,9 @@ class _FusedSteps(Moves):
     def norms(self) -> Tensor:
         return torch.stack([w.squared_norms() for w in self._weights]).sum(0).sqrt()
 
+    def cancelling(self) -> Tensor | float:
+        return sum(w.cancelling() for w in self._weights)
+
 
 @dataclass
 class _Gradients(Rows):
@@ -65,6 +68,9 @@ class _Gradients(Rows):
     def norms(self) -> Tensor:
         squares = (part.squared_norms() for part in self._parts)
         return reduce(Tensor.add, squares, torch.zeros_like(self._losses)).sqrt()
+
+    def cancelling(self) -> Tensor | float:
+        return sum(part.cancelling() for part in self._parts)
 
 
 class BatchedEngine(Engine):

@@ -44,6 +44,12 @@ class Gradient:
             return _squared_norms(deltas.mT @ inputs)
         return _squared_product_norms(deltas, inputs)
 
+    def cancelling(self) -> Tensor | float:
+        """Returns the summed lengths of its rank-one terms, unless it has no other term."""
+        if self.dense is None and sum(delta.shape[1] for delta, _ in self.factors) == 1:
+            return 0
+        return sum(_term_lengths(*pair) for pair in self.factors)
+
     def add_to(self, out: Tensor, alpha: float) -> None:
         if self.dense is not None:
             out.add_(self.dense, alpha=alpha)
@@ -75,6 +81,10 @@ def _squared_product_norms(deltas: Tensor, inputs: Tensor) -> Tensor:
     """Returns each ‖DᵀA‖² = Σ (D·Dᵀ)∘(A·Aᵀ). The terms may nearly cancel, so it uses float64."""
     d, a = deltas.double(), inputs.double()
     return ((d @ d.mT) * (a @ a.mT)).sum((1, 2)).clamp(min=0).to(deltas.dtype)
+
+
+def _term_lengths(deltas: Tensor, inputs: Tensor) -> Tensor:
+    return (deltas.square().sum(2) * inputs.square().sum(2)).sqrt().sum(1)
 
 
 def _weighted_factors(deltas: Tensor, inputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,6 +134,9 @@ class Dense:
 
     def squared_norms(self) -> Tensor:
         return _squared_norms(self.delta())
+
+    def cancelling(self) -> float:
+        return 0
 
 
 class LowRank:
@@ -191,6 +204,9 @@ class LowRank:
         if self._push is not None:
             return _squared_norms(self.delta())
         return _squared_product_norms(self._deltas, self._inputs)
+
+    def cancelling(self) -> Tensor:
+        return _term_lengths(self._deltas, self._inputs)
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         total = product(*_weighted_factors(self._deltas, self._inputs, weights)).view(-1)

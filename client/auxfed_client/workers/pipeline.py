@@ -6,7 +6,7 @@ The first four are the clients' (`sending.py`), and the rest the coordinator's.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -33,13 +33,13 @@ class Compression:
     def __call__(self, v: Tensor, residual: Tensor | None, seed: int, *keys: int | str) -> Tensor:
         """Returns what the receiver decodes. Under error feedback, it updates `residual`."""
         seed = derive(seed, Purpose.COMPRESSION, *keys)
-        whole = v.clone() if residual is None else v + residual
+        whole, compressor = v if residual is None else v + residual, self.compressor
         seed_globals(derive(seed), v.device)
-        with errors_of(self.compressor, f"by the compressor, in round {keys[0]}"):
+        with errors_of(compressor, f"by the compressor, in round {keys[0]}"):
+            sent = checked_vector(compressor.compress(whole.clone(), torch_generator(seed)), v)
             if residual is None:
-                return checked_vector(self.compressor.compress(whole, torch_generator(seed)), v)
-            sent = checked_vector(self.compressor.compress(whole.clone(), torch_generator(seed)), v)
-            sent = sent / (1 + self.compressor.variance(len(v)))
+                return sent
+            sent = sent / (1 + compressor.variance(len(v)))
         torch.sub(whole, sent, out=residual).nan_to_num_(0, 0, 0)
         return sent
 
@@ -76,11 +76,15 @@ class Route:
     def keeps_residual(self) -> bool:
         return self.compression is not None and self.compression.error_feedback
 
+    def mechanism(self, adapted: float | None) -> Gaussian | None:
+        """Returns the round's clip and noise, where the updates' clip has been `adapted` or not."""
+        if self.privacy and adapted and self.kind == "update":
+            return replace(self.privacy, clip=adapted)
+        return self.privacy
+
     def clip(self, adapted: float | None) -> float | None:
-        """Returns the round's clip, where the updates' has been `adapted` or not."""
-        if self.privacy is None:
-            return None
-        return adapted if adapted and self.kind == "update" else self.privacy.clip
+        mechanism = self.mechanism(adapted)
+        return mechanism.clip if mechanism else None
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,9 @@ def _upload(
             upload = Sums(algorithm.upload(message, clients, steps)).copied()
             sent = Sent(Sums(upload, algorithm.collected))
         elif declares_channels(algorithm):
-            rows = _checked_rows(algorithm.send(message, clients, steps), routes, clients.weight)
+            rows = _checked_rows(
+                algorithm.send(message, clients, steps), routes, clients.weight, job.size
+            )
         _keep_assigned(clients.state, state)
     for name, route in routes.items():
         sent += sender.send(name, route, rows[name], state.get(residual_name(name)))
@@ -100,13 +102,15 @@ def _upload(
 
 
 def _checked_rows(
-    returned: Mapping[str, Rows | Tensor], routes: Mapping[str, Route], weights: Tensor
+    returned: Mapping[str, Rows | Tensor], routes: Mapping[str, Route], weights: Tensor, size: int
 ) -> dict[str, Rows]:
     """Returns what `send` returned, as rows that share no memory with the states, or raises."""
     if returned.keys() != routes.keys():
         raise KeyError(f"send must give the channels {sorted(routes)}, not {sorted(returned)}")
     rows = {}
     for name, value in returned.items():
+        if isinstance(value, Rows) and (routes[name].size != size or routes[name].kind == "number"):
+            value = value.dense()  # to see its width
         if not isinstance(value, Rows):
             shape = [len(weights), routes[name].size][: 1 if routes[name].kind == "number" else 2]
             if list(value.shape) != shape:

@@ -29,7 +29,7 @@ from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
 from auxfed_client.model.purity import StateError, Uncapturable, find_scratch
 from auxfed_client.model.traits import Traits
-from auxfed_client.randomness import Purpose, generator, seed_globals
+from auxfed_client.randomness import Purpose, generator, global_state, seed_globals
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
@@ -127,12 +127,19 @@ def _check_examples_apart(worker: Worker, batch: Batch) -> None:
     """Refuses a model or a loss that would mean something else, were each example a batch."""
     if not worker.job.helper.examples.form.stacked or len(batch) < 2:
         return
-    learner, losses = worker.learner, []
-    for each in (batch, batch.map(lambda rows: rows[:1].expand_as(rows).contiguous())):
-        seed_globals(batch.seed)
+    learner, alike = worker.learner, batch.map(lambda rows: rows[:1].expand_as(rows).contiguous())
+
+    def first_loss(batch: Batch) -> Tensor:
         with learner.differentiating(), learner.purity.guarded():
-            losses.append(learner.losses(each)[1][0].detach())
-    if not torch.allclose(losses[0], losses[1], rtol=1e-4, atol=1e-6, equal_nan=True):
+            seed_globals(batch.seed)
+            return learner.losses(batch)[1][0].detach()
+
+    seed_globals(batch.seed)
+    undrawn = global_state()
+    first_loss(batch)
+    if global_state() != undrawn:  # an example's dropout masks may depend on the others' lengths
+        learner.eval(worker.job.traits.scores_in_training_mode)
+    if not first_loss(batch).allclose(first_loss(alike), rtol=1e-4, atol=1e-6, equal_nan=True):
         raise InputError(
             "privacy.level: example clips each example's own gradient, and with this model and "
             "loss an example's loss depends on the others in its batch"

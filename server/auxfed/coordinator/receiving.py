@@ -33,10 +33,9 @@ class Receiver:
         """Returns the estimate of a channel's mean. Under privacy, it is over `expected` rows."""
         if route.defence:
             return self._combined(name, route.defence, stacked(sent.rows[name]))
-        if route.privacy is None:
+        if (mechanism := route.mechanism(self.clip)) is None:
             return sent.sums.vectors[name].clone()
-        deviation = route.privacy.multiplier * (route.clip(self.clip) or 0) / expected
-        noise = self._noise(name, route.size).mul_(deviation)
+        noise = self._noise(name, route.size).mul_(mechanism.multiplier * mechanism.clip / expected)
         return noise.add_(sent.sums.vectors.get(name, 0))  # an empty cohort still gets noise
 
     def adapt_clip(self, sent: Sent, expected: int) -> Record:
@@ -46,9 +45,8 @@ class Receiver:
             checked, within = sent.rows_checked, sent.rows_within
             record["clipped_fraction"] = (checked - within) / checked if checked else None
         if adaptive := self._pipeline.adaptive:
-            (clip,) = (
-                r.clip(self.clip) or 0 for r in self._pipeline.channels.values() if r.counted
-            )
+            routes = (route for route in self._pipeline.channels.values() if route.counted)
+            (clip,) = (m.clip for route in routes if (m := route.mechanism(self.clip)))
             noise = adaptive.deviation * self._noise("/count", 1).item()
             share = 0.5 + (sent.rows_within - sent.rows_checked / 2 + noise) / expected
             following = torch.tensor(adaptive.next_clip(clip, share), dtype=torch.float64)

@@ -96,9 +96,11 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
         privacy = experiment.privacy
         noise = ", ".join(f"{z:g} ({kind})" for kind, z in accountant.multipliers.items())
         lines["privacy"] = f"for each {privacy.level}, at δ = {privacy.delta:g}; z = {noise}"
+        if privacy.noise_cohort or privacy.population:
+            lines["privacy"] += "; ε is a deployment's, and not this run's"
     if used := [f"{key}: {each.kind}" for key, each in experiment.compression if each.kind]:
         lines["compress"] = ", ".join(used)
-    for defence in (route.defence for route in pipeline.channels.values() if route.defence):
+    for defence in (r.defence for r in (pipeline.probe, *pipeline.channels.values()) if r.defence):
         before = f" after {defence.before}" if defence.before else ""
         lines["rule"] = f"{experiment.aggregation.rule}{before}, tolerating {defence.f}"
     if pipeline.attack:

@@ -161,6 +161,8 @@ def _compression(key: str, settings: CompressorSettings, job: Job) -> Compressio
 
 def _defence(settings: AggregationSettings) -> Defence | None:
     if not settings.is_robust:
+        if settings.tolerate or settings.args:
+            log.warning("aggregation.rule is mean, which tolerates no bad client, and has no args.")
         return None
     rule = _build(Rule, "aggregation.rule", settings.rule, settings.args)  # type: ignore[type-abstract]
     f = settings.tolerate
@@ -171,6 +173,8 @@ def _defence(settings: AggregationSettings) -> Defence | None:
 
 def _attack(settings: AttackSettings, job: Job) -> Attack | None:
     if settings.kind is None:
+        if settings.fraction or settings.clients:
+            log.warning("attack.kind isn't set, so every client is honest.")
         return None
     attack = _build(Attack, "attack.kind", settings.kind, settings.args)
     if settings.scale is not None:

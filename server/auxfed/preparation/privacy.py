@@ -79,7 +79,8 @@ def _for_examples(experiment: Experiment, job: Job, roles: Roles) -> tuple[Pipel
     settings, probe = experiment.privacy, job.algorithm.probe
     sends, helpers = probe is not None and roles.target != "server", bool(probe and probe.helpers)
     # On its own data, a client's part of g_f is its g_i. Otherwise they are two gradients.
-    gradients = 2 if sends and helpers and job.helper is not job.target else int(sends or helpers)
+    both = roles.target == "average" and helpers and job.helper is not job.target
+    gradients = 2 if both else int(sends or helpers)
     probes = ("probe",) * gradients * (probe.points if probe else 0)
     accountant = _accountant(settings, _multipliers(settings, bool(probes)))
     samplers = job.step_sampler, job.probe_sampler
@@ -180,6 +181,11 @@ def _check_clients(experiment: Experiment, pipeline: Pipeline, roles: Roles) -> 
         raise InputError(
             "cohort.sampling: under client-level privacy, a sample of fixed size has twice the "
             "sensitivity that the noise covers. Use poisson, or cohort.size: all"
+        )
+    if pipeline.attack and pipeline.attack.omniscient:
+        raise InputError(
+            f"attack.kind: {experiment.attack.kind} reads the honest clients' messages before any "
+            "clip or noise, and passes them on, so no client-level ε would hold"
         )
     if cohort > population:
         key = "noise_cohort" if settings.noise_cohort else "population"
