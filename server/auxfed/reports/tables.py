@@ -32,7 +32,7 @@ def _status(group: Group) -> str:
 def results(groups: Sequence[Group]) -> Table:
     names = dict.fromkeys(name for g in groups for run in g.runs for name in run.columns)
     metrics = [n for n in sorted(names) if n.startswith(("test_", "train_", "validation_", "grad"))]
-    metrics += [name for name in ("attack_success", "epsilon") if name in names]
+    metrics = [name for name in ("epsilon", "attack_success") if name in names] + metrics
     rows = [
         [
             *(group.name, len(group.runs), _status(group)),
