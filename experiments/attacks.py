@@ -30,12 +30,12 @@ RULES = {name: f"aggregation.rule={name}" for name in pipeline.RULES} | {
     "bucketing, median": "aggregation.rule=median aggregation.before=bucketing",
 }
 SCALES = {
-    "sign_flip": (1, 4, 16),
-    "ipm": (0.5, 2, 8),
-    "alie": (0.5, 1.5, 4),
-    "mimic": (1, 4),
-    "label_flip": (1, 4),
-    "backdoor": (1, 4),
+    "sign_flip": (0.5, 1, 2, 4, 16),
+    "ipm": (0.5, 1, 2, 4, 8, 32),
+    "alie": (0.5, 1, 2, 4, 8, 32),
+    "mimic": (1, 2, 4, 16),
+    "label_flip": (1, 2, 4, 16),
+    "backdoor": (1, 2, 4, 16),
 }
 SCORES = ("validation_accuracy", "test_accuracy", "attack_success")
 CHANCE = 0.1
