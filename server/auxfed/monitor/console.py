@@ -122,7 +122,8 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
     why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
-    cohort = f"{'about ' if experiment.cohort.sampling == 'poisson' else ''}{run.cohort_size:,}"
+    varies = experiment.cohort.sampling == "poisson" and experiment.cohort.size != "all"
+    cohort = f"{'about ' if varies else ''}{run.cohort_size:,}"
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     monitor = experiment.monitor
