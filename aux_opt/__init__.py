@@ -15,10 +15,14 @@ if TYPE_CHECKING:
         Clients,
         Correction,
         Costs,
+        Local,
+        Oracle,
         Probe,
         Steps,
         Vectors,
     )
+    from aux_opt.algorithms.context import Context
+    from aux_opt.layout import Layout
     from aux_opt.optim.auxiliary import AuxMOM, AuxMVR
     from aux_opt.optim.lookahead import Lookahead
     from aux_opt.pipeline.attacks import Attack
@@ -34,9 +38,13 @@ __all__ = [
     "Channel",
     "Clients",
     "Compressor",
+    "Context",
     "Correction",
     "Costs",
+    "Layout",
+    "Local",
     "Lookahead",
+    "Oracle",
     "Probe",
     "Rows",
     "Rule",
@@ -53,6 +61,8 @@ _HOMES = {
     "Compressor": "pipeline.compressors",
     "Rule": "pipeline.rules",
     "Rows": "rows",
+    "Context": "algorithms.context",
+    "Layout": "layout",
 }
 
 if not TYPE_CHECKING:

@@ -28,6 +28,26 @@ def mlp_gradient(shapes):
     return gradient
 
 
+def mlp_contrast(shapes):
+    """The gradient of MOON's loss on that network's hidden layer, by hand."""
+
+    def hidden(w, x):
+        w1, b1 = np.split(w[: math.prod(shapes[0]) + shapes[0][0]], [math.prod(shapes[0])])
+        return np.tanh(x @ w1.reshape(shapes[0]).T + b1)
+
+    def gradient(w, towards, away, x, temperature):
+        z, near, far = (hidden(each, x) for each in (w, towards, away))
+        u, near, far = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in (z, near, far))
+        e_near, e_far = (np.exp((u * v).sum(1, keepdims=True) / temperature) for v in (near, far))
+        by_u = e_far / (e_near + e_far) * (far - near) / temperature / len(x)
+        by_z = (by_u - u * (u * by_u).sum(1, keepdims=True)) / np.linalg.norm(z, axis=1)[:, None]
+        back = by_z * (1 - z**2)
+        first = np.concatenate([(back.T @ x).ravel(), back.sum(0)])
+        return np.pad(first, (0, len(w) - len(first)))
+
+    return gradient
+
+
 def clip(v, bound):
     norm = np.linalg.norm(v)
     return v * bound / norm if norm > bound else v
@@ -165,10 +185,18 @@ class Channels:
 
 
 class Reference:
-    """`batches(purpose, round, client)` gives a client's batches; by default they are full."""
+    """`batches(purpose, round, client)` gives a client's batches; by default they are full.
 
-    def __init__(self, experiment, x, data, gradient, batches=None, draws=None):
+    The last `personal` of the first weights stay on the clients.
+    """
+
+    def __init__(
+        self, experiment, x, data, gradient, batches=None, draws=None, personal=0, contrast=None
+    ):
+        x, first = np.split(x, [len(x) - personal])
+        self.personal, self.own, self.last = defaultdict(lambda: first), {}, {}
         self.e, self.x, self.data, self._gradient = experiment, x, data, gradient
+        self._contrast = contrast
         self.draws, self.channels = draws, Channels(experiment, len(data), draws)
         self.by_example = experiment.privacy.level == "example"
         self.batches = batches or self._full_batches
@@ -181,7 +209,10 @@ class Reference:
 
     def _full_batches(self, purpose, round, client):
         count = 1 if purpose == "probe" else self.e.local.steps or self.e.local.epochs
-        return [slice(None)] * count
+        return [slice(None)] * count * (self.e.algorithm.head_passes if purpose == "head" else 1)
+
+    def whole(self, shared, client):
+        return np.concatenate([shared, self.personal[client]])
 
     def h(self, w, client, rows, noise=None, less=None):
         """∇h_i(w), or ∇h_i(w) − ∇h_i(less). `noise` is DP-SGD's clip, deviation and batch size."""
@@ -216,7 +247,7 @@ class Reference:
             normal = next(self.draws.example_noise(round, client, "probe", point))
             normal *= privacy.probe_clip * privacy.probe_noise_multiplier
             noise = privacy.probe_clip, normal, "full" if full else algorithm.probe_batch_size
-        return self.h(w, client, rows, noise)
+        return self.h(self.whole(w, client), client, rows, noise)[: len(w)]
 
     def g_f(self, w, round, cohort, point="x"):
         size = self.e.algorithm.probe_clients
@@ -246,6 +277,8 @@ class Reference:
             changes[i] = np.mean(raw, axis=0) - self.c_i[i]
             self.c_i[i], self.r[i] = np.mean(raw, axis=0), self.r[i] + moves[i]
             moves[i] = moves[i] / (taus[i] if name == "fednova" else 1)
+        if name == "local":
+            return
         if name == "target_only" and not channels.private:  # the coordinator takes that step
             delta = sum(p[i] * moves[i] for i in cohort)
         else:
@@ -307,19 +340,40 @@ class Reference:
         return at_y
 
     def local_steps(self, round, i, message):
-        local, y, raw = self.e.local, self.x, []
-        kept = local.state == "keep" and i in self.optimizers
-        first, second, t = self.optimizers[i] if kept else (0, 0, 0)
-        batches, privacy, noise = self.batches("steps", round, i), self.e.privacy, None
+        """Returns the shared weights' move, and their uncorrected gradients."""
+        name, shared = self.e.algorithm.name, len(self.x)
+        y = self.whole(self.x, i)
+        is_shared = np.arange(len(y)) < shared
+        if name == "ditto":
+            self.own[i], _ = self.descend(round, i, None, self.own.get(i, y), "own")
+        if name == "fedrep":
+            y, _ = self.descend(round, i, None, y, "head", ~is_shared)
+        y, raw = self.descend(round, i, message, y, "steps", is_shared | (name != "fedrep"))
+        self.last[i], self.personal[i] = y[:shared], y[shared:]
+        return y[:shared] - self.x, [g[:shared] for g in raw]
+
+    def descend(self, round, i, message, y, purpose, moved=True):
+        local, algorithm, raw, shared = self.e.local, self.e.algorithm, [], len(self.x)
+        kept = local.state == "keep" and (i, purpose) in self.optimizers
+        first, second, t = self.optimizers[i, purpose] if kept else (0, 0, 0)
+        batches, privacy, noise = self.batches(purpose, round, i), self.e.privacy, None
         normals = self.by_example and self.draws.example_noise(round, i, "update", None)
-        for step, rows in enumerate(
-            batches[:1] if self.e.algorithm.name == "target_only" else batches
-        ):
+        x, last = self.whole(self.x, i), self.whole(self.last.get(i, self.x), i)
+        for step, rows in enumerate(batches[:1] if algorithm.name == "target_only" else batches):
             if self.by_example:
                 normal = next(normals) * privacy.clip * privacy.noise_multiplier
                 noise = privacy.clip, normal, local.batch_size
-            raw.append(self.h(y, i, rows, noise))
-            g = self.direction(i, step, y, raw[-1], self.h(y, i, rows, noise, self.x), message)
+            g, less_at_x = self.h(y, i, rows, noise), self.h(y, i, rows, noise, x)
+            if algorithm.name == "fedsam":
+                g = self.h(y + algorithm.rho * g / np.linalg.norm(g), i, rows)
+            if algorithm.name == "moon":
+                inputs = self.data[i][0][rows]
+                g = g + algorithm.mu * self._contrast(y, x, last, inputs, algorithm.temperature)
+            raw.append(g)
+            corrected = self.direction(i, step, y[:shared], g[:shared], less_at_x[:shared], message)
+            if purpose == "own":
+                corrected = corrected + algorithm.mu * (y[:shared] - self.x)
+            g = np.concatenate([corrected, g[shared:]]) * moved
             if local.clip and np.linalg.norm(g) > local.clip:
                 g = g * local.clip / np.linalg.norm(g)
             if local.optimizer == "sgd":
@@ -328,9 +382,9 @@ class Reference:
                 t, first, second = t + 1, 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
                 g = first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.999**t)) + local.eps)
                 g = g + (local.weight_decay * y if local.optimizer == "adamw" else 0)
-            y = y - local.lr * g
-        self.optimizers[i] = first, second, t
-        return y - self.x, raw
+            y = y - local.lr * g * moved
+        self.optimizers[i, purpose] = first, second, t
+        return y, raw
 
     def outer_direction(self, delta):
         outer = self.e.outer

@@ -3,12 +3,15 @@
 The protocol is provisional: it may gain hooks and fields.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
+from aux_opt.algorithms.context import CurrentContext
 from aux_opt.rows import Rows
 
 Vectors = dict[str, Tensor]
@@ -40,7 +43,7 @@ class Channel:
     Attributes:
         kind: update or probe, whose clip, noise and compressor it then gets. Or number: a single
             one, which like a client's weight is neither compressed nor billed.
-        size: How many numbers it has, if not one for each trainable weight.
+        size: How many numbers it has, if not one for each shared weight.
     """
 
     kind: Literal["update", "probe", "number"] = "update"
@@ -71,7 +74,8 @@ class Costs:
 class Correction:
     """G = scale·∇h_i(y; ξ) − anchor·∇h_i(x; ξ) + proximal·(y − x) + offset.
 
-    It is data rather than a function so that engines can fold it into their matrix products.
+    It is data rather than a function so that engines can fold it into their matrix products. It
+    corrects the shared weights alone: personal ones follow ∇h_i(y; ξ).
 
     Attributes:
         offset: Added in every step: [P] for all clients, or [C, P].
@@ -129,6 +133,11 @@ class Clients:
     round: int = 0
     lr: float = 0.0
 
+    @cached_property
+    def generators(self) -> list[torch.Generator]:
+        """A generator on the CPU for each of `seeds`. The round's client hooks share them."""
+        return [torch.Generator().manual_seed(seed) for seed in self.seeds]
+
 
 class Steps(Protocol):
     """The outcome of C clients' local steps.
@@ -143,6 +152,10 @@ class Steps(Protocol):
     mean_gradient: Tensor | None
 
     @property
+    def loss(self) -> Tensor:
+        """Each client's mean loss over its steps, [C]."""
+
+    @property
     def moves(self) -> Rows:
         """Each client's y_i − x, in the form that is cheapest to clip and to sum."""
 
@@ -151,6 +164,68 @@ class Steps(Protocol):
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         """Returns Σ weights_i·(y_i − x), [P], often much more cheaply than `delta` could."""
+
+
+class Oracle(Protocol):
+    """One step's batch ξ for each of the first n clients, which are those that still have steps.
+
+    Its methods take weights as one vector for all or with a row for each client, and P or N wide.
+    P weights are completed by the client's personal ones, as they were when the descent began.
+    Every pass is in training mode, has the step's dropout masks, and changes no buffer.
+    """
+
+    @property
+    def number(self) -> int:
+        """Which of the descent's steps it is, from 0."""
+
+    def gradient(self, weights: Tensor) -> Tensor:
+        """Returns ∇h_i at the weights, with n rows as wide as they are."""
+
+    def loss(self, weights: Tensor) -> Tensor:
+        """Returns each client's loss at the weights, [n], without the weight decay."""
+
+    def outputs(self, weights: Tensor, layer: str = "", before: bool = False) -> list[Tensor]:
+        """Returns each client's output of the model, or of a layer, or what goes in `before` it.
+
+        They can be differentiated with respect to the weights.
+        """
+
+
+class Local(Protocol):
+    """C clients' models and data, during `take_steps`."""
+
+    @property
+    def x(self) -> Tensor:
+        """The shared weights that they were sent, [P]."""
+
+    def descend(
+        self,
+        correction: Correction | None = None,
+        *,
+        gradient: Callable[[Tensor, Tensor, Oracle], Tensor] | None = None,
+        penalty: Callable[[Tensor, Oracle], Tensor] | None = None,
+        start: Tensor | None = None,
+        only: Collection[str] | None = None,
+        passes: int = 1,
+        draw: int = 0,
+        own_model: bool = False,
+    ) -> Steps:
+        """Takes the local steps, from where the model's last descent ended, or else from x.
+
+        Args:
+            correction: In place of what `correct` returned.
+            gradient: Is given the fast weights y, [n, N], and ∇h_i(y; ξ). It returns what takes
+                that gradient's place, before the correction.
+            penalty: Is given y, and returns a value for each client, [n], whose gradient is added.
+            start: The weights to start from instead, in any shape that an `Oracle` takes.
+            only: The names of the parameters to move.
+            passes: How many times over to take `local.steps` or `local.epochs`.
+            draw: Descents with the same number have the same batches. 0 is FedAvg's.
+            own_model: Whether it trains the model of `Algorithm.keeps_own_model`.
+        """
+
+    def batches(self, draw: int = 0) -> Iterator[Oracle]:
+        """Yields the batches of the local steps, without taking any."""
 
 
 class Algorithm:
@@ -164,11 +239,12 @@ class Algorithm:
         coordinator   probe_at    where to take gradients, if the algorithm has a `probe`
         coordinator   broadcast   refresh the coordinator's state, and say what clients are sent
         clients       correct     turn ∇h_i into the direction G of the local steps
+        clients       take_steps  take them, in any other way than one corrected descent
         clients       send        give a row for each client on each of the `channels`
         coordinator   aggregate   make the round's Δ
 
     They exchange `Vectors`: dictionaries of tensors, most of them flat, with a number for each of
-    the P trainable weights. The client hooks see C clients at once, one in each row. A hook may run
+    the P shared weights. The client hooks see C clients at once, one in each row. A hook may run
     twice or on another machine, so none may keep anything on `self`, or write to `x`, `message` or
     the coordinator's `state`. The global random generators are seeded before each, from the run's
     seed, the round and the first of the hook's clients.
@@ -182,6 +258,11 @@ class Algorithm:
         costs: What its steps would cost a real client.
         steps: K, if the algorithm fixes it.
         needs_mean_gradient: Whether `send` or `upload` reads `steps.mean_gradient`.
+        descents: How often `take_steps` descends. Each has its own state of the local optimizer.
+        keeps_own_model: Whether each client keeps a whole second model, which is what it is scored
+            on. It starts as the first one that the client receives.
+        personal_patterns: Patterns that are added to `model.personal`.
+        context: The `Context` of the hook that is running.
     """
 
     probe: Probe | None = None
@@ -191,6 +272,10 @@ class Algorithm:
     costs: Costs = Costs()
     steps: int | None = None
     needs_mean_gradient: bool = False
+    descents: int = 1
+    keeps_own_model: bool = False
+    personal_patterns: tuple[str, ...] = ()
+    context = CurrentContext()
 
     def start(self, x: Tensor) -> Vectors:
         """Returns the coordinator's state before the first round."""
@@ -207,6 +292,10 @@ class Algorithm:
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         """Returns how these clients' gradients are corrected during this round's steps."""
         return Correction()
+
+    def take_steps(self, message: Vectors, clients: Clients, local: Local) -> Steps:
+        """Takes these clients' local steps, and returns the descent whose moves are sent."""
+        return local.descend()
 
     def send(self, message: Vectors, clients: Clients, steps: Steps) -> Mapping[str, Rows | Tensor]:
         """Returns a row for each client, on each of the `channels`.

@@ -35,6 +35,7 @@ class Purpose(IntEnum):
     COMPRESSION = 19
     ATTACK = 20
     RULE = 21
+    FINE_TUNING = 22
 
 
 def derive(*keys: int | str) -> int:

@@ -42,6 +42,10 @@ class DivergedError(ArithmeticError):
         self.result = result
 
 
+class StopRun(Exception):
+    """Raise it in a callback to end the run after this round, saved, with the status stopped."""
+
+
 @contextmanager
 def user_errors(place: str) -> Iterator[None]:
     """Reports an exception as the user's. It is for calls that run nothing but their code."""

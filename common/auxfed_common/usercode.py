@@ -100,8 +100,10 @@ def sources(used: Iterable[object]) -> dict[str, bytes]:
                 found[name] = Path(file).read_bytes()
     for kind in kinds:
         if getattr(kind, "__module__", None) == "__main__" and kind.__name__ != "<lambda>":
-            with suppress(OSError, TypeError):  # a console keeps no source
-                found[f"__main__.{kind.__qualname__}"] = inspect.getsource(kind).encode()
+            # A notebook keeps the source of a class's methods, but not of the class.
+            for part in (kind, *filter(inspect.isfunction, vars(kind).values())):
+                with suppress(OSError, TypeError):  # a console keeps no source
+                    found[f"__main__.{part.__qualname__}"] = inspect.getsource(part).encode()
     return found
 
 

@@ -10,10 +10,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from auxfed.api import resume, simulate
+    from auxfed.api import load, resume, simulate, sweep
     from auxfed.config.experiment import Experiment
+    from auxfed.monitor.trackers import log_to_mlflow, log_to_wandb
     from auxfed.runs.result import Result
-    from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
+    from auxfed.sweeps.result import SweepResult
+    from auxfed_common.errors import DivergedError, InputError, RunError, StopRun, UserCodeError
 
 __all__ = [
     "DivergedError",
@@ -21,16 +23,23 @@ __all__ = [
     "InputError",
     "Result",
     "RunError",
+    "StopRun",
+    "SweepResult",
     "UserCodeError",
+    "load",
+    "log_to_mlflow",
+    "log_to_wandb",
     "resume",
     "simulate",
+    "sweep",
 ]
 
 _HOMES = {
     "Experiment": "auxfed.config.experiment",
     "Result": "auxfed.runs.result",
-    "resume": "auxfed.api",
-    "simulate": "auxfed.api",
+    "SweepResult": "auxfed.sweeps.result",
+    **dict.fromkeys(("load", "resume", "simulate", "sweep"), "auxfed.api"),
+    **dict.fromkeys(("log_to_mlflow", "log_to_wandb"), "auxfed.monitor.trackers"),
 }
 
 

@@ -1,4 +1,4 @@
-"""`simulate` and `resume`."""
+"""`simulate`, `resume`, `load` and `sweep`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment, Overrides
 from auxfed.preparation.data import Objects
-from auxfed.runs import launch
+from auxfed.runs import launch, loading
 from auxfed.runs.driver import Options
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder
+from auxfed.sweeps.result import SweepResult
 
 Model = nn.Module | Callable[[], nn.Module]
 Train = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[Any, Dataset[Any]]
@@ -25,9 +27,10 @@ def simulate(
     *,
     model: Model | None = None,
     train: Train | None = None,
-    test: Dataset[Any] | None = None,
+    test: Train | None = None,
     loss: Callable[..., Any] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    algorithm: Algorithm | None = None,
     callbacks: Callbacks = (),
     progress: bool = True,
 ) -> Result:
@@ -41,11 +44,13 @@ def simulate(
         train: One dataset for `partition` to split, or one for each client, in place of
             `data.source`. An example is (input, target), where each is a tensor or a tuple or
             mapping of tensors, or else one mapping that holds the target under `data.label`.
-        test: The test set for `train`. Without it, `data.test_fraction` is held out.
+        test: One test set, or one for each of the clients in `train`. Without it,
+            `data.test_fraction` is held out.
         loss: A function of (output, target), or a loss such as `nn.CrossEntropyLoss(weight)`, in
             place of the experiment's. It gives one value for each example, or one for the batch.
         collate: Makes a list of examples of any kind into a batch, in place of `data.collate`.
-        callbacks: Each is called with every round's record.
+        algorithm: An instance of your `aux_opt.Algorithm`, in place of `algorithm.name`.
+        callbacks: Each is called with every round's record, and may raise `StopRun`.
         progress: Whether to print the plan and the progress.
 
     Raises:
@@ -54,7 +59,7 @@ def simulate(
         UserCodeError: Your model, loss, dataset or algorithm raised.
         RunError: Workers kept failing, or memory ran out. With `out`, the run can be resumed.
     """
-    options = Options(Objects(model, train, test, loss, collate), callbacks, progress)
+    options = Options(Objects(model, train, test, loss, collate, algorithm), callbacks, progress)
     return launch.start(experiment, None if out is None else RunFolder(out), options)
 
 
@@ -64,9 +69,10 @@ def resume(
     *,
     model: Model | None = None,
     train: Train | None = None,
-    test: Dataset[Any] | None = None,
+    test: Train | None = None,
     loss: Callable[..., Any] | None = None,
     collate: Callable[[list[Any]], Any] | None = None,
+    algorithm: Algorithm | None = None,
     callbacks: Callbacks = (),
     progress: bool = True,
     allow_changes: bool = False,
@@ -78,6 +84,65 @@ def resume(
     that was given objects, such as `model` or `loss`, must be given the same again. The other
     arguments and the errors are those of `simulate`.
     """
-    objects = Objects(model, train, test, loss, collate)
+    objects = Objects(model, train, test, loss, collate, algorithm)
     options = Options(objects, callbacks, progress, allow_changes)
     return launch.resume(RunFolder(out), lambda stored: stored.override(overrides), options)
+
+
+def load(
+    out: str | Path,
+    *,
+    model: Model | None = None,
+    train: Train | None = None,
+    test: Train | None = None,
+    loss: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    algorithm: Algorithm | None = None,
+) -> Result:
+    """Returns the `Result` of the run in `out`, without changing the folder.
+
+    It reads the run's data again, so a run that was given objects must be given the same. A run
+    that is still going, or was killed, is given as of its last checkpoint.
+    """
+    return loading.load(RunFolder(out), Objects(model, train, test, loss, collate, algorithm))
+
+
+def sweep(
+    experiment: Experiment,
+    grid: Mapping[str, Any] | None = None,
+    seeds: Iterable[int] = (),
+    out: str | Path | None = None,
+    *,
+    arms: Mapping[str, Mapping[str, Any]] | None = None,
+    tuning_seeds: int | None = None,
+    model: Model | None = None,
+    train: Train | None = None,
+    test: Train | None = None,
+    loss: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    algorithm: Algorithm | None = None,
+    progress: bool = True,
+    allow_changes: bool = False,
+) -> SweepResult:
+    """Runs every combination of some settings, and picks the best on the validation examples.
+
+    Args:
+        experiment: What all the runs share.
+        grid: The values to try for each key, as in {"local.lr": [0.01, 0.1]}.
+        seeds: Each combination is run with each. By default there is the experiment's.
+        out: A folder for the runs and the report. The same one continues a sweep, or adds to it.
+            Without it they are kept in a temporary folder, for as long as the result is.
+        arms: For each name, a further grid. Each arm has its own best. By default there is an arm
+            for each algorithm.
+        tuning_seeds: How many of the seeds every combination gets. The rest are for the best.
+        allow_changes: Whether to add to a sweep whose code or objects have changed.
+
+    The other arguments and the errors are those of `simulate`, but a run that diverges is a result.
+    """
+    from auxfed.sweeps.spec import sweep_of
+    from auxfed.sweeps.sweep import run_sweep
+
+    objects = Objects(model, train, test, loss, collate, algorithm)
+    section = {"grid": grid or {}, "arms": arms or {}, "seeds": seeds, "tuning_seeds": tuning_seeds}
+    spec = sweep_of(objects.named_in(experiment), section, objects.given())
+    return run_sweep(spec, None if out is None else Path(out), objects, allow_changes, progress)

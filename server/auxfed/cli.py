@@ -132,6 +132,24 @@ def resume(
 
 
 @app.command()
+def export(
+    folder: Path,
+    out: Annotated[Path, typer.Argument(help="A new folder, for client-NUMBER.safetensors.")],
+    client: Annotated[
+        list[str] | None, typer.Option(help="A client's name. By default, every client.")
+    ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Take the round that evaluation.select picked.")
+    ] = False,
+) -> None:
+    """Write each client's own model, from a run with personal weights."""
+    from auxfed import api
+    from auxfed.runs.loading import export_clients
+
+    say(f"Wrote {export_clients(api.load(folder), out, client or [], best)} models in {out}")
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
     """Write a commented experiment and a model to edit."""
     names = ("experiment.yaml", "model.py")
@@ -168,10 +186,10 @@ def sweep(
 
     config, overrides = _split(arguments)
     spec = read_sweep(config, overrides)
-    from auxfed.sweeps.sweep import sweep
+    from auxfed.sweeps.sweep import run_sweep
 
     with _results_folder(out, config.stem) as folder:
-        sweep(spec, folder, allow_changes)
+        run_sweep(spec, folder, allow_changes=allow_changes)
 
 
 @app.command()

@@ -7,7 +7,7 @@ from torch import nn
 
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive, generator, torch_generator
-from reference import Reference, mlp_gradient
+from reference import Reference, mlp_contrast, mlp_gradient
 from support import clients, flat, run, seeded
 
 ALGORITHMS = [
@@ -26,6 +26,13 @@ ALGORITHMS = [
     "algorithm.name=naive",
     "algorithm.name=target_only",
 ]
+OWN_STEPS = [
+    "algorithm.name=fedsam algorithm.rho=0.3",
+    "algorithm.name=moon algorithm.mu=2",
+    "algorithm.name=ditto algorithm.mu=0.5",
+]
+HEAD = "model.personal=2.*"
+FEDREP = f"algorithm.name=fedrep algorithm.head_passes=2 {HEAD}"
 ENGINES = ["execution.engine=loop", "execution.engine=batched"]
 FULL = "local.steps=3 local.batch_size=full algorithm.probe_batch_size=full"
 # The first layer is wide enough for the batched engine to keep it in low rank; the second isn't.
@@ -38,8 +45,11 @@ class Draws:
 
     size = len(flat(MODEL))
 
+    def __init__(self, shared):
+        self.shared = shared
+
     def noise(self, round, channel):
-        return generator(0, Purpose.NOISE, round, channel).standard_normal(self.size)
+        return generator(0, Purpose.NOISE, round, channel).standard_normal(self.shared)
 
     def example_noise(self, round, client, kind, point):
         rng = torch_generator(0, Purpose.NOISE, round, client, kind, f"{point}", True)
@@ -58,30 +68,43 @@ def assert_exact(*overrides):
     local, probe_size = result.experiment.local, result.experiment.algorithm.probe_batch_size
 
     def batches(purpose, round, client):
-        sampler = Sampler(local.batch_size, local.steps, local.epochs)
-        sampler = Sampler(probe_size) if purpose == "probe" else sampler
-        seed = derive(0, Purpose[purpose.upper()], round, client)
+        passes, draw = (2, [1]) if purpose == "head" else (1, [])
+        counts = (count and count * passes for count in (local.steps, local.epochs))
+        sampler = Sampler(probe_size) if purpose == "probe" else Sampler(local.batch_size, *counts)
+        seed = derive(
+            0, Purpose.PROBE if purpose == "probe" else Purpose.STEPS, round, *draw, client
+        )
         if result.experiment.privacy.level == "example":
             return sampler.draw_poisson(len(DATA[client]), seed)
         rows, sizes = sampler.draw(len(DATA[client]), seed)
         return np.split(rows, np.cumsum(sizes)[:-1])
 
+    size, shapes = len(flat(MODEL)), [p.shape for p in MODEL.parameters()]
+    personal = len(flat(MODEL[2])) if result.experiment.model.personal else 0
+    personal = size if result.experiment.algorithm.name == "local" else personal
     reference = Reference(
         result.experiment,
         flat(MODEL).numpy(),
         [[column.numpy() for column in dataset.tensors] for dataset in DATA],
-        mlp_gradient([p.shape for p in MODEL.parameters()]),
+        mlp_gradient(shapes),
         None if local.batch_size == "full" else batches,
-        Draws(),
+        Draws(size - personal),
+        personal,
+        mlp_contrast(shapes),
     )
     for record in result.history:
         reference.play(record["round"], record["clients"])
-    assert np.abs(reference.x - flat(MODEL).numpy()).max() > 1e-3
-    np.testing.assert_allclose(flat(result.model), reference.x, rtol=0, atol=1e-9)
+    np.testing.assert_allclose(
+        flat(result.model)[: size - personal], reference.x, rtol=0, atol=1e-9
+    )
+    own = [reference.own.get(i, reference.whole(reference.x, i)) for i in range(len(DATA))]
+    assert np.abs(own - flat(MODEL).numpy()).max() > 1e-3
+    for client, weights in enumerate(own):
+        np.testing.assert_allclose(flat(result.client_model(client)), weights, rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *OWN_STEPS, FEDREP, "algorithm.name=local"])
 @pytest.mark.parametrize(
     "setting",
     [
@@ -93,6 +116,29 @@ def assert_exact(*overrides):
 )
 def test_algorithms(algorithm, engine, setting):
     assert_exact(algorithm, engine, setting)
+
+
+KERNELS = "execution.engine=batched execution.kernels=256-bit"
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, KERNELS])
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS[:-1], *OWN_STEPS, FEDREP])
+def test_every_algorithm_with_a_personal_head(algorithm, engine):
+    steps = "rounds=3 local.epochs=2 local.batch_size=2 algorithm.probe_batch_size=2"
+    assert_exact(algorithm, engine, HEAD, steps, "local.weight_decay=0.1")
+
+
+@pytest.mark.parametrize("algorithm", [ALGORITHMS[0], ALGORITHMS[2], OWN_STEPS[2], FEDREP])
+@pytest.mark.parametrize("engine", [ENGINES[1], KERNELS])
+@pytest.mark.parametrize("personal", ["", HEAD])
+def test_personal_models_without_decay(algorithm, engine, personal):
+    assert_exact(algorithm, engine, personal, "rounds=3 local.steps=3 local.batch_size=2")
+
+
+@pytest.mark.parametrize("algorithm", [f"{OWN_STEPS[2]} {HEAD}", FEDREP])
+def test_each_descent_keeps_an_optimizer_of_its_own(algorithm):
+    adamw = "local.optimizer=adamw local.weight_decay=0.1 local.lr=0.01 local.eps=1e-4"
+    assert_exact(algorithm, adamw, "local.state=keep local.epochs=1 local.batch_size=2")
 
 
 @pytest.mark.parametrize("name", ["lookahead", "momentum", "nesterov", "adam", "yogi", "adagrad"])
@@ -136,6 +182,17 @@ def test_every_algorithm_through_the_pipeline(algorithm, pipeline):
 
 
 @pytest.mark.parametrize(
+    "algorithm, pipeline",
+    [
+        *((f"{ALGORITHMS[1]} {HEAD}", pipeline) for pipeline in PIPELINES),
+        *zip([*OWN_STEPS, FEDREP], ["clients", "feedback", "defended", "feedback"], strict=True),
+    ],
+)
+def test_personal_weights_and_open_steps_through_the_pipeline(algorithm, pipeline):
+    assert_exact(algorithm, PIPELINES[pipeline], "rounds=3")
+
+
+@pytest.mark.parametrize(
     "setting",
     [
         f"{CLIPS} {FEEDBACK} algorithm.probe_clients=all",
@@ -173,6 +230,7 @@ def test_rules_and_attacks(rule, attack):
     "setting",
     [
         f"algorithm.form=shared {ENGINES[0]}",
+        f"{HEAD} {FEEDBACK}",
         f"{ENGINES[1]} {FEEDBACK} attack.kind=ipm attack.clients=[1] aggregation.rule=median",
     ],
 )

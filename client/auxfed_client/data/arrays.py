@@ -34,13 +34,14 @@ def from_arrays(
     test = None if x_test is None or y_test is None else _stored(origin, x_test, y_test, "_test")
     if test and (x_test is not None and x_test.shape[1:] != x.shape[1:]):
         raise InputError(f"{origin}: x has shape {x.shape}, but x_test has {x_test.shape}")
-    clients = None
+    clients = ids = None
     if client is not None:
         if client.shape != (len(y),):
             raise InputError(f"{origin}: client needs one id for each of the {len(y):,} examples")
         ids, owners = np.unique(client, return_inverse=True)
         clients = Partition.of_owners(owners, len(ids))
-    return Data(train, test, clients=clients, classes=classes)
+    client_names = None if ids is None else ids.astype(str).tolist()
+    return Data(train, test, clients=clients, classes=classes, names=client_names)
 
 
 def _stored(origin: object, x: Array, y: Array, suffix: str) -> Stored:

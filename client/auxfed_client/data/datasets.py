@@ -99,16 +99,47 @@ class _Items(Examples):
 def from_datasets(train: Any, test: Any, reading: Reading) -> Data:
     """Reads the user's datasets.
 
-    `train` is one dataset to partition, or a list or mapping with one for each client.
+    `train` is one dataset to partition, or a list or mapping with one for each client. `test` is
+    one dataset, or has one for each of those clients.
     """
+    keys = clients = None
     if isinstance(train, Mapping):
-        train = [train[key] for key in sorted(train)]
-    clients = None
-    if isinstance(train, Sequence) and len(train) and not is_example(train[0]):
+        keys = sorted(train)
+        train = [train[key] for key in keys]
+    if _has_clients(train):
         clients = Partition.of_sizes([_length(part, "train") for part in train])
         train = ConcatDataset(train)
-    data = Data(gather(train, "train", reading), clients=clients)
+    names = [*map(str, keys)] if keys and clients else None
+    data = Data(gather(train, "train", reading), clients=clients, names=names)
+    if _has_clients([*test.values()] if isinstance(test, Mapping) else test):
+        parts = _for_each_client(test, keys, clients)
+        owners = Partition.of_sizes([_length(part, "test") for part in parts]).owners()
+        test = ConcatDataset([part for part in parts if len(part)] or parts)
+        data = replace(data, test_owners=owners, tests_given=True)
     return data if test is None else replace(data, test=gather(test, "test", reading))
+
+
+def _has_clients(given: Any) -> bool:
+    if not isinstance(given, Sequence):
+        return False
+    first = next((part for part in given if part is not None), None)
+    return first is not None and not is_example(first)
+
+
+def _for_each_client(test: Any, keys: list[Any] | None, clients: Partition | None) -> list[Any]:
+    """Returns each client's test set, which is empty if it has none."""
+    if clients is None or isinstance(test, Mapping) != (keys is not None):
+        raise InputError(
+            "test: to give each client a test set, make train and test both lists of datasets, or "
+            "both mappings from the clients' names"
+        )
+    if keys is not None:
+        for key in test.keys() - set(keys):
+            raise InputError(f"test: train has no client {key!r}")
+        test = [test.get(key) for key in keys]
+    if len(test) != len(clients):
+        raise InputError(f"test: it has {len(test):,} datasets, for {len(clients):,} clients")
+    return [[] if part is None else part for part in test]
 
 
 def gather(dataset: Any, name: str, reading: Reading) -> Examples:

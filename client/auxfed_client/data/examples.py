@@ -195,9 +195,17 @@ class Data:
     validation_owners: Indices | None = None
     classes: list[Any] | None = None
     """What each class number stands for, once the targets are class numbers."""
+    names: list[str] | None = None
+    """What the data calls its clients."""
+    tests_given: bool = False
+    """Whether the user gave a test set for each client."""
+    client_test: Examples | None = None
+    """Test examples that were held out of the clients, where the source has others."""
+    client_test_owners: Indices | None = None
 
     def splits(self) -> dict[str, Examples]:
-        named = {name: getattr(self, name) for name in ("train", "server", "validation", "test")}
+        names = "train", "server", "validation", "test", "client_test"
+        named = {name: getattr(self, name) for name in names}
         return {name: examples for name, examples in named.items() if examples is not None}
 
     def held_out(self) -> dict[str, tuple[Examples, Indices | None]]:
@@ -207,3 +215,10 @@ class Data:
             "test": (self.test, self.test_owners),
         }
         return {name: (split, owners) for name, (split, owners) in named.items() if split}
+
+    def own_held_out(self) -> dict[str, tuple[str, Indices]]:
+        """Returns which splits have the clients' own test and validation examples, and whose."""
+        test = "test" if self.client_test is None else "client_test"
+        splits = {"test": test, "validation": "validation"}
+        named = {kind: (split, getattr(self, f"{split}_owners")) for kind, split in splits.items()}
+        return {kind: own for kind, own in named.items() if own[1] is not None}

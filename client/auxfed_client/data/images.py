@@ -98,11 +98,12 @@ def read_image_folder(
         ).kept_if_it_fits(budget)
         for root, listing in listings.items()
     )
-    clients = None
+    clients = client_names = None
     if len(listings[path][0]) == 3:
         ids, owners = np.unique([parts[0] for parts in listings[path]], return_inverse=True)
-        clients = Partition.of_owners(owners, len(ids))
-    return Data(train, test[0] if test else None, clients=clients, classes=classes)
+        clients, client_names = Partition.of_owners(owners, len(ids)), ids.tolist()
+    held_out = test[0] if test else None
+    return Data(train, held_out, clients=clients, classes=classes, names=client_names)
 
 
 def _list(root: Path) -> list[tuple[str, ...]]:

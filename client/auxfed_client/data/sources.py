@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
@@ -115,3 +116,31 @@ def _without(
     clients = data.clients and Partition.of_owners(owners[kept], len(data.clients))
     rest = replace(data, train=data.train.select(kept), clients=clients)
     return rest, data.train.select(held), owners[held] if clients else None
+
+
+def hold_out_of_each(
+    data: Data, partition: Partition, test: float, validation: float, least: int, seed: int
+) -> tuple[Data, Partition]:
+    """Takes a fraction of each client for its own test set, then one of the rest for validation.
+
+    A client gives at least one example to each, but keeps `least`.
+    """
+    tests = "test" if data.test is None else "client_test"
+    for turn, (split, fraction) in enumerate({tests: test, "validation": validation}.items(), 3):
+        if not fraction:
+            continue
+        key = "data.validation_fraction" if split == "validation" else "partition.test_fraction"
+        check_listable(key, len(data.train), "Hold none out, or use fewer examples")
+        owners, sizes = partition.owners(), partition.sizes
+        counts = np.minimum(np.rint(fraction * sizes).clip(min=1), sizes - least)
+        order = generator(seed, Purpose.SPLIT, turn).permutation(len(owners))
+        order = order[owners[order].argsort(kind="stable")]
+        chosen = np.arange(len(order)) < np.repeat(partition.starts[:-1] + counts, sizes)
+        held, kept = np.sort(order[chosen]), np.sort(order[~chosen])
+        if len(held) == 0:
+            raise InputError(f"{key}: no client has an example to spare")
+        partition = Partition.of_owners(owners[kept], len(partition))
+        taken: dict[str, Any] = {split: data.train.select(held), f"{split}_owners": owners[held]}
+        clients = data.clients and partition
+        data = replace(data, train=data.train.select(kept), clients=clients, **taken)
+    return data, partition

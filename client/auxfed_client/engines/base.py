@@ -15,6 +15,7 @@ from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.traits import Traits
+from auxfed_common.errors import InputError
 
 
 class Summary(NamedTuple):
@@ -26,11 +27,21 @@ class Summary(NamedTuple):
     """What each move is clipped to, before it is added."""
 
 
+class Subset(NamedTuple):
+    """The only parameters that some steps move."""
+
+    places: frozenset[int]
+    """Among the network's parameters."""
+    still: Tensor
+    """[N]: true for the weights of the others."""
+
+
 @dataclass(frozen=True)
 class LocalTraining:
     """The local steps to take for a group of clients, those with the most steps first."""
 
     x: Tensor
+    """What the moves are measured from: [N], or [C, N] with each client's personal weights."""
     buffers: ClientBuffers
     """The steps update these."""
     steps: Iterable[Step]
@@ -45,13 +56,39 @@ class LocalTraining:
     """Given if nothing else will be asked of the moves."""
     on_step: Callable[[Tensor], None] | None = None
     """Is shown the fast weights, [C, P], before each step. Only `loop` calls it."""
+    start: Tensor | None = None
+    """[C, N], if the clients don't start at x."""
+    only: Subset | None = None
+    redirect: Callable[[Tensor, Tensor, Step, int], Tensor] | None = None
+    """From y, ∇h_i(y), the step and its number, makes what takes that gradient's place."""
+
+    @property
+    def any_x(self) -> Tensor:
+        """The first client's x."""
+        return self.x if self.x.ndim == 1 else self.x[0]
+
+    def first_weights(self) -> Tensor:
+        """Returns where each client starts, [C, N], which may not be written to."""
+        return self.x.expand(len(self.count), -1) if self.start is None else self.start
 
 
 class Moves(Rows):
-    """The outcome of a group's local steps: each client's move y_i − x. It is a hook's `Steps`."""
+    """The outcome of a group's local steps: each client's move y_i − x. It is a hook's `Steps`.
+
+    The moves are those of the shared weights.
+    """
 
     count: Tensor
     mean_gradient: Tensor | None
+    personal: Tensor | None = None
+    """Each client's personal weights after the steps, if there are any."""
+    known_loss: Tensor | None = None
+
+    @property
+    def loss(self) -> Tensor:
+        if self.known_loss is None:
+            raise InputError("privacy.level: example doesn't cover steps.loss, which a hook reads")
+        return self.known_loss
 
     @property
     def moves(self) -> Rows:
@@ -71,6 +108,16 @@ class DenseSteps(Moves):
     count: Tensor
     mean_gradient: Tensor | None
     _delta: Tensor
+    personal: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, count: Tensor, mean_gradient: Tensor | None, y: Tensor, x: Tensor, shared: int
+    ) -> "DenseSteps":
+        """Returns the moves from x to y, which is used up. The first `shared` are shared."""
+        mean_gradient = None if mean_gradient is None else mean_gradient[:, :shared]
+        personal = y[:, shared:] if shared < y.shape[1] else None
+        return cls(count, mean_gradient, y[:, :shared].sub_(x[..., :shared]), personal)
 
     def dense(self) -> Tensor:
         return self._delta.clone()  # a hook may write to it
@@ -91,6 +138,7 @@ class Engine(ABC):
     def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
         self.learner, self.network = learner, learner.network
         self.decay, self.traits = decay, traits
+        self.shared = self.network.layout.shared_size
 
     @abstractmethod
     def groups(self, clients: int) -> list[slice]:
@@ -134,22 +182,43 @@ class Engine(ABC):
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
         """Takes the local steps. Returns their outcome and each client's mean loss over them."""
-        x, correction = task.x, task.correction
-        y = x.repeat(len(task.count), 1)
-        losses = x.new_zeros(len(y))
+        correction, y = task.correction, task.first_weights().repeat(1, 1)
+        losses = y.new_zeros(len(y))
         gradient_sum = torch.zeros_like(y) if task.needs_mean_gradient else None
         for number, step in enumerate(task.steps):
             active = slice(len(step.sizes))
+            x = task.x if task.x.ndim == 1 else task.x[active]
             if task.on_step:
                 task.on_step(y[active])
             at_x = self.gradient(x, step, task.buffers)[1] if correction.anchor else None
             loss, direction = self.gradient(y[active], step, task.buffers, keep=True)
+            if task.redirect:
+                direction = task.redirect(y[active], direction, step, number)
             losses[active] += loss
             if gradient_sum is not None:
                 gradient_sum[active] += direction
-            correction.apply_(direction, at_x, y[active], x)
-            if correction.first is not None and number == 0:
-                direction[:] = correction.first
+            self.correct_(correction, number, direction, at_x, y[active], x)
+            if task.only:
+                direction.masked_fill_(task.only.still, 0)
             task.optimizer.step(y[active], direction)
+            if task.only:  # AdamW's decay, or a kept momentum, moves a weight without a gradient
+                torch.where(task.only.still, task.first_weights(), y, out=y)
         mean_gradient = None if gradient_sum is None else gradient_sum.div_(task.count[:, None])
-        return DenseSteps(task.count, mean_gradient, y.sub_(x)), losses / task.count
+        return DenseSteps.of(task.count, mean_gradient, y, task.x, self.shared), losses / task.count
+
+    def correct_(
+        self,
+        correction: Correction,
+        number: int,
+        gradient: Tensor,
+        at_x: Tensor | None,
+        y: Tensor,
+        x: Tensor,
+    ) -> None:
+        """Turns the shared weights' part of the gradients into G, for the step of this number."""
+        shared = ..., slice(self.shared)
+        if correction.first is not None and number == 0:
+            gradient[shared] = correction.first
+        else:
+            at_x = None if at_x is None else at_x[shared]
+            correction.apply_(gradient[shared], at_x, y[shared], x[shared])

@@ -14,10 +14,10 @@ from aux_opt import Rows
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.data.batches import Step
-from auxfed_client.engines.base import Engine, LocalTraining, Moves
+from auxfed_client.engines.base import DenseSteps, Engine, LocalTraining, Moves
 from auxfed_client.engines.graphs import Graphs, Run
 from auxfed_client.engines.loop import LoopEngine
-from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank
+from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank, Terms
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
 
@@ -29,6 +29,7 @@ class _FusedSteps(Moves):
     count: Tensor
     mean_gradient: Tensor | None
     _weights: Sequence[FastWeights]
+    personal: Tensor | None
 
     def dense(self) -> Tensor:
         return torch.cat([w.delta().reshape(len(self.count), -1) for w in self._weights], dim=1)
@@ -128,42 +129,63 @@ class BatchedEngine(Engine):
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
         correction, lr = task.correction, task.optimizer.lr
         only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
+        only_offset = only_offset and task.start is None and not task.only
         hidden = task.needs_mean_gradient and not (only_offset and lr)
-        if hidden or not task.optimizer.is_plain or correction.first is not None:
+        if hidden or task.redirect or not task.optimizer.is_plain or correction.first is not None:
             return super().train(task)
-        # Decay splits into λ·(y − x), which pulls towards x, and λ·x, which is a constant push.
-        pull, push = lr * (correction.scale * self.decay + correction.proximal), correction.offset
-        if decay := self.decay * (correction.scale - correction.anchor):
-            push = decay * task.x if push is None else push.add(task.x, alpha=decay)
-        steps, losses = self._train_plainly(task, pull, push)
+        pull = lr * (correction.scale * self.decay + correction.proximal)
+        steps, losses = self._train_plainly(task, pull, self._push(task))
         if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
             mean = steps.delta() / (-lr * task.count[:, None])
             steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
         return steps, losses / task.count
+
+    def _push(self, task: LocalTraining) -> Tensor | None:
+        """Returns the part of G that is the same in every step, for all the weights.
+
+        Decay splits into λ·(y − x), which pulls towards x, and λ·x, which is part of this.
+        """
+        push, x, shared = task.correction.offset, task.x, self.shared
+        if decay := self.decay * (task.correction.scale - task.correction.anchor):
+            common = task.any_x[:shared]
+            push = decay * common if push is None else push.add(common, alpha=decay)
+        if x.shape[-1] == shared or (push is None and not self.decay):
+            return push
+        whole = self.decay * x if self.decay else x.new_zeros(*push.shape[:-1], x.shape[-1])  # type: ignore[union-attr]
+        whole[..., :shared] = 0 if push is None else push
+        return whole
 
     def _train_plainly(
         self, task: LocalTraining, pull: float, push: Tensor | None
     ) -> tuple[Moves, Tensor]:
         """Takes steps of y ← y + pull·(x − y) − η·(push + scale·∇(y) − anchor·∇(x)).
 
-        Returns their outcome, and the sum of each client's losses.
+        For personal weights, the pull is η·λ, the scale 1 and the anchor 0. Returns the steps'
+        outcome, and the sum of each client's losses.
         """
-        correction, lr = task.correction, task.optimizer.lr
+        correction, lr, shared = task.correction, task.optimizer.lr, self.network.shared_parameters
+        moved = sorted(task.only.places) if task.only else range(len(self.network.parameters))
         weights: list[FastWeights] = []
         at_x = self._at(task.x, len(task.count)) if correction.anchor else []
         losses = task.x.new_zeros(len(task.count))
         for step in task.steps:
-            for run in self._runs(step, task.x, task.buffers):
+            for run in self._runs(step, task.any_x, task.buffers):
                 weights = weights or self._fast_weights(task, push, step, run)
                 anchors = self._pass(at_x, step, run, task.buffers, keep=False)[1] if at_x else []
                 loss, gradients = self._pass(weights, step, run, task.buffers, keep=True)
                 losses[run.clients] += loss
-                terms = [[(-lr * correction.scale, gradient)] for gradient in gradients]
-                for own_terms, gradient in zip(terms, anchors, strict=False):
-                    own_terms.append((lr * correction.anchor, gradient))
-                pairs = zip(weights, terms, strict=True)
-                weights = [own.step(run.clients, pull, lr, own_terms) for own, own_terms in pairs]
-        return _FusedSteps(task.count, None, weights), losses
+                for place in moved:
+                    terms: Terms = [(-lr, gradients[place])]
+                    if place < shared:
+                        terms = [(-lr * correction.scale, gradients[place])]
+                        terms += [(lr * correction.anchor, anchors[place])] if anchors else []
+                    own_pull = pull if place < shared else lr * self.decay
+                    weights[place] = weights[place].step(run.clients, own_pull, lr, terms)
+        own = [w.dense().values.reshape(len(losses), -1) for w in weights[shared:]]
+        personal = torch.cat(own, 1) if own else None
+        if not shared:
+            return DenseSteps(task.count, None, losses.new_zeros(len(losses), 0), personal), losses
+        return _FusedSteps(task.count, None, weights[:shared], personal), losses
 
     def _runs(self, step: Step, x: Tensor, buffers: ClientBuffers) -> list[Run]:
         if self._loop.fixed_buffers_hold(buffers):
@@ -177,19 +199,21 @@ class BatchedEngine(Engine):
     def _fast_weights(
         self, task: LocalTraining, push: Tensor | None, step: Step, first: Run
     ) -> list[FastWeights]:
-        """Returns every client at x."""
-        clients, correction = len(task.count), task.correction
-        xs = self.network.views(task.x)
-        pushes = [None] * len(xs) if push is None else self.network.views(push)
-        passes = -(-task.examples // step.sizes[0]) * (2 if correction.anchor else 1)
-        linear_rows = first.compiled.linear_rows if first.compiled else {}
+        """Returns every client at its start."""
+        network, clients = self.network, len(task.count)
+        xs = network.views(task.any_x)[: network.shared_parameters]
+        xs += network.views(task.x)[network.shared_parameters :]
+        pushes = [None] * len(xs) if push is None else network.views(push)
+        starts = network.views(task.first_weights())
+        passes = -(-task.examples // step.sizes[0]) * (2 if task.correction.anchor else 1)
+        linear_rows = first.compiled.linear_rows if first.compiled and task.start is None else {}
         weights: list[FastWeights] = []
-        for place, (x, own_push) in enumerate(zip(xs, pushes, strict=True)):
-            rank = passes * linear_rows.get(place, 0)
+        for place, (x, own_push, start) in enumerate(zip(xs, pushes, starts, strict=True)):
+            rank = passes * linear_rows.get(place, 0) if place < network.shared_parameters else 0
             if rank and rank * sum(x.shape) <= x.numel():  # the factors are the smaller form
                 weights.append(LowRank(clients, rank, x, own_push))
             else:
-                weights.append(Dense(x.repeat(clients, *[1] * x.ndim), x, own_push))
+                weights.append(Dense(start.repeat(*[1] * start.ndim), x, own_push))
         return weights
 
     def _pass(

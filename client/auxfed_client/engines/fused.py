@@ -9,6 +9,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from auxfed_client.capture.graph import Graph, Value
 from auxfed_client.data.batches import Step
+from auxfed_client.engines.base import Subset
 from auxfed_client.engines.compiled import GradientParts
 from auxfed_client.kernels.arrays import Array, View, fma
 from auxfed_client.kernels.contractions import Term, accumulate
@@ -29,38 +30,54 @@ class Blend:
     out: Tensor
     start: Tensor
     factors: Tensor
-    """α, β and γ."""
+    """α, β and γ, and then three more if there are personal weights."""
     shift: Tensor | None = None
+    only: Subset | None = None
+    """The others' part of `out` is left as it is."""
 
     def vectors(self) -> list[Tensor]:
         return [self.out, self.start, self.factors, *([] if self.shift is None else [self.shift])]
 
-    def apply(self, clients: slice, gradients: Tensor) -> None:
+    def apply(self, clients: slice, gradients: Tensor, shared: int) -> None:
         """Applies the blend with PyTorch, from gradients that were formed elsewhere."""
         for client, gradient in enumerate(gradients, clients.start):
-            (alpha, beta, gamma), start = self.factors[client], self.start[client]
-            start = start if self.shift is None else beta * start + gamma * self.shift[client]
-            torch.addcmul(start, alpha, gradient, out=self.out[client])
+            roles = slice(shared), slice(shared, None)
+            for part, factors in zip(roles, self.factors[client].split(3), strict=False):
+                (alpha, beta, gamma), start = factors, self.start[client, part]
+                if self.shift is not None:
+                    start = beta * start + gamma * self.shift[client, part]
+                out, new = self.out[client, part], torch.addcmul(start, alpha, gradient[part])
+                out.copy_(out.where(self.only.still[part], new) if self.only else new)
 
 
 class FusedPass:
     """A pass and its blend, compiled together.
 
-    A linear layer's gradient is never formed: the product of its factors goes into the blend.
+    A linear layer's gradient is never formed: the product of its factors goes into the blend. The
+    first `shared` parameters are shared, and only those at the places `moved` get a gradient.
     """
 
-    def __init__(self, graph: Graph, shifted: bool, unit: VectorUnit, scratch: Workspace) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        shifted: bool,
+        shared: int,
+        moved: frozenset[int] | None,
+        unit: VectorUnit,
+        scratch: Workspace,
+    ) -> None:
         self._graph, code = graph, Translation(unit, graph.parameters)
-        parts = [GradientParts.of(gradient) for gradient in graph.gradients]
+        places = range(len(graph.gradients)) if moved is None else sorted(moved)
+        parts = [GradientParts.of(graph.gradients[place]) for place in places]
         reported = [graph.loss, *graph.new_buffers.values()]
         code.add(graph.nodes, [*reported, *(value for each in parts for value in each.values())])
         results = [*map(code.result, reported), *code.faults()]
         terms = [_terms(code, each) for each in parts]  # all of them, before any weight changes
 
         (out, outs), (start, starts), (shift, shifts) = (code.flat_input() for _ in range(3))
-        factors, view = code.input(3)
-        alpha, beta, gamma = (view.select(0, place) for place in range(3))
-        for place, (dense, products) in enumerate(terms):
+        factors, view = code.input(3 if shared == len(graph.gradients) else 6)
+        for place, (dense, products) in zip(places, terms, strict=True):
+            alpha, beta, gamma = (view.select(0, n + 3 * (place >= shared)) for n in range(3))
             base: Array = (
                 fma(gamma, shifts[place], beta * starts[place]) if shifted else starts[place]
             )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.data.batches import Step
-from auxfed_client.engines.base import LocalTraining, Moves
+from auxfed_client.engines.base import DenseSteps, LocalTraining, Moves, Subset
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.fused import Blend, FusedPass
@@ -55,7 +55,7 @@ class NativeEngine(BatchedEngine):
     def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
         super().__init__(loop)
         self._unit, self._scratch = unit, Workspace()
-        self._passes: dict[tuple[Compiled, bool], FusedPass] = {}
+        self._passes: dict[tuple[Compiled, bool, frozenset[int] | None], FusedPass] = {}
         self._zeros = self.network.weights().zero_()
 
     def forget(self) -> None:
@@ -67,7 +67,7 @@ class NativeEngine(BatchedEngine):
     ) -> tuple[Tensor, Tensor]:
         clients = len(step.sizes)
         out, at = weights.new_empty(clients, self.network.size), _rows(weights, clients)
-        blend = Blend(out, _rows(self._zeros, clients), _factors(weights, clients, 1))
+        blend = Blend(out, _rows(self._zeros, clients), self._factors(clients, (1, 1, 0)))
         return self._blend(at, step, buffers, keep, blend), out
 
     def weighted_probe(
@@ -83,8 +83,11 @@ class NativeEngine(BatchedEngine):
     ) -> tuple[Moves, Tensor]:
         x, clients, lr, correction = task.x, len(task.count), task.optimizer.lr, task.correction
         shift, reach = push, -lr
-        if pull:
-            shift, reach = pull * x if push is None else torch.add(pull * x, push, alpha=-lr), 1
+        own_pull = lr * self.decay if self.shared < self.network.size else 0
+        if pull or own_pull:
+            pulled, reach = pull * x, 1
+            pulled[..., self.shared :] = own_pull * x[..., self.shared :]
+            shift = pulled if push is None else torch.add(pulled, push, alpha=-lr)
         shift = None if shift is None else _rows(shift.to(x.dtype), clients)
         steps = iter(task.steps)
         if task.summary and (clients > 1 or correction.anchor):
@@ -95,21 +98,32 @@ class NativeEngine(BatchedEngine):
                 with suppress(ShapeChanged, RuntimeError, IndexError):  # left to the way below
                     return train_in_turn(fused, task, seen, factors, shift, self._unit)
             steps = chain(seen, steps)
-        y, at_x, anchor = aligned_rows(clients, len(x), x.dtype), _rows(x, clients), None
+        y, at_x, anchor = aligned_rows(clients, x.shape[-1], x.dtype), _rows(x, clients), None
         if correction.anchor:  # its term is added to the shift, anew for each step
-            factors = _factors(x, clients, lr * correction.anchor, 0, reach)
+            factors = self._factors(clients, (lr * correction.anchor, 0, reach), (0, 0, reach))
             anchor = Blend(torch.empty_like(y), _rows(self._zeros, clients), factors, shift)
             shift, reach = anchor.out, 1
-        blend = Blend(y, y, _factors(x, clients, -lr * correction.scale, 1 - pull, reach), shift)
+        rates = (-lr * correction.scale, 1 - pull, reach), (-lr, 1 - own_pull, reach)
+        blend = Blend(y, y, self._factors(clients, *rates), shift, task.only)
+        first = y.copy_(task.first_weights()) if task.only else _rows(task.first_weights(), clients)
         losses = x.new_zeros(clients)
         for number, step in enumerate(steps if anchor else islice(steps, 1)):
             if anchor:
                 self._blend(at_x, step, task.buffers, False, anchor)
-            own = blend if number else replace(blend, start=at_x)  # y has no values yet
+            own = blend if number else replace(blend, start=first)  # y may have no values yet
             losses[: len(step.sizes)] += self._blend(own.start, step, task.buffers, True, own)
         for loss in self._later_steps(steps, task.buffers, blend):
             losses[: len(loss)] += loss
+        if self.shared < self.network.size:
+            return DenseSteps.of(task.count, None, y, x, self.shared), losses
         return _NativeSteps(task.count, None, y, x, self._unit), losses
+
+    def _factors(
+        self, clients: int, shared: tuple[float, ...], personal: tuple[float, ...] | None = None
+    ) -> Tensor:
+        """Returns a blend's factors, from α, β and γ for the shared and the personal weights."""
+        own = () if self.shared == self.network.size else personal or shared
+        return self._zeros.new_tensor([*shared, *own]).expand(clients, -1)
 
     def _few_alike(
         self, steps: Iterator[Step], task: LocalTraining, shifted: bool
@@ -123,11 +137,16 @@ class NativeEngine(BatchedEngine):
         return seen, fused if alike else None
 
     def _whole(
-        self, step: Step, x: Tensor, buffers: ClientBuffers, shifted: bool
+        self,
+        step: Step,
+        x: Tensor,
+        buffers: ClientBuffers,
+        shifted: bool,
+        only: Subset | None = None,
     ) -> FusedPass | None:
         """Returns the pass that takes all the step's clients with no help from PyTorch, if any."""
         first, *others = self._runs(step, x, buffers)
-        fused = self._fused(first, shifted)
+        fused = self._fused(first, shifted, only)
         return fused if fused and fused.is_self_contained and not others else None
 
     def _later_steps(
@@ -137,7 +156,7 @@ class NativeEngine(BatchedEngine):
         y = blend.out
         for _, alike in groupby(steps, lambda step: step.shapes):
             step = next(remaining := iter(alike))
-            fused = self._whole(step, y[0], buffers, blend.shift is not None)
+            fused = self._whole(step, y[0], buffers, blend.shift is not None, blend.only)
             remaining = chain([step], remaining)
             if not fused:
                 yield from (self._blend(y, step, buffers, True, blend) for step in remaining)
@@ -153,11 +172,13 @@ class NativeEngine(BatchedEngine):
                         self._pass_alone(self._at(y, len(y)), each, everyone, buffers, False)
                     raise
 
-    def _fused(self, run: Run, shifted: bool) -> FusedPass | None:
+    def _fused(self, run: Run, shifted: bool, only: Subset | None) -> FusedPass | None:
         if not (run.compiled and run.compiled.shape in self.traits.compiled_shapes):
             return None
-        if (key := (run.compiled, shifted)) not in self._passes:
-            self._passes[key] = FusedPass(run.compiled.graph, shifted, self._unit, self._scratch)
+        moved = only.places if only else None
+        if (key := (run.compiled, shifted, moved)) not in self._passes:
+            kind = shifted, self.network.shared_parameters, moved
+            self._passes[key] = FusedPass(run.compiled.graph, *kind, self._unit, self._scratch)
         return self._passes[key]
 
     def _blend(
@@ -177,7 +198,7 @@ class NativeEngine(BatchedEngine):
         keep: bool,
         blend: Blend,
     ) -> Tensor:
-        if fused := self._fused(run, blend.shift is not None):
+        if fused := self._fused(run, blend.shift is not None, blend.only):
             try:
                 loss, changed = fused(weights, step, run.clients, buffers, blend)
             except ShapeChanged:  # PyTorch's operations all come before the blend
@@ -196,7 +217,7 @@ class NativeEngine(BatchedEngine):
         flat = weights.new_empty(len(loss), self.network.size)
         for gradient, out in zip(gradients, self.network.views(flat), strict=True):
             gradient.write_to(out)
-        blend.apply(run.clients, flat)
+        blend.apply(run.clients, flat, self.shared)
         return loss
 
 
@@ -207,7 +228,3 @@ def _stretch(fused: FusedPass, step: Step) -> int:
 def _rows(vectors: Tensor, clients: int) -> Tensor:
     packed = vectors if vectors.stride(-1) == 1 else vectors.contiguous()
     return packed.expand(clients, -1)
-
-
-def _factors(like: Tensor, clients: int, alpha: float, beta: float = 1, gamma: float = 0) -> Tensor:
-    return like.new_tensor([alpha, beta, gamma]).expand(clients, 3)

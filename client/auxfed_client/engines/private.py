@@ -69,6 +69,11 @@ class PrivateGradients:
                 "privacy.level: example noises only the gradient that a step takes, so it has no "
                 "mean gradient under a Correction with an anchor, or with a scale of 0"
             )
+        if self.engine.shared < len(x) and (correction.anchor or correction.scale != 1):
+            raise InputError(
+                "privacy.level: example noises one gradient for all the weights, so model.personal "
+                "can't go with an algorithm that scales or anchors that of the shared ones"
+            )
         y, count = x.clone()[None], x.new_tensor([len(batches)])
         anchor = [(-correction.anchor, x)] if correction.anchor else []
         rest = replace(correction, scale=1, anchor=0)
@@ -77,9 +82,7 @@ class PrivateGradients:
             direction = self([(correction.scale, y[0]), *anchor], batch)[None]
             if mean_gradient is not None:
                 mean_gradient.add_(direction, alpha=1 / (correction.scale * len(batches)))
-            rest.apply_(direction, None, y, x)
-            if correction.first is not None and number == 0:
-                direction[:] = correction.first
+            self.engine.correct_(rest, number, direction, None, y, x)
             optimizer.step(y, direction)
         loss = self.losses / x.new_tensor([self.examples])  # NaN if it drew none
-        return DenseSteps(count, mean_gradient, y.sub_(x)), loss
+        return DenseSteps.of(count, mean_gradient, y, x, self.engine.shared), loss

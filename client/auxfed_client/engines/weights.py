@@ -119,7 +119,7 @@ class Dense:
     def step(self, clients: slice, pull: float, lr: float, terms: Terms) -> "Dense":
         y = self.rows(clients)
         if pull:
-            y.lerp_(self._x, pull)
+            y.lerp_(self._x if self._x.ndim < y.ndim else self._x[clients], pull)
         if self._push is not None:
             y.sub_(self._push[clients], alpha=lr)
         for coefficient, gradient in terms:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from auxfed_client.kernels.arrays import Array, Buffer, Formula, NeedsCopy, View, parts_of
-from auxfed_client.kernels.nests import Nest, Statement, VectorUnit
+from auxfed_client.kernels.nests import REDUCTIONS, Nest, Statement, VectorUnit
 from auxfed_client.kernels.schedules import schedule
 
 
@@ -30,7 +30,7 @@ def fused(
     done: list[Statement | None] = []
     sums: dict[Buffer, int] = {}
     for statement in statements:
-        for view in () if statement.reduced else statement.reads:
+        for view in statement.reads if _is_elementwise(statement) else ():
             place = sums.get(view.buffer)
             if place is not None and (joined := _joined(done, place, statement, view, unit)):
                 done[place], statement = None, joined
@@ -50,6 +50,12 @@ def fused(
             sums[first.buffer] = len(done)
         done.append(statement)
     return [statement for statement in done if statement]
+
+
+def _is_elementwise(statement: Statement) -> bool:
+    """Returns whether it has no sum. A product over a batch of one has a sum along no axis."""
+    parts = (part for _, array in statement.writes for part in parts_of(array))
+    return not any(isinstance(part, Formula) and part.op in REDUCTIONS for part in parts)
 
 
 def _reads(statement: Statement | None, buffers: Collection[Buffer]) -> bool:

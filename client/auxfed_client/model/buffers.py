@@ -33,6 +33,12 @@ class ClientBuffers:
     def of(self, client: int) -> Vectors:
         return self.start | {name: rows[client] for name, rows in self.own.items()}
 
+    def only(self, names: Collection[str]) -> "ClientBuffers":
+        """Returns the buffers of these names, without copying them."""
+        some = ClientBuffers({name: self.start[name] for name in names}, self.clients)
+        some.own = {name: rows for name, rows in self.own.items() if name in names}
+        return some
+
     def store(self, name: str, clients: slice, values: Tensor) -> None:
         if name not in self.own:
             self.own[name] = self.rows(name, slice(0, self.clients)).clone()

@@ -60,22 +60,6 @@ def call_model(module: nn.Module, inputs: Tree, *more: Any, **named: Any) -> Any
     return module(*(inputs if several else [inputs]), *more, **named)
 
 
-def load_metric(name: str) -> Measure:
-    function = Reference("evaluation.metrics", name).load()
-
-    def checked(output: Any, target: Any) -> Tensor:
-        values = torch.as_tensor(function(output, target))
-        examples = len(leaves(target)[0])
-        if values.shape not in ((examples,), (examples, 1)):
-            raise InputError(
-                f"evaluation.metrics: {name} must give one value per example, and gave shape "
-                f'{list(values.shape)} for {examples} examples. Try reduction="none"'
-            )
-        return values.reshape(-1)
-
-    return checked
-
-
 class Criterion:
     """The run's loss, as a function of a model and a batch.
 

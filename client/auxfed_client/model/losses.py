@@ -31,7 +31,7 @@ def logits(output: Any) -> Tensor:
     return output.float() if output.dtype in (torch.bfloat16, torch.float16) else output
 
 
-def _one_tensor(target: Any) -> Tensor:
+def one_tensor(target: Any) -> Tensor:
     if not isinstance(target, Tensor):
         raise InputError(
             f"loss: the target is a {type(target).__name__}, and the built-in losses need a "
@@ -48,7 +48,7 @@ def class_axes(scores: Tensor, target: Tensor) -> list[int]:
 
 def classes_second(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
     """Returns scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
-    scores, target = logits(output), _one_tensor(target)
+    scores, target = logits(output), one_tensor(target)
     if scores.numel() == target.numel() and scores.shape[1:] in ((), (1,)):
         raise InputError(
             "loss: cross_entropy needs a score for each class, and the model gives one number for "
@@ -88,9 +88,9 @@ def cross_entropy(output: Any, target: Tensor, class_axis: int | None = None) ->
     return mean_over_positions(losses, None if target.is_floating_point() else target != IGNORED)
 
 
-def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
+def paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
     """Returns the outputs and the targets, as [examples, values]."""
-    predicted, target = logits(output), _one_tensor(target)
+    predicted, target = logits(output), one_tensor(target)
     if predicted.numel() != target.numel():
         raise InputError(
             f"loss: {name} can't match outputs of shape {list(predicted.shape[1:])} to targets of "
@@ -101,13 +101,13 @@ def _paired(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
 
 def mse(output: Any, target: Tensor) -> Tensor:
     """Returns the mean of the squared errors of an example's outputs, without a factor ½."""
-    predicted, target = _paired("mse", output, target)
+    predicted, target = paired("mse", output, target)
     return (predicted - target).square().mean(1)
 
 
 def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
     """Returns the mean over an example's logits, each of which answers a question of its own."""
-    scores, target = _paired("binary_cross_entropy", output, target)
+    scores, target = paired("binary_cross_entropy", output, target)
     target = target.to(scores.dtype)
     return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
 
@@ -131,7 +131,7 @@ def accuracy(
 
 
 def binary_accuracy(output: Any, target: Tensor) -> Tensor:
-    scores, target = _paired("binary_cross_entropy", output, target)
+    scores, target = paired("binary_cross_entropy", output, target)
     return ((scores > 0) == (target > 0.5)).double().mean(1)
 
 

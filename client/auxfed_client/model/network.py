@@ -1,13 +1,14 @@
 """A model seen as algorithms see it: one flat vector of trainable weights, and its buffers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from aux_opt import Vectors
+from aux_opt import Layout, Vectors
+from aux_opt.layout import Role
 from auxfed_client.model.frozen import NARROW, Widened, aligned, as_stored, replace_frozen
 from auxfed_common.errors import InputError
 
@@ -24,21 +25,35 @@ class _Home(NamedTuple):
 class Network:
     """A model's trainable weights as one flat vector, with its buffers and frozen weights.
 
-    A shared parameter is in the flat vector once, and a frozen one not at all.
+    A tied parameter is in the flat vector once, and a frozen one not at all.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.parameters = [p for p in module.parameters() if p.requires_grad]
-        self._sizes = [p.numel() for p in self.parameters]
-        self.size = sum(self._sizes)
         self._owners = dict(module.named_modules(remove_duplicate=False))
+        self.lay_out(())
         # Modules may replace a tensor rather than write to it, so it is always looked up anew.
         self._buffer_homes = self._homes(module.named_buffers(remove_duplicate=False))
         self._parameter_homes = self._homes(module.named_parameters(remove_duplicate=False))
         self._originals: Vectors = {}
         """Of the frozen weights that the model writes to, and so has its own copies of."""
         self._shared: dict[str, tuple[Tensor, int]] = {}
+
+    def lay_out(self, personal: Collection[str]) -> None:
+        """Puts the parameters of these names last in the flat vector."""
+        named = dict(self.module.named_parameters())
+
+        def role(name: str) -> Role:
+            trained: Role = "personal" if name in personal else "shared"
+            return trained if named[name].requires_grad else "frozen"
+
+        parts = [(name, tuple(parameter.shape), role(name)) for name, parameter in named.items()]
+        self.layout = Layout.of(parts, tuple(self._owners))
+        self.names = self.layout.names("shared") + self.layout.names("personal")
+        self.parameters = [named[name] for name in self.names]
+        self.shared_parameters = len(self.layout.names("shared"))
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self.size = sum(self._sizes)
 
     def _homes(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, _Home]:
         homes = {}

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import BatchIndices
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.evaluation import ModelState
 from auxfed_client.workers.worker import Worker
@@ -68,7 +69,8 @@ def _product(
         np.arange(len(indices)), -(-len(indices) // worker.job.traits.examples_at_once())
     )
     batch_indices = BatchIndices.of([(indices, [len(part) for part in parts])], [0])
-    batches = [s.batch(0) for s in worker.steps(objective, batch_indices, model.x, model.buffers)]
+    steps = worker.steps(objective, batch_indices, ClientModels(model.x, model.buffers))
+    batches = [step.batch(0) for step in steps]
 
     def product(v: Tensor) -> Tensor:
         worker.begin(training=True)

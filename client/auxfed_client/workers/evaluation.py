@@ -1,8 +1,8 @@
-"""The workers' side of an evaluation: weighted sums over a slice of one split."""
+"""The workers' side of an evaluation: the metrics' tallies over a slice of one split."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,40 @@ from aux_opt import Vectors
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Examples
 from auxfed_client.data.partition import Indices
-from auxfed_client.model.criterion import count_targets, load_metric
-from auxfed_client.model.losses import Measure
+from auxfed_client.model.metrics.base import Metric, Scored, Tally, TokenWatcher
+from auxfed_client.model.metrics.means import ratio
 from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.trees import map_tensors
 from auxfed_client.workers.gathering import gathered
 from auxfed_client.workers.hooks import errors_of
-from auxfed_client.workers.messages import Sums
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import attributed_errors
+from auxfed_common.errors import InputError, attributed_errors
 
-MASS = "/mass"
-"""A metric is its sum, over the sum that has this after its name."""
+GRADIENT, _ATTACK = ("", "gradient"), ("", "attack_success")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Tallies that add up, by the two parts of a record's name, such as test and loss."""
+
+    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)
+
+    def __add__(self, other: "Scores") -> "Scores":
+        both = {k: t + other.tallies[k] for k, t in self.tallies.items() if k in other.tallies}
+        return Scores(self.tallies | other.tallies | both)
+
+    def on_host(self) -> "Scores":
+        moved = {k: map_tensors(Tensor.cpu, (t.sums, t.kept)) for k, t in self.tallies.items()}
+        return Scores({key: Tally(*parts) for key, parts in moved.items()})
+
+    def values(self, metrics: Mapping[str, Metric]) -> dict[str, float]:
+        """Returns each metric's value, by its name in the records."""
+        values = {f"{p}_{n}": metrics[n].compute(t) for (p, n), t in self.tallies.items() if p}
+        if _ATTACK in self.tallies:
+            values["attack_success"] = ratio(self.tallies[_ATTACK])
+        # n weights of 1/n sum a hair off, and 95% shouldn't read 0.94999…
+        shares = ("_accuracy", "attack_success")
+        return {n: round(v, 12) if n.endswith(shares) else v for n, v in values.items()}
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,8 @@ class ModelState:
     round: int
     x: Tensor
     buffers: Vectors
+    first_personal: Tensor | None = None
+    """As in a `Broadcast`."""
 
 
 @dataclass(frozen=True)
@@ -49,17 +74,17 @@ class Slice:
     """Whether the loss's gradient is wanted, rather than the metrics."""
     triggered: bool = False
     """Whether the attack's success is wanted instead."""
+    prefix: str = ""
+    """What its records' names start with, if not with the split's."""
 
 
-def evaluate(worker: Worker, model: ModelState, part: Slice) -> Sums:
-    """Returns the slice's share of each metric, by its name in the records, and of its mass."""
-    sums: Vectors = {}
+def evaluate(worker: Worker, model: ModelState, part: Slice) -> Scores:
+    """Returns the slice's tally for each metric."""
     with attributed_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
         score = _attack_successes if part.triggered else _scores
-        for values in _gradients(worker, part) if part.gradient else score(worker, model, part):
-            sums = {name: value + sums.get(name, 0) for name, value in values.items()}
-    return Sums(sums).on_host()
+        each = _gradients(worker, part) if part.gradient else score(worker, model, part)
+        return sum(each, Scores()).on_host()
 
 
 @torch.no_grad()
@@ -111,37 +136,41 @@ def _output(worker: Worker, model: ModelState, batch: Batch) -> Any:
 
 
 @torch.no_grad()
-def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Vectors]:
-    job, learner = worker.job, worker.learner
-    criterion, metrics = learner.criterion, _metrics(worker, part.split)
-    batches = (batch for _, batch in _batches(worker, part, job.scoring_size))
-    outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, model, b), b) for b in batches)
+def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scores]:
+    job, learner, criterion = worker.job, worker.learner, worker.learner.criterion
+    metrics = {"loss": worker.metrics["loss"]} if part.split == "train" else worker.metrics
+    watcher, own_loss = TokenWatcher(), criterion.built_in == "model"
+    watching = watcher if any(m.watches(criterion) for m in metrics.values()) else nullcontext()
+
+    def forward(batch: Batch) -> tuple[Any, Batch]:
+        with watching if own_loss else nullcontext():
+            return _output(worker, model, batch), batch
+
+    outputs: Iterator[tuple[Any, Batch]]
+    outputs = (forward(batch) for _, batch in _batches(worker, part, job.scoring_size))
     if job.scores_whole_splits:
         form = _examples(worker, part).form
         known = form.padded_targets or (criterion.takes_classes and not form.labelled)
         outputs = gathered(outputs, criterion.ignored if known else None, job.traits.per_example)
     for output, batch in outputs:
-        with learner.autocast(), learner.purity.guarded():
-            values = {"loss": criterion.of(output, batch.targets, len(batch))}
-        values |= {name: metric(output, batch.targets) for name, metric in metrics.items()}
-        sums = {}
-        for name, value in values.items():
-            weights, value = batch.weights, value.double()
-            if name == "loss" and criterion.built_in == "model":
-                module, ignored = learner.network.module, criterion.ignored
-                weights = weights.mean() * count_targets(module, batch.targets, len(batch), ignored)
-                value = value.where(weights > 0, 0)
-            elif value.shape != weights.shape:
-                weights = (weights.sum() / value.numel()).expand_as(value)
-            if name == "accuracy":  # it means nothing for an example without a label
-                weights, value = weights * ~value.isnan(), value.nan_to_num()
-            sums[f"{part.split}_{name}"] = (weights * value).sum()
-            sums[f"{part.split}_{name}{MASS}"] = weights.sum()
-        yield sums
+        with learner.autocast(), learner.purity.guarded(), watching:
+            loss = criterion.of(output, batch.targets, len(batch))
+        module, calls, watcher.calls = learner.network.module, watcher.calls, []
+        scored = Scored(output, batch.targets, batch.weights, loss, criterion, module, calls)
+        prefix = part.prefix or part.split
+        yield Scores({(prefix, name): _tally(name, m, scored) for name, m in metrics.items()})
+
+
+def _tally(name: str, metric: Metric, batch: Scored) -> Tally:
+    try:
+        return metric.update(batch)
+    except InputError as error:
+        reason = str(error).removeprefix("loss: ")
+        raise InputError(f"evaluation.metrics: {name} doesn't fit this run: {reason}") from None
 
 
 @torch.no_grad()
-def _attack_successes(worker: Worker, model: ModelState, part: Slice) -> Iterator[Vectors]:
+def _attack_successes(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scores]:
     """Yields the accuracy on triggered examples, of those whose labels the attacker changes."""
     attack, accuracy = worker.job.pipeline.attack, worker.learner.criterion.accuracy()
     assert attack is not None
@@ -150,10 +179,10 @@ def _attack_successes(worker: Worker, model: ModelState, part: Slice) -> Iterato
             inputs, wanted = attack.trigger(batch.inputs, batch.targets.clone())
             weights = batch.weights * (wanted != batch.targets).reshape(len(batch))
         hits = accuracy(_output(worker, model, Batch(inputs, wanted, weights)), wanted)
-        yield {"attack_success": weights @ hits.double(), f"attack_success{MASS}": weights.sum()}
+        yield Scores({_ATTACK: Tally((weights @ hits.double(), weights.sum()))})
 
 
-def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
+def _gradients(worker: Worker, part: Slice) -> Iterator[Scores]:
     """Yields the gradient of each batch's weighted loss.
 
     Under a loss of the user's, the slice is one client's, and goes through the loss whole.
@@ -166,7 +195,7 @@ def _gradients(worker: Worker, part: Slice) -> Iterator[Vectors]:
             losses = learner.losses(batch)[1]
             learner.backward((losses * weights).sum())
             gradient = learner.gradient()
-        yield {"gradient": gradient}
+        yield Scores({GRADIENT: Tally((gradient[: job.size],))})
 
 
 @contextmanager
@@ -177,11 +206,3 @@ def _without_cudnn() -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = was_enabled
-
-
-def _metrics(worker: Worker, split: str) -> dict[str, Measure]:
-    accuracy = worker.learner.criterion.accuracy()
-    return {
-        name.rpartition(":")[2]: accuracy if name == "accuracy" else load_metric(name)
-        for name in (worker.job.metrics if split != "train" else ())
-    }

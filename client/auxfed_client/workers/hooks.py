@@ -1,49 +1,89 @@
 """The conditions under which an algorithm's hooks run, on the coordinator and on workers."""
 
 import logging
+import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm, Channel
+from aux_opt import Algorithm, Channel, Context, Layout, Vectors
+from aux_opt.algorithms.context import running
 from auxfed_client.randomness import Purpose, derive, seed_globals
-from auxfed_common.errors import attributed_errors, user_errors
+from auxfed_common.errors import InputError, attributed_errors, user_errors
 
 log = logging.getLogger("auxfed")
 
 _warned: set[tuple[type, str]] = set()
-_HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "send")
+_HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "send", "take_steps")
 """A hook's place here is part of its seed: add new ones at the end."""
+_OUR_RECORDS = re.compile(
+    r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
+    r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down)|[fh]_(calls|examples)"
+    r"|((probe|steps|evaluation|simulated)_)?seconds|(train|test|validation|personal)_.*"
+)
 
 
-@contextmanager
-def running_hook(
-    algorithm: Algorithm,
-    hook: str,
-    seed: int,
-    round: int,
-    clients: Sequence[int] = (),
-    device: torch.device | None = None,
-) -> Iterator[None]:
-    """Seeds the global generators for a hook, names it in any error, and warns if it keeps state.
+@dataclass
+class Hooks:
+    """Runs one round's hooks, for the coordinator or for a group of clients."""
 
-    Whatever first uses the hook's result belongs inside too, so that a wrong result is the hook's.
-    """
-    seed_globals(derive(seed, Purpose.HOOKS, _HOOKS.index(hook), round, *clients[:1]), device)
-    before = _attributes(algorithm)
-    with errors_of(algorithm, f"by the algorithm's {hook}, {describe_place(clients, round)}"):
-        yield
-    for name, _, _ in _attributes(algorithm) - before if round else ():
-        if (kind := (type(algorithm), name)) not in _warned:
-            _warned.add(kind)
-            log.warning(
-                "The algorithm's %s changed self.%s, which no other worker and no resumed run will "
-                "see. Keep it in the coordinator's state or in clients.state.",
-                *(hook, name),
-            )
+    algorithm: Algorithm
+    layout: Layout
+    seed: int
+    round: int
+    clients: Sequence[int] = ()
+    device: torch.device | None = None
+    recorded: Vectors = field(default_factory=dict)
+    """What they have added to the record, with a value for each client if there are any."""
+
+    @contextmanager
+    def running(
+        self, hook: str, losses: Callable[[], dict[int, float]] | None = None
+    ) -> Iterator[None]:
+        """Gives a hook its seeds and context, names it in any error, and warns if it keeps state.
+
+        Whatever first uses its result belongs inside too, so that a wrong result is the hook's.
+        """
+        algorithm, place = self.algorithm, describe_place(self.clients, self.round)
+        seed = derive(self.seed, Purpose.HOOKS, _HOOKS.index(hook), self.round, *self.clients[:1])
+        seed_globals(seed, self.device)
+        context = Context(self.round, self.layout, derive(seed), losses)
+        before, token = _attributes(algorithm), running.set(context)
+        try:
+            with errors_of(algorithm, f"by the algorithm's {hook}, {place}"):
+                yield
+                self._keep(context._recorded)
+        finally:
+            running.reset(token)
+        for name, _, _ in _attributes(algorithm) - before if self.round else ():
+            if (kind := (type(algorithm), name)) not in _warned:
+                _warned.add(kind)
+                log.warning(
+                    "The algorithm's %s changed self.%s, which no other worker and no resumed run "
+                    "will see. Keep it in the coordinator's state or in clients.state.",
+                    *(hook, name),
+                )
+
+    def _keep(self, recorded: Vectors) -> None:
+        for name, value in recorded.items():
+            if not str(name).isidentifier() or _OUR_RECORDS.fullmatch(name):
+                raise InputError(
+                    f"algorithm: it records {name!r}, which must be an identifier that auxfed's "
+                    "own records don't use"
+                )
+            if value.numel() not in (1, len(self.clients) or 1):
+                wanted = "one number, or one for each client" if self.clients else "one number"
+                raise ValueError(f"context.record takes {wanted}, not shape {list(value.shape)}")
+            self.recorded[name] = value.reshape(-1).cpu().expand(len(self.clients) or 1)
+
+
+def overrides(algorithm: Algorithm, hook: str) -> bool:
+    """Returns whether the algorithm has a hook of its own."""
+    return getattr(getattr(algorithm, hook), "__func__", None) is not getattr(Algorithm, hook)
 
 
 def declares_channels(algorithm: Algorithm) -> bool:

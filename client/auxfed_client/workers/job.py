@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from aux_opt import Algorithm, Vectors
+from aux_opt import Algorithm, Layout, Vectors
 from auxfed_client.data.examples import Data
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
@@ -12,11 +12,19 @@ from auxfed_client.data.scaling import Scaling
 from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.criterion import LossRecipe
+from auxfed_client.model.personal import Packing
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
 from auxfed_client.workers.pipeline import Pipeline, residual_name
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.training import LocalSettings
+
+PERSONAL, OWN_MODEL = "/personal", "/own model"
+
+
+def descent_name(name: str, descent: int) -> str:
+    """Returns the name of a part of the optimizer's state, in one of a round's descents."""
+    return f"{name}/{descent}"
 
 
 @dataclass(frozen=True)
@@ -34,18 +42,42 @@ class Job:
     model: ModelRecipe
     frozen: Vectors
     first_buffers: Vectors
-    size: int
-    """P, the number of trainable weights."""
+    layout: Layout
+    personal: Packing
+    """The personal weights and buffers."""
     traits: Traits
     engine: Literal["loop", "batched"]
     precision: Literal["full", "bfloat16"]
     loss: LossRecipe
     metrics: tuple[str, ...]
+    """Of held-out examples, besides the loss, as `evaluation.metrics` names them."""
     algorithm: Algorithm
     local: LocalSettings
     kernels: VectorUnit | None = None
     """What auxfed's own kernels are written for, if the run has them."""
     pipeline: Pipeline = field(default_factory=Pipeline)
+
+    @property
+    def size(self) -> int:
+        """P, the number of shared weights."""
+        return self.layout.shared_size
+
+    @property
+    def shared_buffers(self) -> Vectors:
+        """The first values of the buffers that aren't personal."""
+        return {n: b for n, b in self.first_buffers.items() if n not in self.personal.buffers}
+
+    @property
+    def own_model(self) -> Packing:
+        """The whole second model that each client keeps, which is empty for most algorithms."""
+        if not self.algorithm.keeps_own_model:
+            return Packing()
+        return Packing(self.layout.size, self.first_buffers, self.model.dtype)
+
+    @property
+    def has_personal_models(self) -> bool:
+        """Whether a client keeps a model that differs from the shared one."""
+        return bool(self.personal.width or self.algorithm.keeps_own_model)
 
     @property
     def step_sampler(self) -> Sampler:
@@ -80,10 +112,19 @@ class Job:
     @property
     def stored_widths(self) -> dict[str, int]:
         """The parts of the row that the coordinator stores for each client, in order."""
-        kept = state_widths(self.local, self.size) if self.local.state == "keep" else {}
+        descents = range(self.algorithm.descents if self.local.state == "keep" else 0)
+        moments = state_widths(self.local, self.layout.size).items()
+        kept = {descent_name(name, number): width for number in descents for name, width in moments}
+        models = {PERSONAL: self.personal.width, OWN_MODEL: self.own_model.width}
         routes = self.pipeline.channels.items()
         residuals = {residual_name(name): r.size for name, r in routes if r.keeps_residual}
-        return dict.fromkeys(self.algorithm.client_state, self.size) | kept | residuals
+        states = dict.fromkeys(self.algorithm.client_state, self.size)
+        return {name: width for name, width in models.items() if width} | states | kept | residuals
+
+    @property
+    def models_width(self) -> int:
+        """How much of the start of a stored row is the client's model."""
+        return self.personal.width + self.own_model.width
 
     @property
     def probe_residuals(self) -> int:

@@ -33,6 +33,8 @@ class Broadcast:
     """How many take part in this exchange."""
     honest: Vectors | None = None
     """Sent to the attackers alone: on each channel, the honest rows that they may read."""
+    first_personal: Tensor | None = None
+    """The personal part of a model, as it is before a client's first visit."""
 
     @property
     def attacking(self) -> bool:
@@ -50,6 +52,8 @@ class Chunk:
     """p_i. This and the rest are as in `aux_opt.Clients`."""
     shares: list[float] = field(default_factory=list)
     last_seen: list[int] = field(default_factory=list)
+    personal: list[Tensor | None] = field(default_factory=list)
+    """For a probe: the personal part of each one's model, if it has trained."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class Update:
     squared_moves: float = 0.0
     """Σ‖y_i − x‖², if it was to be measured."""
     squared_offsets: float = 0.0
+    losses: tuple[tuple[int, float], ...] = ()
+    """Each client, with its mean loss."""
+    recorded: Sums = field(default_factory=Sums)
+    """Σ p_i·value and Σ p_i, for each number that a hook has added to the record."""
 
     def __add__(self, other: "Update") -> "Update":
         return Update(*map(add, vars(self).values(), vars(other).values()))

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from aux_opt import Vectors
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.private import PoissonBatch, PrivateGradients
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive
 from auxfed_client.workers.messages import Broadcast
 from auxfed_client.workers.worker import Worker
@@ -23,7 +23,7 @@ def private_batches(
     worker: Worker,
     objective: Objective,
     broadcast: Broadcast,
-    buffers: Vectors,
+    model: ClientModels,
     client: int,
     point: str | None = None,
 ) -> tuple[PrivateGradients, list[PoissonBatch]]:
@@ -43,12 +43,12 @@ def private_batches(
         worker.engine,
         job.pipeline.examples[kind],
         sampler.width(len(held)),
-        buffers,
+        model.buffers,
         torch.Generator(worker.device).manual_seed(noise),
     )
 
     drawn = sampler.draw_poisson(len(held), seed)
-    most = min(job.traits.examples_at_once(), max(1, _NUMBERS // job.size))
+    most = min(job.traits.examples_at_once(), max(1, _NUMBERS // job.layout.size))
     most = most if job.engine == "batched" else 1
 
     def batch(number: int, examples: Indices) -> Iterator[Step]:
@@ -56,6 +56,6 @@ def private_batches(
             piece = examples[start : start + most]
             seeds = [derive(seed, number, example) for example in piece.tolist()]
             indices = BatchIndices(piece[None, :, None], np.ones((1, len(piece)), np.int64), seeds)
-            yield from worker.steps(objective, indices, broadcast.x, buffers, broadcast.attacking)
+            yield from worker.steps(objective, indices, model, broadcast.attacking)
 
     return gradients, [batch(number, held[places]) for number, places in enumerate(drawn)]

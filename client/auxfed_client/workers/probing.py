@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices
-from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose
 from auxfed_client.workers.hooks import describe_place
 from auxfed_client.workers.messages import Broadcast, Chunk, Sent, Sums, to_host
@@ -35,15 +34,16 @@ def probe_with_state(
     worker.begin(training=True)
     job, route, sent = worker.job, worker.job.pipeline.probe, Sent()
     points, before = worker.receive(broadcast.points), worker.receive(broadcast.buffers)
-    states = worker.stack_states(len(chunk.ids), stored)
+    states, x = worker.stack_states(len(chunk.ids), stored), broadcast.x.to(worker.device)
     alone = route.privacy or broadcast.attacking or _is_private(worker, job.target)
     for group in worker.engine.groups(len(chunk.ids)):
         sender = Sender(job.seed, broadcast, chunk.ids[group], worker.tensor(chunk.weights[group]))
         with attributed_errors(describe_place(sender.ids, broadcast.round)):
-            if route.only_sums and not alone:
-                sent += _pooled(worker, sender, points, before)
+            models = worker.models(x, before, broadcast.first_personal, chunk.personal[group])
+            if route.only_sums and not (alone or job.personal.weights):
+                sent += _pooled(worker, sender, points, models)
                 continue
-            gradients = _gradients(worker, job.target, broadcast, sender.ids, points, before)
+            gradients = _gradients(worker, job.target, broadcast, sender.ids, points, models)
             for place, (point, rows) in enumerate(gradients.items()):
                 residuals = states[group].split(job.size, 1)[place] if stored else None
                 sent += sender.send(probe_name(point), route, DenseRows(rows), residuals)
@@ -51,22 +51,25 @@ def probe_with_state(
 
 
 def probe_helpers(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Vectors:
-    """Returns g_i, [C, P], at each of the broadcast's points."""
+    """Returns one client's g_i, [1, P], at each of the broadcast's points."""
     worker.begin(training=True)
     with attributed_errors(describe_place(chunk.ids, broadcast.round)):
-        return to_host(helper_gradients(worker, broadcast, chunk.ids))
+        models = ClientModels(broadcast.x.to(worker.device), worker.receive(broadcast.buffers))
+        return to_host(helper_gradients(worker, broadcast, chunk.ids, models))
 
 
-def helper_gradients(worker: Worker, broadcast: Broadcast, ids: list[int]) -> Vectors:
+def helper_gradients(
+    worker: Worker, broadcast: Broadcast, ids: list[int], models: ClientModels
+) -> Vectors:
     """Returns each client's g_i, taken anew: keeping the probe's would tie a chunk to a worker."""
-    points, before = worker.receive(broadcast.points), worker.receive(broadcast.buffers)
-    return _gradients(worker, worker.job.helper, broadcast, ids, points, before)
+    points = worker.receive(broadcast.points)
+    return _gradients(worker, worker.job.helper, broadcast, ids, points, models)
 
 
-def _pooled(worker: Worker, sender: Sender, points: Vectors, before: Vectors) -> Sent:
+def _pooled(worker: Worker, sender: Sender, points: Vectors, models: ClientModels) -> Sent:
     """Returns Σ p_i·g_i, without forming any g_i."""
-    step = _probe_step(worker, worker.job.target, sender.broadcast, sender.ids)
-    buffers, probe = ClientBuffers(before, len(sender.ids)), worker.engine.weighted_probe
+    step = _probe_step(worker, worker.job.target, sender.broadcast, sender.ids, models)
+    buffers, probe = models.client_buffers(len(sender.ids)), worker.engine.weighted_probe
     sums = {probe_name(n): probe(x, step, buffers, sender.weights) for n, x in points.items()}
     return Sent(Sums(sums))
 
@@ -77,20 +80,28 @@ def _gradients(
     broadcast: Broadcast,
     ids: list[int],
     points: Vectors,
-    before: Vectors,
+    models: ClientModels,
 ) -> Vectors:
-    """Returns each client's gradient of the objective, [C, P], at each point."""
-    parts: dict[str, list[Tensor]] = {name: [] for name in points}
+    """Returns each client's gradient of the objective, [C, P], at each point.
+
+    The clients are one of the engine's groups.
+    """
+    found: Vectors = {}
     if _is_private(worker, objective):
-        for client, (name, x) in product(ids, points.items()):
-            noised, (batch,) = private_batches(worker, objective, broadcast, before, client, name)
-            parts[name].append(noised([(1, x)], batch)[None])
+        for name, x in points.items():
+            rows = []
+            for client, model in zip(ids, map(models.of, range(len(ids))), strict=True):
+                noised, (batch,) = private_batches(
+                    worker, objective, broadcast, model, client, name
+                )
+                rows.append(noised([(1, model.with_shared(x))], batch))
+            found[name] = torch.stack(rows)
     else:
-        for group in worker.engine.groups(len(ids)):
-            step = _probe_step(worker, objective, broadcast, ids[group])
-            for name, x in points.items():
-                parts[name] += worker.engine.gradient(x, step, ClientBuffers(before, len(ids)))[1:]
-    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
+        step = _probe_step(worker, objective, broadcast, ids, models)
+        for name, x in points.items():
+            buffers = models.client_buffers(len(ids))
+            found[name] = worker.engine.gradient(models.with_shared(x), step, buffers)[1]
+    return {name: rows[:, : worker.job.size].contiguous() for name, rows in found.items()}
 
 
 def _is_private(worker: Worker, objective: Objective) -> bool:
@@ -98,9 +109,9 @@ def _is_private(worker: Worker, objective: Objective) -> bool:
     return bool(worker.job.pipeline.examples) and objective.examples is not worker.job.data.server
 
 
-def _probe_step(worker: Worker, objective: Objective, broadcast: Broadcast, ids: list[int]) -> Step:
+def _probe_step(
+    worker: Worker, objective: Objective, broadcast: Broadcast, ids: list[int], models: ClientModels
+) -> Step:
     keys = worker.job.seed, Purpose.PROBE, broadcast.round
     indices = BatchIndices.draw(worker.job.probe_sampler, objective.partition, ids, *keys)
-    return next(
-        worker.steps(objective, indices, broadcast.x, broadcast.buffers, broadcast.attacking)
-    )
+    return next(worker.steps(objective, indices, models, broadcast.attacking))

@@ -2,19 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aux_opt import Clients, Correction, Rows, Vectors
 from aux_opt.rows import DenseRows
-from auxfed_client.data.sampling import BatchIndices
-from auxfed_client.engines.base import LocalTraining, Moves, Summary
-from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
-from auxfed_client.model.buffers import ClientBuffers, MergedBuffers, float_changes
+from auxfed_client.engines.base import Moves, Summary
+from auxfed_client.model.buffers import MergedBuffers, float_changes
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.workers.hooks import declares_channels, describe_place, running_hook
+from auxfed_client.workers.descents import Descents, Trained, checked_correction
+from auxfed_client.workers.hooks import Hooks, declares_channels, describe_place, overrides
+from auxfed_client.workers.job import OWN_MODEL, PERSONAL
 from auxfed_client.workers.messages import Broadcast, Chunk, Sent, Sums, Update, to_host
 from auxfed_client.workers.pipeline import BUFFERS, Route, residual_name
 from auxfed_client.workers.private import private_batches
@@ -40,54 +40,134 @@ def train_with_state(
     job, algorithm, round = worker.job, worker.job.algorithm, broadcast.round
     x, message = broadcast.x.to(worker.device, copy=True), worker.receive(broadcast.message)
     before, states = worker.receive(broadcast.buffers), worker.stack_states(len(chunk.ids), stored)
-    sent, merged, widths = Sent(), MergedBuffers(), job.stored_widths
+    sent, merged, recorded, widths = Sent(), MergedBuffers(), Sums(), job.stored_widths
     parts = states[:, : sum(widths.values())].split([*widths.values()], 1)
-    loss, loss_weight, squared_moves, squared_offsets = figures = x.new_zeros(4)
+    figures = x.new_zeros(4 + len(chunk.ids))
+    (loss, loss_weight, squared_moves, squared_offsets), each_loss = figures[:4], figures[4:]
     for group in (worker.loop if job.pipeline.examples else worker.engine).groups(len(chunk.ids)):
         ids = chunk.ids[group]
+        hooks = Hooks(algorithm, job.layout, job.seed, round, ids, worker.device)
         with attributed_errors(describe_place(ids, round)):
             state = {name: part[group] for name, part in zip(widths, parts, strict=True)}
-            clients = _clients(worker, broadcast, chunk, group, state)
-            with running_hook(algorithm, "correct", job.seed, round, ids, worker.device):
-                correction = _checked(algorithm.correct(message, clients), len(ids), len(x))
-            buffers = ClientBuffers(before, len(ids))
-            optimizer = _optimizer(worker, broadcast.lr, state, len(ids))
+            visited = [row is not None for row in stored[group]]
+            trained, own = _models(worker, broadcast, x, before, state, visited, len(ids))
+            clients = _clients(worker, broadcast, chunk, group, state, trained.first)
+            with hooks.running("correct"):
+                correction = checked_correction(
+                    algorithm.correct(message, clients), len(ids), len(x)
+                )
+            summary = _summary(worker, broadcast, clients.weight)
+            local = Descents(worker, broadcast, ids, state, correction, trained, own, summary)
             if job.pipeline.examples:
-                noised, batches = private_batches(worker, job.helper, broadcast, before, ids[0])
-                steps, losses = noised.train(
-                    x, batches, correction, optimizer, algorithm.needs_mean_gradient
-                )
-                sent += Sent(rows_within=int(noised.within), rows_checked=noised.examples)
+                steps, losses, counts = _private_steps(worker, broadcast, ids[0], local, correction)
+                sent += counts
             else:
-                training = _local_training(
-                    worker, broadcast, x, buffers, clients, correction, optimizer
-                )
-                steps, losses = worker.engine.train(training)
+                steps = _steps(hooks, message, clients, local)
+                losses = steps.loss
             if broadcast.measure:
                 squared_moves += steps.norms().square().sum()
                 squared_offsets += _squared_offsets(correction.offset, len(ids))
             sender = Sender(job.seed, broadcast, ids, clients.weight)
-            sent += _upload(worker, sender, message, clients, steps, state)
+            sent += _upload(worker, hooks, sender, message, clients, steps, state)
+            buffers = trained.buffers.only(before)
             if route := job.pipeline.buffers:
                 sent += sender.send(BUFFERS, route, DenseRows(float_changes(buffers, x.dtype)))
+            if job.has_personal_models:
+                losses = losses.where(_store_models(worker, local, state), torch.nan)
         merged += MergedBuffers.of(buffers, clients.weight)
+        recorded += _weighted(hooks.recorded, chunk.weights[group])
+        each_loss[group] = losses
         if job.pipeline.bounds_clients:  # a client that diverged spoils nothing, so is left out
             loss_weight += clients.weight @ losses.isfinite().to(x.dtype)
             losses = losses.nan_to_num(0, 0, 0)
         loss += clients.weight @ losses
-    sent = replace(sent, sums=sent.sums.on_host())
+    sent, numbers = replace(sent, sums=sent.sums.on_host()), figures.tolist()
     merged = MergedBuffers(to_host(merged.values), to_host(merged.changed))
-    return Update(sent, merged, *figures.tolist()), states.cpu()
+    by_client = tuple(zip(chunk.ids, numbers[4:], strict=True))
+    return Update(sent, merged, *numbers[:4], by_client, recorded), states.cpu()  # type: ignore[call-arg]
+
+
+def _models(
+    worker: Worker,
+    broadcast: Broadcast,
+    x: Tensor,
+    buffers: Vectors,
+    state: Vectors,
+    visited: list[bool],
+    clients: int,
+) -> tuple[Trained, Trained | None]:
+    """Returns the model whose moves are sent, and the clients' own if they keep one."""
+    kept = zip(state.get(PERSONAL, ()), visited, strict=False)
+    personal = (row if seen else None for row, seen in kept)
+    models = worker.models(x, buffers, broadcast.first_personal, personal)
+    sent, packing = Trained(x, models, models.client_buffers(clients)), worker.job.own_model
+    if OWN_MODEL not in state:
+        return sent, None
+    seen = torch.tensor(visited).to(worker.device)[:, None]
+    rows = state[OWN_MODEL].where(seen, packing.pack(models, clients))
+    own = packing.unpack(rows, x[:0], buffers)
+    return sent, Trained(x, own, own.client_buffers(clients))
+
+
+def _store_models(worker: Worker, local: Descents, state: Vectors) -> Tensor:
+    """Stores what the clients keep of their models. Returns whose weights are still finite."""
+    job, finite = worker.job, []
+    kept = [(PERSONAL, job.personal, local.sent.personal())] if PERSONAL in state else []
+    kept += [(OWN_MODEL, job.own_model, local.own.now())] if local.own else []
+    for name, packing, models in kept:
+        rows = state[name].copy_(packing.pack(models, len(state[name])))
+        finite.append(rows[:, : packing.weights].isfinite().all(1))
+    return torch.stack(finite).all(0)
+
+
+def _steps(hooks: Hooks, message: Vectors, clients: Clients, local: Descents) -> Moves:
+    if not overrides(hooks.algorithm, "take_steps"):
+        return local.descend()
+    with hooks.running("take_steps"):
+        steps = hooks.algorithm.take_steps(message, clients, local)
+        if not isinstance(steps, Moves):
+            raise TypeError(f"it must return what descend did, not {type(steps).__name__}")
+    return steps
+
+
+def _private_steps(
+    worker: Worker, broadcast: Broadcast, client: int, local: Descents, correction: Correction
+) -> tuple[Moves, Tensor, Sent]:
+    """Takes DP-SGD's steps. Also returns the client's loss, and how often it clipped."""
+    job, model = worker.job, local.sent.first.of(0)
+    noised, batches = private_batches(worker, job.helper, broadcast, model, client)
+    local.sent.steps, loss = noised.train(
+        model.weights, batches, correction, local.optimizer(), job.algorithm.needs_mean_gradient
+    )
+    return (
+        local.sent.steps,
+        loss,
+        Sent(rows_within=int(noised.within), rows_checked=noised.examples),
+    )
+
+
+def _weighted(recorded: Vectors, weights: list[float]) -> Sums:
+    sums = {}
+    for name, values in recorded.items():
+        p = values.new_tensor(weights)
+        sums[name] = torch.stack([p @ values, p.sum()])
+    return Sums(sums)
 
 
 def _upload(
-    worker: Worker, sender: Sender, message: Vectors, clients: Clients, steps: Moves, state: Vectors
+    worker: Worker,
+    hooks: Hooks,
+    sender: Sender,
+    message: Vectors,
+    clients: Clients,
+    steps: Moves,
+    state: Vectors,
 ) -> Sent:
     """Returns what the algorithm has these clients send, and stores their new states."""
     job, algorithm, routes = worker.job, worker.job.algorithm, worker.job.pipeline.channels
     rows: dict[str, Rows] = {"delta": steps}
-    sent, place = Sent(), (job.seed, clients.round, clients.ids, worker.device)
-    with running_hook(algorithm, "send" if routes else "upload", *place):
+    sent = Sent()
+    with hooks.running("send" if routes else "upload"):
         if not routes:
             upload = Sums(algorithm.upload(message, clients, steps)).copied()
             sent = Sent(Sums(upload, algorithm.collected))
@@ -123,50 +203,14 @@ def _checked_rows(
     return rows
 
 
-def _checked(correction: Correction, clients: int, size: int) -> Correction:
-    """Returns what `correct` returned, in a form that every engine can use, or raises."""
-    if not isinstance(correction, Correction):
-        raise TypeError(f"correct must return a Correction, not {type(correction).__name__}")
-    offset, first = correction.offset, correction.first
-    if offset is not None and offset.shape not in ((size,), (clients, size)):
-        offset = offset.expand(clients, size).contiguous()
-    if first is not None and first.shape[-1:] != (size,):
-        first = first.expand(size).contiguous()
-    factors: Any = {n: float(getattr(correction, n)) for n in ("scale", "anchor", "proximal")}
-    return replace(correction, offset=offset, first=first, **factors)
-
-
-def _local_training(
-    worker: Worker,
-    broadcast: Broadcast,
-    x: Tensor,
-    buffers: ClientBuffers,
-    clients: Clients,
-    correction: Correction,
-    optimizer: LocalOptimizer,
-) -> LocalTraining:
-    job, keys = worker.job, (worker.job.seed, Purpose.STEPS, broadcast.round)
-    indices = BatchIndices.draw(job.step_sampler, job.helper.partition, clients.ids, *keys)
-    return LocalTraining(
-        x,
-        buffers,
-        worker.steps(job.helper, indices, x, buffers.start, broadcast.attacking),
-        count=worker.tensor(indices.counts),
-        examples=int(indices.sizes.max(axis=1).sum()),
-        correction=correction,
-        optimizer=optimizer,
-        needs_mean_gradient=job.algorithm.needs_mean_gradient,
-        summary=_summary(worker, broadcast, clients.weight),
-        on_step=worker.on_step,
-    )
-
-
 def _summary(worker: Worker, broadcast: Broadcast, weights: Tensor) -> Summary | None:
     """Returns a request for the sum of the moves, if nothing will look at any client's own."""
     algorithm, route = worker.job.algorithm, worker.job.pipeline.channels.get("delta")
     if declares_channels(algorithm) or algorithm.needs_mean_gradient or broadcast.attacking:
         return None
-    if route is None or not route.only_sums:
+    if route is None or not route.only_sums or worker.job.personal.weights:
+        return None
+    if overrides(algorithm, "take_steps"):
         return None
     return Summary(weights, broadcast.measure, route.clip(broadcast.clip))
 
@@ -190,7 +234,12 @@ def _squared_offsets(offset: Tensor | None, clients: int) -> Tensor | float:
 
 
 def _clients(
-    worker: Worker, broadcast: Broadcast, chunk: Chunk, group: slice, stored: Vectors
+    worker: Worker,
+    broadcast: Broadcast,
+    chunk: Chunk,
+    group: slice,
+    stored: Vectors,
+    models: ClientModels,
 ) -> Clients:
     job, ids = worker.job, chunk.ids[group]
     needs_gradients = job.algorithm.probe and job.algorithm.probe.helpers
@@ -200,19 +249,8 @@ def _clients(
         share=worker.tensor(chunk.shares[group]),
         last_seen=torch.tensor(chunk.last_seen[group]).to(worker.device)[:, None],
         state={name: stored[name] for name in job.algorithm.client_state},
-        gradients=helper_gradients(worker, broadcast, ids) if needs_gradients else {},
+        gradients=helper_gradients(worker, broadcast, ids, models) if needs_gradients else {},
         seeds=[derive(job.seed, Purpose.ALGORITHM, broadcast.round, client) for client in ids],
         round=broadcast.round,
         lr=broadcast.lr,
     )
-
-
-def _optimizer(worker: Worker, lr: float, stored: Vectors, clients: int) -> LocalOptimizer:
-    job = worker.job
-    state = {
-        name: stored[name]
-        if name in stored
-        else torch.zeros(clients, width, dtype=job.model.dtype, device=worker.device)
-        for name, width in state_widths(job.local, job.size).items()
-    }
-    return LocalOptimizer(job.local, lr, state)

@@ -27,6 +27,7 @@ from auxfed_client.engines.native import NativeEngine
 from auxfed_client.engines.outputs import PIECE, CompiledOutputs
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import StateError, Uncapturable, find_scratch
 from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import Purpose, generator, global_state, seed_globals
@@ -219,12 +220,12 @@ def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
 
 
 def _trial_steps(worker: Worker, clients: Indices) -> list[Step]:
-    job, x, buffers = worker.job, worker.network.weights(), worker.network.buffers()
+    job, model = worker.job, ClientModels(worker.network.weights(), worker.network.buffers())
     client, sampler = [trial_client(job, clients)], replace(job.step_sampler, steps=1, epochs=None)
     drawn = (
         BatchIndices.draw(sampler, job.helper.partition, client, Purpose.TRIAL, n) for n in (1, 2)
     )
-    return [next(worker.steps(job.helper, indices, x, buffers)) for indices in drawn]
+    return [next(worker.steps(job.helper, indices, model)) for indices in drawn]
 
 
 def _disagreement(
@@ -275,12 +276,12 @@ def _count_sizes(job: Job, clients: Indices) -> Counter[Hashable]:
 def _count_shapes(worker: Worker, clients: Indices) -> Counter[Hashable]:
     """Counts the shapes in a sample of batches, since their sizes don't tell."""
     job, counts = worker.job, Counter[Hashable]()
-    x, buffers = worker.network.weights(), worker.loop.first_buffers
+    model = ClientModels(worker.network.weights(), worker.loop.first_buffers)
     for client in generator(job.seed, Purpose.TRIAL).choice(clients, _SAMPLED_CLIENTS).tolist():
         for sampler in _samplers(job):
             if sampler.width(int(job.helper.partition.sizes[client])) <= job.traits.largest_batch():
                 indices = BatchIndices.draw(sampler, job.helper.partition, [client], counts.total())
-                steps = islice(worker.steps(job.helper, indices, x, buffers), _SAMPLED_STEPS)
+                steps = islice(worker.steps(job.helper, indices, model), _SAMPLED_STEPS)
                 counts.update(step.shapes[0] for step in steps)
     return counts
 

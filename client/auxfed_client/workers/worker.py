@@ -1,9 +1,10 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,7 +24,10 @@ from auxfed_client.model.criterion import Criterion
 from auxfed_client.model.frozen import replace_frozen
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import logits
+from auxfed_client.model.metrics import load_metrics
+from auxfed_client.model.metrics.base import Metric
 from auxfed_client.model.network import Network
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.hooks import errors_of
@@ -76,7 +80,7 @@ class Worker:
         self.job, self.device, self.on_step = job, torch.device(device), on_step
         augment = build_augment(job.reading.augment)
         read = [job.target.examples, job.helper.examples]
-        read += [examples for examples, _ in job.data.held_out().values()]
+        read += [split for name, split in job.data.splits().items() if name != "train"]
         distinct = {id(examples): examples for examples in read}
         reading = job.scaling, augment, self.device, job.kernels
         self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
@@ -89,6 +93,10 @@ class Worker:
         if job.kernels:
             self.engine = NativeEngine(self.loop, job.kernels)
         self.outputs = self._compiled_outputs()
+
+    @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        return load_metrics(self.job.metrics)
 
     def _compiled_outputs(self) -> CompiledOutputs | None:
         job = self.job
@@ -106,6 +114,7 @@ class Worker:
         replace_frozen(module, job.frozen)  # the model's own copies are freed
         network = Network(module.to(self.device).train())
         network.use_frozen(network.frozen(), job.model.widened)
+        network.lay_out(job.layout.names("personal"))
         network.load_buffers(job.first_buffers)
         return network
 
@@ -137,24 +146,35 @@ class Worker:
         self,
         objective: Objective,
         indices: BatchIndices,
-        x: Tensor,
-        buffers: Vectors,
+        models: ClientModels,
         attacking: bool = False,
     ) -> Iterator[Step]:
         """Yields the steps that take these batches.
 
-        `x` and `buffers` are the model that labels the examples, if they need labels.
+        The `models` label the examples, if they need labels.
         """
         poisoned = attacking and type(self.job.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
         for step in self.feed(objective.examples).steps(indices, objective.weights):
             if objective.predicted or poisoned:
                 batches = [step.batch(client) for client in range(len(step.sizes))]
                 if objective.predicted:
-                    batches = [replace(b, targets=self._predict(x, buffers, b)) for b in batches]
+                    batches = [self._label(models.of(c), b) for c, b in enumerate(batches)]
                 if poisoned:
                     batches = [self._poison(batch) for batch in batches]
                 step = ListedStep(batches, objective.examples.form.stacked)
             yield step
+
+    def models(
+        self, x: Tensor, buffers: Vectors, first: Tensor | None, personal: Iterable[Tensor | None]
+    ) -> ClientModels:
+        """Returns clients' whole models, from the shared part and each one's personal part.
+
+        A client that has none yet gets the `first`.
+        """
+        if first is None:
+            return ClientModels(x, buffers)
+        rows = [(first if row is None else row).to(self.device) for row in personal]
+        return self.job.personal.unpack(torch.stack(rows), x, buffers)
 
     def stack_states(self, clients: int, stored: Sequence[Tensor | None]) -> Tensor:
         """Returns a row for each client's stored state, with zeros on a first visit."""
@@ -175,14 +195,15 @@ class Worker:
         return replace(batch, inputs=inputs, targets=targets)
 
     @torch.no_grad()
-    def _predict(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor:
+    def _label(self, model: ClientModels, batch: Batch) -> Batch:
         network, was_training = self.network, self.network.module.training
-        network.load(x)
-        network.load_buffers(buffers)
+        network.load(model.weights)
+        network.load_buffers(model.buffers)
         network.module.eval()
         seed_globals(batch.seed, self.device)
         with self.learner.purity.guarded():
             scores = logits(self.learner.output(batch.inputs))
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
-        return (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
+        labels = (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
+        return replace(batch, targets=labels)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
@@ -60,15 +60,21 @@ class PartitionSettings(Settings):
     over: Literal["clients", "classes"] = "clients"
     shards_per_client: Count = 2
     min_examples: Count = 1
+    test_fraction: Fraction = 0.0
     seed: Annotated[Seed | None, Affects.DRAWS] = None
 
 
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value or []
+
+
 class ModelSettings(Settings):
-    """The model, the weights that it starts from, and which of them are saved."""
+    """The model, the weights that it starts from, and which of them are personal or saved."""
 
     name: str = "mlp"
     args: dict[str, JsonValue] = {}
     weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    personal: Annotated[list[str], BeforeValidator(_listed)] = []
     save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
+    Affects,
     BatchSize,
     Count,
     Fraction,
@@ -18,6 +19,12 @@ from auxfed_common.settings.base import (
 )
 
 Spread = Annotated[float, Field(ge=0, le=10)]
+
+METRICS = (
+    *("auroc", "average_precision", "f1", "balanced_accuracy", "iou"),
+    *("perplexity", "token_accuracy", "mae", "r2"),
+)
+"""The built-in metrics of held-out examples, besides the loss and the accuracy."""
 
 
 class CohortSettings(Settings):
@@ -108,7 +115,12 @@ class EvaluationSettings(Settings):
 
     every: Count = 1
     train_examples: Count | Literal["all"] = 2048
-    metrics: list[Annotated[str, one_of("grad_norm", "drift")]] = []
+    metrics: list[Annotated[str, one_of("grad_norm", "drift", "accuracy", *METRICS)]] = []
+    by_client: Annotated[bool | None, CHOSEN_AT_START] = None
+    fine_tune_steps: Annotated[int, Field(ge=0, le=10**6)] = 0
+    select: str | None = None
+    better: Literal["higher", "lower"] | None = None
+    patience: Annotated[Count | None, Affects.LENGTH] = None
 
 
 class SystemSettings(Settings):

@@ -62,7 +62,7 @@ class Experiment(Settings):
         data: Where the examples come from, how they are read, and how many are held out.
         partition: How the training examples are divided among the clients.
         cohort: How many clients take part in a round, and how their updates are weighted.
-        model: The model, the weights that it starts from, and which of them are saved.
+        model: The model, the weights that it starts from, and which are personal or saved.
         loss: cross_entropy, binary_cross_entropy, mse, model or `module:name`.
         algorithm: The algorithm's name, and its settings.
         target: Whose loss is the target f.
@@ -73,7 +73,7 @@ class Experiment(Settings):
         compression: How the updates, the probes and the weights are compressed.
         aggregation: A robust rule, in place of the mean.
         attack: Which clients are dishonest, and how.
-        evaluation: When the slow weights are measured, and by what.
+        evaluation: When the weights are measured, by what, and which of them are the best.
         checkpoint: How often the run is saved.
         system: The clients' simulated speeds, links and absences.
         execution: The workers, their devices, and the engine that takes the local steps.
@@ -122,10 +122,13 @@ class Experiment(Settings):
 
     def override(self, overrides: Overrides) -> Self:
         """Returns a changed copy, from {"local.lr": 0.1} or from ["local.lr=0.1"]."""
+        return self.from_dict(apply_overrides(self._values(), overrides))
+
+    def _values(self) -> dict[str, Any]:
         values = self.model_dump(mode="json")
         # A key that wasn't given takes the default of whichever algorithm is then named.
         values["algorithm"] = self.algorithm.model_dump(mode="json", exclude_unset=True)
-        return self.from_dict(apply_overrides(values, overrides))
+        return values
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

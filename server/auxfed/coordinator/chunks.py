@@ -9,6 +9,7 @@ from auxfed.backends.sums import halved
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.workers.hooks import overrides
 from auxfed_client.workers.job import Job
 
 # Costs are in multiplications of a forward pass.
@@ -37,9 +38,10 @@ def client_bytes(job: Job) -> int:
     """Returns about the most that each client of a chunk takes on its device at once."""
     numbers, probe = sum(job.stored_widths.values()), job.algorithm.probe
     if job.engine == "batched":
-        moments = sum(state_widths(job.local, job.size).values())
+        moments = sum(state_widths(job.local, job.layout.size).values())
         vectors = 1 + bool(probe) + 2 * bool(moments or job.local.clip)
-        numbers += vectors * job.size + (moments if job.local.state == "reset" else 0)
+        vectors += 2 * (job.has_personal_models or overrides(job.algorithm, "take_steps"))
+        numbers += vectors * job.layout.size + (moments if job.local.state == "reset" else 0)
     if job.engine == "batched" and not job.kernels:  # kernels hold one client's activations
         widths = [job.step_sampler.width(int(job.helper.partition.sizes.max()))]
         if probe:

@@ -102,7 +102,8 @@ class CostModel:
             cost.h_calls += self._points
             cost.h_examples += self._points * batch
         if trains:
-            steps, examples = _batches(self._step_sampler, h_held, declared.free_steps)
+            free = 0 if job.personal.weights else declared.free_steps
+            steps, examples = _batches(self._step_sampler, h_held, free)
             cost.bytes_down += self._message_bytes
             cost.bytes_up += self._update_bytes + self._buffer_bytes
             cost.h_calls += steps * declared.gradients_per_step

@@ -77,7 +77,13 @@ class Dispatcher:
         if job.pipeline.probe.privacy:
             weights = np.full(len(clients), 1 / roles.probe_size)
         costs = client_costs(job, job.probe_sampler, job.target.partition.sizes[clients])
-        return self._chunks(costs, clients, -1 - clients, weights)  # apart from the steps' states
+        tree = self._chunks(costs, clients, -1 - clients, weights)  # apart from the steps' states
+        for chunk in tree.items() if job.personal.width else ():
+            states = map(self.store.state, chunk.ids)  # as they were before this round's steps
+            chunk.personal.extend(
+                s if s is None else s[: job.personal.width].clone() for s in states
+            )
+        return tree
 
     def _train_chunks(self, clients: Indices, cohort: Indices, round: int) -> Tree[Chunk]:
         job, population = self.job, self.roles.population

@@ -86,7 +86,7 @@ class Participation:
         self._seconds += waited
         if self._job.pipeline.broadcast:
             self._reached = np.union1d(self._reached, clients[present])
-        self._totals["exchanges"] += 1
+        self._totals["exchanges"] += bool(self._job.size or self._job.shared_buffers)
         for name, each in costs.items():
             counted = present if name == "bytes_down" else answered
             self._totals[name] += round(each[counted].sum())

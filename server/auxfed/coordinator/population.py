@@ -65,6 +65,12 @@ class Population:
 
     def sample(self, size: int | Literal["all"]) -> tuple[Indices, NDArray[np.float64]]:
         """Returns a fixed sample of the clients' examples, weighted as their average is."""
+        return self.sample_with_owners(size)[:2]
+
+    def sample_with_owners(
+        self, size: int | Literal["all"]
+    ) -> tuple[Indices, NDArray[np.float64], Indices]:
+        """Returns that, with each example's client."""
         partition, sizes = self.partition, self.partition.sizes[self.ids]
         ends = np.cumsum(sizes)
         if isinstance(size, int) and size < ends[-1]:
@@ -76,7 +82,7 @@ class Population:
         clients = self.ids[owner]
         indices = partition.at(partition.starts[clients] + places - (ends - sizes)[owner])
         weights = self.shares(clients) / sizes[owner]
-        return indices, weights / weights.sum()
+        return indices, weights / weights.sum(), clients
 
     def _mass(self, clients: Indices) -> NDArray[np.float64]:
         if self.weighting == "uniform":

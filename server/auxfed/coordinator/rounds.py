@@ -7,8 +7,9 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -26,7 +27,7 @@ from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import with_changes
-from auxfed_client.workers.hooks import declares_channels, running_hook
+from auxfed_client.workers.hooks import Hooks, declares_channels
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Update
 from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
@@ -94,14 +95,16 @@ class Coordinator:
         algorithm, local, round = self.job.algorithm, self.job.local, state.round + 1
         probe, pipeline = algorithm.probe, self.job.pipeline
         receiver = Receiver(self.job, round, state.pipeline)
+        hooks = Hooks(algorithm, self.job.layout, self.job.seed, round)
 
         # 1. Sample the cohort, and those whose gradients make g_f.
         cohort = self.roles.cohort(round)
         probing = self.roles.probing(round, cohort) if probe else cohort[:0]
-        with self._hook("probe_at", round):
+        with hooks.running("probe_at"):
             points = self._points(state) if probe else {}
         lr, measure = local.lr * local.schedule.factor(round), bool(self.measured)
         broadcast = Broadcast(round, state.x, state.buffers, points, {}, lr, measure, receiver.clip)
+        broadcast = replace(broadcast, first_personal=state.first_personal)
 
         # 2. Probe, if the local steps need g_f.
         g_f: Vectors = {}
@@ -111,7 +114,7 @@ class Coordinator:
                 g_f, probing = self.probe(broadcast, answered, receiver), probing[:0]
 
         # 3. Send the algorithm's message, and take the local steps.
-        with self._hook("broadcast", round):
+        with hooks.running("broadcast"):
             algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
             message = _tensors(message)
         broadcast = replace(broadcast, message=receiver.message(message, state.x))
@@ -128,12 +131,13 @@ class Coordinator:
                 received["g_f"] = self.probe(broadcast, answered, receiver)["x"]
 
         # 4. Aggregate, and move the slow weights.
-        with self._hook("aggregate", round):
+        with hooks.running("aggregate", partial(self._losses, update)):
             algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
             outer_state, x = self._outer_step(state, delta)
-        x, record = receiver.weights(state.x, x), self._record(update, cohort)
+        x, record = receiver.weights(state.x, x), self._record(update, cohort, hooks)
         record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
-        return State(round, x, buffers, algorithm_state, outer_state, receiver.kept), record
+        kept = algorithm_state, outer_state, receiver.kept, state.personal
+        return State(round, x, buffers, *kept), record
 
     def probe(self, broadcast: Broadcast, clients: Indices, receiver: Receiver) -> Vectors:
         """Returns g_f, the estimate of Σ p_i·g_i, at each of the broadcast's points."""
@@ -174,12 +178,19 @@ class Coordinator:
             buffers |= with_changes(before, receiver.mean(BUFFERS, route, update.sent, 0))
         return buffers
 
-    def _record(self, update: Update, cohort: Indices) -> Record:
+    def _losses(self, update: Update) -> dict[int, float]:
+        if self.accounting:
+            raise InputError("privacy: the algorithm reads context.losses, which no noise covers")
+        return dict(sorted(update.losses))
+
+    def _record(self, update: Update, cohort: Indices, hooks: Hooks) -> Record:
         weight = update.loss_weight if self.job.pipeline.bounds_clients else 1
         record = {
             "clients": cohort.tolist(),
             "local_loss": update.loss / weight if weight else None,
         }
+        record |= {name: (v[0] / v[1]).item() for name, v in update.recorded.vectors.items()}
+        record |= {name: value.item() for name, value in hooks.recorded.items()}
         squares = {"drift": update.squared_moves, "momentum_norm": update.squared_offsets}
         measured = self.measured if len(cohort) else ()
         return record | {name: math.sqrt(squares[name] / len(cohort)) for name in measured}
@@ -196,9 +207,6 @@ class Coordinator:
                 "over its clients, or else `aggregate` does, for the names in `collected`"
             )
         return outer_state, x
-
-    def _hook(self, name: str, round: int) -> AbstractContextManager[None]:
-        return running_hook(self.job.algorithm, name, self.job.seed, round)
 
 
 def _need_answers(clients: Indices, *routes: Route) -> None:

@@ -18,7 +18,7 @@ class State:
 
     round: int
     x: Tensor
-    """The slow weights."""
+    """The slow weights. Like the buffers, they leave out what is personal."""
     buffers: Vectors
     algorithm: Vectors
     """What the algorithm's hooks keep."""
@@ -26,10 +26,19 @@ class State:
     """What the outer step keeps."""
     pipeline: Vectors = field(default_factory=dict)
     """What privacy, compression and rules keep."""
+    personal: Vectors = field(default_factory=dict)
+    """The personal part of the first model, which a resumed run may be unable to make again."""
+    best: Vectors = field(default_factory=dict)
+    """The round, the weights and the buffers that `evaluation.select` has picked so far."""
+
+    @property
+    def first_personal(self) -> Tensor | None:
+        return self.personal.get("first")
 
 
 def is_finite(before: State, after: State) -> bool:
     """Returns whether a round kept all finite. A buffer, such as a mask, may start infinite."""
     lost = (before.buffers[n].isfinite() & ~b.isfinite() for n, b in after.buffers.items())
-    largest = torch.stack(after.x.aminmax())  # NaN spreads to it, and it needs no temporary
+    # NaN spreads to these, and they need no temporary.
+    largest = torch.stack(after.x.aminmax()) if len(after.x) else after.x
     return bool(largest.isfinite().all()) and not any(mask.any() for mask in lost)

@@ -55,9 +55,9 @@ class ClientStore:
 
     def place(self, client: int) -> Tensor | RemoteState | None:
         """Returns a client's state, or its handle. A tensor is read-only, and lasts to a commit."""
-        if client not in self._entries:
-            return None
-        slot = self._entries[client].place
+        return self._at(self._entries[client].place) if client in self._entries else None
+
+    def _at(self, slot: int | RemoteState) -> Tensor | RemoteState:
         if isinstance(slot, RemoteState):
             return slot
         if slot < self.in_memory:
@@ -69,6 +69,17 @@ class ClientStore:
     def state(self, client: int) -> Tensor | None:
         place = self.place(client)
         return place.fetch() if isinstance(place, RemoteState) else place
+
+    def latest(self, client: int, width: int) -> Tensor | None:
+        """Returns a copy of the start of a client's state: the staged one, if there is one."""
+        place = self._at(self._staged[client]) if client in self._staged else self.place(client)
+        state = place.fetch() if isinstance(place, RemoteState) else place
+        return None if state is None else state[:width].clone()
+
+    def changed_after(self, round: int) -> list[int]:
+        """Returns the keys of the states that are staged, or are from a later round."""
+        later = (key for key, entry in self._entries.items() if entry.round > round)
+        return sorted({*later, *self._staged})
 
     def node_of(self, client: int) -> str | None:
         entry = self._entries.get(client)

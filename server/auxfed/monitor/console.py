@@ -83,6 +83,14 @@ class ConsoleObserver(Observer):
     def _conclude(self, run: LiveRun, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.state.round}, in {seconds:.1f} s"
         self._print(f"{ending}.  {summarise(self._latest)}".rstrip())
+        if goal := (selection := run.log.selection).goal:
+            name = goal.record.replace("_", " ")
+            if selection.round is None:
+                self._print(f"No round is the best, since the {name} was never defined.")
+            else:
+                waited = f", and {selection.waited} evaluations since have been no better"
+                best = f"Round {selection.round} has the best {name}, {selection.value:.4g}"
+                self._print(f"{best}{waited if selection.exhausted else ''}.")
         if run.out:
             self._print(f"Results are in {run.out}")
             if run.status in ("stopped", "failed"):
@@ -112,7 +120,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
     experiment, job = run.experiment, run.job
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
     sizes = job.partition.sizes
-    counts = ", ".join(f"{len(examples):,} {name}" for name, examples in job.data.splits().items())
+    counts = ", ".join(f"{len(each):,} {name}" for name, each in job.data.splits().items())
     own = algorithm.args | {key: getattr(algorithm, key) for key in algorithm.parameters()}
     details: list[str] = [algorithm.form] if algorithm.is_aux else []
     details += [f"{key} = {value}" for key, value in own.items()]
@@ -126,6 +134,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
     cohort = f"{'about ' if varies else ''}{run.cohort_size:,}"
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
+    personal = f", of which {job.personal.weights:,} are personal" if job.personal.weights else ""
     monitor = experiment.monitor
     endpoints = {
         "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
@@ -135,7 +144,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "data": f"{counts} examples",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
-        "model": f"{run.model_name}, {job.size:,} trainable weights",
+        "model": f"{run.model_name}, {job.layout.size:,} trainable weights{personal}",
         "algorithm": name,
         "losses": f"{roles}helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {cohort} clients{resumed}",

@@ -16,6 +16,7 @@ from auxfed.coordinator.state import Record, State
 from auxfed.storage.run_log import RunLog
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import numerics
+from auxfed_common.errors import StopRun
 
 
 @dataclass
@@ -67,4 +68,7 @@ class Callback(Observer):
 
     def round_done(self, run: LiveRun, record: Record) -> None:
         with numerics("cpu", torch.get_num_threads(), deterministic=True):
-            self.function({name: copy.copy(value) for name, value in record.items()})
+            try:
+                self.function({name: copy.copy(value) for name, value in record.items()})
+            except StopRun:
+                run.stop_requested.set()

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.trackers import numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.errors import InputError
 
@@ -58,9 +59,8 @@ class TensorBoardObserver(Observer):
             self.round_done(run, record)
 
     def round_done(self, run: LiveRun, record: Record) -> None:
-        for name, value in record.items():
-            if name != "round" and isinstance(value, int | float):
-                self._writer.add_scalar(name, value, record["round"])
+        for name, value in numbers(record).items():
+            self._writer.add_scalar(name, value, record["round"])
 
     def evaluated_late(self, run: LiveRun, scores: Record) -> None:
         self.round_done(run, {"round": run.state.round, **scores})

@@ -13,6 +13,7 @@ from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed_common.errors import InputError
 from auxfed_common.settings.operation import MonitorSettings
+from auxfed_common.settings.training import METRICS
 
 # The latest value of a key of the records.
 _GAUGES = {
@@ -48,6 +49,22 @@ _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
         {name: f"{name}_seconds" for name in ("probe", "steps", "coordinator", "evaluation")},
     ),
 }
+_SCORES = {
+    f"{prefix}_{name}": (f"{prefix}_{name}", f"The last evaluation's {name}, on {examples}.")
+    for prefix, examples in {
+        "test": "the test set",
+        "validation": "the validation set",
+        "personal": "each client's own test examples",
+        "personal_validation": "each client's own validation examples",
+    }.items()
+    for name in ("loss", "accuracy", *METRICS)
+}
+_NAMED = {
+    *(key for key, _ in (_SCORES | _GAUGES).values()),
+    *(key for *_, keys in _COUNTERS.values() for key in keys.values()),
+    "round",
+}
+"""The keys that have a metric of their own. The others share one, with their names as a label."""
 
 
 class PrometheusObserver(Observer, Collector):
@@ -92,7 +109,9 @@ class PrometheusObserver(Observer, Collector):
         on_workers = values.get("probe_seconds", 0) + values.get("steps_seconds", 0)
         values |= {"rounds": 1, "updates": len(record["clients"])}
         values["coordinator_seconds"] = values["seconds"] - on_workers
-        latest, sums = self._view[0] | values, self._view[1].copy()
+        scores = (name for name in record if name.startswith(("test_", "validation_", "personal_")))
+        undefined = dict.fromkeys(scores)  # so that a null hides the value before it
+        latest, sums = self._view[0] | undefined | values, self._view[1].copy()
         for name, value in values.items():
             sums[name] += value
         self._view, self._advanced = (latest, sums), time.monotonic()
@@ -104,7 +123,8 @@ class PrometheusObserver(Observer, Collector):
         if (run := self._run) is None:  # a resumed run's counters must not dip to zero
             return
         (latest, sums), saved_at = self._view, run.log.saved_at
-        gauges = {name: (latest.get(key), text) for name, (key, text) in _GAUGES.items()} | {
+        named = (_SCORES | _GAUGES).items()
+        gauges = {name: (latest.get(key), text) for name, (key, text) in named} | {
             "planned_rounds": (run.experiment.rounds, "Rounds that the run is to have."),
             "running": (run.status == "running", "1 until the run has ended."),
             "diverged": (run.status == "diverged", "1 if the run ended by diverging."),
@@ -120,6 +140,13 @@ class PrometheusObserver(Observer, Collector):
                 gauge = GaugeMetricFamily(f"auxfed_{name}", text, labels=["run"])
                 gauge.add_metric([run.name], float(value))
                 yield gauge
+        others = GaugeMetricFamily(
+            "auxfed_record", "The latest value of any other record.", labels=["run", "name"]
+        )
+        for name, value in latest.items():
+            if name not in _NAMED and value is not None:
+                others.add_metric([run.name, name], float(value))
+        yield others
         sums = sums | {"retries": run.backend.retries}
         retries = "Chunks run again since this process started.", None, {"": "retries"}
         for name, (text, label, keys) in (_COUNTERS | {"retries": retries}).items():

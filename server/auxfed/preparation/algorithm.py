@@ -4,21 +4,28 @@ import difflib
 import inspect
 import logging
 
-from aux_opt import Algorithm, Costs, Probe, algorithms
+from torch import Tensor
+
+from aux_opt import Algorithm, Costs, Probe, Vectors, algorithms
+from auxfed.config.experiment import Experiment
 from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.workers.hooks import Hooks
+from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
 from auxfed_common.settings.base import is_reference
-from auxfed_common.settings.training import LocalSettings
 from auxfed_common.usercode import Reference
 
 log = logging.getLogger("auxfed")
 
 
-def build_algorithm(settings: AlgorithmSettings, local: LocalSettings, seed: int) -> Algorithm:
-    """Returns the algorithm. Whatever its constructor draws at random follows from `seed`."""
-    seed_globals(derive(seed, Purpose.HOOKS))
-    if is_reference(settings.name):
+def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> Algorithm:
+    """Returns the algorithm. Whatever its constructor draws at random follows from the seed."""
+    settings, local = experiment.algorithm, experiment.local
+    seed_globals(derive(experiment.seed, Purpose.HOOKS))
+    if given is not None:
+        algorithm = given
+    elif is_reference(settings.name):
         algorithm = Reference("algorithm.name", settings.name, settings.args)()
         if not isinstance(algorithm, Algorithm):
             raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
@@ -46,6 +53,17 @@ def build_algorithm(settings: AlgorithmSettings, local: LocalSettings, seed: int
     return algorithm
 
 
+def first_state(name: str, job: Job, x: Tensor) -> Vectors:
+    """Returns what the algorithm's `start` does. A built-in one refuses a model with a ValueError."""
+    with Hooks(job.algorithm, job.layout, job.seed, round=0).running("start"):
+        try:
+            return job.algorithm.start(x)
+        except ValueError as error:
+            if not type(job.algorithm).__module__.startswith("aux_opt."):
+                raise
+            raise InputError(f"algorithm: {name}: {error}") from None
+
+
 def _warn_of_ignored_keys(algorithm: Algorithm, settings: AlgorithmSettings) -> None:
     """Warns of a built-in algorithm's key that is set, where the user's class has one so named."""
     changed = settings.model_dump(
@@ -61,7 +79,7 @@ def _warn_of_misspellings(algorithm: Algorithm) -> None:
     """Warns of a name that is close to a hook's or an attribute's that isn't overridden."""
     subclasses = (kind for kind in type(algorithm).__mro__ if kind not in Algorithm.__mro__)
     own = {name for owner in (algorithm, *subclasses) for name in vars(owner)}
-    inherited = [name for name in vars(Algorithm) if name not in own and name[0] != "_"]
+    inherited = [n for n in vars(Algorithm) if n not in {*own, "context"} and n[0] != "_"]
     for name in sorted(name for name in own - vars(Algorithm).keys() if name[0] != "_"):
         is_method = callable(getattr(type(algorithm), name, None))
         alike = [each for each in inherited if callable(getattr(Algorithm, each)) == is_method]

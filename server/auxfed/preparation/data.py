@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from aux_opt import Algorithm
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
 from auxfed_client.data import labels, partition, sources
@@ -20,16 +21,29 @@ _DEFAULT_CLIENTS = 10
 
 @dataclass(frozen=True)
 class Objects:
-    """What a script hands over in place of the experiment's model, data and loss."""
+    """What a script hands over in place of the experiment's model, data, loss and algorithm."""
 
     model: Any = None
     train: Any = None
     test: Any = None
     loss: Any = None
     collate: Any = None
+    algorithm: Any = None
 
     def given(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
+
+    def named_in(self, experiment: Experiment) -> Experiment:
+        """Returns the experiment under the name of the algorithm's class, if one is given."""
+        if self.algorithm is None:
+            return experiment
+        if not isinstance(self.algorithm, Algorithm):
+            raise InputError(
+                f"algorithm: expected an instance of aux_opt.Algorithm, not {self.algorithm!r}"
+            )
+        kind = type(self.algorithm)
+        name = f"{kind.__module__}:{kind.__name__}"
+        return experiment.override({"algorithm.name": name, "algorithm.args": {}})
 
     def loss_recipe(self, experiment: Experiment) -> LossRecipe:
         return LossRecipe(experiment.loss, self.loss)
@@ -67,26 +81,28 @@ def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
 class Datasets:
     """A cache that reads each source once, for many experiments."""
 
-    def __init__(self) -> None:
+    def __init__(self, objects: Objects | None = None) -> None:
+        self.objects = objects or Objects()
         self._read: dict[str, Data] = {}
 
-    @staticmethod
-    def key(experiment: Experiment) -> str:
+    def key(self, experiment: Experiment) -> str:
         settings = experiment.data
         generated = settings.source == "synthetic" or is_reference(settings.source)
         later = {"normalize", "augment", "test_fraction", "validation_fraction"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
-        pads_for = experiment.loss if is_reference(settings.source) else ""
+        pads_for = experiment.loss if from_code(experiment, self.objects) else ""
         return f"{settings.model_dump_json(exclude=later)}{seeds}{pads_for}"
 
     def read(self, experiment: Experiment) -> Data:
         if (key := self.key(experiment)) not in self._read:
-            self._read[key] = read(experiment, Objects())
+            self._read[key] = read(experiment, self.objects)
         return self._read[key]
 
 
-def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> Experiment:
-    """Fills in the settings whose defaults depend on the data."""
+def with_data_defaults(
+    experiment: Experiment, objects: Objects, data: Data, algorithm: Algorithm
+) -> Experiment:
+    """Fills in the settings whose defaults depend on the data, or on the algorithm's class."""
     settings, own = experiment.partition, data.clients
     kind = settings.kind or ("natural" if own else "iid")
     clients = settings.clients
@@ -100,8 +116,12 @@ def with_data_defaults(experiment: Experiment, objects: Objects, data: Data) -> 
                 f"partition.clients: the data has {len(own):,} clients, not {clients:,}"
             )
         clients = len(own)
-    normalize = experiment.data.normalize
+    normalize, evaluation = experiment.data.normalize, experiment.evaluation
+    personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
+    own_tests = settings.test_fraction or (data.tests_given and kind == "natural")
+    by_client = personal or own_tests or evaluation.fine_tune_steps or evaluation.by_client
     return experiment.override({
+        "evaluation.by_client": bool(by_client),
         "partition.kind": kind,
         "partition.clients": clients or _DEFAULT_CLIENTS,
         "partition.seed": data_seed(experiment),
@@ -127,9 +147,21 @@ def partitioned(
     elif type(function) in CLASS_LOSSES or (loss.built_in == "model" and own_outputs):
         data = labels.as_they_are(data, own_outputs, getattr(function, "ignore_index", IGNORED))
     server = experiment.target.examples if experiment.target.kind == "server" else 0
-    data = sources.hold_out(data, experiment.data, server, data_seed(experiment))
-    if experiment.partition.kind == "natural":
+    settings, seed, source = experiment.partition, data_seed(experiment), experiment.data
+    natural, validation = settings.kind == "natural", 0.0
+    if settings.test_fraction:
+        if natural and data.test_owners is not None:
+            raise InputError("partition.test_fraction: the clients already have test sets")
+        source = source.model_copy(update={"test_fraction": 0})
+    if experiment.evaluation.by_client:
+        validation = source.validation_fraction
+        source = source.model_copy(update={"validation_fraction": 0})
+    data = sources.hold_out(data, source, server, seed)
+    if natural:
         assert data.clients is not None
-        return data, data.clients
-    divided = partition.split(experiment.partition, len(data.train), lambda: labels.strata(data)[0])
-    return replace(data, test_owners=None, validation_owners=None), divided
+        divided = data.clients
+    else:
+        divided = partition.split(settings, len(data.train), lambda: labels.strata(data)[0])
+        data = replace(data, test_owners=None, validation_owners=None, clients=None, names=None)
+    fractions = settings.test_fraction, validation
+    return sources.hold_out_of_each(data, divided, *fractions, settings.min_examples, seed)

@@ -84,7 +84,7 @@ def _poor_fit(job: Job, roles: Roles, threads: int, width: str) -> str | None:
         return "this processor has neither AVX2 nor NEON"
     if roles.cohort_size * examples.mean() * job.traits.work < _LEAST_WORK:
         return "a round is too short to repay compiling"
-    weights = job.size + sum(tensor.numel() for tensor in job.frozen.values())
+    weights = job.layout.size + sum(tensor.numel() for tensor in job.frozen.values())
     if weights > (_MOST_USED_ONCE if job.traits.work < 2 * weights else _MOST_WEIGHTS):
         return "they are as fast for so large a model"
     return "auxfed's use one thread" if threads > 1 else None

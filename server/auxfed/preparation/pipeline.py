@@ -21,7 +21,7 @@ from auxfed_client.data.limits import check_size
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import float_buffers
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.workers.hooks import declares_channels, errors_of
+from auxfed_client.workers.hooks import declares_channels, errors_of, overrides
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.pipeline import Compression, Pipeline, Route, encoded_bytes
 from auxfed_common.errors import InputError, user_errors
@@ -45,6 +45,8 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
     algorithm, channels = job.algorithm, _channels(experiment, job.algorithm)
     compressions = {key: _compression(key, each, job) for key, each in experiment.compression}
+    if not job.size and (section := _in_use(experiment)):
+        raise InputError(f"{section}: all the weights are personal, so no message is sent")
     attack, defence = _attack(experiment.attack, job), _defence(experiment.aggregation)
 
     def route(kind: str, size: int, sent: bool = True) -> Route:
@@ -60,7 +62,7 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
     probe = route("probe", job.size, algorithm.probe is not None and roles.target != "server")
     if roles.target == "client":  # there is one row, and it is honest
         probe = replace(probe, attack=None, defence=None)
-    floats = sum(buffer.numel() for buffer in float_buffers(job.first_buffers).values())
+    floats = sum(buffer.numel() for buffer in float_buffers(job.shared_buffers).values())
     has_probes = algorithm.probe or any(c.kind == "probe" for c in channels.values())
     pipeline = Pipeline(
         routes,
@@ -84,7 +86,7 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
 def _channels(experiment: Experiment, algorithm: Algorithm) -> Mapping[str, Channel]:
     """Returns what the algorithm's clients send, or nothing if its `upload` hides that."""
     name = experiment.algorithm.name
-    uploads = getattr(algorithm.upload, "__func__", None) is not Algorithm.upload
+    uploads = overrides(algorithm, "upload")
     if declares_channels(algorithm):
         for key, channel in algorithm.channels.items():
             known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
@@ -102,18 +104,23 @@ def _channels(experiment: Experiment, algorithm: Algorithm) -> Mapping[str, Chan
         if type(algorithm).send is not Algorithm.send:
             log.warning("%s has send, which auxfed calls only if it also has channels.", name)
         return {"delta": Channel()}
+    if section := _in_use(experiment):
+        raise InputError(
+            f"{section}: {name} overrides upload, which sums before anything can come between. "
+            "Declare its channels, and override send instead"
+        )
+    return {}
+
+
+def _in_use(experiment: Experiment) -> str | None:
+    """Returns the first section that does something to the clients' messages."""
     in_use = {
         "privacy": experiment.privacy.protects == "client",
         "compression": any(each.kind for _, each in experiment.compression),
         "aggregation": experiment.aggregation.is_robust,
         "attack": experiment.attack.kind,
     }
-    if section := next((section for section, used in in_use.items() if used), None):
-        raise InputError(
-            f"{section}: {name} overrides upload, which sums before anything can come between. "
-            "Declare its channels, and override send instead"
-        )
-    return {}
+    return next((section for section, used in in_use.items() if used), None)
 
 
 def _build(base: type[Part], key: str, name: str, args: Mapping[str, Any], **keys: Any) -> Part:

@@ -9,6 +9,7 @@ from auxfed.config.experiment import Experiment
 from auxfed.coordinator.accountant import LEAST_MULTIPLIER, Accountant, Release
 from auxfed.coordinator.accounting import Accounting, ClientAccounting, ExampleAccounting
 from auxfed.coordinator.population import Roles
+from auxfed_client.workers.hooks import overrides
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.pipeline import Pipeline, Route
 from auxfed_common.errors import InputError
@@ -211,6 +212,8 @@ def _check_examples(experiment: Experiment, job: Job, batch_norm: bool) -> None:
         reason = "BatchNorm mixes the examples of a batch. Use GroupNorm or LayerNorm"
     elif not job.traits.per_example:
         reason = 'the loss gives one value for a whole batch. Try reduction="none"'
+    elif overrides(job.algorithm, "take_steps"):
+        reason = f"{experiment.algorithm.name} takes steps of its own, which no account covers"
     elif experiment.helper.kind == "coreset":
         reason = "helper.kind: coreset chooses examples by looking at the others"
     if reason:

@@ -16,16 +16,19 @@ from auxfed.coordinator.chunks import choose_chunk_size
 from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.selection import Goal
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
 from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
-from auxfed.preparation.algorithm import build_algorithm
+from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
+from auxfed.preparation.evaluation import check_metrics, check_own_examples, goal_of, metric_names
 from auxfed.preparation.fitting import fit
 from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
+from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_pipeline
 from auxfed.preparation.privacy import with_privacy
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
@@ -33,14 +36,12 @@ from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
-from auxfed_client.model.criterion import load_metric
 from auxfed_client.model.network import Network
+from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.traits import Traits
 from auxfed_client.workers import trial
-from auxfed_client.workers.hooks import running_hook
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError, attributed_errors
-from auxfed_common.settings.base import is_reference
 
 log = logging.getLogger("auxfed")
 
@@ -58,6 +59,7 @@ class Setup:
     network: Network
     first_state: State
     accounting: Accounting | None
+    goal: Goal | None
 
     def with_kernels(self, device: str, older: bool) -> "Setup":
         """Chooses the kernels. `older` says that the run began before auxfed had its own."""
@@ -104,11 +106,11 @@ def prepare(
     experiment: Experiment, objects: Objects, data: Data | None = None, resuming: bool = False
 ) -> Setup:
     """Reads the data, builds the model and tries them. `data` spares reading the source again."""
-    experiment = with_defaults(experiment)
+    experiment = with_defaults(objects.named_in(experiment))
     checks.check_factors(experiment)
-    algorithm = build_algorithm(experiment.algorithm, experiment.local, experiment.seed)
+    algorithm = build_algorithm(experiment, objects.algorithm)
     data = data or preparing.read(experiment, objects)
-    experiment = preparing.with_data_defaults(experiment, objects, data)
+    experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
     fitted = fit(experiment, objects, data)
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
     weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")
@@ -116,7 +118,8 @@ def prepare(
         raise InputError(
             "helper.method: kmeans weighs examples, so it needs a loss with one value per example"
         )
-    x, buffers = network.weights(), network.buffers()
+    personal = set_personal(experiment, algorithm, network)
+    first = ClientModels(network.weights(), network.buffers())
     job = Job(
         seed=experiment.seed,
         data=data,
@@ -127,13 +130,14 @@ def prepare(
         reading=experiment.data,
         model=fitted.recipe,
         frozen=network.frozen(),
-        first_buffers=buffers,
-        size=network.size,
+        first_buffers=first.buffers,
+        layout=network.layout,
+        personal=personal,
         traits=fitted.traits,
         engine="loop",
         precision=experiment.execution.precision,
         loss=objects.loss_recipe(experiment),
-        metrics=_metrics(experiment.evaluation.metrics, fitted.classifies),
+        metrics=metric_names(experiment.evaluation, fitted.classifies),
         algorithm=algorithm,
         local=experiment.local,
     )
@@ -146,27 +150,25 @@ def prepare(
     with attributed_errors(f"on client {trial.trial_client(job, ids)}, in a trial before round 1"):
         job = replace(job, traits=trial.examine(job, network, ids, asked != "loop"))
     if accounting:
-        refuse_changing_buffers(job.traits.moving_buffers)
+        kept = () if pipeline.examples else personal.buffers  # there they would pass on examples
+        refuse_changing_buffers([name for name in job.traits.moving_buffers if name not in kept])
     if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
     job = replace(job, engine=_engine(asked, job.traits, resuming))
     experiment = experiment.override({"execution.engine": job.engine})
-    with running_hook(algorithm, "start", job.seed, round=0):
-        first_state = State(0, x, buffers, algorithm.start(x))
     held_out = held_out_weights(experiment.target, job)
-    return Setup(experiment, job, roles, held_out, network, first_state, accounting)
+    check_metrics(job, network, held_out)
+    check_own_examples(experiment.evaluation, job)
+    state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)
+    state = replace(state, algorithm=first_state(experiment.algorithm.name, job, state.x))
+    return Setup(experiment, job, roles, held_out, network, state, accounting, goal)
 
 
-def _metrics(names: list[str], classifies: bool) -> tuple[str, ...]:
-    """Returns the metrics of held-out examples: accuracy if it applies, and the user's own."""
-    own = tuple(name for name in names if is_reference(name))
-    taken = {"loss"}
-    for name in own:
-        load_metric(name)
-        if (short := name.rpartition(":")[2]) in taken:
-            raise InputError(f"evaluation.metrics: test_{short} is taken. Rename {name}")
-        taken.add(short)
-    return ("accuracy", *own) if classifies else own
+def state_of(job: Job, model: ClientModels, round: int) -> State:
+    """Returns a state that has this whole model, and nothing else."""
+    personal = {"first": job.personal.pack(model, 1)[0]} if job.personal.width else {}
+    buffers = {name: model.buffers[name] for name in job.shared_buffers}
+    return State(round, model.weights[: job.size], buffers, {}, personal=personal)
 
 
 def _engine(asked: str, traits: Traits, resuming: bool) -> Literal["loop", "batched"]:

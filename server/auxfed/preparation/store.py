@@ -14,16 +14,23 @@ from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 
 
+def memory_budget(experiment: Experiment) -> float:
+    """Returns how many bytes of clients' states may stay in memory."""
+    gigabytes = experiment.execution.state_memory_gb
+    return psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
+
+
 def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None) -> ClientStore:
     """Returns an empty store, if the states that the run will make fit in memory and on disk."""
-    gigabytes = experiment.execution.state_memory_gb
-    budget = psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
+    budget = memory_budget(experiment)
     store = ClientStore(job.state_width, job.model.dtype, budget, out)
     if not store.width:
         return store
-    # A probe's residuals are a state of their own.
+    # A probe's residuals are a state of their own, and so is a client's model at the best round.
     clients, sizes = len(roles.population), [roles.cohort_size] if job.stored_widths else []
     sizes += [roles.probe_size] if job.probe_residuals else []
+    selects = experiment.evaluation.select or experiment.evaluation.patience
+    sizes += [roles.cohort_size] if selects and job.has_personal_models else []
     cohort = sum(sizes)
     visited = sum(clients * (1 - (1 - size / clients) ** experiment.rounds) for size in sizes)
     store.most_states = math.ceil(visited) + cohort

@@ -14,13 +14,16 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from auxfed.reports.runs import Group, Numbers, is_share
+from auxfed.reports.runs import Group, Numbers, is_share, rises
 from auxfed.reports.tables import COSTS, UNITS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333"]
 _DASHES = ["-", "--", ":", "-."]
+_MARKERS = "os^Dv"
 _MOST_POINTS, MOST_BARS = 600, 50
+_MOST_COVERED = 0.6
+"""The share of a panel that the bands may cover between them."""
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "auxfed",
@@ -58,11 +61,16 @@ def pen(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[colour], "linestyle": _DASHES[dashes % len(_DASHES)]}
 
 
-def _with_legend(groups: Sequence[Group], height: float) -> Figure:
+def dot(index: int) -> dict[str, Any]:
+    marker = _MARKERS[index % len(_MARKERS)]
+    return {"color": pen(index)["color"], "linestyle": "", "marker": marker, "markersize": 4.5}
+
+
+def with_legend(groups: Sequence[Group], height: float, dots: bool = False) -> Figure:
     names = [label(group.name) for group in groups]
     columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
     figure = Figure((9.6, height + 0.2 * -(-len(names) // columns)), layout="constrained")
-    handles = [Line2D([], [], **pen(index)) for index in range(len(names))]
+    handles = [Line2D([], [], **(dot if dots else pen)(index)) for index in range(len(names))]
     figure.legend(handles, names, loc="outside upper center", ncols=columns)
     return figure
 
@@ -79,58 +87,86 @@ def _costs(groups: Sequence[Group]) -> list[str]:
 def curves(groups: Sequence[Group], metric: str, target: float | None = None) -> str:
     """Draws the metric against each cost, side by side."""
     with styled():
-        figure, costs = _with_legend(groups, 2.9), _costs(groups)
+        figure, costs = with_legend(groups, 2.9), _costs(groups)
         panels = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
-        means = []
         for panel, cost in zip(panels, costs, strict=True):
-            for index, group in enumerate(groups):
-                if group.has(cost) and group.has(metric):
-                    x, mean, deviation = (_thinned(v) for v in group.curve(cost, metric))
-                    x, style = x / UNITS.get(cost, 1), pen(index)
-                    panel.plot(x, mean, marker="o" if len(x) < 4 else "", markersize=3, **style)
-                    band = mean - deviation, mean + deviation
-                    panel.fill_between(x, *band, color=style["color"], alpha=0.15, linewidth=0)
-                    means.append(mean)
+            _draw(panel, groups, cost, metric)
             if target is not None:
                 panel.axhline(target, color="#777777", linestyle=":", linewidth=1)
-            panel.set_xlabel(COSTS[cost])
-            panel.set_xlim(left=0)
-            panel.xaxis.set_major_locator(
-                MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round")
-            )
-            panel.grid()
         panels[0].set_ylabel(label(metric.replace("_", " ")))
-        _frame(panels[0], [mean for mean in means if len(mean)], is_share(metric))
         return svg(figure)
 
 
-def _thinned(values: Numbers) -> Numbers:
-    kept = np.linspace(0, len(values) - 1, min(len(values), _MOST_POINTS))
-    return np.asarray(values[kept.round().astype(int)])
+def by_round(groups: Sequence[Group], metrics: Sequence[str]) -> str:
+    """Draws several metrics against the rounds, three in a row."""
+    with styled():
+        rows = -(-len(metrics) // 3)
+        figure = with_legend(groups, 2.3 * rows)
+        for place, metric in enumerate(metrics, 1):
+            _draw(panel := figure.add_subplot(rows, 3, place), groups, "round", metric)
+            panel.set_title(label(metric.replace("_", " "), 44), fontsize=9)
+        return svg(figure)
 
 
-def _frame(panel: Axes, means: list[Numbers], score: bool) -> None:
-    """Shows every curve's end. A poor start would squeeze the differences, and may be cut."""
-    if score:
+def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
+    """Draws each group's mean, in a band from its lowest seed to its highest.
+
+    A band that would hide the others gives way to a faint line for each seed.
+    """
+    found = {
+        i: g.curve(cost, metric) for i, g in enumerate(groups) if g.has(cost) and g.has(metric)
+    }
+    found = {i: (_thinned(x), _thinned(seeds)) for i, (x, seeds) in found.items() if len(x)}
+    every = [g.curve("round", metric)[1] for g in groups if g.has(metric)]
+    _frame(panel, [seed for seeds in every for seed in seeds if len(seed)], rises(groups, metric))
+    scaled = np.log if panel.get_yscale() == "log" else np.asarray
+    low, high = panel.get_ylim()
+    for index, (x, seeds) in found.items():
+        x, style, band = x / UNITS.get(cost, 1), pen(index), (seeds.min(0), seeds.max(0))
+        marker = "o" if len(x) < 4 else ""
+        panel.plot(x, seeds.mean(0), marker=marker, markersize=3, **style)
+        covered = np.diff(scaled(np.clip(band, low, high)), axis=0) / np.ptp(scaled([low, high]))
+        if covered.mean() > _MOST_COVERED / max(2, len(found)):
+            panel.plot(x, seeds.T, color=style["color"], alpha=0.35, linewidth=0.5, zorder=1)
+        else:
+            panel.fill_between(x, *band, color=style["color"], alpha=0.15, linewidth=0)
+    if is_share(metric):
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    if not means:
+    panel.set_xlabel(COSTS[cost])
+    panel.set_xlim(left=0)
+    panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round"))
+    panel.grid()
+
+
+def _thinned(values: Numbers) -> Numbers:
+    rounds = values.shape[-1]
+    kept = np.linspace(0, rounds - 1, min(rounds, _MOST_POINTS))
+    return np.asarray(values[..., kept.round().astype(int)])
+
+
+def _frame(panel: Axes, seeds: list[Numbers], score: bool) -> None:
+    """Shows every seed's end. A poor start would squeeze the differences, and may be cut."""
+    if not seeds:
         return
-    settled = [mean[len(mean) // 10 :] for mean in means]
+    settled = [values[len(values) // 10 :] for values in seeds]
     lows, highs = [part.min() for part in settled], [part.max() for part in settled]
-    ends = np.concatenate([mean[len(mean) * 3 // 4 :] for mean in means])
+    ends = np.concatenate([values[len(values) * 3 // 4 :] for values in seeds])
     if score:
-        low, high = min(np.median(lows), ends.min()), max(highs)
+        low, high = min(np.median(lows), ends.min()), max(map(np.max, seeds))
     else:
-        low, high = min(lows), max(np.median(highs), ends.max())
+        low, high = min(map(np.min, seeds)), max(np.median(highs), ends.max())
     if not score and low > 0 and high > 30 * low:
         panel.set_yscale("log")
         panel.set_ylim(low / 1.5, high * 1.5)
-    elif high > low:
-        panel.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
+    else:
+        margin = 0.06 * (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1)
+        panel.set_ylim(low - margin, high + margin)
 
 
-def holdings(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
-    """Draws a bar for each client, coloured by label."""
+def holdings(
+    labels: Sequence[str], counts: Sequence[Sequence[int]], clients: Sequence[str] | None
+) -> str:
+    """Draws a bar for each client, coloured by label. Few `clients` are named."""
     held = np.array(counts[:MOST_BARS])
     with styled():
         figure = Figure((9.6, 2.9), layout="constrained")
@@ -138,31 +174,18 @@ def holdings(labels: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
         palette = mpl.colormaps["tab10" if len(labels) <= 10 else "tab20"]
         colours = [palette(index % palette.N) for index in range(len(labels))]
         for colour, heights, tops in zip(colours, held.T, held.cumsum(1).T, strict=True):
-            clients = np.flatnonzero(heights)
-            panel.bar(clients, heights[clients], bottom=(tops - heights)[clients], color=colour)
+            some = np.flatnonzero(heights)
+            panel.bar(some, heights[some], bottom=(tops - heights)[some], color=colour)
         panel.set(xlabel="client", ylabel="training examples", xlim=(-0.6, len(held) - 0.4))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if clients:
+            ticks = [label(name, 20) for name in clients]
+            slant: Any = (
+                {"rotation": 30, "ha": "right"} if len(ticks) * max(map(len, ticks)) > 90 else {}
+            )
+            panel.set_xticks(range(len(ticks)), ticks, **slant)
         if few:
             handles, names = [Patch(color=c) for c in colours], [label(n, 24) for n in labels]
             columns = -(-len(labels) // 10)
             figure.legend(handles, names, loc="outside right center", title="label", ncols=columns)
-        return svg(figure)
-
-
-def fairness(groups: Sequence[Group]) -> str:
-    """Draws each client's accuracy, from the worst up, with all seeds pooled."""
-    with styled():
-        figure = _with_legend(groups, 2.7)
-        panel = figure.subplots()
-        panel.axvspan(0, 0.1, color="#f0f0f0", zorder=0)
-        panel.text(0.05, 0.97, "worst tenth", ha="center", va="top", transform=panel.transAxes)
-        for index, group in enumerate(groups):
-            values = np.sort(np.concatenate([run.client_accuracies() for run in group.runs]))
-            if len(values):
-                edges = np.linspace(0, 1, len(values) + 1)
-                panel.stairs(values, edges, baseline=None, linewidth=1.4, **pen(index))
-        panel.set(xlabel="clients, from the worst served", ylabel="test accuracy", xlim=(0, 1))
-        panel.xaxis.set_major_formatter(PercentFormatter(1))
-        panel.yaxis.set_major_formatter(PercentFormatter(1))
-        panel.grid()
         return svg(figure)

@@ -3,31 +3,33 @@
 import base64
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+import numpy as np
 
 from auxfed.reports import figures, tables
-from auxfed.reports.runs import Group, Run, grouped, is_score
-from auxfed.reports.table import Table
+from auxfed.reports.clients import client_sections
+from auxfed.reports.runs import (
+    Group,
+    Run,
+    all_metrics,
+    grouped,
+    is_evaluated,
+    is_share,
+    is_validation,
+    rises,
+    without_split,
+)
+from auxfed.reports.section import Section
 from auxfed.storage import files
 from auxfed.storage.manifest import Manifest
 from auxfed_common.errors import InputError
 
-_METRICS = ("test_accuracy", "test_loss", "train_loss", "grad_norm", "attack_success")
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    note: str = ""
-    figure: str | None = None
-    table: Table | None = None
-    folded: bool = False
-    """Whether the table is long, and is only shown on request."""
-    data: Table | None = None
-    """The numbers behind the figure, for export."""
+_CALLS = (
+    "A call is one minibatch gradient. Calls on f are the probes' gradients of the target loss, "
+    "and calls on h are the local steps' gradients of the clients' own losses."
+)
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
@@ -44,15 +46,16 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
     """Reports on runs, sweeps and folders of runs. An `out` in .svg gets the first figure alone."""
     runs, tried = _gather(folders)
     groups = grouped(runs)
-    metrics = [metric for metric in _METRICS if any(group.has(metric) for group in groups)]
-    if metrics and target is None:
-        target = _default_target(groups, metrics[0])
+    metrics = _curved(groups)
+    first = next(filter(is_evaluated, metrics), None)
+    if first and target is None:
+        target = _default_target(groups, first)
     if out.suffix.lower() != ".svg":
         title = ", ".join(folder.absolute().name for folder in folders[:4])
         title += " …" if len(folders) > 4 else ""
         write_page(out, title, [*_sections(groups, metrics, target, tried)])
-    elif metrics:
-        files.write_text(out, figures.curves(groups, metrics[0], target))
+    elif first:
+        files.write_text(out, figures.curves(groups, first, target))
     else:
         raise InputError("No round has been evaluated yet, so there is no figure to draw")
 
@@ -75,55 +78,70 @@ def _gather(folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
 
 def _default_target(groups: Sequence[Group], metric: str) -> float | None:
     """Returns FedAvg's best final value, or else the worst, which all are likely to reach."""
-    best, worst = (max, min) if is_score(metric) else (min, max)
+    best, worst = (max, min) if rises(groups, metric) else (min, max)
     finals = [(group, float(group.finals(metric).mean())) for group in groups]
     finals = [(group, final) for group, final in finals if not math.isnan(final)]
     fedavg = [final for group, final in finals if group.settings["algorithm.name"] == "fedavg"]
     return best(fedavg) if fedavg else worst((final for _, final in finals), default=None)
 
 
+def _curved(groups: Sequence[Group]) -> list[str]:
+    """Returns the metrics to draw. A shared model's test scores may repeat the personal ones."""
+
+    def repeats(metric: str) -> bool:
+        twin, runs = f"personal_{without_split(metric)}", (r for g in groups for r in g.runs)
+        twin = f"personal_{metric}" if is_validation(metric) else twin
+        pairs = ((r.columns[metric], r.columns.get(twin)) for r in runs if metric in r.columns)
+        return twin != metric and all(
+            b is not None and np.allclose(a, b, equal_nan=True) for a, b in pairs
+        )
+
+    drawn = (m for m in all_metrics(groups) if any(group.has(m) for group in groups))
+    return [metric for metric in drawn if not repeats(metric)]
+
+
 def _sections(
     groups: Sequence[Group], metrics: Sequence[str], target: float | None, tried: Sequence[Run]
 ) -> Iterator[Section]:
-    note = "Means over the last tenth of the rounds. ± is the standard deviation over seeds."
+    runs = [run for group in groups for run in group.runs]
+    note = "Means over the last tenth of the rounds."
+    if picked := sorted({run.selection.goal.record for run in runs if run.selection.goal}):
+        note = f"In the round with the best {' or '.join(picked).replace('_', ' ')}"
+        note += "." if all(r.selection.goal for r in runs) else ", or else over the last tenth."
+    note += " ± is the standard deviation over seeds."
+    if any(metric.startswith("personal_") for metric in metrics):
+        note += " A personal score is that of each client's own model, on its own examples, pooled."
     if tried:
         note += " Each row has the settings that did best on the validation split."
     yield Section("Results", note, table=tables.results(groups))
-    for metric in metrics:
-        title, first = metric.replace("_", " ").capitalize(), metric == metrics[0]
+    large = [m for m in metrics if is_evaluated(m) and not is_validation(m)]
+    for metric in large:
+        title, first = metric.replace("_", " ").capitalize(), metric == large[0]
         figure = figures.curves(groups, metric, target if first else None)
         if not first:
             yield Section(title, figure=figure)
             continue
-        note = "Lines are means over seeds, and bands one standard deviation. Bytes are what a "
-        note += "deployment would send. Wall time leaves out evaluation and checkpoints."
-        yield Section(title, note, figure, data=tables.curves(groups, metrics))
+        note = "Lines are means over seeds. A band spans the seeds, or each has a faint line where "
+        note += "it would be wide. Bytes are what a deployment would send. Wall time leaves out "
+        note += "evaluation and checkpoints."
+        note += f" {_CALLS}" if tables.COSTS["f_calls"] in figure else ""
+        yield Section(title, note, figure, data=tables.curves(groups, all_metrics(groups)))
         if target is not None:
-            value = f"{target:.2%}" if is_score(metric) else f"{target:.4g}"
-            note = "Spent by the first evaluation that is as good, over the seeds that get there."
+            value = f"{target:.2%}" if is_share(metric) else f"{target:.4g}"
+            note = "Spent by the first evaluation that is as good, over the seeds that get there. "
             table = tables.costs(groups, metric, target)
-            yield Section(f"The cost of a {title.lower()} of {value}", note, table=table)
-    yield from _client_sections(groups)
+            yield Section(f"The cost of a {title.lower()} of {value}", note + _CALLS, table=table)
+    small = {
+        "On the validation examples": [*filter(is_validation, metrics)],
+        "During the rounds": [metric for metric in metrics if not is_evaluated(metric)],
+    }
+    for title, some in small.items():
+        if some:
+            yield Section(title, figure=figures.by_round(groups, some))
+    yield from client_sections(groups, [*large, "test_accuracy"])
     title = "Settings that differ" if len(groups) > 1 else "Settings"
     yield Section(title, table=tables.settings(groups), folded=len(groups) == 1)
     if tried:
         yield Section(
             "Everything that was tried", table=tables.results(grouped(tried)), folded=True
         )
-
-
-def _client_sections(groups: Sequence[Group]) -> Iterator[Section]:
-    run = groups[0].runs[0]
-    if not (clients := run.clients):
-        return
-    labels, counts, total = clients["labels"], clients["counts"], clients["clients"]
-    if (table := tables.fairness(groups)).rows:
-        note = "The final weights, on the test set reweighted to each client's labels"
-        if clients.get("scored_on") == "own":
-            note = "The final weights, on each client's own test examples"
-        note += f", for the first {len(counts)} clients." if len(counts) < total else "."
-        yield Section("Accuracy across clients", note, figures.fairness(groups), table)
-    held = Table(["client", *labels], [[client, *row] for client, row in enumerate(counts)])
-    shown, seed = min(len(counts), figures.MOST_BARS), run.settings["seed"]
-    note = f"{shown} of the {total:,} clients of {groups[0].name}, seed {seed}."
-    yield Section("Who holds which labels", note, figures.holdings(labels, counts), data=held)

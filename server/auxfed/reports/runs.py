@@ -13,12 +13,20 @@ from numpy.typing import NDArray
 
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
+from auxfed.coordinator.selection import Goal, Selection
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
 
 Numbers = NDArray[np.float64]
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
+_SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
+_OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
+_NOT_METRICS = {
+    *_SUMMED,
+    *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
+    *("seconds", "probe_seconds", "steps_seconds", "evaluation_seconds"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,15 @@ class Run:
     columns: dict[str, Numbers]
     """A value for each round, NaN where there is none. Costs are running totals."""
     clients: dict[str, Any]
+    client_scores: dict[str, Any]
+    """The line of clients.jsonl for `shown_round`, if there is one."""
+    selection: Selection
+    higher_is_better: dict[str, bool | None]
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        status = folder.metadata()["status"]
+        about = folder.metadata()
         records = [{k: v for k, v in r.items() if k != "clients"} for r in folder.records()]
         names = dict.fromkeys(name for record in records for name in record)
         columns = {n: np.array([record.get(n) for record in records], float) for n in names}
@@ -51,44 +63,109 @@ class Run:
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
+        selection = Selection.of(Goal(**about["goal"]) if about.get("goal") else None, records)
+        lines = folder.client_scores()()
+        shown = [line for line in lines if line["round"] == (selection.round or len(records))]
         return cls(
-            folder.path, status, settings, dict(flatten(decisive)), columns, folder.clients()
+            folder.path,
+            about["status"],
+            settings,
+            dict(flatten(decisive)),
+            columns,
+            folder.clients(),
+            shown[-1] if shown else {},
+            selection,
+            about.get("higher_is_better", {}),
         )
 
     @property
     def rounds(self) -> int:
         return len(self.columns.get("round", ()))
 
+    @property
+    def shown_round(self) -> int:
+        """The round that `evaluation.select` picked, or else the last."""
+        return self.selection.round or self.rounds
+
+    @property
+    def metrics(self) -> list[str]:
+        """The columns that aren't costs."""
+        return [name for name in self.columns if name not in _NOT_METRICS]
+
+    @property
+    def judged_by(self) -> str:
+        """The record by which a sweep ranks it."""
+        if self.selection.goal:
+            return self.selection.goal.record
+        split = "personal_validation" if self.settings["evaluation.by_client"] else "validation"
+        return f"{split}_{'accuracy' if f'{split}_accuracy' in self.columns else 'loss'}"
+
+    def rises(self, metric: str) -> bool:
+        """Returns whether more is better."""
+        name, goal = without_split(metric), self.selection.goal
+        if goal and without_split(goal.record) == name:
+            return goal.higher
+        known = self.higher_is_better.get(name)
+        return metric.endswith("_accuracy") if known is None else known
+
     def final(self, metric: str) -> float:
-        """Returns the mean over the last tenth of the rounds. One alone is too noisy to rank by."""
+        """Returns the value in the round that was picked, or else the mean over the last tenth.
+
+        The last round alone is too noisy to rank by.
+        """
         values = self.columns.get(metric, np.zeros(0))
         if metric == "epsilon":  # a running total
             return float(values[-1]) if len(values) else math.nan
         tail = values[len(values) - math.ceil(len(values) / 10) :]
+        if self.selection.round:
+            tail = values[self.selection.round - 1 : self.selection.round]
         tail = tail[~np.isnan(tail)]
         return float(tail.mean()) if len(tail) and self.status != "diverged" else math.nan
 
     def reaches(self, metric: str, target: float) -> int | None:
         """Returns the index of the first round at which the metric is as good as the target."""
         values = self.columns.get(metric, np.zeros(0))
-        good = values >= target if is_score(metric) else values <= target
+        good = values >= target if self.rises(metric) else values <= target
         return int(good.argmax()) if good.any() else None
 
-    def client_accuracies(self) -> Numbers:
-        """Returns each client's accuracy under the final weights, from the worst up."""
-        current = self.clients.get("round") == self.rounds
-        values = np.array(self.clients["accuracy"] if current else [], float)
-        return np.sort(values[~np.isnan(values)])
+    def by_client(self, metric: str) -> dict[int, float]:
+        """Returns the clients' test scores in `shown_round`, where they are defined."""
+        line = self.client_scores
+        each = zip(line.get("client", ()), line.get(f"test_{metric}", ()), strict=False)
+        return {client: value for client, value in each if value is not None}
+
+    def worst_first(self, metric: str) -> Numbers:
+        """Returns those scores, from the worst to the best."""
+        values = np.sort([*self.by_client(metric).values()])
+        return values if self.rises(f"test_{metric}") else values[::-1]
+
+    def client_name(self, client: int) -> str:
+        names = self.clients.get("names") or ()
+        return names[client] if client < len(names) else str(client)
 
 
-def is_score(metric: str) -> bool:
-    """Returns whether more is better."""
-    return metric.endswith("_accuracy")
+def without_split(metric: str) -> str:
+    """Returns a record's name without the examples that it is measured on."""
+    return metric.removeprefix(next(filter(metric.startswith, _SPLITS), ""))
+
+
+def on_test(metric: str) -> str:
+    """Returns the test examples' record that goes with a validation record."""
+    return f"{'personal' if metric.startswith('personal_') else 'test'}_{without_split(metric)}"
+
+
+def is_validation(metric: str) -> bool:
+    return metric.startswith(("validation_", "personal_validation_"))
+
+
+def is_evaluated(metric: str) -> bool:
+    """Returns whether an evaluation measures it, rather than a round."""
+    return without_split(metric) != metric or metric in _OF_WEIGHTS
 
 
 def is_share(metric: str) -> bool:
     """Returns whether it is shown as a percentage."""
-    return is_score(metric) or metric == "attack_success"
+    return metric.endswith("_accuracy") or metric == "attack_success"
 
 
 @dataclass(frozen=True)
@@ -106,13 +183,34 @@ class Group:
     def has(self, column: str) -> bool:
         return all(column in run.columns for run in self.runs)
 
-    def curve(self, cost: str, metric: str) -> tuple[Numbers, Numbers, Numbers]:
-        """Returns the mean cost, and the metric's mean and deviation, in the rounds all have."""
+    def curve(self, cost: str, metric: str) -> tuple[Numbers, Numbers]:
+        """Returns the mean cost, and each seed's values of the metric, in the rounds all have."""
         rounds = min(run.rounds for run in self.runs)
         x, y = (np.array([run.columns[n][:rounds] for run in self.runs]) for n in (cost, metric))
         measured = ~np.isnan(y).any(0)
         x, y = x[:, measured], y[:, measured]
-        return x.mean(0), y.mean(0), y.std(0, ddof=min(1, len(y) - 1))
+        return x.mean(0), y
+
+
+def rises(groups: Sequence[Group], metric: str) -> bool:
+    """Returns whether more is better, by the runs that have the metric."""
+    return any(run.rises(metric) for g in groups for run in g.runs if metric in run.columns)
+
+
+def all_metrics(groups: Sequence[Group]) -> list[str]:
+    """Returns the runs' metrics: those of test examples first, and of them the most telling."""
+    runs = [run for group in groups for run in group.runs]
+    names = dict.fromkeys(name for run in runs for name in run.metrics)
+    judged = {without_split(run.selection.goal.record) for run in runs if run.selection.goal}
+
+    def rank(name: str) -> tuple[Any, ...]:
+        held_out, short = without_split(name) != name, without_split(name)
+        kind = 2 if is_validation(name) else 0 if held_out else 1 if name in _OF_WEIGHTS else 3
+        everywhere = all(name in run.columns for run in runs if run.rounds)
+        order = short not in judged, short != "accuracy", short == "loss"
+        return kind, not everywhere, *order, not name.startswith("personal_")
+
+    return sorted(names, key=rank)
 
 
 def differing(settings: Sequence[dict[str, Any]]) -> list[str]:

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+_PAGE, _WRAPPED, _GAP = 128, 30, 3
+"""In characters: the page's width, that at which a cell wraps, and the space between two."""
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -44,6 +47,19 @@ class Table:
     def columns(self, kept: Sequence[int]) -> "Table":
         header, *rows = ([row[index] for index in kept] for row in [self.header, *self.rows])
         return Table(header, rows, self.spread)
+
+    def blocks(self) -> list["Table"]:
+        """Splits it into tables that each fit the page, and each start with its first column."""
+        headings = [max(heading.split() or [""], key=len) for heading in self.header]  # they wrap
+        cells = zip(headings, *self.shown(), strict=True)
+        widths = [min(_WRAPPED, max(map(len, column))) + _GAP for column in cells]
+        blocks, room = [[0]], _PAGE - widths[0]
+        for index, width in enumerate(widths[1:], 1):
+            if width > room:
+                blocks, room = [*blocks, [0]], _PAGE - widths[0]
+            blocks[-1].append(index)
+            room -= width
+        return [self.columns(block) for block in blocks]
 
     def shown(self) -> list[list[str]]:
         return [[str(Estimate(c) if isinstance(c, float) else c) for c in row] for row in self.rows]

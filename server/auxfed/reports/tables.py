@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from auxfed.reports.runs import Group, differing, is_share, show
+from auxfed.reports.runs import Group, all_metrics, differing, is_evaluated, is_share, show
 from auxfed.reports.table import Estimate, Table
 
 COSTS = {
@@ -30,18 +30,21 @@ def _status(group: Group) -> str:
 
 
 def results(groups: Sequence[Group]) -> Table:
-    names = dict.fromkeys(name for g in groups for run in g.runs for name in run.columns)
-    metrics = [n for n in sorted(names) if n.startswith(("test_", "train_", "validation_", "grad"))]
-    metrics = [name for name in ("epsilon", "attack_success") if name in names] + metrics
+    runs = [run for group in groups for run in group.runs]
+    metrics = ["epsilon"] if any("epsilon" in run.columns for run in runs) else []
+    metrics += filter(is_evaluated, all_metrics(groups))
+    picked = ["best round"] if any(run.selection.goal for run in runs) else []
     rows = [
         [
             *(group.name, len(group.runs), _status(group)),
             Estimate.of([run.rounds for run in group.runs]),
+            *(Estimate.of([run.selection.round or math.nan for run in group.runs]) for _ in picked),
             *(Estimate.of(group.finals(metric), is_share(metric)) for metric in metrics),
         ]
         for group in groups
     ]
-    return Table(["", "seeds", "status", "rounds", *(m.replace("_", " ") for m in metrics)], rows)
+    headings = (metric.replace("_", " ") for metric in metrics)
+    return Table(["", "seeds", "status", "rounds", *picked, *headings], rows)
 
 
 def costs(groups: Sequence[Group], metric: str, target: float) -> Table:
@@ -54,19 +57,18 @@ def costs(groups: Sequence[Group], metric: str, target: float) -> Table:
     return Table(["", "seeds that reach it", *(COSTS[name] for name in names)], rows)
 
 
-def fairness(groups: Sequence[Group]) -> Table:
+def fairness(groups: Sequence[Group], metric: str) -> Table:
     summaries: dict[str, Any] = {
         "mean": np.mean,
         "deviation across clients": np.std,
         "worst tenth": lambda values: values[: math.ceil(len(values) / 10)].mean(),
-        "worst client": np.min,
+        "worst client": lambda values: values[0],
     }
     rows = []
     for group in groups:
-        if seeds := [values for run in group.runs if len(values := run.client_accuracies())]:
-            cells = (
-                Estimate.of([summary(v) for v in seeds], True) for summary in summaries.values()
-            )
+        if seeds := [values for run in group.runs if len(values := run.worst_first(metric))]:
+            share = is_share(f"test_{metric}")
+            cells = (Estimate.of([of(v) for v in seeds], share) for of in summaries.values())
             rows.append([group.name, *cells])
     return Table(["", *summaries], rows)
 

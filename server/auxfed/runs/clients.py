@@ -1,5 +1,6 @@
-"""What clients.json says: who holds which labels, and how well the model serves each client."""
+"""A run's clients: their names, who holds which labels, and how well the model serves each."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,45 @@ from numpy.typing import NDArray
 
 from auxfed.preparation.holdings import Holdings
 from auxfed.preparation.roles import client_weights
+from auxfed_client.data.partition import Indices
 from auxfed_client.workers.job import Job
+from auxfed_common.errors import InputError, suggestion
 
 _MOST_CLIENTS, _MOST_LABELS = 500, 100
+
+
+@dataclass(frozen=True)
+class Roster:
+    """What the clients are called, and how many examples each has."""
+
+    sizes: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+    names: list[str] | None = None
+    owners: dict[str, Indices] = field(default_factory=dict)
+    """Of the clients' own test and validation examples."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Roster":
+        owners = {kind: each for kind, (_, each) in job.data.own_held_out().items()}
+        return cls(job.partition.sizes, job.data.names, owners)
+
+    def all_names(self) -> list[str]:
+        """Returns the clients' names, which are their numbers if the data gives none."""
+        return self.names or [*map(str, range(len(self.sizes)))]
+
+    def number(self, client: int | str) -> int:
+        """Returns a client's number. An integer is one already, and text is a name."""
+        if isinstance(client, str):
+            if client not in (names := self.all_names()):
+                raise InputError(f"No client is named {client!r}. {suggestion(client, names)}")
+            return names.index(client)
+        if client not in range(len(self.sizes)):
+            raise InputError(f"{client} isn't one of the clients 0 to {len(self.sizes) - 1}")
+        return int(client)
+
+    def columns(self) -> dict[str, Any]:
+        count = len(self.sizes)
+        held = {f"{k}_examples": np.bincount(o, minlength=count) for k, o in self.owners.items()}
+        return {"client": range(count), "name": self.all_names(), "examples": self.sizes} | held
 
 
 def holdings(job: Job) -> dict[str, Any]:
@@ -17,6 +54,7 @@ def holdings(job: Job) -> dict[str, Any]:
     common = np.sort(np.argsort(-held.counts.sum(0), kind="stable")[:_MOST_LABELS])
     return {
         "clients": len(job.partition),
+        "names": job.data.names and job.data.names[:_MOST_CLIENTS],
         "labels": [str(held.names[label]) for label in common],
         "counts": held.counts[:, common].tolist(),
     }

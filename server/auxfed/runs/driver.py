@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,15 +15,17 @@ from auxfed.config.resuming import ended_schedule
 from auxfed.coordinator.chunks import chunk_count
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.store import ClientStore
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.data import Objects
 from auxfed.preparation.export import Exporter
 from auxfed.preparation.setup import prepare
-from auxfed.preparation.store import open_store
+from auxfed.preparation.store import memory_budget, open_store
 from auxfed.runs import clients, metadata
-from auxfed.runs.loop import run_rounds
+from auxfed.runs.loop import keep_if_best, run_rounds
+from auxfed.runs.models import model_rows
 from auxfed.runs.observers import make_observers
-from auxfed.runs.result import Result
+from auxfed.runs.result import Result, result_of
 from auxfed.storage.folder import RunFolder, strict
 from auxfed.storage.run_log import FolderLog, RunLog
 from auxfed_client.data.examples import Data
@@ -45,6 +47,8 @@ class Options:
     """The experiment's data, if it has been read already."""
     lock_seconds: float = 0
     """How long to wait for another process to let go of the folder."""
+    code: Mapping[str, str] = field(default_factory=dict)
+    """Fingerprints of code whose source this process can't see, such as a script's on a worker."""
 
 
 def run_experiment(
@@ -70,19 +74,18 @@ def run_experiment(
             log.warning("%s.schedule.rounds: the last rounds have a step size of 0.", section)
 
         exporter = Exporter(setup.network, job, experiment.model.save == "all")
-        run_log = RunLog(setup.first_state)
+        run_log = RunLog(setup.first_state, setup.goal)
         if folder:
-            about = metadata.describe(experiment, job, roles, model, objects, backend.device)
+            about = metadata.describe(setup, objects, backend.device, options.code)
             if earlier:
                 about = metadata.continued(earlier, about, options.allow_changes)
             else:
                 stack.enter_context(folder.locked(options.lock_seconds))
                 folder.check_unused()
-            run_log = FolderLog(setup.first_state, folder, store, experiment, about, exporter.file)
+            kept = folder, store, experiment, about, exporter.file
+            run_log = FolderLog(setup.first_state, setup.goal, *kept)
         coordinator = setup.coordinator(store, backend, _measured(experiment))
-        evaluate = Evaluator(
-            job, experiment.evaluation, roles.target_clients, setup.held_out, backend
-        )
+        evaluate = Evaluator(job, experiment.evaluation, roles, setup.held_out, backend, store)
         run = LiveRun(
             experiment,
             job,
@@ -105,26 +108,38 @@ def run_experiment(
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
-            has_new_rounds = run_log.rounds < experiment.rounds
+            has_new_rounds = run_log.rounds < experiment.rounds and not run_log.selection.exhausted
             if has_new_rounds or run_log.replaying or (earlier or {}).get("status") != "finished":
                 useful = chunk_count(roles.cohort_size, coordinator.workers.chunk_size)
                 backend.start(partial(Worker, job), code, useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
-                if folder and status == "finished":
-                    if not has_new_rounds:
-                        _evaluate_last_round(run, folder, evaluate, observers)
-                    _score_clients(run, folder, evaluate)
+                if folder and status == "finished" and not has_new_rounds:
+                    _evaluate_last_round(run, folder, store, evaluate, observers)
+                if status != "diverged" and run.state.round and not run_log.replaying:
+                    _score_clients(run, evaluate)
                 run.status = status
             else:
-                run.status = "finished"
+                run.state, run.status = keep_if_best(run, run.state, store), "finished"
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise
         finally:
             with signals.deferred():
                 run_log.close(run.state, run.status)
-        trained, history = exporter.model(run.state), run_log.history()
-    result = Result(trained, experiment, run.status, out, job.data.classes, job.scaling, history)
+        rows = None
+        if job.has_personal_models and not run_log.replaying:
+            rows = model_rows(store, job.models_width, memory_budget(experiment))
+        result = result_of(
+            experiment,
+            job,
+            exporter,
+            run.state,
+            status=run.status,
+            out=out,
+            records=run_log.history(),
+            client_scores=run_log.client_history(),
+            rows=rows,
+        )
     if run.status == "diverged":
         raise DivergedError(_advice(experiment, run.state), result)
     return result
@@ -138,22 +153,36 @@ def _measured(experiment: Experiment) -> tuple[str, ...]:
 
 
 def _evaluate_last_round(
-    run: LiveRun, folder: RunFolder, evaluate: Evaluator, observers: Sequence[Observer]
+    run: LiveRun,
+    folder: RunFolder,
+    store: ClientStore,
+    evaluate: Evaluator,
+    observers: Sequence[Observer],
 ) -> None:
     """Evaluates a round that has become the last since it was recorded."""
     (record,) = deque(folder.records(), maxlen=1)
-    if "train_loss" not in record:
-        scores = {name: strict(value) for name, value in evaluate(run.state).items()}
+    if "train_loss" in record:
+        return
+    scores, by_client = evaluate(run.state)
+    scores = {name: strict(value) for name, value in scores.items()}
+    with signals.deferred():
+        if by_client:
+            run.log.add_client_scores(by_client)
         folder.replace_last_record(record | scores)
-        for observer in observers:
-            observer.evaluated_late(run, scores)
+        run.log.selection = run.log.selection.after(record | scores)
+        run.state = keep_if_best(run, run.state, store)
+    for observer in observers:
+        observer.evaluated_late(run, scores)
 
 
-def _score_clients(run: LiveRun, folder: RunFolder, evaluate: Evaluator) -> None:
-    """Notes in clients.json how well the final weights serve each client."""
+def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
+    """Records how well the final weights serve each client, if the rounds haven't."""
+    if by_client := evaluate.final_client_scores(run.state):
+        run.log.add_client_scores(by_client)
     if (by_example := evaluate.test_accuracies(run.state)) is not None:
-        scores = {"round": run.state.round, **clients.accuracies(run.job, by_example)}
-        folder.write_clients(folder.clients() | scores)
+        run.log.add_accuracies(
+            {"round": run.state.round, **clients.accuracies(run.job, by_example)}
+        )
 
 
 def _advice(experiment: Experiment, state: State) -> str:

@@ -5,10 +5,10 @@ from functools import partial
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.resuming import check_changes, with_choices_of
+from auxfed.runs import metadata
 from auxfed.runs.driver import Options, run_experiment
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder
-from auxfed_common.errors import InputError
 
 
 def start(experiment: Experiment, folder: RunFolder | None, options: Options) -> Result:
@@ -26,11 +26,7 @@ def resume(
     with folder.locked(options.lock_seconds):
         earlier, experiment = folder.metadata(), change(folder.experiment())
         check_changes(folder.experiment_as_run(), experiment, options.allow_changes)
-        if earlier["objects"] != options.objects.given():
-            raise InputError(
-                f"This run was given these objects: {', '.join(earlier['objects']) or 'none'}. "
-                "Pass the same ones to auxfed.resume"
-            )
+        metadata.check_objects(earlier, options.objects, "resume")
         return run_experiment(experiment, folder, options, earlier)
 
 

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from auxfed import signals
 from auxfed.backends.base import StateLost
+from auxfed.coordinator.client_scores import ClientScores
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.coordinator.state import Record, State, is_finite
+from auxfed.coordinator.store import ClientStore
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.storage.folder import strict
 from auxfed_client.workers.job import Job
@@ -55,9 +57,15 @@ def _run_from(
     """
     experiment, worst, warned = run.experiment, _worst_loss(run.job), False
     run.log.replaying = start.round < run.log.rounds
-    if run.stop_requested.is_set() and start.round < experiment.rounds:
-        return "stopped"
+    models = coordinator.store if run.job.has_personal_models else None
+    before = keep_if_best(run, start, coordinator.store)  # it may have been evaluated late
+    if not run.log.replaying:
+        run.state = before
+    if status := _ending(run, start):
+        return status
     for state, record in coordinator.rounds(start, experiment.rounds):
+        if state.round <= run.log.rounds:
+            before = state = run.log.selection.kept_in(state, before, models)
         if state.round == run.log.rounds:  # the replay has caught up
             with signals.deferred():
                 if not run.log.confirm(state):
@@ -67,11 +75,15 @@ def _run_from(
         elif state.round > run.log.rounds:
             if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
                 return "diverged"
+            by_client = None
             if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
-                record |= evaluate(state)
+                scores, by_client = evaluate(state)
+                record |= scores
                 if not math.isfinite(record["train_loss"]):
                     return "diverged"
-            _keep(run, coordinator, state, record, observers)
+            record = {name: strict(value) for name, value in record.items()}
+            before = state = run.log.selection.after(record).kept_in(state, before, models)
+            _keep(run, coordinator, state, record, by_client, observers)
             if record.get("skipped") and not warned:
                 warned = True
                 log.warning(
@@ -79,9 +91,27 @@ def _run_from(
                     "records of such rounds say skipped.",
                     state.round,
                 )
-        if run.stop_requested.is_set() and state.round < experiment.rounds:
-            return "stopped"
+        if status := _ending(run, state):
+            return status
     return "finished"
+
+
+def keep_if_best(run: LiveRun, state: State, store: ClientStore) -> State:
+    """Returns a committed state, with its own weights as the best if the records say so."""
+    with signals.deferred():
+        models = store if run.job.has_personal_models else None
+        state = run.log.selection.kept_in(state, state, models)
+        store.commit(state.round)
+    return state
+
+
+def _ending(run: LiveRun, state: State) -> str | None:
+    """Returns the status of a run that is to end before its last round."""
+    if run.log.selection.exhausted and not run.log.replaying:
+        return "finished"
+    return (
+        "stopped" if run.stop_requested.is_set() and state.round < run.experiment.rounds else None
+    )
 
 
 def _keep(
@@ -89,13 +119,15 @@ def _keep(
     coordinator: Coordinator,
     state: State,
     record: Record,
+    by_client: ClientScores | None,
     observers: Sequence[Observer],
 ) -> None:
     """Makes a round count, writes a checkpoint if one is due, and shows it to the observers."""
-    record = {name: strict(value) for name, value in record.items()}
     with signals.deferred():  # in all three places, or in none
         coordinator.store.commit(state.round)
         run.state = state
+        if by_client:
+            run.log.add_client_scores(by_client)
         run.log.add(state, record)
     try:
         with signals.deferred():

@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import platform
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from operator import attrgetter
 from pathlib import Path
@@ -14,10 +16,11 @@ from torch import nn
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.resuming import settings_affecting
-from auxfed.coordinator.population import Roles
 from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import Setup
 from auxfed_client.data.examples import digest, digest_each
 from auxfed_client.model.frozen import NARROW
+from auxfed_client.model.metrics import load_metrics
 from auxfed_client.workers.job import Job
 from auxfed_common import usercode
 from auxfed_common.errors import InputError
@@ -27,9 +30,11 @@ log = logging.getLogger("auxfed")
 
 
 def describe(
-    experiment: Experiment, job: Job, roles: Roles, model: nn.Module, objects: Objects, device: str
+    setup: Setup, objects: Objects, device: str, code: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Returns the run.json of a run that is starting."""
+    """Returns the run.json of a run that is starting. `code` has more of the code's fingerprints."""
+    experiment, job, roles = setup.experiment, setup.job, setup.roles
+    found = fingerprints(experiment, job, setup.network.module, objects)
     scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids
     if roles.target == "client":
         included = np.append(included, roles.target_clients.ids)
@@ -45,12 +50,15 @@ def describe(
         "versions": {"python": platform.python_version(), **_versions()},
         "objects": objects.given(),
         "examples": {name: len(examples) for name, examples in splits.items()},
-        "trainable_weights": job.size,
+        "trainable_weights": job.layout.size,
+        "personal_weights": job.personal.weights,
+        "higher_is_better": {n: m.higher_is_better for n, m in load_metrics(job.metrics).items()},
+        "goal": setup.goal and asdict(setup.goal),
         "classes": job.data.classes,
         "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
-        "fingerprints": fingerprints(experiment, job, model, objects),
+        "fingerprints": found | {"code": {**code, **found["code"]}},
         "settings": settings_affecting(
             experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
         ),
@@ -63,15 +71,19 @@ def fingerprints(
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
     splits, weights = job.data.splits().values(), experiment.model.weights
     shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+    tested = job.data.own_held_out().values() if experiment.evaluation.by_client else ()
     return {
         "data": digest(
             *(examples.fingerprint() for examples in splits),
             *(job.partition.starts, job.partition.order),
+            *(owners for _, owners in tested),
         ),
         "model": digest(shapes),
         "weights": weights and _file_fingerprint(weights),
+        "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
         "loss": _loss_fingerprint(job.loss.given),
+        "algorithm": objects.algorithm and digest_each(_settings(objects.algorithm, 8)),
         "code": code_fingerprints(experiment, job, model, objects),
     }
 
@@ -107,6 +119,23 @@ def _loss_fingerprint(loss: Any) -> str | None:
     return digest(type(loss).__name__, settings, *(t.cpu() for t in loss.state_dict().values()))
 
 
+def _settings(value: Any, depth: int) -> Iterator[Any]:
+    """Yields the numbers, text and tensors in an object's attributes, with their names."""
+    if isinstance(value, torch.Tensor):
+        yield value.cpu()
+    elif isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype != object):
+        yield value.tolist()
+    elif isinstance(value, int | float | str | None):
+        yield value
+    elif depth:
+        yield getattr(value, "__name__", type(value).__name__)
+        inner = [*value.items()] if isinstance(value, dict) else value
+        for part in (
+            inner if isinstance(inner, list | tuple) else getattr(value, "__dict__", {}).items()
+        ):
+            yield from _settings(part, depth - 1)
+
+
 def _versions() -> dict[str, str]:
     found = {}
     for package in ("auxfed", "torch", "torchvision", "numpy", "ray"):
@@ -124,19 +153,34 @@ def edited_modules(before: dict[str, str], now: dict[str, str]) -> list[str]:
     ]
 
 
+def check_objects(before: dict[str, Any], objects: Objects, function: str) -> None:
+    """Refuses other objects than those that a run.json lists."""
+    if before["objects"] != objects.given():
+        raise InputError(
+            f"This run was given these objects: {', '.join(before['objects']) or 'none'}. "
+            f"Pass the same ones to auxfed.{function}"
+        )
+
+
+def check_inputs(was: dict[str, Any], now: dict[str, Any], done: str) -> None:
+    """Refuses fingerprints of other data, or of another model."""
+    if was["data"] != now["data"]:
+        raise InputError(f"The data has changed since this run began, so it can't be {done}")
+    if was["model"] != now["model"]:
+        raise InputError("The model's parameters aren't those that this run began with")
+
+
 def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> dict[str, Any]:
     """Returns a resumed run's run.json, from the stored one and the one that it would start with.
 
     It refuses other data or another model, and other code or rounding unless that is allowed.
     """
     was, is_now = before["fingerprints"], now["fingerprints"]
-    if was["data"] != is_now["data"]:
-        raise InputError("The data has changed since this run began, so it can't be resumed")
-    if was["model"] != is_now["model"]:
-        raise InputError("The model's parameters aren't those that this run began with")
+    check_inputs(was, is_now, "resumed")
     others = {
         "the frozen weights": was["frozen"] != is_now["frozen"],
         "the loss": was.get("loss") != is_now["loss"],
+        "the algorithm's attributes": was.get("algorithm") != is_now["algorithm"],
         "execution.device": before["device"] != now["device"],
     }
     changed = [f"module {name}" for name in edited_modules(was["code"], is_now["code"])]
@@ -149,5 +193,6 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     for key in ("versions", "processor"):
         if before[key] != now[key]:
             log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
-    kept = {"code": was["code"] | is_now["code"], "weights": was.get("weights", is_now["weights"])}
+    kept = {key: was.get(key) for key in ("weights", "start") if key in was}
+    kept["code"] = was["code"] | is_now["code"]
     return now | {"fingerprints": is_now | kept}

@@ -29,7 +29,7 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
-_GROUPS = ("buffers", "algorithm", "outer", "pipeline")
+_GROUPS = ("buffers", "algorithm", "outer", "pipeline", "personal", "best")
 
 START_AGAIN = (
     "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "
@@ -77,20 +77,21 @@ class Checkpoints:
             if path.name.startswith(("round-", "clients-")) and path.name not in needed:
                 path.unlink()
 
-    def load(self, usable: Callable[[int], bool]) -> State | None:
-        """Returns the newest whole checkpoint, if any. Its clients' states go into the store."""
+    def load(self, usable: Callable[[int], bool], clients: bool = True) -> State | None:
+        """Returns the newest whole checkpoint, if any. Its `clients`' states go into the store."""
         paths = sorted(self._folder.glob("round-*.safetensors"), reverse=True)
         for path in paths:
             try:
                 tensors, header = _read(path)
                 if not usable(header["round"]):
                     raise _DamagedError(f"metrics.jsonl ends before round {header['round']}")
-                for name in header["segments"]:  # all of them, before the store is touched
+                names = header["segments"] if clients else []
+                for name in names:  # all of them, before the store is touched
                     _read(self._folder / name)
             except _DamagedError as error:
                 log.warning("Checkpoint %s is damaged, so an earlier one is tried: %s", path, error)
                 continue
-            segments = {name: self._load_segment(name) for name in header["segments"]}
+            segments = {name: self._load_segment(name) for name in names}
             self._adopt(header["round"], segments, segments)
             groups = {group: _group(group, tensors, header) for group in _GROUPS}
             return State(header["round"], tensors["x"], **groups)

@@ -5,8 +5,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ _LOCK = ".lock"
 
 
 def strict(value: Any) -> Any:
-    """Turns NaN and infinities, which JSON lacks, into None."""
+    """Turns NaN and infinities, which JSON lacks, into None, in a list too."""
+    if isinstance(value, list):
+        return [*map(strict, value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -48,6 +51,8 @@ class RunFolder:
         self.metadata_file = self.path / "run.json"
         self.metrics_file = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.safetensors"
+        self.best_file = self.path / "best.safetensors"
+        self.client_scores_file = self.path / "clients.jsonl"
         self.clients_file = self.path / "clients.json"
         self.report_file = self.path / "report.html"
         self.checkpoints = self.path / "checkpoint"
@@ -128,19 +133,29 @@ class RunFolder:
     def write_clients(self, values: dict[str, Any]) -> None:
         files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
 
+    def client_scores(self) -> Callable[[], Iterable[dict[str, Any]]]:
+        """Returns a function that gives the lines of clients' scores, as they are now."""
+        if self.client_scores_file.exists():
+            return partial(parse_records, self.client_scores_file.read_bytes().splitlines(True))
+        return accuracies_as_lines(self.clients()).copy
+
+    def append_client_scores(self, line: dict[str, Any]) -> None:
+        _append(self.client_scores_file, line)
+
     def append(self, record: dict[str, Any]) -> None:
         _append(self.metrics_file, record)
 
     def replace_last_record(self, record: dict[str, Any]) -> None:
-        with files.replacing(self.metrics_file) as partial:
-            shutil.copyfile(self.metrics_file, partial)
-            _keep_lines(partial, record["round"] - 1)
-            _append(partial, record)
+        with files.replacing(self.metrics_file) as new:
+            shutil.copyfile(self.metrics_file, new)
+            _keep_lines(new, record["round"] - 1)
+            _append(new, record)
 
     def copy_results(self) -> Path:
         """Copies the model and the records into a new folder inside this one, and returns that."""
         kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=self.path))
-        for file in (self.model_file, self.metrics_file, self.clients_file):
+        records = self.metrics_file, self.clients_file, self.client_scores_file
+        for file in (self.model_file, self.best_file, *records):
             if file.exists():
                 files.write_bytes(kept / file.name, file.read_bytes())
         return kept
@@ -154,6 +169,17 @@ class RunFolder:
     def keep_records(self, rounds: int) -> None:
         """Drops the rounds after a checkpoint, which are about to be run again."""
         _keep_lines(self.metrics_file, rounds)
+        if self.client_scores_file.exists():
+            with reading(self.client_scores_file), self.client_scores_file.open("rb") as lines:
+                kept = sum(line["round"] <= rounds for line in parse_records(lines))
+            _keep_lines(self.client_scores_file, kept)
+
+
+def accuracies_as_lines(clients: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the final accuracies in a clients.json, as clients.jsonl would have them."""
+    if not (values := clients.get("accuracy")):
+        return []
+    return [{"round": clients["round"], "client": [*range(len(values))], "test_accuracy": values}]
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:

@@ -14,11 +14,13 @@ from safetensors.torch import load
 
 from auxfed.backends.base import StateLost
 from auxfed.config.experiment import Experiment
+from auxfed.coordinator.client_scores import ClientScores
+from auxfed.coordinator.selection import Goal, Selection, best_state
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.storage import files
 from auxfed.storage.checkpoints import START_AGAIN, Checkpoints
-from auxfed.storage.folder import RunFolder, parse_records
+from auxfed.storage.folder import RunFolder, accuracies_as_lines, parse_records, strict
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
 
@@ -39,9 +41,10 @@ class RunLog:
     replaying = False
     """Whether the clients' states are behind the records, so that no checkpoint may be written."""
 
-    def __init__(self, first_state: State) -> None:
-        self._first_state = first_state
+    def __init__(self, first_state: State, goal: Goal | None = None) -> None:
+        self._first_state, self.selection = first_state, Selection(goal)
         self._records: list[Record] = []
+        self._client_scores: list[ClientScores] = []
 
     def open(self) -> State:
         """Returns the state to go on from."""
@@ -58,7 +61,15 @@ class RunLog:
     def add(self, state: State, record: Record) -> None:
         """Records a round."""
         self._records.append(record)
-        self.rounds = state.round
+        self.rounds, self.selection = state.round, self.selection.after(record)
+
+    def add_client_scores(self, line: ClientScores) -> None:
+        """Records each client's scores, ahead of their round's record."""
+        self._client_scores.append(line)
+
+    def add_accuracies(self, accuracies: dict[str, Any]) -> None:
+        """Records how well the final weights serve each client."""
+        self._client_scores = self._client_scores or accuracies_as_lines(accuracies)
 
     def save_if_due(self, state: State) -> None:
         """Writes a checkpoint, if it is time for one."""
@@ -77,6 +88,10 @@ class RunLog:
         """Returns a function that gives the records as they are now, whatever happens later."""
         return self._records.copy
 
+    def client_history(self) -> Callable[[], Iterable[ClientScores]]:
+        """Returns the same for the clients' scores."""
+        return self._client_scores.copy
+
     def close(self, state: State, status: str) -> None:
         """Saves all that there is to save."""
 
@@ -87,13 +102,14 @@ class FolderLog(RunLog):
     def __init__(
         self,
         first_state: State,
+        goal: Goal | None,
         folder: RunFolder,
         store: ClientStore,
         experiment: Experiment,
         metadata: dict[str, Any],
         model_file: Callable[[State], bytes],
     ) -> None:
-        super().__init__(first_state)
+        super().__init__(first_state, goal)
         self._folder, self._store, self._experiment = folder, store, experiment
         self._metadata, self._model_file = metadata, model_file
         self._checkpoints = Checkpoints(folder.checkpoints, store)
@@ -125,7 +141,7 @@ class FolderLog(RunLog):
         folder.write_experiment(self._experiment)
         folder.write_metadata(self._metadata | {"round": self.rounds})
         folder.metrics_file.touch()
-        folder.keep_records(self.rounds)
+        self._keep_records()
         self._save(state)
         return state
 
@@ -145,15 +161,26 @@ class FolderLog(RunLog):
             *(self.rounds, kept),
         )
         folder.write_metadata(self._metadata | {"round": self.rounds})
-        folder.keep_records(self.rounds)
+        self._keep_records()
         return False
+
+    def _keep_records(self) -> None:
+        self._folder.keep_records(self.rounds)
+        self.selection = Selection.of(self.selection.goal, self._folder.records())
 
     def add(self, state: State, record: Record) -> None:
         self._folder.append(record)
+        self.selection = self.selection.after(record)
         self.rounds, every = state.round, self._experiment.checkpoint.snapshot_every
         if every and state.round % every == 0:
             (self._folder.path / "snapshots").mkdir(exist_ok=True)
             self._write_model(state, f"snapshots/round-{state.round:06d}.safetensors")
+
+    def add_client_scores(self, line: ClientScores) -> None:
+        self._folder.append_client_scores({name: strict(each) for name, each in line.items()})
+
+    def add_accuracies(self, accuracies: dict[str, Any]) -> None:
+        self._folder.write_clients(self._folder.clients() | accuracies)
 
     def save_if_due(self, state: State) -> None:
         interval = self._experiment.checkpoint.every_seconds
@@ -172,6 +199,9 @@ class FolderLog(RunLog):
         lines = self._folder.metrics_file.read_bytes().splitlines(keepends=True)
         return partial(parse_records, lines)  # a long run's are much smaller as text
 
+    def client_history(self) -> Callable[[], Iterable[ClientScores]]:
+        return self._folder.client_scores()
+
     def close(self, state: State, status: str) -> None:
         try:
             try:
@@ -181,8 +211,11 @@ class FolderLog(RunLog):
             finally:
                 if state.round >= self.rounds:  # or else the folder has a later model
                     self._write_model(state, self._folder.model_file.name)
-            round = max(state.round, self.rounds)
-            self._folder.write_metadata(self._metadata | {"status": status, "round": round})
+                    if best := best_state(state):
+                        self._write_model(best, self._folder.best_file.name)
+            ending = {"status": status, "round": max(state.round, self.rounds)}
+            ending |= {"best_round": self.selection.round} if self.selection.goal else {}
+            self._folder.write_metadata(self._metadata | ending)
         except OSError as error:
             if status != "failed":
                 raise
@@ -200,6 +233,8 @@ class FolderLog(RunLog):
     def _save(self, state: State) -> None:
         started = time.monotonic()
         files.sync(self._folder.metrics_file)  # no checkpoint may be ahead of the records
+        if self._folder.client_scores_file.exists():
+            files.sync(self._folder.client_scores_file)
         self._checkpoints.save(state)
         self._last_save, self.saved_at = time.monotonic(), time.time()
         self._last_cost = self._last_save - started

@@ -52,9 +52,10 @@ def diagnose(
     """Estimates them, each Hessian on `examples` examples and each variance over `draws` probes."""
     if not experiment.algorithm.is_aux:
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
-    # These are properties of the losses, whatever is then done to the messages.
+    # These are properties of the losses, whatever is then sent or measured.
     experiment = experiment.override(
-        {"cohort.sampling": "uniform"} | dict.fromkeys(PIPELINE_SECTIONS)
+        {"cohort.sampling": "uniform", "model.personal": [], "evaluation": {}}
+        | dict.fromkeys(PIPELINE_SECTIONS)
     )
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())

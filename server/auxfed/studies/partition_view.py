@@ -6,8 +6,10 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import data as preparing
+from auxfed.preparation.algorithm import build_algorithm
 from auxfed.preparation.data import Objects
 from auxfed.preparation.holdings import Holdings
 from auxfed_common import usercode
@@ -19,7 +21,8 @@ _BARS, _PLAIN_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
 def holdings(experiment: Experiment, most: int) -> Holdings:
     with usercode.importable(experiment.code or Path.cwd()):
         data = preparing.read(experiment, Objects())
-        experiment = preparing.with_data_defaults(experiment, Objects(), data)
+        algorithm = build_algorithm(with_defaults(experiment))
+        experiment = preparing.with_data_defaults(experiment, Objects(), data, algorithm)
         return Holdings.of(*preparing.partitioned(experiment, Objects(), data, None), most)
 
 

@@ -21,6 +21,13 @@ _INPUTS = {"data", "partition", "model", "loss", "dtype", "target"}
 """The settings that decide what a run makes of its files."""
 _FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
 """Runs that differ only in these need preparing only once."""
+_ALLOWABLE = {
+    **dict.fromkeys(("model", "frozen"), "The model's shape or a frozen weight"),
+    "start": "The first model, which a function would make from the seed,",
+    "loss": "The loss",
+    "algorithm": "An attribute of the algorithm",
+}
+"""Fingerprints that may differ from a stored run's, if that is allowed."""
 
 
 def check_sweep(
@@ -28,8 +35,11 @@ def check_sweep(
     stored: Iterable[RunFolder],
     datasets: Datasets,
     allow_changes: bool,
-) -> None:
-    """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'."""
+) -> dict[str, str]:
+    """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'.
+
+    Returns the fingerprints of the user's code.
+    """
     code: dict[str, str] = {}
     for experiment in experiments:
         check_factors(experiment)
@@ -37,8 +47,10 @@ def check_sweep(
         code |= metadata.code_fingerprints(*_prepared(experiment, datasets))
     in_use, checked = {_sources(experiment) for experiment in experiments}, set()
     for folder in stored:
-        before, experiment = folder.metadata()["fingerprints"], folder.experiment_as_run()
-        changed = [f"{name}.py" for name in metadata.edited_modules(before["code"], code)]
+        metadata.check_objects(about := folder.metadata(), datasets.objects, "sweep")
+        before, experiment = about["fingerprints"], folder.experiment_as_run()
+        edited = metadata.edited_modules(before["code"], code)
+        changed = [name if name.startswith("__main__.") else f"{name}.py" for name in edited]
         inputs = experiment.model_dump_json(include=_INPUTS, exclude={"partition": {"seed"}})
         if _sources(experiment) in in_use and inputs not in checked:
             checked.add(inputs)  # one stored run stands for all that read the same
@@ -48,6 +60,7 @@ def check_sweep(
                 f"{changed[0]} has changed since {folder.path} was run. To mix their results, "
                 "pass --allow-changes"
             )
+    return code
 
 
 def settings_fingerprint(experiment: Experiment, data: Data) -> str:
@@ -72,7 +85,11 @@ def _changed_inputs(
 
     Refuses other data or first weights, and returns the changes that may be allowed.
     """
-    quick = {"algorithm": {"name": "fedavg"}, "evaluation.metrics": [], "execution.engine": "loop"}
+    quick = {
+        "algorithm": {"name": "fedavg"},
+        "evaluation": {"by_client": experiment.evaluation.by_client},
+        "execution.engine": "loop",
+    }
     now = metadata.fingerprints(*_prepared(experiment.override(quick), datasets))
     for key, what in {"data": "The data, or who holds it,", "weights": "model.weights"}.items():
         if before.get(key, now[key]) != now[key]:
@@ -80,13 +97,12 @@ def _changed_inputs(
                 f"{what} has changed since {folder.path} was run. For other settings or data, "
                 "choose another --out"
             )
-    same_model = all(before[key] == now[key] for key in ("model", "frozen"))
-    return [] if same_model else ["The model's shape or a frozen weight"]
+    return [what for key, what in _ALLOWABLE.items() if before.get(key, now[key]) != now[key]]
 
 
 def _prepared(
     experiment: Experiment, datasets: Datasets
 ) -> tuple[Experiment, Job, nn.Module, Objects]:
     """Prepares a run, and returns what its fingerprints are taken of."""
-    setup = prepare(experiment, Objects(), datasets.read(experiment))
-    return setup.experiment, setup.job, setup.network.module, Objects()
+    setup = prepare(experiment, datasets.objects, datasets.read(experiment))
+    return setup.experiment, setup.job, setup.network.module, datasets.objects

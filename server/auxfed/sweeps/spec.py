@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pydantic import JsonValue
+from pydantic_core import to_jsonable_python
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.grid import (
@@ -26,6 +28,14 @@ from auxfed_common.settings.base import Count, Seed, Settings
 
 _NAME_BYTES = 160
 _POOL = ("backend", "workers", "address", "device", "gpus_per_worker")
+_REPLACED = {
+    "model": ("model.name.", "model.args."),
+    "train": ("data.source.", "data.path.", "data.args."),
+    "loss": ("loss.",),
+    "collate": ("data.collate.",),
+    "algorithm": tuple(f"algorithm.{k}." for k in ("name", "args", "a", "form", "mu", "beta")),
+}
+"""The keys that mean nothing beside each of a script's objects."""
 
 
 class SweepSettings(Settings):
@@ -83,12 +93,38 @@ def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
     own = {key: given.pop(key) for key in list(given) if key.startswith("sweep.")}
     values = apply_overrides(values, {k: v if k == "sweep.seeds" else v[0] for k, v in own.items()})
     sweep = section("sweep", SweepSettings, values.pop("sweep", None))
-    shared = _anchored(as_grid(sweep.grid), path)
+    return _plan(values, sweep, given, path.absolute().parent)
+
+
+def sweep_of(experiment: Experiment, settings: Mapping[str, Any], objects: list[str]) -> SweepSpec:
+    """Plans a sweep from Python. `settings` are a `sweep` section's, and `objects` are given."""
+    try:
+        plain = to_jsonable_python(settings, fallback=_as_list)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"sweep: a grid holds settings, and not objects: {error}") from None
+    sweep = section("sweep", SweepSettings, plain)
+    for grid in (sweep.grid, *sweep.arms.values()):
+        for key, name in product(grid or (), objects):
+            if f"{key}.".startswith(_REPLACED.get(name, ())):
+                raise InputError(
+                    f"{key}: the {name} that you gave takes its place, so it can't vary"
+                )
+    return _plan(experiment._values(), sweep, {}, Path.cwd())
+
+
+def _as_list(value: Any) -> Any:
+    """Returns an array, a tensor or a range as Python's own numbers."""
+    return value.tolist() if hasattr(value, "tolist") else list(value)
+
+
+def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Path) -> SweepSpec:
+    """Plans a sweep, whose paths start from `folder`. The `given` grid overrules the others."""
+    shared = _anchored(as_grid(sweep.grid), folder)
     seeds = given.pop("seed", None) or shared.pop("seed", None) or sweep.seeds
     shared.pop("seed", None)
 
     arms = (sweep.arms or {"": {}}).items()
-    grids = {arm: shared | _anchored(as_grid(own or {}), path) | given for arm, own in arms}
+    grids = {arm: shared | _anchored(as_grid(own or {}), folder) | given for arm, own in arms}
     runs = sum(map(count_combinations, grids.values())) * max(1, len(seeds))
     if runs > MAX_COMBINATIONS:
         raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
@@ -110,9 +146,9 @@ def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
     return spec
 
 
-def _anchored(grid: Grid, path: Path) -> Grid:
+def _anchored(grid: Grid, folder: Path) -> Grid:
     def anchor(key: str, value: Any) -> Any:
-        values = anchor_paths(apply_overrides({}, {key: value}), path.absolute().parent)
+        values = anchor_paths(apply_overrides({}, {key: value}), folder)
         for part in key.split("."):
             values = values[part]
         return values
@@ -135,5 +171,9 @@ def _check(spec: SweepSpec) -> None:
         raise InputError(
             f"A sweep has one pool: code and execution's {', '.join(_POOL)} can't vary"
         )
+    for arm in {candidate.arm for candidate in spec.candidates}:
+        own = (c.experiment.evaluation for c in spec.candidates if c.arm == arm)
+        if len({(each.select or bool(each.patience), each.better) for each in own}) > 1:
+            raise InputError(f"evaluation.select: the runs of {arm} must all be judged alike")
     if spec.tuning_seeds != spec.seeds and not all(e.data.validation_fraction for e in experiments):
         raise InputError("sweep.tuning_seeds: choosing settings needs data.validation_fraction")

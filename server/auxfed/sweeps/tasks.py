@@ -8,6 +8,7 @@ from pathlib import Path
 from auxfed.backends import heartbeat
 from auxfed.backends.opening import on_one_worker
 from auxfed.config.experiment import Experiment
+from auxfed.preparation.data import Objects
 from auxfed.runs import launch
 from auxfed.runs.driver import Options
 from auxfed.storage import manifest
@@ -27,27 +28,38 @@ class SweepRun:
     path: Path
     source: str
     """Which of the sweep's datasets it reads."""
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a sweep's runs are given. The last three are as in their `Options`."""
+
+    datasets: dict[str, Data]
+    objects: Objects
     allow_changes: bool
+    code: dict[str, str]
 
 
-def run_on_worker(device: str, datasets: dict[str, Data], run: SweepRun) -> dict[str, bytes]:
+def run_on_worker(device: str, shared: Shared, run: SweepRun) -> dict[str, bytes]:
     """Starts or resumes a run. A worker that can't see the sweep's folder returns its files."""
     if (run.path.parent / manifest.NAME).exists():
-        _run_in(RunFolder(run.path), run, device, datasets[run.source])
+        _run_in(RunFolder(run.path), run, device, shared)
         return {}
     with tempfile.TemporaryDirectory(prefix="auxfed-") as scratch:
         folder = RunFolder(Path(scratch, run.path.name))
-        _run_in(folder, run, device, datasets[run.source])
+        _run_in(folder, run, device, shared)
         written = (file for file in folder.path.rglob("*") if file.is_file())
         return {str(file.relative_to(folder.path)): file.read_bytes() for file in written}
 
 
-def _run_in(folder: RunFolder, run: SweepRun, device: str, data: Data) -> None:
+def _run_in(folder: RunFolder, run: SweepRun, device: str, shared: Shared) -> None:
     options = Options(
+        shared.objects,
         callbacks=[lambda _: heartbeat.beat()],
         progress=False,
-        allow_changes=run.allow_changes,
-        data=data,
+        allow_changes=shared.allow_changes,
+        data=shared.datasets[run.source],
+        code=shared.code,
         lock_seconds=_LOCK_SECONDS,
     )
     with suppress(DivergedError):  # that is a result, and the folder records it

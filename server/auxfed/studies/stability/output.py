@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from auxfed.reports import figures
-from auxfed.reports.page import Section, write_page
+from auxfed.reports.page import write_page
 from auxfed.reports.runs import show
+from auxfed.reports.section import Section
 from auxfed.reports.table import Estimate, Table
 from auxfed.storage import files
 from auxfed.studies.stability.study import Finding

@@ -60,6 +60,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     if not setup.job.traits.per_example:
         raise InputError("loss: a stability study needs a loss with one value per example")
+    if setup.job.has_personal_models:
+        raise InputError("model.personal, algorithm.name: a stability study is of one shared model")
     convex = analyse(setup.job, setup.network.module, setup.roles.target_clients)
     reason = obstacle(setup.experiment, convex, n)
     if rule := case.settings.rule:

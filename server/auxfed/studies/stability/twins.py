@@ -22,7 +22,7 @@ from auxfed_client.data.partition import Partition
 from auxfed_client.model.losses import BUILT_IN
 from auxfed_client.model.network import Network
 from auxfed_client.randomness import Purpose, derive, generator
-from auxfed_client.workers.evaluation import MASS, ModelState, Slice, evaluate
+from auxfed_client.workers.evaluation import ModelState, Slice, evaluate
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import Worker
 
@@ -68,8 +68,8 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
 
     def risk(x: Tensor, over: Population) -> float:
         part = Slice("train", *over.sample("all"))
-        sums = evaluate(worker, ModelState(state.round, x, state.buffers), part).vectors
-        loss = sums["train_loss"] / sums[f"train_loss{MASS}"]
+        scores = evaluate(worker, ModelState(state.round, x, state.buffers), part)
+        loss = scores.values(worker.metrics)["train_loss"]
         return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
 
     distance = (state.x - twin.x).norm().item()

@@ -1,0 +1,58 @@
+"""Which weights and buffers stay on the clients, and what can't go with that."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import torch
+
+from aux_opt import Algorithm
+from auxfed.config.experiment import Experiment
+from auxfed_client.model.network import Network
+from auxfed_client.model.personal import Packing
+from auxfed_common.errors import InputError, suggestion
+
+
+def set_personal(experiment: Experiment, algorithm: Algorithm, network: Network) -> Packing:
+    """Lays the network out with its personal weights last, and returns all that is personal."""
+    names = _matching(network, [*experiment.model.personal, *algorithm.personal_patterns])
+    network.lay_out(names)
+    buffers = {name: value for name, value in network.buffers().items() if name in names}
+    weights = network.size - network.layout.shared_size
+    if names:
+        _check(experiment, algorithm, network.layout.shared_size)
+    return Packing(weights, buffers, getattr(torch, experiment.dtype))
+
+
+def _matching(network: Network, patterns: Sequence[str]) -> set[str]:
+    """Returns every name of each trainable weight or buffer that a pattern matches by any."""
+    module = network.module
+    parameters = module.named_parameters(remove_duplicate=False)
+    tensors = {name: parameter for name, parameter in parameters if parameter.requires_grad}
+    named = tensors | dict(module.named_buffers(remove_duplicate=False))
+    matched: set[int] = set()
+    for pattern in patterns:
+        found = {id(tensor) for name, tensor in named.items() if fnmatchcase(name, pattern)}
+        if not found:
+            layers = dict.fromkeys(f"{name.rpartition('.')[0]}.*" for name in named if "." in name)
+            raise InputError(
+                f"model.personal: {pattern!r} matches no trainable weight or buffer. "
+                + suggestion(pattern, layers or named)
+            )
+        matched |= found
+    return {name for name, tensor in named.items() if id(tensor) in matched}
+
+
+def _check(experiment: Experiment, algorithm: Algorithm, shared: int) -> None:
+    name, target = experiment.algorithm.name, experiment.target.kind
+    if target != "average":
+        raise InputError(
+            f"target.kind: {target} can't go with personal weights, since whoever holds f takes no "
+            "steps, and so would never train its own"
+        )
+    if not algorithm.costs.uploads:
+        raise InputError(f"model.personal: {name} takes its steps on the coordinator")
+    if algorithm.probe and not shared:
+        raise InputError(
+            f"model.personal: it leaves no shared weight for {name} to probe. To train each client "
+            "alone, set algorithm.name: local"
+        )

@@ -1,0 +1,134 @@
+"""The report's sections on clients: a few by name, or many as percentiles, and what they hold."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from matplotlib.ticker import PercentFormatter
+
+from auxfed.reports import figures, tables
+from auxfed.reports.runs import Group, Run, is_share, without_split
+from auxfed.reports.section import Section
+from auxfed.reports.table import Estimate, Table
+
+_FEW = 20
+
+ByName = dict[str, list[float]]
+"""Each client's score under each seed."""
+
+
+def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator[Section]:
+    """Yields a section for each of the `metrics` that clients were scored by, then the labels."""
+    runs = [run for group in groups for run in group.runs]
+    if not (clients := (run := runs[0]).clients):
+        return
+    labels, counts, total = clients["labels"], clients["counts"], clients["clients"]
+    names = dict.fromkeys(map(without_split, metrics))
+    scored = [name for name in names if any(each.by_client(name) for each in runs)]
+    for metric in [name for name in scored if name != "loss"] or scored:
+        title, note = f"{metric.replace('_', ' ').capitalize()} across clients", _note(runs)
+        summary = Section(title, note, table=tables.fairness(groups, metric))
+        if max(each.clients.get("clients", 0) for each in runs) > _FEW:
+            yield replace(summary, figure=_percentiles(groups, metric))
+            continue
+        scores = [_by_name(group, run, metric) for group in groups]
+        yield replace(summary, figure=_dots(groups, scores, metric))
+        yield Section(
+            f"Each client's {metric.replace('_', ' ')}",
+            table=_table(groups, scores, metric),
+            folded=True,
+        )
+    shown = [run.client_name(client) for client in range(len(counts))]
+    held = Table(["client", *labels], [[n, *row] for n, row in zip(shown, counts, strict=True)])
+    bars, seed = min(len(counts), figures.MOST_BARS), run.settings["seed"]
+    note = f"{bars} of the {total:,} clients of {groups[0].name}, seed {seed}."
+    figure = figures.holdings(labels, counts, shown if total <= _FEW else None)
+    yield Section("Who holds which labels", note, figure, data=held)
+
+
+def _note(runs: Sequence[Run]) -> str:
+    when = "best round's" if any(run.selection.round for run in runs) else "final"
+    kinds = {run.clients.get("scored_on", "own") for run in runs if run.client_scores}
+    places = {
+        "own": "each client's own test examples",
+        "labels": "the test set reweighted to each client's labels",
+    }
+    note = f"The {when} weights, on {' or on '.join(places[kind] for kind in sorted(kinds))}."
+    if any(
+        len(r.clients.get("accuracy", ())) < r.clients.get("clients", 0)
+        for r in runs
+        if "accuracy" in r.clients
+    ):
+        note += " Only the first 500 clients may have been scored."
+    return f"{note} A client is left out where the score is undefined."
+
+
+def _by_name(group: Group, first: Run, metric: str) -> ByName:
+    """Pools the seeds whose clients are the same as the `first` run's, or else takes one seed."""
+    seed = first.settings["partition.seed"]
+    alike = [
+        run
+        for run in group.runs
+        if run.settings["partition.kind"] == "natural" or run.settings["partition.seed"] == seed
+    ]
+    scores: ByName = defaultdict(list)
+    for run in alike or group.runs[:1]:
+        values = run.by_client(metric)
+        for client in range(run.clients.get("clients", 0)):
+            scores[run.client_name(client)] += [values[client]] if client in values else []
+    return scores
+
+
+def _table(groups: Sequence[Group], scores: Sequence[ByName], metric: str) -> Table:
+    share, names = is_share(f"test_{metric}"), dict.fromkeys(n for each in scores for n in each)
+    rows = [[name, *(Estimate.of(each.get(name, ()), share) for each in scores)] for name in names]
+    return Table(["client", *(group.name for group in groups)], rows)
+
+
+def _dots(groups: Sequence[Group], scores: Sequence[ByName], metric: str) -> str:
+    """Draws a row for each client, with a dot for each group and a line over its seeds."""
+    names = [*dict.fromkeys(name for each in scores for name in each)]
+    with figures.styled():
+        height = 0.8 + len(names) * min(0.45, 0.16 + 0.05 * len(groups))
+        figure = figures.with_legend(groups, height, dots=True)
+        panel = figure.subplots()
+        offsets = np.linspace(-0.42, 0.42, len(groups) + 2)[1:-1]
+        for index, (offset, each) in enumerate(zip(offsets, scores, strict=True)):
+            style = figures.dot(index)
+            for row, values in ((row, each[n]) for row, n in enumerate(names) if each.get(n)):
+                panel.hlines(row + offset, min(values), max(values), style["color"], linewidth=1)
+                panel.plot(np.mean(values), row + offset, **style)
+        for row in range(1, len(names), 2):
+            panel.axhspan(row - 0.5, row + 0.5, color="#f5f5f5", zorder=0)
+        panel.set_yticks(range(len(names)), [figures.label(name, 32) for name in names])
+        panel.set(xlabel=_axis(metric), ylabel="client", ylim=(len(names) - 0.5, -0.5))
+        if is_share(f"test_{metric}"):
+            panel.xaxis.set_major_formatter(PercentFormatter(1))
+        panel.grid(axis="x")
+        return figures.svg(figure)
+
+
+def _percentiles(groups: Sequence[Group], metric: str) -> str:
+    """Draws each client's score, from the worst to the best, with all seeds pooled."""
+    with figures.styled():
+        figure = figures.with_legend(groups, 2.7)
+        panel = figure.subplots()
+        panel.axvspan(0, 0.1, color="#f0f0f0", zorder=0)
+        panel.text(0.05, 0.97, "worst tenth", ha="center", va="top", transform=panel.transAxes)
+        for index, group in enumerate(groups):
+            values = np.sort(np.concatenate([run.worst_first(metric) for run in group.runs]))
+            if len(values):
+                values = values if group.runs[0].rises(f"test_{metric}") else values[::-1]
+                edges = np.linspace(0, 1, len(values) + 1)
+                panel.stairs(values, edges, baseline=None, linewidth=1.4, **figures.pen(index))
+        panel.set(xlabel="clients, from the worst served", ylabel=_axis(metric), xlim=(0, 1))
+        panel.xaxis.set_major_formatter(PercentFormatter(1))
+        if is_share(f"test_{metric}"):
+            panel.yaxis.set_major_formatter(PercentFormatter(1))
+        panel.grid()
+        return figures.svg(figure)
+
+
+def _axis(metric: str) -> str:
+    return figures.label(f"test {metric.replace('_', ' ')}")
