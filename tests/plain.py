@@ -47,20 +47,25 @@ def gradients(model, batch_loss, batch):
     return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trainable(model)]
 
 
-def train(experiment, make, datasets, batch_loss, collate=default_collate):
-    """FedAvg, or AuxMOM with a = 1, over all the clients. `make` gives the first model."""
+def train(experiment, make, datasets, batch_loss, collate=default_collate, personal=None):
+    """FedAvg, or AuxMOM with a = 1, over all the clients. `make` gives the first model.
+
+    `personal` has a dictionary for each client, of the tensors that it keeps, and is updated.
+    """
     local, server = experiment.local, make()
+    personal = personal or [{} for _ in datasets]
+    shared = [n not in personal[0] for n, p in server.named_parameters() if p.requires_grad]
     shares = [len(dataset) / sum(map(len, datasets)) for dataset in datasets]
     stepping = Sampler(local.batch_size, local.steps, local.epochs)
     probing = Sampler(experiment.algorithm.probe_batch_size)
 
-    def received():
+    def received(client):
         model = make().train()
-        model.load_state_dict(copy.deepcopy(server.state_dict()))
+        model.load_state_dict(copy.deepcopy(server.state_dict() | personal[client]))
         return model
 
     def probe(round, client):
-        model = received()
+        model = received(client)
         own = experiment, probing, Purpose.PROBE, round, client, datasets[client], collate
         return gradients(model, batch_loss, next(batches(*own)))
 
@@ -72,10 +77,12 @@ def train(experiment, make, datasets, batch_loss, collate=default_collate):
                 sum(p * g for p, g in zip(shares, gs, strict=True))
                 for gs in zip(*each, strict=True)
             ]
-            offsets = [[m - g for m, g in zip(mean, own, strict=True)] for own in each]
+            offsets = [
+                [(m - g) * s for m, g, s in zip(mean, own, shared, strict=True)] for own in each
+            ]
         states = []
         for client, dataset in enumerate(datasets):
-            model = received()
+            model = received(client)
             settings = {"lr": local.lr, "weight_decay": local.weight_decay}
             if local.optimizer == "adam":
                 optimizer = torch.optim.Adam(trainable(model), eps=local.eps, **settings)
@@ -91,6 +98,7 @@ def train(experiment, make, datasets, batch_loss, collate=default_collate):
                     p.grad = gradient + offset
                 optimizer.step()
             states.append(model.state_dict())
+            personal[client].update({name: states[-1][name] for name in personal[client]})
         server.load_state_dict(
             {name: merged([s[name] for s in states], shares) for name in states[0]}
         )

@@ -16,6 +16,7 @@ from auxfed.preparation.setup import prepare
 from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.workers import evaluation, probing, training
+from auxfed_client.workers.client_scores import Scoring, score_clients
 from auxfed_client.workers.messages import Broadcast, Chunk
 from auxfed_client.workers.pipeline import probe_name
 from auxfed_client.workers.worker import Worker
@@ -77,9 +78,10 @@ def run_a_round(settings, make, monkeypatch):
 
     for kind in (Engine, BatchedEngine):
         monkeypatch.setattr(kind, "train", counting(kind.train))
-    chunk = Chunk([0, 1, 2], [0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1])
+    chunk = Chunk([0, 1, 2], [0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1], [None] * 3)
     points = job.algorithm.probe_at(state.algorithm, state.x) if job.algorithm.probe else {}
     broadcast = Broadcast(1, state.x, state.buffers, points, lr=0.1, measure=True)
+    broadcast = replace(broadcast, first_personal=state.first_personal)
     rows = [None, *torch.zeros(2, sum(job.stored_widths.values()), dtype=torch.float64)]
     with device:
         worker = Worker(job, "meta")
@@ -90,16 +92,16 @@ def run_a_round(settings, make, monkeypatch):
         )
         update, new_rows = training.train_with_state(worker, broadcast, chunk, rows)
         part = evaluation.Slice("train", *setup.roles.target_clients.sample("all"))
-        model = evaluation.ModelState(1, state.x, state.buffers)
-        scores = [
-            evaluation.evaluate(worker, model, p) for p in (part, replace(part, gradient=True))
-        ]
+        model = evaluation.ModelState(1, state.x, state.buffers, state.first_personal)
+        row = new_rows[0, : job.models_width] if job.models_width else None
+        scoring = Scoring(0, row, [part, replace(part, gradient=True)], [part], fine_tune_steps=0)
+        scores = score_clients(worker, model, [scoring])[0]
     sent = (
         target,
         update.sent.sums.vectors,
         vars(update.buffers),
         new_rows,
-        [s.vectors for s in scores],
+        [tally.sums for tally in scores.tallies.values()],
     )
     return tree_leaves(sent), len(set(waits)) - 1
 
@@ -111,6 +113,10 @@ def run_a_round(settings, make, monkeypatch):
         ("algorithm.form=per_client local.weight_decay=0.1", normalised),
         ("algorithm.name=auxmvr algorithm.form=shared", zoo.tutorial_cnn),
         ("algorithm.name=scaffold local.optimizer=adam local.clip=1 local.state=keep", normalised),
+        ("model.personal=[1.*,4.*] local.weight_decay=0.1", normalised),
+        ("algorithm.name=fedrep algorithm.head_passes=1 model.personal=4.*", normalised),
+        ("algorithm.name=ditto", normalised),
+        ("algorithm.name=fedsam", normalised),
         ("algorithm.name=feddyn", zoo.tutorial_cnn),
         ("algorithm.name=fednova helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
     ],
@@ -118,7 +124,9 @@ def run_a_round(settings, make, monkeypatch):
 def test_a_round_keeps_to_the_device_and_sends_host_tensors(engine, settings, make, monkeypatch):
     sent, waits = run_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
     assert sent and all(tensor.is_cpu for tensor in sent)
-    assert engine == "loop" or waits == 0
+    assert engine == "loop" or waits <= (
+        "fedrep" in settings or "ditto" in settings
+    )  # two descents
 
 
 def test_a_tensor_left_on_the_host_is_caught(monkeypatch):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from auxfed import RunError, UserCodeError
-from auxfed_client.workers import training
+from auxfed_client.workers import descents
 from support import clients, fetch, free_port, run, same_bits
 
 DATA = clients([6, 9, 4])
@@ -23,7 +23,7 @@ QUICK = "execution.backend=inline", "rounds=1", "local.steps=1"
 
 @pytest.mark.parametrize("engine", ["loop", "batched"])
 def test_our_own_bug_is_not_called_the_users(engine, monkeypatch):
-    monkeypatch.setattr(training, "state_widths", None)
+    monkeypatch.setattr(descents, "state_widths", None)
     with pytest.raises(RunError, match=r"(?s)TypeError.*in round 1.*fault in auxfed itself"):
         run(f"execution.engine={engine}", model=lambda: nn.Linear(5, 3), train=DATA)
 

@@ -87,7 +87,7 @@ def test_client_hooks_see_the_round_its_step_size_and_moves_of_their_own(engine)
 def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_path, caplog):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2"
-    words += " local.epochs=1 local.batch_size=3"
+    words += " local.epochs=1 local.batch_size=3" + " model.personal=bias" * (name == "fedrep")
     straight, resumed = straight_and_resumed(words, tmp_path)
     plain = run(words, "rounds=6 execution.engine=loop", **OBJECTS).model
     assert same_bits(straight, resumed) and not caplog.text

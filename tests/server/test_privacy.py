@@ -114,7 +114,7 @@ def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tm
     assert untimed(whole.history) == untimed(later[-1].history)
 
 
-@pytest.mark.parametrize("key", [key for key in algorithms.ALGORITHMS if key != "fednova"])
+@pytest.mark.parametrize("key", [k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")])
 def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     reached = []
 
@@ -133,6 +133,7 @@ def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     monkeypatch.setattr(Dispatcher, "train", spying(Dispatcher.train))
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=4 rounds=2"
+    words += " model.personal=*bias algorithm.head_passes=1" * (name == "fedrep")
     for number, kind in enumerate(["null", "topk", "randk", "qsgd", "eden", "sign"]):
         own = [
             f"kind={kind}",

@@ -11,6 +11,7 @@ from support import ROOT, clients, fetch, flat, free_port, run, seeded, tool
 def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
     port, scrapes, data = free_port(), [], clients([5, 6])
     private = "privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=1"
+    private += " evaluation.metrics=[perplexity,own_metrics:margin]"
     run("monitor.linger_seconds=0", private, out=tmp_path / 'a "b"', train=data, test=data[0])
     history = resume(
         tmp_path / 'a "b"',
@@ -28,6 +29,8 @@ def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
     assert values["auxfed_transferred_bytes_total", "up"] == sum(r["bytes_up"] for r in history)
     for name in ("local_loss", "train_loss", "test_loss", "test_accuracy", "momentum_norm"):
         assert values[f"auxfed_{name}",] == history[-1][name]
+    assert values["auxfed_test_perplexity",] == history[-1]["test_perplexity"]
+    assert values["auxfed_record", "test_margin"] == history[-1]["test_margin"]
     assert values["auxfed_epsilon",] == history[-1]["epsilon"] > 0
     assert values["auxfed_round_duration_seconds",] == history[-1]["seconds"]
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,8 +16,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from auxfed import resume, simulate
-from auxfed.reports.figures import _frame
+from auxfed.reports.figures import _draw, _frame
 from auxfed.reports.page import write_report
+from auxfed.reports.table import Estimate, Table
 from support import clients, experiment, records, run, tool
 
 NAME = '=1+1 <script>document.title="run"</script> $x^$ é'
@@ -115,6 +117,50 @@ def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
     history = resume(tmp_path, ["rounds=5"], train=clients([4]), progress=False).history
     logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train_loss")
     assert [event.value for event in logged] == pytest.approx([r["train_loss"] for r in history])
+
+
+def test_a_study_shows_every_metric_and_its_few_clients_by_name(tmp_path):
+    sites = dict(zip([NAME, "east", "west"], clients([40, 30, 20]), strict=True))
+    words = "partition.test_fraction=0.4 data.validation_fraction=0.2 model.personal=*.bias"
+    words += " evaluation.metrics=[f1,own_metrics:margin,drift] evaluation.select=f1"
+    result = run(words, "monitor.report=true monitor.tensorboard=true", out=tmp_path, train=sites)
+    page, best = exports(tmp_path / "report.html"), result.history[result.best_round - 1]
+    drawn = "".join(text for name, text in page.items() if name.endswith(".svg"))
+    for metric in ("personal f1", "personal margin", "personal validation f1", "drift", "west"):
+        assert f">{metric}<" in drawn
+    assert float(table(tmp_path, "results")[0]["personal f1"]) == best["personal_f1"]
+    by_name = {row["client"]: float(row["auxmom"]) for row in table(tmp_path, "each-client.*f1")}
+    expected = result.clients(result.best_round)["test_f1"]
+    assert by_name == dict(zip([f"'{NAME}", "east", "west"], expected, strict=True))
+    assert "A call is one minibatch gradient" in (tmp_path / "report.html").read_text()
+    tags = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["scalars"]
+    assert {"personal_f1", "personal_margin"} <= set(tags)
+
+
+def test_a_wide_table_is_split_and_loses_no_column():
+    wide = Table(
+        ["", *(f"metric {n}" for n in range(20))], [["a name", *[Estimate(1 / 3, 1 / 7)] * 20]]
+    )
+    blocks = wide.blocks()
+    assert [name for block in blocks for name in block.header[1:]] == wide.header[1:]
+    assert all(
+        len("   ".join(block.shown()[0])) < 128 and block.header[0] == "" for block in blocks
+    )
+
+
+def test_a_band_stays_in_its_frame_and_a_wide_one_gives_way_to_its_seeds():
+    def drawn(*ends):
+        seeds = np.array([np.linspace(0.5, end, 20) for end in ends])
+        group = SimpleNamespace(
+            has=lambda _: True, curve=lambda *_: (np.arange(20), seeds), runs=[]
+        )
+        _draw(panel := Figure().subplots(), [group], "round", "test_loss")
+        low, high = panel.get_ylim()
+        assert low < min(ends) and max(ends) < high
+        return len(panel.collections), len(panel.lines)
+
+    assert drawn(0.1, 0.11, 0.13) == (1, 1)
+    assert drawn(0.1, 0.11, 2) == (0, 4)
 
 
 def test_epsilon_is_shown_as_it_is_spent_and_is_an_axis(cli, tmp_path):

@@ -26,7 +26,7 @@ class ClientModels:
         return buffers
 
     def with_shared(self, weights: Tensor) -> Tensor:
-        """Returns [P] or [n, P] weights, followed by the personal ones. N weights stay as they are."""
+        """Returns [P] or [n, P] weights followed by the personal ones, or N weights as they are."""
         width = weights.shape[-1]
         if width == self.weights.shape[-1]:
             return weights

@@ -65,7 +65,7 @@ class PartitionSettings(Settings):
 
 
 def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value or []
+    return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
 class ModelSettings(Settings):

@@ -112,6 +112,8 @@ def read_experiment(path: str | Path) -> dict[str, Any]:
 def parse_value(key: str, text: str) -> Any:
     if key in PATH_KEYS and text not in ("", "null") and text[0] not in "'\"":
         return text  # a path may hold " #" or ": ", or look like a number
+    if key == "model.personal" and "'" not in text and '"' not in text:
+        text = re.sub(r"(^|[\[, ])(\*[^,\]]*)", r"\1'\2'", text)  # to YAML, *.bias is an alias
     with reading(f"{key}={text}"):
         return yaml.load(text, _Loader)
 

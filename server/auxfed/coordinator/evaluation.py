@@ -67,7 +67,7 @@ class Evaluator:
         return record | {"evaluation_seconds": time.perf_counter() - started}, by_client
 
     def final_client_scores(self, state: State) -> ClientScores | None:
-        """Returns each client's scores, in a run whose rounds haven't, if it has a metric to show."""
+        """Returns each client's scores, if the rounds don't and a metric isn't a plain mean."""
         asked = not all(metric.by_example for metric in self._metrics.values())
         if self._scorer or not asked or len(self._job.partition) > _MOST_SCORED_AT_THE_END:
             return None

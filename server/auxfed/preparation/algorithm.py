@@ -54,7 +54,7 @@ def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> A
 
 
 def first_state(name: str, job: Job, x: Tensor) -> Vectors:
-    """Returns what the algorithm's `start` does. A built-in one refuses a model with a ValueError."""
+    """Returns what `start` does. A built-in algorithm refuses a model there, with a ValueError."""
     with Hooks(job.algorithm, job.layout, job.seed, round=0).running("start"):
         try:
             return job.algorithm.start(x)

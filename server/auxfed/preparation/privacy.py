@@ -214,6 +214,8 @@ def _check_examples(experiment: Experiment, job: Job, batch_norm: bool) -> None:
         reason = 'the loss gives one value for a whole batch. Try reduction="none"'
     elif overrides(job.algorithm, "take_steps"):
         reason = f"{experiment.algorithm.name} takes steps of its own, which no account covers"
+    elif job.personal.weights and job.algorithm.costs.gradients_per_step > 1:
+        reason = "model.personal would need one for the shared weights and another for the rest"
     elif experiment.helper.kind == "coreset":
         reason = "helper.kind: coreset chooses examples by looking at the others"
     if reason:

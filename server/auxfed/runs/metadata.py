@@ -32,7 +32,7 @@ log = logging.getLogger("auxfed")
 def describe(
     setup: Setup, objects: Objects, device: str, code: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Returns the run.json of a run that is starting. `code` has more of the code's fingerprints."""
+    """Returns the run.json of a run that is starting. `code` has further fingerprints of code."""
     experiment, job, roles = setup.experiment, setup.job, setup.roles
     found = fingerprints(experiment, job, setup.network.module, objects)
     scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids

@@ -159,7 +159,7 @@ def _conclude(
     for arm, candidate in best.items():
         (group,) = grouped(Run.read(folder.path / name) for name in manifest.best[arm])
         judged_by = group.runs[0].judged_by
-        shown = [m for m in (judged_by, on_test(judged_by)) if group.has(m)]
+        shown = [m for m in (on_test(judged_by), judged_by) if group.has(m)]
         scores = (
             f"{m.replace('_', ' ')} {Estimate.of(group.finals(m), is_share(m))}" for m in shown
         )

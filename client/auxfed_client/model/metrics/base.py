@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
 
 
 class TokenWatcher(TorchFunctionMode):
-    """Notes each call of cross-entropy, and so sees labels as the loss has shifted or masked them."""
+    """Notes each call of cross-entropy, and so sees the labels as the loss has shifted them."""
 
     def __init__(self) -> None:
         super().__init__()

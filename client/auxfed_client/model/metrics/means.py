@@ -14,7 +14,7 @@ def ratio(tally: Tally) -> float:
 
 
 def weighted(values: Tensor, weights: Tensor, skips_nan: bool = False) -> Tally:
-    """Returns the weighted sum and its mass. Values that aren't the examples' share their weight."""
+    """Returns the weighted sum and its mass. Values that aren't one per example weigh alike."""
     values = values.double()
     if values.shape != weights.shape:
         weights = (weights.sum() / values.numel()).expand_as(values)

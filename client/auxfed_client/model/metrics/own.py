@@ -70,7 +70,7 @@ class _ByExample(Mean):
 
 
 class _FromTorchmetrics(Metric):
-    """A metric whose states are all sums adds them up. Any other is given the batches at the end."""
+    """One whose states are all sums adds them up. Any other is given the batches at the end."""
 
     def __init__(self, metric: Any) -> None:
         from torchmetrics.utilities.data import dim_zero_sum
