@@ -196,7 +196,7 @@ EXAMPLES = "privacy.level=example privacy.clip=1 privacy.probe_clip=1 privacy.no
 @pytest.mark.parametrize(
     ("words", "objects", "message"),
     [
-        ("model.personal=2", {}, r"'2' matches no.*'2\.\*'"),
+        ("model.personal=2", {}, r"'2' matches no.* 2\.\*"),
         ("algorithm.name=fedrep", {}, "model.personal must name the head"),
         ("model.personal=*", {}, "algorithm.name: local"),
         ("algorithm.name=local compression.update=sign", {}, "compression: all the weights"),

@@ -126,7 +126,7 @@ def test_a_study_shows_every_metric_and_its_few_clients_by_name(tmp_path):
     result = run(words, "monitor.report=true monitor.tensorboard=true", out=tmp_path, train=sites)
     page, best = exports(tmp_path / "report.html"), result.history[result.best_round - 1]
     drawn = "".join(text for name, text in page.items() if name.endswith(".svg"))
-    for metric in ("personal f1", "personal margin", "personal validation f1", "drift", "west"):
+    for metric in ("personal F1", "personal margin", "personal validation F1", "drift", "west"):
         assert f">{metric}<" in drawn
     assert float(table(tmp_path, "results")[0]["personal f1"]) == best["personal_f1"]
     by_name = {row["client"]: float(row["auxmom"]) for row in table(tmp_path, "each-client.*f1")}

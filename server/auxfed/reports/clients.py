@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from auxfed.reports import figures, tables
-from auxfed.reports.runs import Group, Run, is_share, without_split
+from auxfed.reports.runs import Group, Run, in_words, is_share, without_split
 from auxfed.reports.section import Section
 from auxfed.reports.table import Estimate, Table
 
@@ -27,7 +27,7 @@ def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator
     names = dict.fromkeys(map(without_split, metrics))
     scored = [name for name in names if any(each.by_client(name) for each in runs)]
     for metric in [name for name in scored if name != "loss"] or scored:
-        title, note = f"{metric.replace('_', ' ').capitalize()} across clients", _note(runs)
+        title, note = f"{in_words(metric)} across clients", _note(runs)
         summary = Section(title, note, table=tables.fairness(groups, metric))
         if max(each.clients.get("clients", 0) for each in runs) > _FEW:
             yield replace(summary, figure=_percentiles(groups, metric))
@@ -35,7 +35,7 @@ def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator
         scores = [_by_name(group, run, metric) for group in groups]
         yield replace(summary, figure=_dots(groups, scores, metric))
         yield Section(
-            f"Each client's {metric.replace('_', ' ')}",
+            f"Each client's {in_words(metric)}",
             table=_table(groups, scores, metric),
             folded=True,
         )
@@ -131,4 +131,4 @@ def _percentiles(groups: Sequence[Group], metric: str) -> str:
 
 
 def _axis(metric: str) -> str:
-    return figures.label(f"test {metric.replace('_', ' ')}")
+    return figures.label(f"test {in_words(metric)}")

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from auxfed.reports.runs import Group, Numbers, is_share, rises
+from auxfed.reports.runs import Group, Numbers, in_words, is_share, rises
 from auxfed.reports.tables import COSTS, UNITS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -93,7 +93,7 @@ def curves(groups: Sequence[Group], metric: str, target: float | None = None) ->
             _draw(panel, groups, cost, metric)
             if target is not None:
                 panel.axhline(target, color="#777777", linestyle=":", linewidth=1)
-        panels[0].set_ylabel(label(metric.replace("_", " ")))
+        panels[0].set_ylabel(label(in_words(metric)))
         return svg(figure)
 
 
@@ -104,7 +104,7 @@ def by_round(groups: Sequence[Group], metrics: Sequence[str]) -> str:
         figure = with_legend(groups, 2.3 * rows)
         for place, metric in enumerate(metrics, 1):
             _draw(panel := figure.add_subplot(rows, 3, place), groups, "round", metric)
-            panel.set_title(label(metric.replace("_", " "), 44), fontsize=9)
+            panel.set_title(label(in_words(metric), 44), fontsize=9)
         return svg(figure)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
-import numpy as np
 
 from auxfed.reports import figures, tables
 from auxfed.reports.clients import client_sections
@@ -15,11 +14,12 @@ from auxfed.reports.runs import (
     Run,
     all_metrics,
     grouped,
+    in_words,
     is_evaluated,
     is_share,
     is_validation,
+    repeats_personal,
     rises,
-    without_split,
 )
 from auxfed.reports.section import Section
 from auxfed.storage import files
@@ -46,7 +46,8 @@ def write_report(folders: Sequence[Path], out: Path, target: float | None = None
     """Reports on runs, sweeps and folders of runs. An `out` in .svg gets the first figure alone."""
     runs, tried = _gather(folders)
     groups = grouped(runs)
-    metrics = _curved(groups)
+    drawn = (m for m in all_metrics(groups) if any(group.has(m) for group in groups))
+    metrics = [metric for metric in drawn if not repeats_personal(groups, metric)]
     first = next(filter(is_evaluated, metrics), None)
     if first and target is None:
         target = _default_target(groups, first)
@@ -85,28 +86,13 @@ def _default_target(groups: Sequence[Group], metric: str) -> float | None:
     return best(fedavg) if fedavg else worst((final for _, final in finals), default=None)
 
 
-def _curved(groups: Sequence[Group]) -> list[str]:
-    """Returns the metrics to draw. A shared model's test scores may repeat the personal ones."""
-
-    def repeats(metric: str) -> bool:
-        twin, runs = f"personal_{without_split(metric)}", (r for g in groups for r in g.runs)
-        twin = f"personal_{metric}" if is_validation(metric) else twin
-        pairs = ((r.columns[metric], r.columns.get(twin)) for r in runs if metric in r.columns)
-        return twin != metric and all(
-            b is not None and np.allclose(a, b, equal_nan=True) for a, b in pairs
-        )
-
-    drawn = (m for m in all_metrics(groups) if any(group.has(m) for group in groups))
-    return [metric for metric in drawn if not repeats(metric)]
-
-
 def _sections(
     groups: Sequence[Group], metrics: Sequence[str], target: float | None, tried: Sequence[Run]
 ) -> Iterator[Section]:
     runs = [run for group in groups for run in group.runs]
     note = "Means over the last tenth of the rounds."
     if picked := sorted({run.selection.goal.record for run in runs if run.selection.goal}):
-        note = f"In the round with the best {' or '.join(picked).replace('_', ' ')}"
+        note = f"In the round with the best {' or '.join(map(in_words, picked))}"
         note += "." if all(r.selection.goal for r in runs) else ", or else over the last tenth."
     note += " ± is the standard deviation over seeds."
     if any(metric.startswith("personal_") for metric in metrics):
@@ -116,7 +102,7 @@ def _sections(
     yield Section("Results", note, table=tables.results(groups))
     large = [m for m in metrics if is_evaluated(m) and not is_validation(m)]
     for metric in large:
-        title, first = metric.replace("_", " ").capitalize(), metric == large[0]
+        title, first = in_words(metric), metric == large[0]
         figure = figures.curves(groups, metric, target if first else None)
         if not first:
             yield Section(title, figure=figure)
@@ -130,7 +116,7 @@ def _sections(
             value = f"{target:.2%}" if is_share(metric) else f"{target:.4g}"
             note = "Spent by the first evaluation that is as good, over the seeds that get there. "
             table = tables.costs(groups, metric, target)
-            yield Section(f"The cost of a {title.lower()} of {value}", note + _CALLS, table=table)
+            yield Section(f"The cost of a {title} of {value}", note + _CALLS, table=table)
     small = {
         "On the validation examples": [*filter(is_validation, metrics)],
         "During the rounds": [metric for metric in metrics if not is_evaluated(metric)],

@@ -22,6 +22,7 @@ Numbers = NDArray[np.float64]
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
+_SPELT = {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
@@ -195,6 +196,20 @@ class Group:
 def rises(groups: Sequence[Group], metric: str) -> bool:
     """Returns whether more is better, by the runs that have the metric."""
     return any(run.rises(metric) for g in groups for run in g.runs if metric in run.columns)
+
+
+def repeats_personal(groups: Sequence[Group], metric: str) -> bool:
+    """Returns whether a shared model's score is always its personal score too."""
+    twin = f"personal_{metric.removeprefix('test_')}"
+    columns = [run.columns for group in groups for run in group.runs if metric in run.columns]
+    return all(
+        twin in own and np.allclose(own[metric], own[twin], equal_nan=True) for own in columns
+    )
+
+
+def in_words(metric: str) -> str:
+    """Returns a record's name as a title has it."""
+    return " ".join(_SPELT.get(word, word) for word in metric.split("_"))
 
 
 def all_metrics(groups: Sequence[Group]) -> list[str]:

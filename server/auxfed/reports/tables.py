@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from auxfed.reports.runs import Group, all_metrics, differing, is_evaluated, is_share, show
+from auxfed.reports.runs import (
+    Group,
+    all_metrics,
+    differing,
+    is_evaluated,
+    is_share,
+    repeats_personal,
+    show,
+)
 from auxfed.reports.table import Estimate, Table
 
 COSTS = {
@@ -32,7 +40,8 @@ def _status(group: Group) -> str:
 def results(groups: Sequence[Group]) -> Table:
     runs = [run for group in groups for run in group.runs]
     metrics = ["epsilon"] if any("epsilon" in run.columns for run in runs) else []
-    metrics += filter(is_evaluated, all_metrics(groups))
+    evaluated = filter(is_evaluated, all_metrics(groups))
+    metrics += [metric for metric in evaluated if not repeats_personal(groups, metric)]
     picked = ["best round"] if any(run.selection.goal for run in runs) else []
     rows = [
         [
