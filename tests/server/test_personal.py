@@ -102,7 +102,8 @@ def test_fine_tuning_is_plain_steps_and_leaves_no_trace(words):
     tuned, usual = run(words, "evaluation.fine_tune_steps=2", **OBJECTS), run(words, **OBJECTS)
     assert tuned.history[-1]["train_loss"] == usual.history[-1]["train_loss"]
     for client, found in enumerate(tuned.clients()["test_loss"]):
-        assert same_bits(model := tuned.client_model(client), usual.client_model(client))
+        model = tuned.client_model(client)
+        assert same_bits(model, usual.client_model(client))
         optimizer, (x, y) = torch.optim.SGD(model.parameters(), 0.05), TRAIN[client].tensors
         for _ in range(2):
             optimizer.zero_grad()
