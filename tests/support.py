@@ -10,6 +10,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -46,6 +47,11 @@ def clients(sizes, shape=(5,), classes=3, seed=0):
         )
         for size in sizes
     ]
+
+
+def write_trace(folder, rows):
+    pd.DataFrame(rows).to_csv(folder / "trace.csv", index=False)
+    return folder / "trace.csv"
 
 
 def seeded(make):

@@ -55,3 +55,28 @@ class SharedAuxMOM(Algorithm):
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         return Correction(offset=message["m"], anchor=1)
+
+
+class AsynchronousAuxMOM(Algorithm):
+    """The shared form with no barrier: a client's gradient at its x comes back with its move.
+
+    This variant is the project's own. Until there is an m, a client's own gradient stands for it.
+    """
+
+    costs = Costs(gradients_per_step=2)
+
+    def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
+        self.a = a
+        self.probe = Probe(probe_batch_size, helpers=True, with_update=True)
+
+    def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
+        return state, state
+
+    def correct(self, message: Vectors, clients: Clients) -> Correction:
+        return Correction(offset=message.get("m", clients.gradients["x"]), anchor=1)
+
+    def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
+        g_f = received["g_f"]
+        return {"m": momentum_(state["m"].clone(), g_f, self.a) if state else g_f}, received[
+            "delta"
+        ]

@@ -121,6 +121,8 @@ class Clients:
         seeds: One for each client and round, for draws that mustn't depend on the other clients.
         round: The round, from 1.
         lr: The round's η, after `local.schedule`.
+        staleness: τ_i, [C, 1]: how many rounds ago each started. It is 0 without asynchrony.
+        discount: (1 + τ_i)^−e, [C, 1], by which the coordinator will scale each one's update.
     """
 
     ids: list[int]
@@ -132,6 +134,8 @@ class Clients:
     seeds: list[int]
     round: int = 0
     lr: float = 0.0
+    staleness: Tensor | int = 0
+    discount: Tensor | float = 1.0
 
     @cached_property
     def generators(self) -> list[torch.Generator]:

@@ -23,7 +23,7 @@ class FedDyn(Algorithm):
 
     def send(self, message: Vectors, clients: Clients, steps: Steps) -> Vectors:
         moves = steps.delta()
-        clients.state["r"] += moves
+        clients.state["r"] += clients.discount * moves  # as the coordinator's r counts them
         return {"delta": moves}
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:

@@ -36,6 +36,9 @@ class Purpose(IntEnum):
     ATTACK = 20
     RULE = 21
     FINE_TUNING = 22
+    TIES = 23
+    HOURS = 24
+    CURVATURE = 25
 
 
 def derive(*keys: int | str) -> int:

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from auxfed.api import load, resume, simulate, sweep
     from auxfed.config.experiment import Experiment
+    from auxfed.coordinator.cohorts import Candidates
     from auxfed.monitor.trackers import log_to_mlflow, log_to_wandb
     from auxfed.runs.result import Result
     from auxfed.sweeps.result import SweepResult
     from auxfed_common.errors import DivergedError, InputError, RunError, StopRun, UserCodeError
 
 __all__ = [
+    "Candidates",
     "DivergedError",
     "Experiment",
     "InputError",
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Candidates": "auxfed.coordinator.cohorts",
     "Experiment": "auxfed.config.experiment",
     "Result": "auxfed.runs.result",
     "SweepResult": "auxfed.sweeps.result",

@@ -7,8 +7,9 @@ from torch import nn
 
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive, generator, torch_generator
+from event_loop import EventLoop
 from reference import Reference, mlp_contrast, mlp_gradient
-from support import clients, flat, run, seeded
+from support import clients, flat, run, seeded, write_trace
 
 ALGORITHMS = [
     "algorithm.name=fedavg",
@@ -59,12 +60,11 @@ class Draws:
     def buckets(self, round, rows):
         return torch.randperm(rows, generator=torch_generator(derive(0, Purpose.RULE, round)))
 
+    def starters(self, round):
+        return generator(0, Purpose.COHORT, round)
 
-def assert_exact(*overrides):
-    result = run(
-        "rounds=5 cohort.size=4 execution.chunk_size=3", *overrides, model=MODEL, train=DATA
-    )
-    assert not any(record.get("skipped") for record in result.history)
+
+def reference_for(result):
     local, probe_size = result.experiment.local, result.experiment.algorithm.probe_batch_size
 
     def batches(purpose, round, client):
@@ -82,7 +82,7 @@ def assert_exact(*overrides):
     size, shapes = len(flat(MODEL)), [p.shape for p in MODEL.parameters()]
     personal = len(flat(MODEL[2])) if result.experiment.model.personal else 0
     personal = size if result.experiment.algorithm.name == "local" else personal
-    reference = Reference(
+    return Reference(
         result.experiment,
         flat(MODEL).numpy(),
         [[column.numpy() for column in dataset.tensors] for dataset in DATA],
@@ -92,11 +92,22 @@ def assert_exact(*overrides):
         personal,
         mlp_contrast(shapes),
     )
+
+
+def assert_exact(*overrides):
+    result = run(
+        "rounds=5 cohort.size=4 execution.chunk_size=3", *overrides, model=MODEL, train=DATA
+    )
+    assert not any(record.get("skipped") for record in result.history)
+    reference = reference_for(result)
     for record in result.history:
         reference.play(record["round"], record["clients"])
-    np.testing.assert_allclose(
-        flat(result.model)[: size - personal], reference.x, rtol=0, atol=1e-9
-    )
+    assert_same_models(result, reference)
+
+
+def assert_same_models(result, reference):
+    shared = flat(result.model)[: len(reference.x)]
+    np.testing.assert_allclose(shared, reference.x, rtol=0, atol=1e-9)
     own = [reference.own.get(i, reference.whole(reference.x, i)) for i in range(len(DATA))]
     assert np.abs(own - flat(MODEL).numpy()).max() > 1e-3
     for client, weights in enumerate(own):
@@ -236,3 +247,74 @@ def test_rules_and_attacks(rule, attack):
 )
 def test_on_ray(running_ray, setting):
     assert_exact(FULL, "execution.backend=ray execution.workers=1 aggregation.tolerate=1", setting)
+
+
+SECONDS = [1, 3, 4.5, 7, 9, 16]
+"""The first client often comes twice in a buffer, and some arrive together."""
+ASYNCHRONOUS = [*(ALGORITHMS[n] for n in (0, 3, 6, 7, 8, 9, 11)), *OWN_STEPS, FEDREP]
+
+
+def assert_exact_without_waiting(folder, *overrides, hours=None):
+    rows = [{"client": i, "latency_seconds": seconds} for i, seconds in enumerate(SECONDS)]
+    if hours:
+        rows = [
+            row | {"online_from": start / 3600, "online_until": end / 3600}
+            for row, stretches in zip(rows, hours, strict=True)
+            for start, end in stretches
+        ]
+    words = "rounds=7 asynchrony.concurrency=5 asynchrony.buffer=4 execution.chunk_size=3"
+    words += " local.epochs=1 local.batch_size=2 algorithm.probe_batch_size=3"
+    words += f" system.trace={write_trace(folder, rows)} system.trace_hours=0.01"
+    result = run(words, *overrides, model=MODEL, train=DATA)
+    reference = reference_for(result)
+    loop = EventLoop(reference, reference.draws, SECONDS, hours, 36 if hours else np.inf)
+    for record in result.history:
+        began, (arrived, staleness) = loop.now, loop.play()
+        assert (record["clients"], record["staleness"]) == (arrived, np.mean(staleness))
+        assert record["simulated_seconds"] == loop.now - began
+    assert_same_models(result, reference)
+    return result.history
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, KERNELS])
+@pytest.mark.parametrize("algorithm", ASYNCHRONOUS)
+@pytest.mark.parametrize("setting", ["", f"{HEAD} local.weight_decay=0.1"])
+def test_asynchronous_rounds(tmp_path, algorithm, engine, setting):
+    history = assert_exact_without_waiting(tmp_path, algorithm, engine, setting)
+    assert any(len(set(record["clients"])) < 4 for record in history)
+    assert max(record["most_staleness"] for record in history) > 1
+
+
+@pytest.mark.parametrize("algorithm", [ALGORITHMS[0], ALGORITHMS[3]])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        f"{KERNELS} local.epochs=null local.steps=2 local.batch_size=1 local.weight_decay=0.1",
+        f"{HEAD} asynchrony.max_staleness=1 local.momentum=0.5 local.state=keep",
+        "local.schedule=cosine outer.optimizer=nesterov asynchrony.staleness_exponent=2",
+        "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",
+        "compression.update.kind=sign compression.update.error_feedback=true compression.broadcast=sign",
+        "aggregation.rule=trimmed_mean aggregation.tolerate=1 attack.kind=sign_flip attack.clients=[0]",
+        f"{CLIPS} privacy.level=example local.epochs=null",
+    ],
+)
+def test_asynchronous_settings(tmp_path, algorithm, setting):
+    assert_exact_without_waiting(tmp_path, algorithm, setting)
+
+
+def test_an_asynchronous_probe_keeps_its_residual(tmp_path):
+    assert_exact_without_waiting(tmp_path, ALGORITHMS[11], "algorithm.beta=0", FEEDBACK)
+
+
+def test_asynchronous_clients_that_come_and_go(tmp_path):
+    hours = [[(2, 5), (20, 22)], [(3, 11)], [(4, 12)], [(10, 26)], [(1, 26)], [(5, 25)]]
+    history = assert_exact_without_waiting(tmp_path, ALGORITHMS[7], hours=hours)
+    assert sum(record["unused"] for record in history) > 3
+    assert sum(record["simulated_seconds"] for record in history) > 72  # through two empty nights
+
+
+@pytest.mark.ray
+def test_asynchronous_rounds_on_ray(running_ray, tmp_path):
+    assert_exact_without_waiting(
+        tmp_path, ALGORITHMS[7], "execution.backend=ray execution.workers=1"
+    )

@@ -15,10 +15,12 @@ _SEPARATORS = ";\t|,"  # a tie goes to the earlier
 _LOOK_AT = 60
 
 
-def read_cells(path: Path, separator: str | None, header: bool, encoding: str) -> pd.DataFrame:
+def read_cells(
+    path: Path, separator: str | None, header: bool, encoding: str | None
+) -> pd.DataFrame:
     """Reads the cells, stripped, with the file's row numbers as the index and no empty rows."""
-    with reading(f"{path} (as {encoding}; see data.args.encoding)"):
-        text = path.read_text(encoding=encoding)
+    with reading(f"{path} (as {f'{encoding}; see data.args.encoding' if encoding else 'UTF-8'})"):
+        text = path.read_text(encoding=encoding or "utf-8-sig")
     with reading(path):
         heads = {mark: _head(text, mark) for mark in separator or _SEPARATORS}
         separator = max(heads, key=lambda mark: _regularity(heads[mark]))

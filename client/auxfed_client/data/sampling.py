@@ -105,7 +105,14 @@ class BatchIndices:
 
         A client's depend on `keys` and its id, and not on the other clients.
         """
-        seeds, batches = [derive(*keys, client) for client in clients], []
+        return cls.seeded(sampler, partition, clients, [derive(*keys, c) for c in clients])
+
+    @classmethod
+    def seeded(
+        cls, sampler: Sampler, partition: Partition, clients: Sequence[int], seeds: Sequence[int]
+    ) -> "BatchIndices":
+        """Draws each client's batches from its seed."""
+        batches = []
         for client, seed in zip(clients, seeds, strict=True):
             start, stop = partition.starts[client : client + 2].tolist()
             places, sizes = sampler.draw(stop - start, seed)

@@ -36,7 +36,7 @@ def read_csv(
     header: bool = True,
     encoding: str = "utf-8-sig",
 ) -> Data:
-    table = _Table.read(settings, lambda path: read_cells(path, separator, header, encoding))
+    table = Table.read(_files(settings), lambda path: read_cells(path, separator, header, encoding))
     table.decimal = decimal or table.decimal_mark()
     return _examples(table, settings, features, ignore, categorical, shape)
 
@@ -49,16 +49,22 @@ def read_parquet(
     categorical: Sequence[str] = (),
     shape: Sequence[int] | None = None,
 ) -> Data:
-    def read(path: Path) -> pd.DataFrame:
-        with reading(path):
-            cells = pd.read_parquet(path)
-        return cells.set_axis(range(1, len(cells) + 1)).rename(columns=str)
+    table = Table.read(_files(settings), _parquet_cells)
+    return _examples(table, settings, features, ignore, categorical, shape)
 
-    return _examples(_Table.read(settings, read), settings, features, ignore, categorical, shape)
+
+def _files(settings: DataSettings) -> list[Path]:
+    return [path for path in (settings.path, settings.test_path) if path]
+
+
+def _parquet_cells(path: Path) -> pd.DataFrame:
+    with reading(path):
+        cells = pd.read_parquet(path)
+    return cells.set_axis(range(1, len(cells) + 1)).rename(columns=str)
 
 
 @dataclass
-class _Table:
+class Table:
     """The training file's rows and then the test file's, indexed by (file, row number)."""
 
     cells: pd.DataFrame
@@ -66,8 +72,16 @@ class _Table:
     decimal: str = "."
 
     @classmethod
-    def read(cls, settings: DataSettings, read: Callable[[Path], pd.DataFrame]) -> "_Table":
-        paths = [path for path in (settings.path, settings.test_path) if path]
+    def of_file(cls, path: Path) -> "Table":
+        """Reads a file that has no options: Parquet if it is named so, or else CSV in UTF-8."""
+        if path.suffix.lower() == ".parquet":
+            return cls.read([path], _parquet_cells)
+        table = cls.read([path], lambda path: read_cells(path, None, True, None))
+        table.decimal = table.decimal_mark()
+        return table
+
+    @classmethod
+    def read(cls, paths: Sequence[Path], read: Callable[[Path], pd.DataFrame]) -> "Table":
         parts = [read(path).rename(columns=lambda name: name.strip().lower()) for path in paths]
         for path, part in zip(paths, parts, strict=True):
             if part.columns.has_duplicates:
@@ -149,7 +163,7 @@ class _Table:
 
 
 def _examples(
-    table: _Table,
+    table: Table,
     settings: DataSettings,
     features: Sequence[str] | None,
     ignore: Sequence[str],
@@ -181,7 +195,7 @@ def _examples(
     return from_arrays(settings.path, x[:cut], y[:cut], test[0], test[1], owners)
 
 
-def _usual_label(table: _Table) -> str:
+def _usual_label(table: Table) -> str:
     found = [name for name in _LABEL_NAMES if name in table.cells]
     if len(found) != 1:
         raise InputError(
@@ -191,7 +205,7 @@ def _usual_label(table: _Table) -> str:
     return found[0]
 
 
-def _is_id(table: _Table, name: str) -> bool:
+def _is_id(table: Table, name: str) -> bool:
     """Returns whether the column is an id, and warns if it is.
 
     As a feature, a row number gives away the label of a sorted file.

@@ -61,6 +61,8 @@ class LocalTraining:
     only: Subset | None = None
     redirect: Callable[[Tensor, Tensor, Step, int], Tensor] | None = None
     """From y, ∇h_i(y), the step and its number, makes what takes that gradient's place."""
+    apart: bool = False
+    """Whether the rows of x differ in their shared weights too."""
 
     @property
     def any_x(self) -> Tensor:

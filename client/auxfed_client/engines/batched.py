@@ -147,7 +147,7 @@ class BatchedEngine(Engine):
         """
         push, x, shared = task.correction.offset, task.x, self.shared
         if decay := self.decay * (task.correction.scale - task.correction.anchor):
-            common = task.any_x[:shared]
+            common = (x if task.apart else task.any_x)[..., :shared]
             push = decay * common if push is None else push.add(common, alpha=decay)
         if x.shape[-1] == shared or (push is None and not self.decay):
             return push
@@ -201,12 +201,13 @@ class BatchedEngine(Engine):
     ) -> list[FastWeights]:
         """Returns every client at its start."""
         network, clients = self.network, len(task.count)
-        xs = network.views(task.any_x)[: network.shared_parameters]
+        xs = network.views(task.x if task.apart else task.any_x)[: network.shared_parameters]
         xs += network.views(task.x)[network.shared_parameters :]
         pushes = [None] * len(xs) if push is None else network.views(push)
         starts = network.views(task.first_weights())
         passes = -(-task.examples // step.sizes[0]) * (2 if task.correction.anchor else 1)
-        linear_rows = first.compiled.linear_rows if first.compiled and task.start is None else {}
+        together = task.start is None and not task.apart
+        linear_rows = first.compiled.linear_rows if first.compiled and together else {}
         weights: list[FastWeights] = []
         for place, (x, own_push, start) in enumerate(zip(xs, pushes, starts, strict=True)):
             rank = passes * linear_rows.get(place, 0) if place < network.shared_parameters else 0

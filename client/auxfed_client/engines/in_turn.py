@@ -34,7 +34,7 @@ class SummedMoves(Moves):
         raise AssertionError("only the sum was asked for")
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        assert weights is self._summary.weights
+        assert weights is self._summary.weights or weights.equal(self._summary.weights)
         return self._total
 
     def norms(self) -> Tensor:
@@ -59,13 +59,14 @@ def train_in_turn(
     `factors` has a row for the blend of the gradient at y, and may have a second for that at x.
     """
     assert task.summary
-    x, clients, (weights, measure, clip) = task.x, len(task.count), task.summary
-    points, total = aligned_rows(2, len(x), x.dtype).copy_(x), torch.zeros_like(x)
-    y, shares, sum_row = points[:1], weights.to(x.dtype).view(-1, 1).split(1), total[None]
+    clients, (weights, measure, clip) = len(task.count), task.summary
+    xs, total = task.x.expand(clients, -1).split(1), torch.zeros_like(task.any_x)
+    points = aligned_rows(2, len(total), total.dtype).copy_(xs[0])
+    y, shares, sum_row = points[:1], weights.to(total.dtype).view(-1, 1).split(1), total[None]
     norms: list[float] = []
 
     def finish(client: int) -> None:
-        share = shares[client]
+        share, x, following = shares[client], xs[client], xs[(client + 1) % clients]
         if measure or clip:
             norms.append(math.sqrt(vectors.squared_moves(y, x, unit).sum()))
         if clip and not math.isfinite(norms[-1]):
@@ -73,7 +74,9 @@ def train_in_turn(
             y.copy_(x)
         elif clip and norms[-1] > clip:
             share = share * (clip / norms[-1])
-        vectors.collect_move(y, points[1:], share, sum_row, unit)
+        vectors.collect_move(y, x, share, sum_row, following, unit)
+        if task.apart and len(factors) > 1:
+            points[1:] = following
 
     passes = [step for step in steps for _ in factors]
     kinds = torch.arange(len(factors)).repeat(clients * len(steps))

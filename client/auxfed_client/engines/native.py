@@ -130,7 +130,7 @@ class NativeEngine(BatchedEngine):
     ) -> tuple[list[Step], FusedPass | None]:
         """Takes some of the steps. If they are all, and one call can run them, returns its pass."""
         seen = [next(steps)]
-        if not (fused := self._whole(seen[0], task.x, task.buffers, shifted)):
+        if not (fused := self._whole(seen[0], task.any_x, task.buffers, shifted)):
             return seen, None
         seen += islice(steps, most := _stretch(fused, seen[0]))
         alike = len(seen) <= most and all(step.shapes == seen[0].shapes for step in seen)

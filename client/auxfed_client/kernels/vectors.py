@@ -16,28 +16,32 @@ _PIECE = 1024
 
 def weighted_moves(y: Tensor, x: Tensor, weights: Tensor, unit: VectorUnit) -> Tensor:
     """Returns Σ weights_i·(y_i − x)."""
-    total, column = torch.zeros_like(x), weights.to(x.dtype).view(len(y), 1)
-    _weighted_moves(len(x), unit, False)(y, x.expand_as(y), column, total.expand_as(y))
+    total, column = y.new_zeros(y.shape[1]), weights.to(x.dtype).view(len(y), 1)
+    _weighted_moves(len(total), unit, False)(y, x.expand_as(y), column, total.expand_as(y))
     return total
 
 
-def collect_move(y: Tensor, x: Tensor, weight: Tensor, total: Tensor, unit: VectorUnit) -> None:
-    """Adds weight·(y − x) to the total, and puts y back at x. Each has one row."""
-    _weighted_moves(x.shape[1], unit, True)(y, x, weight, total)
+def collect_move(
+    y: Tensor, x: Tensor, weight: Tensor, total: Tensor, following: Tensor, unit: VectorUnit
+) -> None:
+    """Adds weight·(y − x) to the total, and puts y at the `following`. Each has one row."""
+    _weighted_moves(x.shape[1], unit, True)(y, x, weight, total, following)
 
 
 @cache
 def _weighted_moves(size: int, unit: VectorUnit, resets: bool) -> Routine:
-    script, views = Script(unit), [View.fresh([n]) for n in (size, size, 1, size)]
-    y, x, weight, total = views
-    reset = [(y, x)] if resets else []
-    script.assign((total, fma(weight, y - x, total)), *reset)
+    script, views = (
+        Script(unit),
+        [View.fresh([n]) for n in (size, size, 1, size, size)[: 4 + resets]],
+    )
+    y, x, weight, total, *following = views
+    script.assign((total, fma(weight, y - x, total)), *((y, each) for each in following))
     return Routine(script.statements, [view.buffer for view in views], [], unit, Workspace())
 
 
 def squared_moves(y: Tensor, x: Tensor, unit: VectorUnit) -> Tensor:
     """Returns partial sums of each ‖y_i − x‖²."""
-    return torch.cat(_squared_moves(len(x), unit)(y, x.expand_as(y)), 1)
+    return torch.cat(_squared_moves(y.shape[1], unit)(y, x.expand_as(y)), 1)
 
 
 @cache

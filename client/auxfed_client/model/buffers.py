@@ -84,6 +84,23 @@ class MergedBuffers:
         }
 
 
+def discounted(buffers: ClientBuffers, late: Tensor, discounts: Tensor | None) -> ClientBuffers:
+    """Returns late clients' buffers, drawn towards the round's by their discounts.
+
+    Adding their changes instead, as for weights, could leave a variance negative.
+    """
+    drawn = ClientBuffers(buffers.start, buffers.clients)
+    for name, rows in buffers.own.items():
+        now, shape = buffers.start[name], (-1, *[1] * buffers.start[name].ndim)
+        if not _averaged(now):
+            rows = rows.maximum(now).where(late.view(shape), rows)
+        elif discounts is not None:
+            between = now + discounts.view(shape).to(now.dtype) * (rows - now)
+            rows = between.where(late.view(shape) & rows.isfinite() & now.isfinite(), rows)
+        drawn.own[name] = rows
+    return drawn
+
+
 def float_changes(buffers: ClientBuffers, dtype: torch.dtype) -> Tensor:
     """Returns how each client has changed the float buffers, as one row."""
     everyone, parts = slice(0, buffers.clients), []

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 from torch import Tensor
 
 from aux_opt import Correction
@@ -54,6 +55,21 @@ def score_clients(
         scores = measure(model, each.own)
         pooled, values[each.client] = pooled + scores, scores.values(worker.metrics)
     return pooled, values
+
+
+def client_losses(
+    worker: Worker, shared: ModelState, clients: list[tuple[int, Tensor | None]]
+) -> list[float]:
+    """Returns each client's mean loss on its examples of f. With it comes its personal part."""
+    x, buffers = shared.x.to(worker.device, copy=True), worker.receive(shared.buffers)
+    losses = []
+    for client, personal in clients:
+        model = worker.models(x, buffers, shared.first_personal, [personal]).of(0)
+        held = worker.job.target.partition.indices(client)
+        part = Slice("train", held, np.full(len(held), 1 / len(held)))
+        scores = evaluate(worker, ModelState(shared.round, model.weights, model.buffers), part)
+        losses.append(scores.values(worker.metrics)["train_loss"])
+    return losses
 
 
 def _fine_tuned(worker: Worker, model: ClientModels, scoring: Scoring, round: int) -> ClientModels:

@@ -18,7 +18,7 @@ from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose
 from auxfed_client.workers.hooks import describe_place, errors_of
 from auxfed_client.workers.job import descent_name
-from auxfed_client.workers.messages import Broadcast
+from auxfed_client.workers.messages import Broadcast, Visit, clients_of, visit_seeds
 from auxfed_client.workers.oracle import StepOracle, checked_weights
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, attributed_errors, suggestion
@@ -29,7 +29,7 @@ class Trained:
     """One model of each of a group's clients, as the descents so far have left it."""
 
     x: Tensor
-    """[P]."""
+    """[P], or [C, P] if they began in different rounds."""
     first: ClientModels
     buffers: ClientBuffers
     steps: Moves | None = None
@@ -45,7 +45,7 @@ class Trained:
 
     def personal(self) -> ClientModels:
         """Returns the same, with only the personal weights."""
-        weights = self.first.weights[..., len(self.x) :]
+        weights = self.first.weights[..., self.x.shape[-1] :]
         if self.steps is not None and self.steps.personal is not None:
             weights = self.steps.personal
         return ClientModels(weights, self.buffers.start, self.buffers.own)
@@ -57,7 +57,7 @@ class Descents:
 
     _worker: Worker
     _broadcast: Broadcast
-    _ids: list[int]
+    _visits: list[Visit]
     _stored: Vectors
     _correction: Correction
     sent: Trained
@@ -69,6 +69,10 @@ class Descents:
     @property
     def x(self) -> Tensor:
         return self.sent.x
+
+    @property
+    def _ids(self) -> list[int]:
+        return clients_of(self._visits)
 
     def descend(
         self,
@@ -92,7 +96,7 @@ class Descents:
         elif (own_model or trained.steps) and not models.weights.equal(at_x.weights):
             start = models.weights
         if correction is not None:
-            correction = checked_correction(correction, clients, len(self.x))
+            correction = checked_correction(correction, clients, worker.job.size)
         indices, oracle = self._draw(draw, passes), partial(StepOracle, worker, at_x)
         redirect = partial(self._redirect, gradient, penalty, partial(oracle, trained.buffers))
         task = LocalTraining(
@@ -109,6 +113,7 @@ class Descents:
             start=start,
             only=None if only is None else self._subset(only),
             redirect=redirect if gradient or penalty else None,
+            apart=self.x.ndim == 2,
         )
         with attributed_errors(describe_place(self._ids, self._broadcast.round)):
             steps, losses = worker.engine.train(task)
@@ -140,9 +145,9 @@ class Descents:
         if passes < 1:
             raise ValueError("passes must be 1 or more")
         steps, epochs = (count and count * passes for count in (sampler.steps, sampler.epochs))
-        keys = job.seed, Purpose.STEPS, self._broadcast.round, *([draw] if draw else [])
+        seeds = visit_seeds(job.seed, Purpose.STEPS, self._visits, *([draw] if draw else []))
         sampler = replace(sampler, steps=steps, epochs=epochs)
-        return BatchIndices.draw(sampler, job.helper.partition, self._ids, *keys)
+        return BatchIndices.seeded(sampler, job.helper.partition, self._ids, seeds)
 
     def _subset(self, names: Collection[str]) -> Subset:
         network = self._worker.network

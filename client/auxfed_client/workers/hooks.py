@@ -23,6 +23,7 @@ _HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "s
 _OUR_RECORDS = re.compile(
     r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
     r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down)|[fh]_(calls|examples)"
+    r"|lr|(most_)?staleness|unused|online|loss_(queries|examples)"
     r"|((probe|steps|evaluation|simulated)_)?seconds|(train|test|validation|personal)_.*"
 )
 
@@ -37,6 +38,8 @@ class Hooks:
     round: int
     clients: Sequence[int] = ()
     device: torch.device | None = None
+    visit: int = 0
+    """Which of the first client's visits it is."""
     recorded: Vectors = field(default_factory=dict)
     """What they have added to the record, with a value for each client if there are any."""
 
@@ -49,7 +52,8 @@ class Hooks:
         Whatever first uses its result belongs inside too, so that a wrong result is the hook's.
         """
         algorithm, place = self.algorithm, describe_place(self.clients, self.round)
-        seed = derive(self.seed, Purpose.HOOKS, _HOOKS.index(hook), self.round, *self.clients[:1])
+        keys = _HOOKS.index(hook), self.visit or self.round, *self.clients[:1]
+        seed = derive(self.seed, Purpose.HOOKS, *keys)
         seed_globals(seed, self.device)
         context = Context(self.round, self.layout, derive(seed), losses)
         before, token = _attributes(algorithm), running.set(context)
@@ -94,8 +98,11 @@ def declares_channels(algorithm: Algorithm) -> bool:
 
 def errors_of(owner: object, place: str) -> AbstractContextManager[None]:
     """Reports an exception as the user's, unless `owner` is of a built-in class."""
-    built_in = type(owner).__module__.startswith("aux_opt.")
-    return attributed_errors(place) if built_in else user_errors(place)
+    return attributed_errors(place) if is_built_in(owner) else user_errors(place)
+
+
+def is_built_in(part: object) -> bool:
+    return type(part).__module__.startswith("aux_opt.")
 
 
 def checked_vector(returned: object, like: Tensor) -> Tensor:

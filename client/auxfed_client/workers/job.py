@@ -15,7 +15,7 @@ from auxfed_client.model.criterion import LossRecipe
 from auxfed_client.model.personal import Packing
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
-from auxfed_client.workers.pipeline import Pipeline, residual_name
+from auxfed_client.workers.pipeline import Pipeline, probe_name, residual_name
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.training import LocalSettings
 
@@ -56,6 +56,13 @@ class Job:
     kernels: VectorUnit | None = None
     """What auxfed's own kernels are written for, if the run has them."""
     pipeline: Pipeline = field(default_factory=Pipeline)
+    staleness_exponent: float | None = None
+    """Given if the rounds are asynchronous."""
+
+    @property
+    def probes_with_steps(self) -> bool:
+        """Whether a client takes its part of g_f in the same task as its steps."""
+        return self.staleness_exponent is not None and self.algorithm.probe is not None
 
     @property
     def size(self) -> int:
@@ -116,7 +123,8 @@ class Job:
         moments = state_widths(self.local, self.layout.size).items()
         kept = {descent_name(name, number): width for number in descents for name, width in moments}
         models = {PERSONAL: self.personal.width, OWN_MODEL: self.own_model.width}
-        routes = self.pipeline.channels.items()
+        probe = {probe_name("x"): self.pipeline.probe} if self.probes_with_steps else {}
+        routes = (self.pipeline.channels | probe).items()
         residuals = {residual_name(name): r.size for name, r in routes if r.keeps_residual}
         states = dict.fromkeys(self.algorithm.client_state, self.size)
         return {name: width for name, width in models.items() if width} | states | kept | residuals
@@ -129,7 +137,7 @@ class Job:
     @property
     def probe_residuals(self) -> int:
         """How many vectors a client keeps for its probes. They are a stored row of their own."""
-        probe = self.algorithm.probe
+        probe = None if self.probes_with_steps else self.algorithm.probe
         return probe.points if probe and self.pipeline.probe.keeps_residual else 0
 
     @property

@@ -1,17 +1,30 @@
 """What goes to the workers in a round's exchanges, and what comes back."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client.model.buffers import MergedBuffers
+from auxfed_client.randomness import Purpose, derive
 
-ClientRows = dict[str, dict[int, Tensor]]
-"""For each channel, each client's row."""
+Visit = tuple[int, int]
+"""A client, and which of its visits it is. Without asynchrony, that is the round."""
+ClientRows = dict[str, dict[Visit, Tensor]]
+"""For each channel, each visit's row."""
+
+
+class Version(NamedTuple):
+    """What the clients that start in one round are sent."""
+
+    x: Tensor
+    buffers: Vectors
+    message: Vectors
+    lr: float
 
 
 @dataclass(frozen=True)
@@ -35,10 +48,16 @@ class Broadcast:
     """Sent to the attackers alone: on each channel, the honest rows that they may read."""
     first_personal: Tensor | None = None
     """The personal part of a model, as it is before a client's first visit."""
+    earlier: dict[int, Version] = field(default_factory=dict)
+    """What the clients that arrive late started from, by their staleness."""
 
     @property
     def attacking(self) -> bool:
         return self.honest is not None
+
+    def version(self, staleness: int = 0) -> Version:
+        now = Version(self.x, self.buffers, self.message, self.lr)
+        return self.earlier[staleness] if staleness else now
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,12 @@ class Chunk:
     last_seen: list[int] = field(default_factory=list)
     personal: list[Tensor | None] = field(default_factory=list)
     """For a probe: the personal part of each one's model, if it has trained."""
+    numbers: list[int] = field(default_factory=list)
+    """Which of its visits each is on, if that isn't the round."""
+    staleness: list[int] = field(default_factory=list)
+
+    def visits(self, round: int) -> list[Visit]:
+        return [*zip(self.ids, self.numbers or [round] * len(self.ids), strict=True)]
 
 
 @dataclass(frozen=True)
@@ -113,8 +138,8 @@ class Update:
     squared_moves: float = 0.0
     """Σ‖y_i − x‖², if it was to be measured."""
     squared_offsets: float = 0.0
-    losses: tuple[tuple[int, float], ...] = ()
-    """Each client, with its mean loss."""
+    losses: tuple[tuple[Visit, float], ...] = ()
+    """Each visit, with its mean loss."""
     recorded: Sums = field(default_factory=Sums)
     """Σ p_i·value and Σ p_i, for each number that a hook has added to the record."""
 
@@ -126,9 +151,20 @@ def to_host(vectors: Vectors) -> Vectors:
     return {name: value.cpu() for name, value in vectors.items()}
 
 
-def stacked(rows: dict[int, Tensor]) -> Tensor:
+def stacked(rows: dict[Visit, Tensor]) -> Tensor:
     """Returns the clients' rows as one tensor, in the order of their ids."""
-    return torch.stack([rows[client] for client in sorted(rows)])
+    return torch.stack([rows[visit] for visit in sorted(rows)])
+
+
+def clients_of(visits: Iterable[Visit]) -> list[int]:
+    return [client for client, _ in visits]
+
+
+def visit_seeds(
+    seed: int, purpose: Purpose, visits: Iterable[Visit], *keys: int | str
+) -> list[int]:
+    """Returns a seed for each visit, which no other visit has."""
+    return [derive(seed, purpose, number, *keys, client) for client, number in visits]
 
 
 def _joined(first: ClientRows, second: ClientRows) -> ClientRows:

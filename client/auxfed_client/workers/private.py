@@ -12,7 +12,7 @@ from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.private import PoissonBatch, PrivateGradients
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive
-from auxfed_client.workers.messages import Broadcast
+from auxfed_client.workers.messages import Broadcast, Visit
 from auxfed_client.workers.worker import Worker
 
 _NUMBERS = 2**25
@@ -24,7 +24,7 @@ def private_batches(
     objective: Objective,
     broadcast: Broadcast,
     model: ClientModels,
-    client: int,
+    visit: Visit,
     point: str | None = None,
 ) -> tuple[PrivateGradients, list[PoissonBatch]]:
     """Returns what takes a client's gradients, and their batches: its steps', or its probe's.
@@ -32,7 +32,7 @@ def private_batches(
     Called again, it gives the same batches and noise. So the g_i that corrects a client's steps is
     the one that it sent, wherever that was computed.
     """
-    job, round = worker.job, broadcast.round
+    job, (client, round) = worker.job, visit
     kind, purpose = ("update", Purpose.STEPS) if point is None else ("probe", Purpose.PROBE)
     sampler = job.step_sampler if point is None else job.probe_sampler
     held, seed = objective.partition.indices(client), derive(job.seed, purpose, round, client)

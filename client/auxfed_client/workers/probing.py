@@ -14,8 +14,17 @@ from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose
 from auxfed_client.workers.hooks import describe_place
-from auxfed_client.workers.messages import Broadcast, Chunk, Sent, Sums, to_host
-from auxfed_client.workers.pipeline import probe_name
+from auxfed_client.workers.messages import (
+    Broadcast,
+    Chunk,
+    Sent,
+    Sums,
+    Visit,
+    clients_of,
+    to_host,
+    visit_seeds,
+)
+from auxfed_client.workers.pipeline import probe_name, residual_name
 from auxfed_client.workers.private import private_batches
 from auxfed_client.workers.sending import Sender
 from auxfed_client.workers.worker import Worker
@@ -36,14 +45,15 @@ def probe_with_state(
     points, before = worker.receive(broadcast.points), worker.receive(broadcast.buffers)
     states, x = worker.stack_states(len(chunk.ids), stored), broadcast.x.to(worker.device)
     alone = route.privacy or broadcast.attacking or _is_private(worker, job.target)
+    visits = chunk.visits(broadcast.round)
     for group in worker.engine.groups(len(chunk.ids)):
-        sender = Sender(job.seed, broadcast, chunk.ids[group], worker.tensor(chunk.weights[group]))
-        with attributed_errors(describe_place(sender.ids, broadcast.round)):
+        sender = Sender(job.seed, broadcast, visits[group], worker.tensor(chunk.weights[group]))
+        with attributed_errors(describe_place(chunk.ids[group], broadcast.round)):
             models = worker.models(x, before, broadcast.first_personal, chunk.personal[group])
             if route.only_sums and not (alone or job.personal.weights):
                 sent += _pooled(worker, sender, points, models)
                 continue
-            gradients = _gradients(worker, job.target, broadcast, sender.ids, points, models)
+            gradients = _gradients(worker, job.target, broadcast, sender.visits, points, models)
             for place, (point, rows) in enumerate(gradients.items()):
                 residuals = states[group].split(job.size, 1)[place] if stored else None
                 sent += sender.send(probe_name(point), route, DenseRows(rows), residuals)
@@ -55,21 +65,37 @@ def probe_helpers(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Vectors
     worker.begin(training=True)
     with attributed_errors(describe_place(chunk.ids, broadcast.round)):
         models = ClientModels(broadcast.x.to(worker.device), worker.receive(broadcast.buffers))
-        return to_host(helper_gradients(worker, broadcast, chunk.ids, models))
+        return to_host(helper_gradients(worker, broadcast, chunk.visits(broadcast.round), models))
 
 
 def helper_gradients(
-    worker: Worker, broadcast: Broadcast, ids: list[int], models: ClientModels
+    worker: Worker, broadcast: Broadcast, visits: list[Visit], models: ClientModels
 ) -> Vectors:
     """Returns each client's g_i, taken anew: keeping the probe's would tie a chunk to a worker."""
     points = worker.receive(broadcast.points)
-    return _gradients(worker, worker.job.helper, broadcast, ids, points, models)
+    return _gradients(worker, worker.job.helper, broadcast, visits, points, models)
+
+
+def probe_before_steps(
+    worker: Worker, sender: Sender, models: ClientModels, stored: Vectors
+) -> tuple[Sent, Vectors]:
+    """Returns the part of g_f that goes with the clients' updates, and any g_i that they need."""
+    job, broadcast, visits, name = worker.job, sender.broadcast, sender.visits, probe_name("x")
+    probe, route, sent, found = job.algorithm.probe, job.pipeline.probe, Sent(), {}
+    if job.probes_with_steps:
+        found = _gradients(worker, job.target, broadcast, visits, broadcast.points, models)
+        rows = found["x"] if route.only_sums else found["x"].clone()  # a hook may overwrite g_i
+        sent = sender.send(name, route, DenseRows(rows), stored.get(residual_name(name)))
+    if not (probe and probe.helpers):
+        return sent, {}
+    known = found and job.helper is job.target
+    return sent, found if known else helper_gradients(worker, broadcast, visits, models)
 
 
 def _pooled(worker: Worker, sender: Sender, points: Vectors, models: ClientModels) -> Sent:
     """Returns Σ p_i·g_i, without forming any g_i."""
-    step = _probe_step(worker, worker.job.target, sender.broadcast, sender.ids, models)
-    buffers, probe = models.client_buffers(len(sender.ids)), worker.engine.weighted_probe
+    step = _probe_step(worker, worker.job.target, sender.broadcast, sender.visits, models)
+    buffers, probe = models.client_buffers(len(sender.visits)), worker.engine.weighted_probe
     sums = {probe_name(n): probe(x, step, buffers, sender.weights) for n, x in points.items()}
     return Sent(Sums(sums))
 
@@ -78,7 +104,7 @@ def _gradients(
     worker: Worker,
     objective: Objective,
     broadcast: Broadcast,
-    ids: list[int],
+    visits: list[Visit],
     points: Vectors,
     models: ClientModels,
 ) -> Vectors:
@@ -90,16 +116,15 @@ def _gradients(
     if _is_private(worker, objective):
         for name, x in points.items():
             rows = []
-            for client, model in zip(ids, map(models.of, range(len(ids))), strict=True):
-                noised, (batch,) = private_batches(
-                    worker, objective, broadcast, model, client, name
-                )
-                rows.append(noised([(1, model.with_shared(x))], batch))
+            for place, visit in enumerate(visits):
+                model, own = models.of(place), x if x.ndim == 1 else x[place]
+                noised, (batch,) = private_batches(worker, objective, broadcast, model, visit, name)
+                rows.append(noised([(1, model.with_shared(own))], batch))
             found[name] = torch.stack(rows)
     else:
-        step = _probe_step(worker, objective, broadcast, ids, models)
+        step = _probe_step(worker, objective, broadcast, visits, models)
         for name, x in points.items():
-            buffers = models.client_buffers(len(ids))
+            buffers = models.client_buffers(len(visits))
             found[name] = worker.engine.gradient(models.with_shared(x), step, buffers)[1]
     return {name: rows[:, : worker.job.size].contiguous() for name, rows in found.items()}
 
@@ -110,8 +135,12 @@ def _is_private(worker: Worker, objective: Objective) -> bool:
 
 
 def _probe_step(
-    worker: Worker, objective: Objective, broadcast: Broadcast, ids: list[int], models: ClientModels
+    worker: Worker,
+    objective: Objective,
+    broadcast: Broadcast,
+    visits: list[Visit],
+    models: ClientModels,
 ) -> Step:
-    keys = worker.job.seed, Purpose.PROBE, broadcast.round
-    indices = BatchIndices.draw(worker.job.probe_sampler, objective.partition, ids, *keys)
+    job, seeds = worker.job, visit_seeds(worker.job.seed, Purpose.PROBE, visits)
+    indices = BatchIndices.seeded(job.probe_sampler, objective.partition, clients_of(visits), seeds)
     return next(worker.steps(objective, indices, models, broadcast.attacking))

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from aux_opt import Attack, Rows
 from aux_opt.rows import DenseRows
-from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.randomness import Purpose, seed_globals
 from auxfed_client.workers.hooks import checked_vector, describe_place, errors_of
-from auxfed_client.workers.messages import Broadcast, Sent, Sums
+from auxfed_client.workers.messages import Broadcast, Sent, Sums, Visit, visit_seeds
 from auxfed_client.workers.pipeline import Route
 
 
@@ -19,8 +19,10 @@ class Sender:
 
     seed: int
     broadcast: Broadcast
-    ids: list[int]
+    visits: list[Visit]
     weights: Tensor
+    discounts: Tensor | None = None
+    """By which their updates are scaled on arrival, for being late."""
 
     def send(self, name: str, route: Route, rows: Rows, residuals: Tensor | None = None) -> Sent:
         """Takes the rows along their route. It updates `residuals`, which has a row for each."""
@@ -29,17 +31,19 @@ class Sender:
             rows = self._corrupted(name, route.attack, rows.dense())
         elif route.attack and route.attack.omniscient and broadcast.attackers:
             rows = DenseRows(rows.dense())
-            seen = {name: self._by_client(rows)}
+            seen = {name: self._by_visit(rows)}
         if clip := route.clip(broadcast.clip):
             rows, within = rows.clipped(clip)
         if compression := route.compression:
-            kept = [None] * len(self.ids) if residuals is None else residuals
-            each = zip(rows.dense(), kept, self.ids, strict=True)
-            keys = self.seed, broadcast.round, name
-            rows = DenseRows(torch.stack([compression(v, e, *keys, c) for v, e, c in each]))
+            kept = [None] * len(self.visits) if residuals is None else residuals
+            each = zip(rows.dense(), kept, self.visits, strict=True)
+            sent = [compression(v, e, self.seed, number, name, c) for v, e, (c, number) in each]
+            rows = DenseRows(torch.stack(sent))
             rows = rows.clipped(clip)[0] if clip else rows  # compressing can lengthen a row
+        if self.discounts is not None and route.kind == "update":
+            rows = rows.scaled(self.discounts)
         if route.defence:
-            return Sent(rows={name: self._by_client(rows)}, seen=seen)
+            return Sent(rows={name: self._by_visit(rows)}, seen=seen)
         counts = (int(within.sum()), len(within)) if route.counted else (0, 0)
         return Sent(Sums({name: rows.weighted_sum(self.weights)}), {}, seen, *counts)
 
@@ -48,12 +52,12 @@ class Sender:
         honest = (broadcast.honest or {}).get(name, rows[:0]).to(rows.device, copy=True)
         if attack.omniscient and not len(honest):
             return DenseRows(rows)
-        for client, own in zip(self.ids, rows.clone(), strict=True):
-            seed = derive(self.seed, Purpose.ATTACK, broadcast.round, name, client)
+        seeds = visit_seeds(self.seed, Purpose.ATTACK, self.visits, name)
+        for (client, _), seed, own in zip(self.visits, seeds, rows.clone(), strict=True):
             seed_globals(seed, rows.device)
             with errors_of(attack, f"by the attack, {describe_place([client], broadcast.round)}"):
                 sent.append(checked_vector(attack.corrupt(own, honest, broadcast.attackers), own))
         return DenseRows(torch.stack(sent))
 
-    def _by_client(self, rows: Rows) -> dict[int, Tensor]:
-        return dict(zip(self.ids, rows.dense().cpu(), strict=True))
+    def _by_visit(self, rows: Rows) -> dict[Visit, Tensor]:
+        return dict(zip(self.visits, rows.dense().cpu(), strict=True))

@@ -3,10 +3,11 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
+    AbsolutePath,
     Affects,
     BatchSize,
     Count,
@@ -20,6 +21,7 @@ from auxfed_common.settings.base import (
 
 Spread = Annotated[float, Field(ge=0, le=10)]
 
+SAMPLINGS = ("uniform", "poisson", "by_size", "power_of_choice")
 METRICS = (
     *("auroc", "average_precision", "f1", "balanced_accuracy", "iou"),
     *("perplexity", "token_accuracy", "mae", "r2"),
@@ -31,8 +33,35 @@ class CohortSettings(Settings):
     """How many clients take part in a round, and how their updates are weighted."""
 
     size: Count | Literal["all"] = "all"
-    sampling: Literal["uniform", "poisson"] | None = None
+    sampling: Annotated[str, one_of(*SAMPLINGS)] | None = None
     weighting: Literal["examples", "uniform"] = "examples"
+    extra: Annotated[int, Field(ge=0, le=10**9)] = 0
+    candidates: Count | None = None
+    args: dict[str, JsonValue] = {}
+
+    @property
+    def favours_large(self) -> bool:
+        """Whether clients are drawn in proportion to their examples, and so averaged equally."""
+        return self.sampling in ("by_size", "power_of_choice")
+
+
+class AsynchronySettings(Settings):
+    """Rounds that don't wait: how many clients are at work, and how many arrivals make a round."""
+
+    concurrency: Count | None = None
+    buffer: Count | None = None
+    staleness_exponent: Annotated[float, Field(ge=0, le=100)] = 0.5
+    max_staleness: Annotated[int, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if bool(self.concurrency) != bool(self.buffer):
+            raise ValueError("asynchrony.concurrency and asynchrony.buffer go together; set both")
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return self.buffer is not None
 
 
 class Schedule(Settings):
@@ -138,8 +167,10 @@ class SystemSettings(Settings):
     dropout: Probability = 0.0
     late_dropout: Probability = 0.0
     deadline_seconds: Positive | None = None
+    trace: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    trace_hours: Annotated[float, Field(ge=0.001, le=10**6)] = 24.0
 
     @property
     def has_clock(self) -> bool:
         rates = self.examples_per_second, self.download_mbps, self.upload_mbps
-        return any((*rates, self.latency_seconds, self.deadline_seconds))
+        return any((*rates, self.latency_seconds, self.deadline_seconds, self.trace))

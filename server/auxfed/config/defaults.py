@@ -17,8 +17,9 @@ def with_defaults(experiment: Experiment) -> Experiment:
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
     cohort, privacy = experiment.cohort, experiment.privacy
     unweighted = privacy.protects == "client" or experiment.aggregation.is_robust
+    by_chance = privacy.protects and not (experiment.asynchrony.is_on or cohort.extra)
     return experiment.override({
-        "cohort.sampling": cohort.sampling or ("poisson" if privacy.protects else "uniform"),
+        "cohort.sampling": cohort.sampling or ("poisson" if by_chance else "uniform"),
         "cohort.weighting": "uniform" if unweighted else cohort.weighting,
         "privacy.rounds": privacy.rounds or (experiment.rounds if privacy.epsilon else None),
         "algorithm.a": algorithm.a or _UNUSED_A,

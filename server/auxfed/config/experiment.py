@@ -34,6 +34,7 @@ from auxfed_common.settings.problem import (
     TargetSettings,
 )
 from auxfed_common.settings.training import (
+    AsynchronySettings,
     CohortSettings,
     EvaluationSettings,
     LocalSettings,
@@ -62,6 +63,7 @@ class Experiment(Settings):
         data: Where the examples come from, how they are read, and how many are held out.
         partition: How the training examples are divided among the clients.
         cohort: How many clients take part in a round, and how their updates are weighted.
+        asynchrony: Rounds that take the first updates to arrive, while other clients work on.
         model: The model, the weights that it starts from, and which are personal or saved.
         loss: cross_entropy, binary_cross_entropy, mse, model or `module:name`.
         algorithm: The algorithm's name, and its settings.
@@ -87,6 +89,7 @@ class Experiment(Settings):
     data: DataSettings = Field(default_factory=DataSettings)
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
     cohort: CohortSettings = Field(default_factory=CohortSettings)
+    asynchrony: AsynchronySettings = Field(default_factory=AsynchronySettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     loss: Annotated[str, one_of(*LOSS_NAMES)] = "cross_entropy"
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)

@@ -16,7 +16,7 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
 PATH_KEYS = (
-    *("code", "data.path", "data.test_path", "model.weights"),
+    *("code", "data.path", "data.test_path", "model.weights", "system.trace"),
     *("monitor.tls_certificate", "monitor.tls_key"),
 )
 

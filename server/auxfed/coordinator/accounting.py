@@ -89,8 +89,9 @@ class ExampleAccounting(Accounting):
         return np.zeros((2, len(self.roles.population.partition)), np.int64)
 
     def _count(self, counts: Indices, trained: Indices, probed: Indices) -> None:
-        counts[0, trained] += 1
-        counts[1, np.union1d(probed, trained) if self.steps_need_probe else probed] += 1
+        others = trained[~np.isin(trained, probed) & self.steps_need_probe]
+        np.add.at(counts[0], trained, 1)  # a client may come twice in an asynchronous round
+        np.add.at(counts[1], np.concatenate([probed, others]), 1)
 
     def _exposures(self, counts: Indices, clients: Indices) -> list[Exposure]:
         """Leaves out each client who holds no fewer examples than another, and took no more."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from aux_opt import Vectors
 from aux_opt.algorithms.base import Counted
-from auxfed.coordinator.system import Numbers
+from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.workers.job import Job
@@ -32,13 +32,35 @@ class ClientCost:
 
 
 COSTS = tuple(field.name for field in fields(ClientCost))
+NOBODY: Indices = np.zeros(0, np.int64)
+_FORWARD = 1 / 3
+"""The share of a gradient's time that its forward pass takes."""
+
+Prices = dict[str, Numbers]
+"""Some keys of a record, with a value for each client."""
+
+
+def work(prices: Prices) -> tuple[Numbers, Numbers, Numbers]:
+    """Returns the bytes that clients receive, the gradients' worth of examples, and the bytes sent."""
+    examples = prices["f_examples"] + prices["h_examples"]
+    return (
+        prices["bytes_down"],
+        examples + _FORWARD * prices.get("loss_examples", 0),
+        prices["bytes_up"],
+    )
 
 
 class CostModel:
-    """Prices the exchanges in which `broadcast` is sent. The `current` clients have the last x."""
+    """Prices the exchanges in which `broadcast` is sent.
 
-    def __init__(self, job: Job, broadcast: Broadcast, current: Indices) -> None:
-        self._job, self._points, self._current = job, len(broadcast.points), current
+    The `current` clients have the last x, and those `holding` have been sent this one.
+    """
+
+    def __init__(
+        self, job: Job, broadcast: Broadcast, current: Indices, holding: Indices = NOBODY
+    ) -> None:
+        self._job, self._points = job, len(broadcast.points)
+        self._current, self._holding = current, holding
         self._probe_sampler, self._step_sampler = job.probe_sampler, job.step_sampler
         pipeline, x, uploads = job.pipeline, broadcast.x, job.algorithm.costs.uploads
         encoded = partial(encoded_bytes, dtype=x.dtype)
@@ -58,13 +80,14 @@ class CostModel:
 
     def costs(
         self, clients: Indices, probing: Indices, training: Indices, probed: Indices
-    ) -> dict[str, Numbers]:
+    ) -> Prices:
         """Returns each field of `ClientCost`, with a value for each of `clients`.
 
         Those in `probing` send a part of g_f, and those in `training` take local steps. Those in
         `probed` answered this round's probe, and so already have the weights.
         """
-        flags = [np.isin(clients, ids) for ids in (probing, training, probed, self._current)]
+        sets = probing, training, probed, self._current, self._holding
+        flags = [np.isin(clients, ids) for ids in sets]
         probes, trains = flags[:2]
         f_held, h_held = np.zeros((2, len(clients)), np.int64)
         f_held[probes] = self._job.target.partition.sizes[clients[probes]]
@@ -75,12 +98,31 @@ class CostModel:
         places = np.array([distinct[case] for case in cases], np.int64)
         return {name: np.array([getattr(c, name) for c in priced])[places] for name in COSTS}
 
+    def visit(self, client: int, current: bool) -> ClientCost:
+        """Returns the cost of an asynchronous visit, which is a single exchange."""
+        job, probes = self._job, self._job.probes_with_steps
+        f_held = int(job.target.partition.sizes[client]) if probes else 0
+        held = int(job.helper.partition.sizes[client])
+        return self._cost(probes, True, False, current, False, f_held, held)
+
+    def queries(self, clients: Indices) -> Prices:
+        """Returns the cost of sending clients the weights, for their loss on all their examples."""
+        ones, saved = np.ones(len(clients)), self._saved_bytes * np.isin(clients, self._current)
+        down = (self._x_bytes + self._buffer_bytes - saved) * ~np.isin(clients, self._holding)
+        return dict.fromkeys(COSTS, 0 * ones) | {
+            "bytes_down": down * ones,
+            "bytes_up": self._job.model.dtype.itemsize * ones,
+            "loss_queries": ones,
+            "loss_examples": self._job.target.partition.sizes[clients] * ones,
+        }
+
     def _cost(
         self,
         probes: bool,
         trains: bool,
         probed_before: bool,
         current: bool,
+        holding: bool,
         f_held: int,
         h_held: int,
     ) -> ClientCost:
@@ -90,14 +132,15 @@ class CostModel:
         needs_g_i = trains and probe is not None and probe.helpers
         if not probed_before:
             weights = self._point_bytes if probes or needs_g_i else self._x_bytes
-            cost.bytes_down += weights - (self._saved_bytes if current else 0) + self._buffer_bytes
+            x_bytes = self._x_bytes - (self._saved_bytes if current else 0) + self._buffer_bytes
+            cost.bytes_down += weights - self._x_bytes + (0 if holding else x_bytes)
         if probes:
             _, batch = _batches(self._probe_sampler, f_held)
             cost.bytes_up += self._gradient_bytes
             cost.f_calls += self._points
             cost.f_examples += self._points * batch
         # On its own data, a client's part of g_f is already its g_i.
-        if needs_g_i and not (probed_before and job.helper is job.target):
+        if needs_g_i and not ((probed_before or probes) and job.helper is job.target):
             _, batch = _batches(self._probe_sampler, h_held)
             cost.h_calls += self._points
             cost.h_examples += self._points * batch

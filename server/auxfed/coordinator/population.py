@@ -1,12 +1,13 @@
 """The clients that can train, their weights, and each round's draw of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from auxfed.coordinator.cohorts import Selector
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.sampling import poisson_sample
 from auxfed_client.randomness import Purpose, generator
@@ -28,6 +29,8 @@ class Population:
     seed: int
     poisson: bool = False
     """Whether each client joins a round by chance, so that a size is only a mean."""
+    evenly: bool = False
+    """Whether a cohort's clients weigh the same, since the draw has favoured the large ones."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -57,6 +60,8 @@ class Population:
 
     def weights(self, clients: Indices, cohort: Indices) -> NDArray[np.float64]:
         """Returns p_i, which sums to one over the `cohort` that they are part of."""
+        if self.evenly:
+            return np.full(len(clients), 1 / len(cohort))
         return self._mass(clients) / float(self._mass(cohort).sum())
 
     def shares(self, clients: Indices) -> NDArray[np.float64]:
@@ -105,6 +110,10 @@ class Roles:
     target: Literal["average", "client", "server"]
     cohort_setting: int | Literal["all"]
     probe_setting: int | Literal["cohort", "all"]
+    extra: int = 0
+    """How many more than a cohort are asked."""
+    selector: Selector | None = None
+    """What chooses them, if not a plain draw."""
 
     @property
     def cohort_size(self) -> int:
@@ -117,12 +126,21 @@ class Roles:
             return len(self.target_clients)
         return self.cohort_size if self.probe_setting == "cohort" else self.probe_setting
 
-    def cohort(self, round: int) -> Indices:
-        """Draws the clients that are asked to take a round's local steps."""
-        return self.population.cohort(round, self.cohort_setting)
+    @property
+    def asked(self) -> int:
+        return self.cohort_size + self.extra
+
+    def cohort(self, round: int, online: Indices | None = None) -> Indices:
+        """Draws the clients that are asked to take a round's local steps, with no selector."""
+        population = self.population
+        if online is not None and not population.poisson:  # or else the others are just absent
+            population = replace(population, ids=online)
+        everyone = self.cohort_setting == "all"
+        return population.cohort(round, "all" if everyone else min(self.asked, len(population)))
 
     def probing(self, round: int, cohort: Indices) -> Indices:
         """Returns the clients whose gradients are to make g_f."""
         if self.target != "average":
             return self.target_clients.ids
-        return self.population.probed(round, cohort, self.cohort_size, self.probe_size)
+        size = min(self.probe_size + self.extra, len(self.population))
+        return self.population.probed(round, cohort, self.asked, size)

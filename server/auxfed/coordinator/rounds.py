@@ -18,13 +18,16 @@ from torch import Tensor
 from aux_opt import Vectors
 from aux_opt.outer import OuterStep
 from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
+from auxfed.coordinator.buffered import Buffered
 from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.participation import Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.receiving import Receiver, TooFewAnswers
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
+from auxfed.coordinator.synchronous import Synchronous
 from auxfed.coordinator.system import System
+from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import with_changes
 from auxfed_client.workers.hooks import Hooks, declares_channels
@@ -32,7 +35,7 @@ from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Update
 from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
 from auxfed_common.errors import InputError
-from auxfed_common.settings.training import OuterSettings
+from auxfed_common.settings.training import AsynchronySettings, OuterSettings
 
 Second = TypeVar("Second")
 
@@ -55,6 +58,7 @@ class Coordinator:
     job: Job
     roles: Roles
     system: System
+    asynchrony: AsynchronySettings
     outer: OuterSettings
     store: ClientStore
     workers: Dispatcher
@@ -70,23 +74,26 @@ class Coordinator:
         """
         while state.round < until:
             round, stopwatch = state.round + 1, _Stopwatch()
-            on_server = self.roles.target == "server"
-            participation = Participation(self.job, self.system, on_server, state.pipeline)
             with stopwatch("seconds"):
+                participation = self._participation(state)
                 try:
                     state, record = self._round(state, participation, stopwatch)
                 except TooFewAnswers:
                     self.store.discard()
                     state, record = replace(state, round=round), {"clients": [], "local_loss": None}
                     record |= {"skipped": True} if self.job.pipeline.has_rule else {}
-            kept = state.pipeline | participation.kept()
+            kept = state.pipeline
             if self.accounting:
                 senders = participation.trained, participation.probed
                 kept, spent = self.accounting.charge(kept, round, *senders)
                 record |= spent
-            state = replace(state, pipeline=kept)
+            state = replace(state, pipeline=kept, participation=participation.kept())
             yield state, {"round": round, **record, **stopwatch.times, **participation.record()}
             self.store.commit(round)
+
+    def _participation(self, state: State) -> Participation:
+        parts = self.job, self.roles, self.system, state
+        return Buffered(*parts, self.asynchrony) if self.asynchrony.is_on else Synchronous(*parts)
 
     def _round(
         self, state: State, participation: Participation, stopwatch: _Stopwatch
@@ -97,36 +104,37 @@ class Coordinator:
         receiver = Receiver(self.job, round, state.pipeline)
         hooks = Hooks(algorithm, self.job.layout, self.job.seed, round)
 
-        # 1. Sample the cohort, and those whose gradients make g_f.
-        cohort = self.roles.cohort(round)
-        probing = self.roles.probing(round, cohort) if probe else cohort[:0]
+        # 1. Choose the cohort, and those whose gradients make g_f.
         with hooks.running("probe_at"):
             points = self._points(state) if probe else {}
         lr, measure = local.lr * local.schedule.factor(round), bool(self.measured)
         broadcast = Broadcast(round, state.x, state.buffers, points, {}, lr, measure, receiver.clip)
         broadcast = replace(broadcast, first_personal=state.first_personal)
+        participation.draw(broadcast, partial(self._query, broadcast))
 
         # 2. Probe, if the local steps need g_f.
         g_f: Vectors = {}
         if probe and not probe.with_update:
-            _need_answers(answered := participation.probe(broadcast, probing), pipeline.probe)
+            _need_answers(answered := participation.probe(broadcast), pipeline.probe)
             with stopwatch("probe_seconds"):
-                g_f, probing = self.probe(broadcast, answered, receiver), probing[:0]
+                g_f = self.probe(broadcast, answered, receiver)
 
         # 3. Send the algorithm's message, and take the local steps.
         with hooks.running("broadcast"):
             algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
             message = _tensors(message)
         broadcast = replace(broadcast, message=receiver.message(message, state.x))
-        cohort, answered = participation.train(broadcast, cohort, probing)
-        _need_answers(cohort, *pipeline.channels.values())
+        cohort, answered = participation.train(broadcast)
+        _need_answers(cohort.ids, *pipeline.channels.values())
         if probe and probe.with_update:
             _need_answers(answered, pipeline.probe)
         with stopwatch("steps_seconds"):
             update = self.workers.train(broadcast, cohort)
-        received = self._received(update, cohort, receiver)
+        received = self._received(update, cohort.ids, receiver)
         buffers = self._buffers(update, state.buffers, receiver)
-        if probe and probe.with_update:  # their gradients travelled with the updates
+        if self.job.probes_with_steps:
+            received["g_f"] = receiver.mean(probe_name("x"), pipeline.probe, update.sent, 0)
+        elif probe and probe.with_update:  # their gradients travelled with the updates
             with stopwatch("probe_seconds"):
                 received["g_f"] = self.probe(broadcast, answered, receiver)["x"]
 
@@ -134,7 +142,7 @@ class Coordinator:
         with hooks.running("aggregate", partial(self._losses, update)):
             algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
             outer_state, x = self._outer_step(state, delta)
-        x, record = receiver.weights(state.x, x), self._record(update, cohort, hooks)
+        x, record = receiver.weights(state.x, x), self._record(update, cohort.ids, hooks)
         record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
         kept = algorithm_state, outer_state, receiver.kept, state.personal
         return State(round, x, buffers, *kept), record
@@ -164,7 +172,7 @@ class Coordinator:
         for name, route in routes.items():
             mean = receiver.mean(name, route, update.sent, expected)
             received[name] = mean[0] if route.kind == "number" else mean
-        if declares_channels(self.job.algorithm):
+        if declares_channels(self.job.algorithm) and not population.evenly:
             private = self.job.pipeline.protects_clients
             share = expected / len(population) if private else population.shares(cohort).sum()
             received["share"] = torch.tensor(share, dtype=self.job.model.dtype)
@@ -181,7 +189,14 @@ class Coordinator:
     def _losses(self, update: Update) -> dict[int, float]:
         if self.accounting:
             raise InputError("privacy: the algorithm reads context.losses, which no noise covers")
-        return dict(sorted(update.losses))
+        return {client: loss for (client, _), loss in sorted(update.losses)}
+
+    def _query(self, broadcast: Broadcast, clients: Indices) -> Numbers:
+        if self.accounting:
+            raise InputError("privacy: cohort.sampling asks for losses, which no noise covers")
+        if self.roles.target == "server":
+            raise InputError("cohort.sampling: it asks for losses of f, which only the server has")
+        return self.workers.losses(broadcast, clients)
 
     def _record(self, update: Update, cohort: Indices, hooks: Hooks) -> Record:
         weight = update.loss_weight if self.job.pipeline.bounds_clients else 1

@@ -30,6 +30,8 @@ class State:
     """The personal part of the first model, which a resumed run may be unable to make again."""
     best: Vectors = field(default_factory=dict)
     """The round, the weights and the buffers that `evaluation.select` has picked so far."""
+    participation: dict[Any, Tensor] = field(default_factory=dict)
+    """The clock, a selector's state, and the clients at work with the weights that they took."""
 
     @property
     def first_personal(self) -> Tensor | None:

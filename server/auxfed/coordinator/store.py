@@ -50,11 +50,14 @@ class ClientStore:
         """How many of the committed states are on workers' nodes."""
         self._entries: dict[int, _Entry] = {}
         self._staged: dict[int, int | RemoteState] = {}
+        self._settled: dict[int, int | RemoteState] = {}
         self._free: list[int] = []
         self._slots = 0
 
     def place(self, client: int) -> Tensor | RemoteState | None:
         """Returns a client's state, or its handle. A tensor is read-only, and lasts to a commit."""
+        if client in self._settled:
+            return self._at(self._settled[client])
         return self._at(self._entries[client].place) if client in self._entries else None
 
     def _at(self, slot: int | RemoteState) -> Tensor | RemoteState:
@@ -90,7 +93,8 @@ class ClientStore:
 
     def stage(self, clients: Sequence[int], states: Iterable[Tensor | RemoteState]) -> None:
         for client, state in zip(clients, states, strict=True):
-            self._release(self._staged.get(client))  # an exchange that ran again
+            if (earlier := self._staged.get(client)) != self._settled.get(client):
+                self._release(earlier)  # an exchange that ran again
             if isinstance(state, RemoteState):
                 self._staged[client] = state
                 continue
@@ -100,8 +104,20 @@ class ClientStore:
             else:
                 self._seek(slot).write(state.numpy().data)
 
+    def settle(self) -> None:
+        """Lets the round's later exchanges read the states that are staged so far."""
+        self._unsettle()
+        self._settled = dict(self._staged)
+
+    def _unsettle(self) -> None:
+        for client, place in self._settled.items():
+            if place != self._staged[client]:
+                self._release(place)
+        self._settled = {}
+
     def commit(self, rounds: int | Sequence[int]) -> None:
         """Keeps the staged states. `rounds` is their round, or each one's in the order staged."""
+        self._unsettle()
         each = itertools.repeat(rounds) if isinstance(rounds, int) else rounds
         for (client, place), round in zip(self._staged.items(), each, strict=False):
             old = self._entries[client].place if client in self._entries else None
@@ -113,6 +129,7 @@ class ClientStore:
 
     def discard(self) -> None:
         """Forgets the staged states."""
+        self._unsettle()
         for place in self._staged.values():
             self._release(place)
         self._staged = {}

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from auxfed.coordinator.trace import Hours, Numbers, Trace
 from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.settings.training import SystemSettings
 
-Numbers = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 
@@ -23,37 +23,46 @@ class System:
 
     settings: SystemSettings
     seed: int
+    trace: Trace | None = None
 
-    def attendance(self, round: int, clients: Indices) -> tuple[Mask, Mask]:
-        """Returns who is there at the start of the round, and who is still there at its end."""
+    @property
+    def hours(self) -> Hours | None:
+        return self.trace.hours if self.trace else None
+
+    def attendance(self, rounds: int | Indices, clients: Indices) -> tuple[Mask, Mask]:
+        """Returns who is there at the start of a round or a visit, and who still is at its end."""
         settings = self.settings
         if not (settings.dropout or settings.late_dropout):
             return np.ones(len(clients), bool), np.ones(len(clients), bool)
-        draws = [generator(self.seed, Purpose.DROPOUT, round, c).random(2) for c in clients]
+        each = zip(np.broadcast_to(rounds, len(clients)), clients, strict=True)
+        draws = [generator(self.seed, Purpose.DROPOUT, *visit).random(2) for visit in each]
         early, late = np.reshape(draws, (-1, 2)).T
         present = early >= settings.dropout
         return present, present & (late >= settings.late_dropout)
 
-    def seconds(self, clients: Indices, down: Numbers, examples: Numbers, up: Numbers) -> Numbers:
-        """Returns how long each client takes to receive bytes, take gradients and send bytes."""
+    def speeds(self, clients: Indices) -> Numbers:
+        """Returns a row for each client: the trace's `SPEEDS`, or else its seeded ones."""
         settings = self.settings
-        if not settings.has_clock:
-            return np.zeros(len(clients))
         draws = [generator(self.seed, Purpose.DEVICES, c).standard_normal(3) for c in clients]
         spreads = settings.speed_spread, settings.link_spread, settings.link_spread
-        speed, bandwidth, latency = np.exp(np.reshape(draws, (-1, 3)) * spreads).T
-        down, up = down * 8e-6, up * 8e-6  # megabits
-        sending = down / (settings.download_mbps or np.inf) + up / (settings.upload_mbps or np.inf)
-        computing = examples / (settings.examples_per_second or np.inf) / speed
-        return np.asarray(settings.latency_seconds * latency + sending / bandwidth + computing)
+        factors = np.exp(np.reshape(draws, (-1, 3)) * spreads)[:, [0, 1, 1, 2]]
+        rates = settings.examples_per_second, settings.download_mbps, settings.upload_mbps
+        drawn: Numbers = factors * [*(rate or np.inf for rate in rates), settings.latency_seconds]
+        given = self.trace.speeds[clients] if self.trace else drawn
+        return np.where(np.isnan(given), drawn, given)
 
-    def wait(self, seconds: Numbers, staying: Mask) -> tuple[Mask, float]:
-        """Returns who answers in time, and when the coordinator moves on.
+    def seconds(self, clients: Indices, down: Numbers, examples: Numbers, up: Numbers) -> Numbers:
+        """Returns how long each client takes to receive bytes, take gradients and send bytes."""
+        if not self.settings.has_clock:
+            return np.zeros(len(clients))
+        speed, download, upload, latency = self.speeds(clients).T
+        sending = down * 8e-6 / download + up * 8e-6 / upload  # in megabits
+        return np.asarray(latency + sending + examples / speed)
 
-        It waits out the deadline for a missing answer. With no deadline it knows who has left.
-        """
-        deadline = self.settings.deadline_seconds
-        answered = staying & (seconds <= (deadline or np.inf))
-        if deadline and not answered.all():
-            return answered, deadline
-        return answered, float(seconds[answered].max(initial=0))
+    def leaving(self, now: float, clients: Indices) -> Numbers:
+        """Returns when each client goes offline."""
+        return self.hours.leaving(now, clients) if self.hours else np.full(len(clients), np.inf)
+
+    def online(self, now: float, clients: Indices) -> Indices:
+        """Returns those of the sorted clients that are online."""
+        return np.intersect1d(self.hours.online(now), clients, True) if self.hours else clients

@@ -9,7 +9,7 @@ from torch import Tensor
 from aux_opt import Algorithm, Costs, Probe, Vectors, algorithms
 from auxfed.config.experiment import Experiment
 from auxfed_client.randomness import Purpose, derive, seed_globals
-from auxfed_client.workers.hooks import Hooks
+from auxfed_client.workers.hooks import Hooks, is_built_in
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
@@ -31,7 +31,9 @@ def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> A
             raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
         _warn_of_ignored_keys(algorithm, settings)
     else:
-        kind = algorithms.load(settings.name, settings.form)
+        shared_momentum = (settings.name, settings.form) == ("auxmom", "shared")
+        form = "asynchronous" if shared_momentum and experiment.asynchrony.is_on else settings.form
+        kind = algorithms.load(settings.name, form)
         values = dict(settings) | {f"{LOCAL}{key}": value for key, value in local}
         names = inspect.signature(kind).parameters
         if unknown := names.keys() - values.keys():
@@ -59,7 +61,7 @@ def first_state(name: str, job: Job, x: Tensor) -> Vectors:
         try:
             return job.algorithm.start(x)
         except ValueError as error:
-            if not type(job.algorithm).__module__.startswith("aux_opt."):
+            if not is_built_in(job.algorithm):
                 raise
             raise InputError(f"algorithm: {name}: {error}") from None
 

@@ -20,6 +20,7 @@ from auxfed.coordinator.selection import Goal
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
+from auxfed.coordinator.trace import Trace
 from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation.algorithm import build_algorithm, first_state
@@ -28,10 +29,12 @@ from auxfed.preparation.evaluation import check_metrics, check_own_examples, goa
 from auxfed.preparation.fitting import fit
 from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
+from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_pipeline
 from auxfed.preparation.privacy import with_privacy
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
+from auxfed.preparation.trace import read_trace
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.objective import Objective
@@ -60,6 +63,7 @@ class Setup:
     first_state: State
     accounting: Accounting | None
     goal: Goal | None
+    trace: Trace | None
 
     def with_kernels(self, device: str, older: bool) -> "Setup":
         """Chooses the kernels. `older` says that the run began before auxfed had its own."""
@@ -94,11 +98,11 @@ class Setup:
         self, store: ClientStore, backend: Backend, measured: Collection[str] = ()
     ) -> Coordinator:
         """Returns what runs the rounds. The chunks' size must have been chosen."""
-        experiment = self.experiment
-        system, size = System(experiment.system, experiment.seed), experiment.execution.chunk_size
+        experiment, size = self.experiment, self.experiment.execution.chunk_size
+        system = System(experiment.system, experiment.seed, self.trace)
         assert size is not None
         workers = Dispatcher(self.job, self.roles, size, store, backend)
-        parts = system, experiment.outer, store, workers, self.accounting
+        parts = system, experiment.asynchrony, experiment.outer, store, workers, self.accounting
         return Coordinator(self.job, self.roles, *parts, measured)
 
 
@@ -119,7 +123,7 @@ def prepare(
             "helper.method: kmeans weighs examples, so it needs a loss with one value per example"
         )
     personal = set_personal(experiment, algorithm, network)
-    first = ClientModels(network.weights(), network.buffers())
+    first, asynchrony = ClientModels(network.weights(), network.buffers()), experiment.asynchrony
     job = Job(
         seed=experiment.seed,
         data=data,
@@ -140,9 +144,12 @@ def prepare(
         metrics=metric_names(experiment.evaluation, fitted.classifies),
         algorithm=algorithm,
         local=experiment.local,
+        staleness_exponent=asynchrony.staleness_exponent if asynchrony.is_on else None,
     )
     checks.check_round_size(job.step_sampler, int(job.helper.partition.sizes.max()))
     roles = assign_roles(experiment, job, needs_pairs(network.module))
+    roles = with_participation(experiment, job, roles)
+    trace = read_trace(experiment, job, roles)
     job = replace(job, pipeline=build_pipeline(experiment, job, roles))
     pipeline, accounting = with_privacy(experiment, job, roles, needs_pairs(network.module))
     job = replace(job, pipeline=pipeline)
@@ -161,7 +168,7 @@ def prepare(
     check_own_examples(experiment.evaluation, job)
     state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)
     state = replace(state, algorithm=first_state(experiment.algorithm.name, job, state.x))
-    return Setup(experiment, job, roles, held_out, network, state, accounting, goal)
+    return Setup(experiment, job, roles, held_out, network, state, accounting, goal, trace)
 
 
 def state_of(job: Job, model: ClientModels, round: int) -> State:

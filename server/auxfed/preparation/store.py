@@ -32,7 +32,7 @@ def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None)
     selects = experiment.evaluation.select or experiment.evaluation.patience
     sizes += [roles.cohort_size] if selects and job.has_personal_models else []
     cohort = sum(sizes)
-    visited = sum(clients * (1 - (1 - size / clients) ** experiment.rounds) for size in sizes)
+    visited = sum(clients * (1 - max(0, 1 - size / clients) ** experiment.rounds) for size in sizes)
     store.most_states = math.ceil(visited) + cohort
     state = visited * store.state_bytes
     needed = max(0, state + cohort * store.state_bytes - budget)

@@ -80,6 +80,7 @@ def fingerprints(
         ),
         "model": digest(shapes),
         "weights": weights and _file_fingerprint(weights),
+        "trace": (trace := experiment.system.trace) and _file_fingerprint(trace),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
         "loss": _loss_fingerprint(job.loss.given),
@@ -177,6 +178,8 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     """
     was, is_now = before["fingerprints"], now["fingerprints"]
     check_inputs(was, is_now, "resumed")
+    if was.get("trace") != is_now["trace"]:
+        raise InputError("system.trace has changed since this run began, so it can't be resumed")
     others = {
         "the frozen weights": was["frozen"] != is_now["frozen"],
         "the loss": was.get("loss") != is_now["loss"],

@@ -29,7 +29,7 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
-_GROUPS = ("buffers", "algorithm", "outer", "pipeline", "personal", "best")
+_GROUPS = ("buffers", "algorithm", "outer", "pipeline", "personal", "best", "participation")
 
 START_AGAIN = (
     "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "

@@ -53,9 +53,10 @@ def diagnose(
     if not experiment.algorithm.is_aux:
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
     # These are properties of the losses, whatever is then sent or measured.
+    cohort = experiment.cohort.model_dump(include={"size", "weighting"})
     experiment = experiment.override(
-        {"cohort.sampling": "uniform", "model.personal": [], "evaluation": {}}
-        | dict.fromkeys(PIPELINE_SECTIONS)
+        {"cohort": cohort, "model.personal": [], "evaluation": {}}
+        | dict.fromkeys(("asynchrony", "system", *PIPELINE_SECTIONS))
     )
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())

@@ -17,10 +17,11 @@ from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
-_INPUTS = {"data", "partition", "model", "loss", "dtype", "target"}
+_INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
 """The settings that decide what a run makes of its files."""
 _FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
 """Runs that differ only in these need preparing only once."""
+_FIXED = {"data": "The data, or who holds it,", "weights": "model.weights", "trace": "system.trace"}
 _ALLOWABLE = {
     **dict.fromkeys(("model", "frozen"), "The model's shape or a frozen weight"),
     "start": "The first model, which a function would make from the seed,",
@@ -75,7 +76,8 @@ def settings_fingerprint(experiment: Experiment, data: Data) -> str:
 def _sources(experiment: Experiment) -> tuple[object, ...]:
     """Returns the files and the code that it needs. A dropped arm's may be gone."""
     data, model = experiment.data, experiment.model
-    return data.source, data.path, data.test_path, model.name, model.weights, experiment.loss
+    files = data.path, data.test_path, model.weights, experiment.system.trace
+    return *files, data.source, model.name, experiment.loss
 
 
 def _changed_inputs(
@@ -87,11 +89,13 @@ def _changed_inputs(
     """
     quick = {
         "algorithm": {"name": "fedavg"},
+        "cohort.sampling": None,
+        "cohort.args": {},
         "evaluation": {"by_client": experiment.evaluation.by_client},
         "execution.engine": "loop",
     }
     now = metadata.fingerprints(*_prepared(experiment.override(quick), datasets))
-    for key, what in {"data": "The data, or who holds it,", "weights": "model.weights"}.items():
+    for key, what in _FIXED.items():
         if before.get(key, now[key]) != now[key]:
             raise InputError(
                 f"{what} has changed since {folder.path} was run. For other settings or data, "

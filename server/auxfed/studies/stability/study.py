@@ -54,7 +54,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError(
             "target.kind: twins differ in a client's example, and f must be the clients'"
         )
-    for name in case.experiment.model_dump(include={*PIPELINE_SECTIONS}, exclude_defaults=True):
+    sections = {"asynchrony", *PIPELINE_SECTIONS}
+    for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
