@@ -25,15 +25,21 @@ INSTALLS = {
     "pfl": [["pfl==0.6.0"]],
     # Its next version needs Python 3.14.
     "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
+    "appfl": [["appfl==1.12.0"]],
 }
+FEDAVG_PEERS = ["flower", "pfl", "blazefl"]
 AUXMOM = "algorithm.name=auxmom"
 CLIENT_CLIP = 0.1
 NOISE = "privacy.noise_multiplier=1"
 EXAMPLES = "privacy.level=example privacy.clip=1 cohort.sampling=uniform"
+AT_WORK, BUFFER = 100, 10
+FEDBUFF = f"asynchrony.concurrency={AT_WORK} asynchrony.buffer={BUFFER} cohort.size=all"
 VARIANTS = {
     "AuxMOM, a = 1": (f"{AUXMOM} algorithm.a=1", ["mlp", "cnn"]),
     "AuxMOM, a = 0.7": (f"{AUXMOM} algorithm.a=0.7", ["mlp", "cnn"]),
     "AuxMOM, shared": (f"{AUXMOM} algorithm.form=shared", ["mlp", "cnn"]),
+    "AuxMOM, local.lr: auto": (f"{AUXMOM} local.lr=auto", ["mlp", "cnn"]),
+    "asynchrony": (f"{FEDBUFF} system.examples_per_second=100", ["mlp"]),
     "a metrics port": ("monitor.metrics_port=9100 monitor.linger_seconds=0", ["mlp", "cnn"]),
     "PyTorch's kernels": ("execution.kernels=pytorch", ["mlp", "cnn"]),
     "client-level privacy": (f"{NOISE} privacy.clip={CLIENT_CLIP}", ["mlp"]),
@@ -41,12 +47,13 @@ VARIANTS = {
     "bfloat16": ("execution.precision=bfloat16", ["mlp"]),
 }
 """Other settings of auxfed, and the jobs on which they are timed."""
-PRIVATE_PEERS = {
+VARIANT_PEERS = {
     "client-level privacy": {"pfl": ["pfl_fedavg.py", f"--clip={CLIENT_CLIP}"]},
     "example-level privacy": {
         "Opacus": ["opacus_fedavg.py", "--mode=hooks"],
         "Opacus, ghost clipping": ["opacus_fedavg.py", "--mode=ghost"],
     },
+    "asynchrony": {"appfl": ["appfl_fedbuff.py", f"--concurrency={AT_WORK}", f"--buffer={BUFFER}"]},
 }
 """What those of the variants are compared with."""
 WHOLE = "linear, evaluated in every round"
@@ -68,13 +75,13 @@ def peer_python(name):
 def runs(jobs, peers, rounds, variants):
     """Gives each run's row, its column and its command."""
     scripts = {"auxfed": [sys.executable, "auxfed_run.py"]}
-    scripts |= {peer: [peer_python(peer), f"{peer}_fedavg.py"] for peer in peers}
+    scripts |= {p: [peer_python(p), f"{p}_fedavg.py"] for p in peers if p in FEDAVG_PEERS}
     scripts["bare loop"] = [sys.executable, "bare_fedavg.py"]
     for job in jobs:
         for name, (settings, variant_jobs) in VARIANTS.items():
             if job in variant_jobs and name in variants:
                 yield job, name, [*scripts["auxfed"], job, str(rounds), *settings.split()]
-                for peer, script in PRIVATE_PEERS.get(name, {}).items():
+                for peer, script in VARIANT_PEERS.get(name, {}).items():
                     if peer in peers or peer not in INSTALLS:
                         python = peer_python(peer) if peer in peers else sys.executable
                         yield job, (name, peer), [python, *script, job, str(rounds)]
@@ -157,7 +164,7 @@ def report(results, jobs, peers, machine):
         for job, name in list(results)
         if isinstance(name, tuple)
     ]
-    table("Privacy", ["job", "with", "peer", "auxfed's ms", "the peer's ms", "ratio"], rows)
+    table("Beside peers", ["job", "with", "peer", "auxfed's ms", "the peer's ms", "ratio"], rows)
     print(f"\nauxfed --help: {help_seconds():.2f} s")
 
 
@@ -174,7 +181,8 @@ def main():
         for job, name, command in runs(args.jobs, args.peers, args.rounds, args.variants):
             results[job, name].append(measure(*command))
             print(name, results[job, name][-1], file=sys.stderr)
-    report(results, args.jobs, args.peers, measure(sys.executable, "arithmetic.py"))
+    peers = [peer for peer in args.peers if peer in FEDAVG_PEERS]
+    report(results, args.jobs, peers, measure(sys.executable, "arithmetic.py"))
     sys.exit(any(run is None for each in results.values() for run in each))
 
 

@@ -11,7 +11,7 @@ _CLIENT_STATE = ("personal", "own", "last", "optimizers", "c_i", "r")
 
 
 class EventLoop:
-    """`seconds[i]` is how long client i takes, and `hours[i]` its stretches online in each `day`."""
+    """Client i takes `seconds[i]`, and is online for the stretches `hours[i]` of each `day`."""
 
     def __init__(self, reference, draws, seconds, hours=None, day=math.inf):
         self.ref, self.e, self.draws = reference, reference.e, draws

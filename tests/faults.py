@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from aux_opt.algorithms.auxmom import PerClientAuxMOM
+from aux_opt.algorithms.scaffold import Scaffold
 
 
 class Faulty(PerClientAuxMOM):
@@ -38,3 +39,17 @@ class Faulty(PerClientAuxMOM):
                 raise ZeroDivisionError("the user's own mistake")
         noise = 0.01 * torch.randn_like(message["x"])
         return super().correct(message | {"x": message["x"] + noise}, clients)
+
+
+class Unprobed(Scaffold):
+    """SCAFFOLD, whose worker dies in round 4 if it can record that in the file `once`."""
+
+    def __init__(self, once=None):
+        super().__init__()
+        self.once = once
+
+    def correct(self, message, clients):
+        if self.once and clients.round == 4 and not Path(self.once).exists():
+            Path(self.once).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().correct(message, clients)

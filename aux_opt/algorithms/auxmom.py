@@ -77,6 +77,5 @@ class AsynchronousAuxMOM(Algorithm):
 
     def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
         g_f = received["g_f"]
-        return {"m": momentum_(state["m"].clone(), g_f, self.a) if state else g_f}, received[
-            "delta"
-        ]
+        m = momentum_(state["m"].clone(), g_f, self.a) if state else g_f
+        return {"m": m}, received["delta"]

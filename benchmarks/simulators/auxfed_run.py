@@ -27,15 +27,19 @@ def main():
     args = parser.parse_args()
     w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
 
+    overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
+    buffer = experiment(w, args.rounds).override(overrides).asynchrony.buffer
+    together = w.per_round // buffer if buffer else 1  # rounds that hold a cohort's updates
+
     def round_done(record):
-        meter.round_done()
-        if record["round"] == args.rounds:
+        if record["round"] % together == 0:
+            meter.round_done()
+        if record["round"] == args.rounds * together:
             meter.sample()  # while the workers are still up
 
-    overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
     with tempfile.TemporaryDirectory() as out:
         result = simulate(
-            experiment(w, args.rounds).override(overrides),
+            experiment(w, args.rounds * together).override(overrides),
             out,
             model=functools.partial(workloads.make_model, w.model),
             callbacks=[round_done],

@@ -178,6 +178,23 @@ def partition(
 
 
 @app.command()
+def trace(
+    arguments: Arguments = None,
+    out: Annotated[Path, typer.Option(help="A new CSV file.")] = Path("trace.csv"),
+    hours: Annotated[float, typer.Option(min=0.25, max=23.75, help="A night's mean length.")] = 8,
+    time_zones: Annotated[
+        float, typer.Option(min=0, max=24, help="The hours over which clients' zones are spread.")
+    ] = 0,
+) -> None:
+    """Write a table for system.trace, in which clients are online mostly by night."""
+    experiment = _load(*_split(arguments))
+    from auxfed.studies.day_night import write_trace
+
+    count = write_trace(experiment, out, hours, time_zones)
+    say(f"Wrote {count:,} clients' hours. Use them with {shlex.quote(f'system.trace={out}')}")
+
+
+@app.command()
 def sweep(
     arguments: Arguments = None, out: Out = None, allow_changes: AllowChanges = False
 ) -> None:

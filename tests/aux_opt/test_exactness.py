@@ -293,8 +293,9 @@ def test_asynchronous_rounds(tmp_path, algorithm, engine, setting):
         f"{HEAD} asynchrony.max_staleness=1 local.momentum=0.5 local.state=keep",
         "local.schedule=cosine outer.optimizer=nesterov asynchrony.staleness_exponent=2",
         "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",
-        "compression.update.kind=sign compression.update.error_feedback=true compression.broadcast=sign",
-        "aggregation.rule=trimmed_mean aggregation.tolerate=1 attack.kind=sign_flip attack.clients=[0]",
+        "compression.update.kind=sign compression.update.error_feedback=true "
+        "compression.broadcast=sign",
+        "aggregation.rule=trimmed_mean attack.kind=sign_flip attack.clients=[0]",
         f"{CLIPS} privacy.level=example local.epochs=null",
     ],
 )

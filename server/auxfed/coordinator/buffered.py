@@ -38,7 +38,7 @@ class _Visit(NamedTuple):
 
 
 class _Visitors:
-    """For each client that has been at work: how often, and the last round whose weights it took."""
+    """For each client that has been at work: how often, and the last round that it began in."""
 
     def __init__(self, table: Tensor | None) -> None:
         self._table = np.zeros((3, 0), np.int64) if table is None else table.numpy()
@@ -180,9 +180,10 @@ class Buffered(Participation):
         self._failures += 1
         if self._failures > _PATIENCE + self._concurrency:
             raise InputError(
-                f"asynchrony: round {self._round} can't end, since {self._failures:,} tries in a row "
-                "brought no update. Can a visit fit within system.deadline_seconds and a client's "
-                "hours online? Do system.dropout, system.late_dropout and cohort.sampling leave anyone?"
+                f"asynchrony: round {self._round} can't end, since {self._failures:,} tries in a "
+                "row brought no update. Can a visit fit within system.deadline_seconds and a "
+                "client's hours online? Do system.dropout, system.late_dropout and "
+                "cohort.sampling leave anyone?"
             )
 
 

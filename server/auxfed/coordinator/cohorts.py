@@ -94,7 +94,7 @@ def by_size(candidates: Candidates, count: int | None = None) -> Indices:
 
 
 def power_of_choice(candidates: Candidates, count: int) -> Indices:
-    """Draws `count` clients by size, and keeps those with the highest loss (Cho, Wang and Joshi)."""
+    """Draws `count` clients by size, and keeps those with the highest loss (Cho et al.)."""
     drawn = by_size(candidates, count)
     losses = candidates.losses(drawn)
     order = np.argsort(-losses, kind="stable")[: min(candidates.size, (~np.isnan(losses)).sum())]

@@ -41,7 +41,7 @@ Prices = dict[str, Numbers]
 
 
 def work(prices: Prices) -> tuple[Numbers, Numbers, Numbers]:
-    """Returns the bytes that clients receive, the gradients' worth of examples, and the bytes sent."""
+    """Returns the bytes received, the gradients' worth of examples, and the bytes sent."""
     examples = prices["f_examples"] + prices["h_examples"]
     return (
         prices["bytes_down"],

@@ -116,6 +116,17 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
     return lines
 
 
+def _cohort(run: LiveRun) -> str:
+    cohort, size = run.experiment.cohort, f"{run.cohort_size:,}"
+    how = "" if cohort.sampling in ("uniform", "poisson") else f", chosen by {cohort.sampling}"
+    if at_work := run.experiment.asynchrony.concurrency:
+        return f"{size} arrivals, with {at_work:,} clients at work{how}"
+    if cohort.extra:
+        return f"the first {size} of {run.cohort_size + cohort.extra:,} clients to answer{how}"
+    varies = cohort.sampling == "poisson" and cohort.size != "all"
+    return f"{'about ' if varies else ''}{size} clients{how}"
+
+
 def _overview(run: LiveRun) -> dict[str, str]:
     experiment, job = run.experiment, run.job
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
@@ -130,8 +141,6 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
     why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
-    varies = experiment.cohort.sampling == "poisson" and experiment.cohort.size != "all"
-    cohort = f"{'about ' if varies else ''}{run.cohort_size:,}"
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     personal = f", of which {job.personal.weights:,} are personal" if job.personal.weights else ""
@@ -147,7 +156,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "model": f"{run.model_name}, {job.layout.size:,} trainable weights{personal}",
         "algorithm": name,
         "losses": f"{roles}helpers: {experiment.helper.kind}",
-        "rounds": f"{experiment.rounds:,}, of {cohort} clients{resumed}",
+        "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),

@@ -28,11 +28,18 @@ _GAUGES = {
     "epsilon": ("epsilon", "Privacy spent so far, at privacy.delta."),
     "clipped_fraction": ("clipped_fraction", "Share of the last round's rows that were clipped."),
     "attack_success": ("attack_success", "Share of triggered test examples that fool the model."),
+    "staleness": ("staleness", "Mean age in rounds of the last round's updates."),
+    "most_staleness": ("most_staleness", "Age in rounds of the last round's oldest update."),
+    "online_clients": ("online", "Clients that the trace has online."),
+    "participants": ("participants", "Clients that have contributed an update so far."),
+    "local_lr": ("lr", "The step size that local.lr: auto chose for the last round."),
 }
 # Sums of keys of the records: the help, the label, and the key for each of its values.
 _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
     "rounds": ("Finished rounds.", None, {"": "rounds"}),
     "client_updates": ("Updates that clients have contributed.", None, {"": "updates"}),
+    "unused_updates": ("Updates that were asked for, and not used.", None, {"": "unused"}),
+    "simulated_seconds": ("Time on the virtual clock.", None, {"": "simulated_seconds"}),
     "transferred_bytes": (
         "Bytes that a deployment would have sent.",
         "direction",
@@ -76,6 +83,7 @@ class PrometheusObserver(Observer, Collector):
         """The latest values and the sums. It is replaced whole, as scrapes read it."""
         self._run: LiveRun | None = None
         self._advanced = time.monotonic()
+        self._participants: set[int] = set()
 
     @contextmanager
     def watching(self, run: LiveRun) -> Iterator[None]:
@@ -107,7 +115,9 @@ class PrometheusObserver(Observer, Collector):
     def round_done(self, run: LiveRun, record: Record) -> None:
         values = {name: value for name, value in record.items() if isinstance(value, int | float)}
         on_workers = values.get("probe_seconds", 0) + values.get("steps_seconds", 0)
+        self._participants.update(record["clients"])
         values |= {"rounds": 1, "updates": len(record["clients"])}
+        values["participants"] = len(self._participants)
         values["coordinator_seconds"] = values["seconds"] - on_workers
         scores = (name for name in record if name.startswith(("test_", "validation_", "personal_")))
         undefined = dict.fromkeys(scores)  # so that a null hides the value before it

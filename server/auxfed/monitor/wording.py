@@ -7,6 +7,8 @@ _FORMATS = {
     "grad_norm": "‖∇f‖ {:.3g}",
     "attack_success": "attack success {:.2%}",
     "epsilon": "ε {:.4g}",
+    "staleness": "staleness {:.1f}",
+    "lr": "η {:.3g}",
     "skipped": "skipped",
 }
 

@@ -9,6 +9,7 @@ import jinja2
 
 from auxfed.reports import figures, tables
 from auxfed.reports.clients import client_sections
+from auxfed.reports.participation import participation_sections
 from auxfed.reports.runs import (
     Group,
     Run,
@@ -124,6 +125,7 @@ def _sections(
     for title, some in small.items():
         if some:
             yield Section(title, figure=figures.by_round(groups, some))
+    yield from participation_sections(groups)
     yield from client_sections(groups, [*large, "test_accuracy"])
     title = "Settings that differ" if len(groups) > 1 else "Settings"
     yield Section(title, table=tables.settings(groups), folded=len(groups) == 1)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +22,12 @@ Numbers = NDArray[np.float64]
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
-_SPELT = {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
+_SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
+_SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
+    *("loss_queries", "loss_examples"),
     *("seconds", "probe_seconds", "steps_seconds", "evaluation_seconds"),
 }
 
@@ -47,12 +49,19 @@ class Run:
     """The line of clients.jsonl for `shown_round`, if there is one."""
     selection: Selection
     higher_is_better: dict[str, bool | None]
+    updates: Counter[int]
+    """How many of each client's updates were used."""
+    population: int
+    """How many clients could train."""
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
         about = folder.metadata()
-        records = [{k: v for k, v in r.items() if k != "clients"} for r in folder.records()]
+        records, updates, clients = [], Counter[int](), folder.clients()
+        for record in folder.records():
+            updates.update(record.pop("clients"))
+            records.append(record)
         names = dict.fromkeys(name for record in records for name in record)
         columns = {n: np.array([record.get(n) for record in records], float) for n in names}
         if np.isnan(columns.get("epsilon", [0])).all():  # the run only clipped
@@ -67,16 +76,19 @@ class Run:
         selection = Selection.of(Goal(**about["goal"]) if about.get("goal") else None, records)
         lines = folder.client_scores()()
         shown = [line for line in lines if line["round"] == (selection.round or len(records))]
+        is_target = experiment.target.kind == "client"
         return cls(
             folder.path,
             about["status"],
             settings,
             dict(flatten(decisive)),
             columns,
-            folder.clients(),
+            clients,
             shown[-1] if shown else {},
             selection,
             about.get("higher_is_better", {}),
+            updates,
+            clients.get("clients", 0) - len(about["excluded_clients"]) - is_target,
         )
 
     @property

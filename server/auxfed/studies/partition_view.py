@@ -12,6 +12,8 @@ from auxfed.preparation import data as preparing
 from auxfed.preparation.algorithm import build_algorithm
 from auxfed.preparation.data import Objects
 from auxfed.preparation.holdings import Holdings
+from auxfed_client.data.examples import Data
+from auxfed_client.data.partition import Partition
 from auxfed_common import usercode
 from auxfed_common.terminal import printable
 
@@ -19,11 +21,16 @@ _BARS, _PLAIN_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
 
 
 def holdings(experiment: Experiment, most: int) -> Holdings:
+    return Holdings.of(*partitioned(experiment), most)
+
+
+def partitioned(experiment: Experiment) -> tuple[Data, Partition]:
+    """Returns the data and who holds it, without building the model."""
     with usercode.importable(experiment.code or Path.cwd()):
         data = preparing.read(experiment, Objects())
         algorithm = build_algorithm(with_defaults(experiment))
         experiment = preparing.with_data_defaults(experiment, Objects(), data, algorithm)
-        return Holdings.of(*preparing.partitioned(experiment, Objects(), data, None), most)
+        return preparing.partitioned(experiment, Objects(), data, None)
 
 
 def table(held: Holdings, width: int) -> Table:
