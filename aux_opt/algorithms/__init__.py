@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 ALGORITHMS = {
     "auxmom/per_client": "auxmom:PerClientAuxMOM",
     "auxmom/shared": "auxmom:SharedAuxMOM",
-    "auxmom/asynchronous": "auxmom:AsynchronousAuxMOM",
     "auxmvr/per_client": "auxmvr:PerClientAuxMVR",
     "auxmvr/shared": "auxmvr:SharedAuxMVR",
     "ditto": "ditto:Ditto",

@@ -295,7 +295,8 @@ def test_asynchronous_rounds(tmp_path, algorithm, engine, setting):
         "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",
         "compression.update.kind=sign compression.update.error_feedback=true "
         "compression.broadcast=sign",
-        "aggregation.rule=trimmed_mean attack.kind=sign_flip attack.clients=[0]",
+        "aggregation.rule=trimmed_mean aggregation.tolerate=1 "
+        "attack.kind=sign_flip attack.clients=[0]",
         f"{CLIPS} privacy.level=example local.epochs=null",
     ],
 )

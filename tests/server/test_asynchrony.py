@@ -44,6 +44,7 @@ def test_like_devices_with_a_buffer_for_all_take_synchronous_rounds(algorithm):
         buffered.model.state_dict(), waiting.model.state_dict(), rtol=0, atol=1e-12
     )
     for ours, theirs in zip(untimed(buffered.history), untimed(waiting.history), strict=True):
+        assert ours["clients"] == theirs.pop("clients")
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs)
 
 
@@ -89,7 +90,9 @@ def test_an_update_that_is_too_stale_is_paid_for_and_not_used(tmp_path):
 
 def test_only_the_weights_that_someone_is_working_from_are_kept(tmp_path):
     rows = [{"client": i, "latency_seconds": s} for i, s in enumerate([1, 1000, 2000])]
-    words = f"asynchrony.concurrency=3 asynchrony.buffer=1 system.trace={write_trace(tmp_path, rows)}"
+    words = (
+        f"asynchrony.concurrency=3 asynchrony.buffer=1 system.trace={write_trace(tmp_path, rows)}"
+    )
     objects = OBJECTS | {"train": DATA[:3]}
     run("algorithm.name=fedavg rounds=40", words, out=tmp_path / "run", **objects)
     with safe_open(max((tmp_path / "run/checkpoint").glob("round-*")), "pt") as file:

@@ -147,7 +147,10 @@ def test_a_selectors_slips_are_named(settings, said):
         ("cohort.extra=1 cohort.sampling=poisson", "no fixed size"),
         ("cohort.sampling=power_of_choice cohort.candidates=1", "cohort.candidates"),
         ("cohort.sampling=by_size algorithm.name=scaffold", "scaffold's mean"),
-        ("cohort.sampling=by_size algorithm.name=auxmom algorithm.probe_clients=4", "cohort or all"),
+        (
+            "cohort.sampling=by_size algorithm.name=auxmom algorithm.probe_clients=4",
+            "cohort or all",
+        ),
         ("cohort.args.clients=[0]", "selector of your own"),
         (f"{PRIVATE} cohort.sampling=by_size", "Poisson"),
         (f"{PRIVATE} cohort.sampling=uniform cohort.extra=1", "Poisson"),

@@ -12,6 +12,7 @@ from aux_opt import algorithms
 from auxfed import InputError, resume
 from auxfed.coordinator.accountant import Accountant, Release, _opacus
 from auxfed.coordinator.dispatch import Dispatcher
+from auxfed.coordinator.participation import Cohort
 from auxfed.coordinator.population import Population
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import Sampler
@@ -118,9 +119,14 @@ def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tm
 def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     reached = []
 
+    def rest(cohort):
+        if isinstance(cohort, Cohort):
+            return Cohort(cohort.ids[1:], cohort.numbers[1:], cohort.staleness[1:])
+        return cohort[1:]
+
     def spying(exchange):
         def spy(self, broadcast, cohort):
-            fewer, found = (exchange(self, broadcast, ids) for ids in (cohort[1:], cohort))
+            fewer, found = (exchange(self, broadcast, ids) for ids in (rest(cohort), cohort))
             without, sums = (getattr(each, "sent", each).sums.vectors for each in (fewer, found))
             for channel, total in sums.items():
                 clip = 1e-4 if channel == "delta" else 0.3

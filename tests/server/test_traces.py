@@ -112,7 +112,9 @@ def test_a_bad_trace_names_its_row(old, new, said, tmp_path):
 def test_a_run_resumes_at_its_hour_unless_the_trace_has_changed(tmp_path):
     whole = history(tmp_path, CLEAN, "rounds=6")
     history(tmp_path, CLEAN, "rounds=2", out=tmp_path / "run")
-    assert untimed(resume(tmp_path / "run", ["rounds=6"], progress=False, **OBJECTS).history) == whole
+    assert (
+        untimed(resume(tmp_path / "run", ["rounds=6"], progress=False, **OBJECTS).history) == whole
+    )
     (tmp_path / "t.csv").write_text(CLEAN.replace("60", "61"))
     with pytest.raises(InputError, match="trace"):
         resume(tmp_path / "run", ["rounds=7"], progress=False, **OBJECTS)
@@ -122,7 +124,8 @@ def test_the_generated_trace_has_nights_and_names_and_runs(cli):
     names = [f"=site {n}" for n in range(300)]
     rows = {"site": names * 2, "x": np.arange(600), "label": np.arange(600) % 2}
     pd.DataFrame(rows).to_csv("d.csv", index=False)
-    words = "data.source=csv data.path=d.csv data.client=site data.test_fraction=0".split()
+    Path("e.yaml").write_text("data: {source: csv, path: d.csv, client: site, test_fraction: 0}")
+    words = ["e.yaml"]
     assert cli("trace", *words, "system.examples_per_second=0.01")[0] == 0
     table = pd.read_csv("trace.csv")
     assert set(table["client"]) == {f"'{name}" for name in names}
@@ -134,7 +137,7 @@ def test_the_generated_trace_has_nights_and_names_and_runs(cli):
     assert share(3) > 0.9 and 0 < share(15) < 0.1
     status, output = cli("trace", *words)
     assert status == 2 and "already exists" in output
-    words += "system.trace=trace.csv cohort.size=2 rounds=30 execution.backend=inline".split()
+    words += ["system.trace=trace.csv", "cohort.size=2", "rounds=30", "execution.backend=inline"]
     assert cli("run", *words, "algorithm.name=fedavg", "--out", "run")[0] == 0
     online = [record["online"] for record in records(Path("run"))]
     assert max(online) > 270 and min(online) < 100

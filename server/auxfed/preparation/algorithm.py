@@ -7,6 +7,7 @@ import logging
 from torch import Tensor
 
 from aux_opt import Algorithm, Costs, Probe, Vectors, algorithms
+from aux_opt.algorithms.auxmom import AsynchronousAuxMOM, SharedAuxMOM
 from auxfed.config.experiment import Experiment
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.hooks import Hooks, is_built_in
@@ -31,9 +32,9 @@ def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> A
             raise InputError(f"algorithm.name: {settings.name} must subclass aux_opt.Algorithm")
         _warn_of_ignored_keys(algorithm, settings)
     else:
-        shared_momentum = (settings.name, settings.form) == ("auxmom", "shared")
-        form = "asynchronous" if shared_momentum and experiment.asynchrony.is_on else settings.form
-        kind = algorithms.load(settings.name, form)
+        kind = algorithms.load(settings.name, settings.form)
+        if kind is SharedAuxMOM and experiment.asynchrony.is_on:
+            kind = AsynchronousAuxMOM
         values = dict(settings) | {f"{LOCAL}{key}": value for key, value in local}
         names = inspect.signature(kind).parameters
         if unknown := names.keys() - values.keys():
