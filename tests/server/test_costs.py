@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from torch import nn
 
+from auxfed import resume
 from support import clients, flat, run, same_bits, seeded, untimed
 
 MODEL = seeded(lambda: nn.Linear(5, 3))
@@ -86,3 +87,13 @@ def test_a_round_with_dropouts_is_the_round_of_those_who_stayed():
     np.testing.assert_allclose(
         flat(result.model), flat(run(settings, model=MODEL, train=stayed).model)
     )
+
+
+def test_a_budget_of_simulated_time_ends_the_run_and_can_be_extended(tmp_path):
+    words = BASE, "rounds=99 evaluation.every=50 system.latency_seconds=1 system.link_spread=0"
+    first = run(*words, "system.budget_seconds=5", out=tmp_path, **OBJECTS)
+    assert ["train_loss" in record for record in first.history] == [False, False, True]
+    assert resume(tmp_path, progress=False, **OBJECTS).history == first.history
+    longer = resume(tmp_path, ["system.budget_seconds=10"], progress=False, **OBJECTS)
+    assert longer.status == "finished"
+    assert same_bits(longer.model, run(*words, "rounds=5", **OBJECTS).model)

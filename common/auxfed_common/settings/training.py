@@ -169,6 +169,13 @@ class SystemSettings(Settings):
     deadline_seconds: Positive | None = None
     trace: Annotated[AbsolutePath | None, Affects.LOCATION] = None
     trace_hours: Annotated[float, Field(ge=0.001, le=10**6)] = 24.0
+    budget_seconds: Annotated[Positive | None, Affects.LENGTH] = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.budget_seconds and not self.has_clock:
+            raise ValueError("system.budget_seconds needs a clock: give the clients speeds")
+        return self
 
     @property
     def has_clock(self) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from auxfed.coordinator.cohorts import Candidates, chosen
 from auxfed.coordinator.costs import COSTS, NOBODY
 from auxfed.coordinator.population import Roles
-from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.state import CLOCK, Record, State
 from auxfed.coordinator.system import System
 from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
@@ -21,7 +21,7 @@ from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Version
 
-_CLOCK, _SELECTOR = "clock", "selector/"
+_SELECTOR = "selector/"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Participation(ABC):
     def __init__(self, job: Job, roles: Roles, system: System, state: State) -> None:
         self._job, self._roles, self._system = job, roles, system
         self._round, self._before = state.round + 1, state.participation
-        self._now, self._seconds = float(self._before.get(_CLOCK, 0)), 0.0
+        self._now, self._seconds = state.clock, 0.0
         self._totals = Counter(dict.fromkeys(("exchanges", *COSTS), 0))
         self._generator = generator(job.seed, Purpose.COHORT, self._round)
         self._selector_state = {
@@ -69,7 +69,7 @@ class Participation(ABC):
 
     def kept(self) -> dict[Any, Tensor]:
         """Returns what the next round must know of this one."""
-        clock = {_CLOCK: torch.tensor(self._now, dtype=torch.float64)} if self._now else {}
+        clock = {CLOCK: torch.tensor(self._now, dtype=torch.float64)} if self._now else {}
         return clock | {_SELECTOR + name: t.detach() for name, t in self._selector_state.items()}
 
     def record(self) -> Record:

@@ -10,6 +10,7 @@ from aux_opt import Vectors
 
 Record = dict[str, Any]
 """A line of metrics.jsonl."""
+CLOCK = "clock"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class State:
     @property
     def first_personal(self) -> Tensor | None:
         return self.personal.get("first")
+
+    @property
+    def clock(self) -> float:
+        """The simulated seconds so far."""
+        return float(self.participation.get(CLOCK, 0))
 
 
 def is_finite(before: State, after: State) -> bool:

@@ -22,7 +22,7 @@ from auxfed.preparation.export import Exporter
 from auxfed.preparation.setup import prepare
 from auxfed.preparation.store import memory_budget, open_store
 from auxfed.runs import clients, metadata
-from auxfed.runs.loop import keep_if_best, run_rounds
+from auxfed.runs.loop import keep_if_best, out_of_time, run_rounds
 from auxfed.runs.models import model_rows
 from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result, result_of
@@ -108,7 +108,8 @@ def run_experiment(
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
-            has_new_rounds = run_log.rounds < experiment.rounds and not run_log.selection.exhausted
+            has_ended = run_log.selection.exhausted or out_of_time(run, run.state)
+            has_new_rounds = run_log.rounds < experiment.rounds and not has_ended
             if has_new_rounds or run_log.replaying or (earlier or {}).get("status") != "finished":
                 useful = chunk_count(roles.cohort_size, coordinator.workers.chunk_size)
                 backend.start(partial(Worker, job), code, useful)

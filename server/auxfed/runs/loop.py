@@ -76,7 +76,8 @@ def _run_from(
             if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
                 return "diverged"
             by_client = None
-            if state.round % experiment.evaluation.every == 0 or state.round == experiment.rounds:
+            is_last = state.round == experiment.rounds or out_of_time(run, state)
+            if is_last or state.round % experiment.evaluation.every == 0:
                 scores, by_client = evaluate(state)
                 record |= scores
                 if not math.isfinite(record["train_loss"]):
@@ -105,9 +106,14 @@ def keep_if_best(run: LiveRun, state: State, store: ClientStore) -> State:
     return state
 
 
+def out_of_time(run: LiveRun, state: State) -> bool:
+    """Returns whether the simulated clock has reached the run's budget."""
+    return state.clock >= (run.experiment.system.budget_seconds or math.inf)
+
+
 def _ending(run: LiveRun, state: State) -> str | None:
     """Returns the status of a run that is to end before its last round."""
-    if run.log.selection.exhausted and not run.log.replaying:
+    if (run.log.selection.exhausted or out_of_time(run, state)) and not run.log.replaying:
         return "finished"
     return (
         "stopped" if run.stop_requested.is_set() and state.round < run.experiment.rounds else None
