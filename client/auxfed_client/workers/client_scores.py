@@ -51,7 +51,7 @@ def score_clients(
         if row is not None and job.own_model.width:
             model = job.own_model.unpack(row[None, width:].to(worker.device), x[:0], buffers).of(0)
         if each.fine_tune_steps:
-            model = _fine_tuned(worker, model, each, shared.round)
+            model = _fine_tuned(worker, model, each, shared)
         scores = measure(model, each.own)
         pooled, values[each.client] = pooled + scores, scores.values(worker.metrics)
     return pooled, values
@@ -72,9 +72,11 @@ def client_losses(
     return losses
 
 
-def _fine_tuned(worker: Worker, model: ClientModels, scoring: Scoring, round: int) -> ClientModels:
+def _fine_tuned(
+    worker: Worker, model: ClientModels, scoring: Scoring, shared: ModelState
+) -> ClientModels:
     """Returns the model after uncorrected steps on all its weights, at `local.lr`."""
-    job, keys = worker.job, (worker.job.seed, Purpose.FINE_TUNING, round)
+    job, keys = worker.job, (worker.job.seed, Purpose.FINE_TUNING, shared.round)
     worker.begin(training=True)
     sampler = replace(job.step_sampler, steps=scoring.fine_tune_steps, epochs=None, poisson=False)
     indices = BatchIndices.draw(sampler, job.helper.partition, [scoring.client], *keys)
@@ -86,8 +88,9 @@ def _fine_tuned(worker: Worker, model: ClientModels, scoring: Scoring, round: in
         count=worker.tensor(indices.counts),
         examples=int(indices.sizes.sum()),
         correction=Correction(),
-        optimizer=fresh_optimizer(worker, job.local.lr, 1),
+        optimizer=fresh_optimizer(worker, shared.steered_lr or job.local.nominal_lr, 1),
     )
-    with attributed_errors(f"while fine-tuning on client {scoring.client} after round {round}"):
+    where = f"while fine-tuning on client {scoring.client} after round {shared.round}"
+    with attributed_errors(where):
         trained.steps = worker.engine.train(task)[0]
     return trained.now().of(0)

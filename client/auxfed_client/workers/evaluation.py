@@ -59,6 +59,8 @@ class ModelState:
     buffers: Vectors
     first_personal: Tensor | None = None
     """As in a `Broadcast`."""
+    steered_lr: float | None = None
+    """The η that `local.lr: auto` has reached."""
 
 
 @dataclass(frozen=True)

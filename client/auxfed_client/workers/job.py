@@ -100,6 +100,10 @@ class Job:
         return Sampler(size or self.local.batch_size, 1, None, self.step_sampler.replacement)
 
     @property
+    def gauge_sampler(self) -> Sampler:
+        return Sampler(self.local.batch_size, 1, None, self.step_sampler.replacement)
+
+    @property
     def scoring_size(self) -> int:
         """How many examples go through the model together in an evaluation."""
         if self.loss.built_in != "model":

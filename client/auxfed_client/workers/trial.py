@@ -65,7 +65,7 @@ def examine(job: Job, network: Network, clients: Indices, batched: bool) -> Trai
         return Worker(replace(job, traits=traits, engine="loop"), "cpu", network)
 
     steps = _trial_steps(worker_with(job.traits), clients)
-    traits, y = _check_purity(worker_with, job.traits, steps, job.local.lr)
+    traits, y = _check_purity(worker_with, job.traits, steps, job.local.nominal_lr)
     if job.pipeline.examples:
         _check_examples_apart(worker_with(traits), steps[0].batch(0))
     if batched:

@@ -99,7 +99,7 @@ class LocalSettings(Settings):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: BatchSize = 32
-    lr: Positive = 0.03
+    lr: Positive | Literal["auto"] = 0.03
     schedule: Schedule = Field(default_factory=Schedule)
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: Fraction = 0.0
@@ -117,6 +117,11 @@ class LocalSettings(Settings):
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(f"local.momentum is for sgd; {self.optimizer} takes local.betas")
         return self
+
+    @property
+    def nominal_lr(self) -> float:
+        """η, or under auto a small one, for the checks that come before it has been measured."""
+        return 1e-3 if self.lr == "auto" else self.lr
 
     @property
     def coupled_decay(self) -> float:

@@ -6,6 +6,7 @@ the state that the simulator moves nor the gradient that it takes again is count
 
 from dataclasses import dataclass, fields
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,15 @@ _FORWARD = 1 / 3
 
 Prices = dict[str, Numbers]
 """Some keys of a record, with a value for each client."""
+
+
+class Gauging(NamedTuple):
+    """What some clients do for `local.lr: auto`, in the probe's exchange."""
+
+    clients: Indices = NOBODY
+    gradients: int = 0
+    vectors: int = 0
+    """How many each receives, and sends with its numbers."""
 
 
 def work(prices: Prices) -> tuple[Numbers, Numbers, Numbers]:
@@ -114,6 +124,18 @@ class CostModel:
             "bytes_up": self._job.model.dtype.itemsize * ones,
             "loss_queries": ones,
             "loss_examples": self._job.target.partition.sizes[clients] * ones,
+        }
+
+    def gauging(self, clients: Indices, gauging: Gauging) -> Prices:
+        """Returns what gauging adds to each client's costs."""
+        job, gauges = self._job, np.isin(clients, gauging.clients)
+        examples, _ = job.gauge_sampler.totals(job.helper.partition.sizes[clients])
+        vectors, numbers = gauging.vectors * self._x_bytes, 2 + 2 * gauging.vectors
+        return {
+            "bytes_down": gauges * vectors,
+            "bytes_up": gauges * (vectors + numbers * job.model.dtype.itemsize),
+            "h_calls": gauges * gauging.gradients,
+            "h_examples": gauges * gauging.gradients * examples,
         }
 
     def _cost(

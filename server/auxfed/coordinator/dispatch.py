@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from aux_opt import Vectors
 from aux_opt.pipeline.rules import finite_rows
 from auxfed.backends.base import Backend
 from auxfed.backends.sums import Tree, halved
@@ -23,6 +24,7 @@ from auxfed_client.data.partition import Indices
 from auxfed_client.workers import probing, training
 from auxfed_client.workers.client_scores import client_losses
 from auxfed_client.workers.evaluation import ModelState
+from auxfed_client.workers.gauging import gauge
 from auxfed_client.workers.groups import kinship
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Chunk, Sent, Update, stacked
@@ -50,6 +52,11 @@ class Dispatcher:
         if self.roles.target != "average":  # whoever holds f is honest
             return run(broadcast, slice(None)) if len(clients) else Sent()
         return self._in_turn(run, broadcast, clients, lambda sent: sent) or Sent()
+
+    def gauge(self, broadcast: Broadcast, clients: Indices) -> Vectors:
+        """Returns the sums of the clients' secants."""
+        chunks = self._probe_chunks(clients, clients)
+        return self.backend.total(gauge, broadcast, chunks).vectors  # type: ignore[no-any-return]
 
     def train(self, broadcast: Broadcast, cohort: Cohort) -> Update:
         """Returns the outcome of the cohort's local steps.

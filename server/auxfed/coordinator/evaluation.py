@@ -13,6 +13,7 @@ from auxfed.backends.base import Backend
 from auxfed.coordinator.client_scores import PREFIXES, ClientScorer, ClientScores, Owned
 from auxfed.coordinator.population import Population, Roles
 from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.step_size import steering_in
 from auxfed.coordinator.store import ClientStore
 from auxfed_client.model.metrics import load_metrics
 from auxfed_client.workers.evaluation import (
@@ -148,4 +149,5 @@ class Evaluator:
 
 
 def _model(state: State) -> ModelState:
-    return ModelState(state.round, state.x, state.buffers, state.first_personal)
+    lr = steering.lr if (steering := steering_in(state)) else None
+    return ModelState(state.round, state.x, state.buffers, state.first_personal, lr)

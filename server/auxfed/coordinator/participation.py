@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from auxfed.coordinator.cohorts import Candidates, chosen
-from auxfed.coordinator.costs import COSTS, NOBODY
+from auxfed.coordinator.costs import COSTS, NOBODY, Gauging
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import CLOCK, Record, State
 from auxfed.coordinator.system import System
@@ -53,13 +53,15 @@ class Participation(ABC):
             for name, value in self._before.items()
             if str(name).startswith(_SELECTOR)
         }
+        self.cohort = NOBODY
+        """Who has been drawn for an update, and is still to be asked for it."""
         self.probed = self.trained = NOBODY
         """Who has sent a part of g_f, and who an update, once for each time."""
 
     def draw(self, broadcast: Broadcast, losses: Callable[[Indices], Numbers]) -> None:  # noqa: B027
         """Chooses whom to ask, if a round does that first. `losses` measures clients at x."""
 
-    def probe(self, broadcast: Broadcast) -> Indices:
+    def probe(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
         """Returns those who answer an exchange for g_f, ahead of the steps."""
         return NOBODY
 

@@ -24,6 +24,7 @@ from auxfed.coordinator.participation import Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.receiving import Receiver, TooFewAnswers
 from auxfed.coordinator.state import Record, State
+from auxfed.coordinator.step_size import AutoStepSize, BlownUp, StepSize
 from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.synchronous import Synchronous
 from auxfed.coordinator.system import System
@@ -75,13 +76,15 @@ class Coordinator:
         while state.round < until:
             round, stopwatch = state.round + 1, _Stopwatch()
             with stopwatch("seconds"):
-                participation = self._participation(state)
+                participation, step_size = self._participation(state), self._step_size(state)
                 try:
-                    state, record = self._round(state, participation, stopwatch)
-                except TooFewAnswers:
+                    state, record = self._round(state, participation, step_size, stopwatch)
+                except (TooFewAnswers, BlownUp) as reason:
                     self.store.discard()
                     state, record = replace(state, round=round), {"clients": [], "local_loss": None}
-                    record |= {"skipped": True} if self.job.pipeline.has_rule else {}
+                    too_few = isinstance(reason, TooFewAnswers) and self.job.pipeline.has_rule
+                    record |= {"skipped": True} if too_few else {}
+            state, record = replace(state, step_size=step_size.kept()), record | step_size.record()
             kept = state.pipeline
             if self.accounting:
                 senders = participation.trained, participation.probed
@@ -95,11 +98,16 @@ class Coordinator:
         parts = self.job, self.roles, self.system, state
         return Buffered(*parts, self.asynchrony) if self.asynchrony.is_on else Synchronous(*parts)
 
+    def _step_size(self, state: State) -> StepSize:
+        if self.job.local.lr == "auto":
+            return AutoStepSize(self.job, state, self.workers, self.outer)
+        return StepSize(self.job, state)
+
     def _round(
-        self, state: State, participation: Participation, stopwatch: _Stopwatch
+        self, state: State, participation: Participation, step_size: StepSize, stopwatch: _Stopwatch
     ) -> tuple[State, Record]:
-        """Runs the round after `state`, or raises `TooFewAnswers`."""
-        algorithm, local, round = self.job.algorithm, self.job.local, state.round + 1
+        """Runs the round after `state`, or raises `TooFewAnswers` or `BlownUp`."""
+        algorithm, round = self.job.algorithm, state.round + 1
         probe, pipeline = algorithm.probe, self.job.pipeline
         receiver = Receiver(self.job, round, state.pipeline)
         hooks = Hooks(algorithm, self.job.layout, self.job.seed, round)
@@ -107,23 +115,24 @@ class Coordinator:
         # 1. Choose the cohort, and those whose gradients make g_f.
         with hooks.running("probe_at"):
             points = self._points(state) if probe else {}
-        lr, measure = local.lr * local.schedule.factor(round), bool(self.measured)
-        broadcast = Broadcast(round, state.x, state.buffers, points, {}, lr, measure, receiver.clip)
-        broadcast = replace(broadcast, first_personal=state.first_personal)
+        broadcast = Broadcast(round, state.x, state.buffers, points, measure=bool(self.measured))
+        broadcast = replace(broadcast, clip=receiver.clip, first_personal=state.first_personal)
         participation.draw(broadcast, partial(self._query, broadcast))
 
         # 2. Probe, if the local steps need g_f.
         g_f: Vectors = {}
         if probe and not probe.with_update:
-            _need_answers(answered := participation.probe(broadcast), pipeline.probe)
+            answered = participation.probe(broadcast, step_size.ask(participation.cohort))
+            _need_answers(answered, pipeline.probe)
             with stopwatch("probe_seconds"):
                 g_f = self.probe(broadcast, answered, receiver)
+                step_size.steer(broadcast, answered, g_f)
 
         # 3. Send the algorithm's message, and take the local steps.
         with hooks.running("broadcast"):
             algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
             message = _tensors(message)
-        broadcast = replace(broadcast, message=receiver.message(message, state.x))
+        broadcast = replace(broadcast, message=receiver.message(message, state.x), lr=step_size.lr)
         cohort, answered = participation.train(broadcast)
         _need_answers(cohort.ids, *pipeline.channels.values())
         if probe and probe.with_update:
@@ -142,6 +151,7 @@ class Coordinator:
         with hooks.running("aggregate", partial(self._losses, update)):
             algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
             outer_state, x = self._outer_step(state, delta)
+        step_size.check(delta, update.loss)
         x, record = receiver.weights(state.x, x), self._record(update, cohort.ids, hooks)
         record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
         kept = algorithm_state, outer_state, receiver.kept, state.personal

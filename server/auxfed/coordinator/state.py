@@ -33,6 +33,8 @@ class State:
     """The round, the weights and the buffers that `evaluation.select` has picked so far."""
     participation: dict[Any, Tensor] = field(default_factory=dict)
     """The clock, a selector's state, and the clients at work with the weights that they took."""
+    step_size: Vectors = field(default_factory=dict)
+    """What `local.lr: auto` keeps."""
 
     @property
     def first_personal(self) -> Tensor | None:

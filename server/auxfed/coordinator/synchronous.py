@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.coordinator.costs import NOBODY, CostModel, Prices, work
+from auxfed.coordinator.costs import NOBODY, CostModel, Gauging, Prices, work
 from auxfed.coordinator.participation import Cohort, Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import State
@@ -29,8 +29,8 @@ class Synchronous(Participation):
     def __init__(self, job: Job, roles: Roles, system: System, state: State) -> None:
         super().__init__(job, roles, system, state)
         self._current = self._before[_CURRENT].numpy() if _CURRENT in self._before else NOBODY
-        self._cohort = self._probing = NOBODY
-        """Who is still to be asked for an update, and for a part of g_f."""
+        self._probing = NOBODY
+        """Who is still to be asked for a part of g_f."""
         self._holding = self._reached = NOBODY
         """Who has been sent the weights for a loss, and for anything."""
 
@@ -40,33 +40,34 @@ class Synchronous(Participation):
             assert hours
             self._wait_until(hours.next_opening(self._now))
         if roles.selector:
-            self._cohort = self._selected(
-                online, roles.asked, partial(self._ask, broadcast, losses)
-            )
+            self.cohort = self._selected(online, roles.asked, partial(self._ask, broadcast, losses))
         else:
-            self._cohort = roles.cohort(round, online if hours else None)
-        self._probing = roles.probing(round, self._cohort) if self._job.algorithm.probe else NOBODY
+            self.cohort = roles.cohort(round, online if hours else None)
+        self._probing = roles.probing(round, self.cohort) if self._job.algorithm.probe else NOBODY
         if hours:
             self._totals["online"] = len(online)
         if hours or roles.extra:
-            self._totals["unused"] = len(self._cohort)
+            self._totals["unused"] = len(self.cohort)
 
-    def probe(self, broadcast: Broadcast) -> Indices:
+    def probe(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
         clients, self._probing = self._probing, NOBODY
-        costs = self._prices(broadcast).costs(clients, clients, NOBODY, NOBODY)
+        prices = self._prices(broadcast)
+        costs = prices.costs(clients, clients, NOBODY, NOBODY)
+        if len(gauging.clients):
+            costs |= {n: costs[n] + more for n, more in prices.gauging(clients, gauging).items()}
         if self._roles.target == "server":  # it holds f, so there is no exchange
             self._totals.update({name: costs[name].sum() for name in ("f_calls", "f_examples")})
             return clients
-        self.probed = self._exchange(clients, costs, self._cohort, lasting=False)
-        self._cohort = np.setdiff1d(self._cohort, np.setdiff1d(clients, self.probed))
+        self.probed = self._exchange(clients, costs, self.cohort, lasting=False)
+        self.cohort = np.setdiff1d(self.cohort, np.setdiff1d(clients, self.probed))
         return self.probed
 
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
-        cohort, probing = self._cohort, self._probing
+        cohort, probing = self.cohort, self._probing
         if not self._job.algorithm.costs.uploads:
             self.trained, self.probed = cohort, np.union1d(self.probed, probing)
         elif self._roles.target == "server" and len(probing):
-            probing = self.probe(broadcast)
+            probing = self.probe(broadcast, Gauging())
             return self.train(broadcast)[0], probing
         else:
             clients = np.union1d(cohort, probing)

@@ -59,13 +59,15 @@ class ConsoleObserver(Observer):
             self._bar.start()
 
     def round_done(self, run: LiveRun, record: Record) -> None:
+        self._latest.pop("undone", None)
         self._latest |= record
         done, rounds, now = record["round"], run.experiment.rounds, time.monotonic()
+        if (budget := run.experiment.system.budget_seconds) and run.state.clock:
+            rounds = max(done, round(min(rounds, done * budget / run.state.clock)))
         self._first = self._first or (done, now)
         if self._bar.live.is_started:
-            self._bar.update(
-                self._task, completed=done, description=printable(summarise(self._latest))
-            )
+            summary = printable(summarise(self._latest))
+            self._bar.update(self._task, total=rounds, completed=done, description=summary)
         elif done % -(-rounds // _LINES) == 0 or now - self._printed > _QUIET_SECONDS:
             pace = record["seconds"]
             if done > self._first[0]:
@@ -141,6 +143,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
     why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
+    lr = local.lr if local.lr == "auto" else f"{local.lr:g}"
     target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
     roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     personal = f", of which {job.personal.weights:,} are personal" if job.personal.weights else ""
@@ -157,7 +160,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "algorithm": name,
         "losses": f"{roles}helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
-        "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {local.lr:g}",
+        "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {lr}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "

@@ -9,6 +9,7 @@ _FORMATS = {
     "epsilon": "ε {:.4g}",
     "staleness": "staleness {:.1f}",
     "lr": "η {:.3g}",
+    "undone": "undone",
     "skipped": "skipped",
 }
 

@@ -30,7 +30,7 @@ def check_round_size(sampler: Sampler, held: int) -> None:
 def check_factors(experiment: Experiment) -> None:
     """Refuses a factor of the steps that the run's type can't hold. Smaller ones only diverge."""
     local, outer, algorithm = experiment.local, experiment.outer, experiment.algorithm
-    lr = local.lr * max(1, local.schedule.final)
+    lr = local.nominal_lr * max(1, local.schedule.final)
     factors = {
         "local.lr": lr if local.optimizer == "sgd" else lr / (1 - local.betas[0]),
         "local.weight_decay": local.weight_decay * max(1, lr),
@@ -99,3 +99,18 @@ def check_labels(criterion: Criterion, module: nn.Module, data: Data, batch: Bat
             "loss: the labels are the input tokens, which this model shifts only in its own loss. "
             "Set loss: model"
         )
+
+
+def check_auto_lr(experiment: Experiment, given_algorithm: bool) -> None:
+    """Refuses `local.lr: auto` where its measurements or its rule don't apply."""
+    own_data = (experiment.target.kind, experiment.helper.kind) == ("average", "own")
+    needs = {
+        "algorithm.name: auxmom or auxmvr": experiment.algorithm.is_aux and not given_algorithm,
+        "local.optimizer: sgd": experiment.local.optimizer == "sgd",
+        "target.kind: average and helper.kind: own": own_data,
+        "a probe ahead of the steps, which asynchrony lacks": not experiment.asynchrony.is_on,
+        "exact measurements, so it can't go with privacy": not experiment.privacy.protects,
+        "honest measurements, so it can't go with an attack": not experiment.attack.kind,
+    }
+    for need in (need for need, met in needs.items() if experiment.local.lr == "auto" and not met):
+        raise InputError(f"local.lr: auto needs {need}")

@@ -112,6 +112,7 @@ def prepare(
     """Reads the data, builds the model and tries them. `data` spares reading the source again."""
     experiment = with_defaults(objects.named_in(experiment))
     checks.check_factors(experiment)
+    checks.check_auto_lr(experiment, objects.algorithm is not None)
     algorithm = build_algorithm(experiment, objects.algorithm)
     data = data or preparing.read(experiment, objects)
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)

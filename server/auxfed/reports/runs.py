@@ -23,11 +23,12 @@ _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulat
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
 _SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
+_SPELT |= {"dissimilarity": "dissimilarity δ", "smoothness": "smoothness L"}
 _SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
-    *("loss_queries", "loss_examples"),
+    *("loss_queries", "loss_examples", "undone"),
     *("seconds", "probe_seconds", "steps_seconds", "evaluation_seconds"),
 }
 

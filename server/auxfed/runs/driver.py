@@ -187,7 +187,8 @@ def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
 
 
 def _advice(experiment: Experiment, state: State) -> str:
-    knobs = [f"lower local.lr (now {experiment.local.lr:g})"]
+    lr = experiment.local.lr
+    knobs = ["give local.lr a small value" if lr == "auto" else f"lower local.lr (now {lr:g})"]
     if experiment.algorithm.is_aux and experiment.algorithm.a != 1:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
     knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")

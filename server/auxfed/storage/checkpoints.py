@@ -29,7 +29,10 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
-_GROUPS = ("buffers", "algorithm", "outer", "pipeline", "personal", "best", "participation")
+_GROUPS = (
+    *("buffers", "algorithm", "outer", "pipeline"),
+    *("personal", "best", "participation", "step_size"),
+)
 
 START_AGAIN = (
     "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "

@@ -7,7 +7,7 @@ from torch import nn
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
-from auxfed.preparation.checks import check_factors
+from auxfed.preparation.checks import check_auto_lr, check_factors
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
 from auxfed.runs import metadata
@@ -43,6 +43,7 @@ def check_sweep(
     """
     code: dict[str, str] = {}
     for experiment in experiments:
+        check_auto_lr(experiment, datasets.objects.algorithm is not None)
         check_factors(experiment)
     for experiment in {e.model_dump_json(exclude=_FACTORS): e for e in experiments}.values():
         code |= metadata.code_fingerprints(*_prepared(experiment, datasets))

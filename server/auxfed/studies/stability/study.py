@@ -57,6 +57,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
     sections = {"asynchrony", *PIPELINE_SECTIONS}
     for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
+    if case.experiment.local.lr == "auto":
+        raise InputError("local.lr: twins take the same steps, so a stability study needs a number")
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     if not setup.job.traits.per_example:

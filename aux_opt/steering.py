@@ -1,0 +1,112 @@
+"""The rule behind `local.lr: auto`: η from running estimates of δ, L and a cohort's noise.
+
+A network's curvature adapts to η, so η·K·δ changes far less than η does. A rule that held it at
+one value would drift without end, up or down. This one grows η to an aim, and then leaves it alone
+within a wide band.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+_DRIFT, _BEND = (1.5, 3.0, 5.0), (1.4, 1.4, 1.8)
+"""For η·K·δ and for η·L: the least that is left alone, the aim, and the most."""
+_FIRST_DRIFT, _FIRST_BEND = 4.0, 0.25
+"""The first η·K·L and η·L are at most these."""
+_GROWTH, _FASTEST, _LATE_GROWTH, _MOST_GROWTH = 1.3, 2.0, 1.05, 1000.0
+_NEWEST = 0.3
+"""The weight of a reading in the running estimates."""
+_AVERAGING = 10
+"""Beyond this many steps, the batches' part of δ² falls as 1/K."""
+_COOLING = 0.1
+
+
+class Reading(NamedTuple):
+    """What a few clients measure, on batches whose gradients at x are g. NaN is unmeasured."""
+
+    gradient: float = math.nan
+    """The mean of ‖g‖²."""
+    bend: float = math.nan
+    """The mean of ‖g − ∇h_i(x − η·g)‖²/η²."""
+    signal: float = math.nan
+    """‖g_f‖²."""
+    gradient_noise: float = math.nan
+    """The part of `gradient` that is due to the batch."""
+    between: float = math.nan
+    """δ² along the last Δ: how the clients' Hessians vary. Its noise may make it negative."""
+    within: float = math.nan
+    """The same, for how a batch's Hessian varies about its client's."""
+
+    def dissimilarity(self, steps: float) -> float:
+        """Returns the δ that K steps feel."""
+        squared = self.between + self.within * min(1, _AVERAGING / steps)
+        return math.sqrt(squared) if squared > 0 else 0.0
+
+    def smoothness(self) -> float:
+        """Returns L along the clients' own gradients."""
+        squared = self.bend / self.gradient if self.gradient else 0
+        return math.sqrt(squared) if squared > 0 else 0.0
+
+    def mixed(self, newer: "Reading") -> "Reading":
+        """Returns the running estimates after a newer reading."""
+        return Reading(*map(_mixed, self, newer))
+
+
+@dataclass(frozen=True)
+class Steering:
+    """η, and all that its next value depends on. `steps` is K, and `gain` is the outer step's."""
+
+    lr: float
+    ceiling: float
+    estimate: Reading
+    growing: bool = True
+    noise: float = 0.0
+    """The share of ‖g_f‖² that is the cohort's noise, summed over the readings."""
+    blow_ups: int = 0
+    """How many rounds in a row have been undone."""
+
+    @classmethod
+    def first(cls, reading: Reading, steps: float, gain: float, fallback: float) -> "Steering":
+        """Starts from L alone, which bounds δ. A loss with no curvature gets the `fallback`."""
+        estimate, product = Reading().mixed(reading), min(_FIRST_BEND, _FIRST_DRIFT / gain / steps)
+        lr = product / estimate.smoothness() if estimate.smoothness() else fallback
+        return cls(lr, _MOST_GROWTH * lr, estimate)
+
+    def steered(self, reading: Reading, steps: float, gain: float, sampling: float) -> "Steering":
+        """Takes in a reading. `sampling` is 1/m − 1/N, if g_f came from m of N clients."""
+        if not math.isfinite(reading.gradient + reading.bend):
+            return replace(self, lr=self.lr / 2)
+        if not (reading.gradient and reading.signal):
+            return self
+        now = self.estimate.mixed(reading)
+        noise = self.noise + min(
+            1, sampling * max(0, now.gradient - now.gradient_noise) / now.signal
+        )
+        drift, bend = gain * steps * now.dissimilarity(steps), now.smoothness()
+        low, aim, high = (
+            1 / max(drift / a, bend / b, 1 / self.ceiling)
+            for a, b in zip(_DRIFT, _BEND, strict=True)
+        )
+        lr = self.lr * _cooled(noise) / _cooled(self.noise)
+        if self.growing:
+            grown = min(aim, max(_GROWTH * lr, min(math.sqrt(lr * aim), _FASTEST * lr)))
+        else:
+            grown = min(low * _cooled(noise), _LATE_GROWTH * lr)
+        lr, growing = min(max(lr, grown), high), self.growing and grown < aim
+        return replace(self, lr=lr, estimate=now, growing=growing, noise=noise)
+
+    def blown_up(self) -> "Steering":
+        """Halves η for good. Each time in a row it falls further, and may regrow to the half."""
+        count = self.blow_ups + 1
+        lr, ceiling = self.lr / 2**count, self.lr / 2
+        return replace(self, lr=lr, ceiling=ceiling, growing=False, blow_ups=count)
+
+
+def _mixed(estimate: float, reading: float) -> float:
+    if not math.isfinite(reading):
+        return estimate
+    return reading if math.isnan(estimate) else estimate + _NEWEST * (reading - estimate)
+
+
+def _cooled(noise: float) -> float:
+    return 1 / math.sqrt(1 + _COOLING * noise)

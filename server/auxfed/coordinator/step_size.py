@@ -1,0 +1,167 @@
+"""A round's η: the one that was set or, under `local.lr: auto`, the one that clients gauge."""
+
+import math
+from dataclasses import astuple, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aux_opt import Vectors
+from aux_opt.steering import Reading, Steering
+from auxfed.coordinator.costs import NOBODY, Gauging
+from auxfed.coordinator.dispatch import Dispatcher
+from auxfed.coordinator.receiving import TooFewAnswers
+from auxfed.coordinator.state import Record, State
+from auxfed_client.data.partition import Indices
+from auxfed_client.randomness import Purpose, generator
+from auxfed_client.workers.gauging import BEHIND, SEARCHES
+from auxfed_client.workers.job import Job
+from auxfed_client.workers.messages import Broadcast
+from auxfed_common.settings.training import OuterSettings
+
+_FEWEST, _MOST, _SHARE = 2, 4, 4
+"""How many clients gauge at once. Once η has grown, one in `_SHARE` of a cohort does on average."""
+_LONGEST_MOVE = 2.0
+"""‖Δ‖, as a multiple of K steps along a typical gradient, beyond which the steps have blown up."""
+_MOST_BLOW_UPS = 8
+"""After these in a row η is 10¹¹ times smaller, so it isn't the cause, and the round stands."""
+
+
+class BlownUp(Exception):
+    """The round's local steps were unstable, and it is to change nothing but η."""
+
+
+class StepSize:
+    """The η that was set, for the round after `state`."""
+
+    def __init__(self, job: Job, state: State) -> None:
+        self._job, self._round = job, state.round + 1
+
+    @property
+    def lr(self) -> float:
+        return self._job.local.nominal_lr * self._job.local.schedule.factor(self._round)
+
+    def ask(self, cohort: Indices) -> Gauging:
+        """Returns which of the cohort are to measure what, along with their probe."""
+        return Gauging()
+
+    def steer(self, broadcast: Broadcast, answered: Indices, g_f: Vectors) -> None:
+        """Settles η, once the probe has been answered."""
+
+    def check(self, delta: Tensor, loss: float) -> None:
+        """Sees the round's Δ and local loss before the outer step, and may raise `BlownUp`."""
+
+    def kept(self) -> Vectors:
+        return {}
+
+    def record(self) -> Record:
+        return {}
+
+
+class AutoStepSize(StepSize):
+    """An η that is steered in each round, by `aux_opt.steering`."""
+
+    def __init__(self, job: Job, state: State, workers: Dispatcher, outer: OuterSettings) -> None:
+        super().__init__(job, state)
+        self._workers, self._outer = workers, outer
+        self._steering, self._delta = steering_in(state), state.step_size.get("delta")
+        self._cohort = self._gauges = NOBODY
+        self._longest, self._record = math.inf, Record()
+
+    @property
+    def lr(self) -> float:
+        assert self._steering
+        return self._steering.lr * self._job.local.schedule.factor(self._round)
+
+    def ask(self, cohort: Indices) -> Gauging:
+        count = min(max(_FEWEST, len(cohort) // _SHARE), _MOST) if self._steering else _MOST
+        count, self._cohort = min(count, len(cohort)), cohort
+        if not count or (self._steering and self._rests(count)):
+            return Gauging()
+        rng = generator(self._job.seed, Purpose.CURVATURE, self._round)
+        self._gauges = np.sort(rng.choice(cohort, count, replace=False))
+        return (
+            Gauging(self._gauges, 5, 1) if self._steering else Gauging(self._gauges, 1 + SEARCHES)
+        )
+
+    def steer(self, broadcast: Broadcast, answered: Indices, g_f: Vectors) -> None:
+        gauges, cohort = (np.intersect1d(ids, answered) for ids in (self._gauges, self._cohort))
+        if not len(cohort if self._steering else gauges):
+            raise TooFewAnswers
+        job, signal = self._job, g_f["x"].norm().item() ** 2
+        sizes, population = job.helper.partition.sizes[cohort], self._workers.roles.population
+        steps = float(population.weights(cohort, cohort) @ job.step_sampler.totals(sizes)[1])
+        steps /= 1 - job.local.momentum
+        typical = self._steering.estimate.gradient if self._steering else math.nan
+        if len(gauges):
+            reading, gain = self._read(broadcast, gauges, signal), self._outer_gain()
+            typical = max(reading.gradient, typical)
+            if self._steering:
+                sampling = 1 / len(answered) - 1 / len(population)
+                self._steering = self._steering.steered(reading, steps, gain, sampling)
+            else:
+                self._steering = Steering.first(reading, steps, gain, job.local.nominal_lr)
+        assert self._steering
+        self._longest = _LONGEST_MOVE * self.lr * steps * math.sqrt(typical + signal)
+        estimate = self._steering.estimate
+        found = {
+            "dissimilarity": estimate.dissimilarity(steps),
+            "smoothness": estimate.smoothness(),
+        }
+        self._record = {"lr": self.lr} | {name: value for name, value in found.items() if value}
+
+    def check(self, delta: Tensor, loss: float) -> None:
+        assert self._steering
+        length = delta.norm().item()
+        blown = length > self._longest or not math.isfinite(length + loss)
+        if blown and self._steering.blow_ups < _MOST_BLOW_UPS:
+            self._steering = self._steering.blown_up()
+            self._record["undone"] = 1
+            raise BlownUp
+        self._steering, self._delta = replace(self._steering, blow_ups=0), delta.clone()
+
+    def kept(self) -> Vectors:
+        if not self._steering:
+            return {}
+        lr, ceiling, estimate, *others = astuple(self._steering)
+        numbers = torch.tensor([lr, ceiling, *others, *estimate], dtype=torch.float64)
+        return {"steering": numbers} | ({} if self._delta is None else {"delta": self._delta})
+
+    def record(self) -> Record:
+        return self._record
+
+    def _rests(self, count: int) -> bool:
+        """Returns whether this round goes without a reading, so that a small cohort pays little."""
+        assert self._steering
+        period = 1 if self._steering.growing else math.ceil(_SHARE * count / len(self._cohort))
+        return self._delta is None or self._round % period > 0
+
+    def _read(self, broadcast: Broadcast, gauges: Indices, signal: float) -> Reading:
+        points = {} if self._delta is None else {BEHIND: broadcast.x - self._delta}
+        lr, count = self._steering.lr if self._steering else 0.0, len(gauges)
+        sums = self._workers.gauge(replace(broadcast, points=points, lr=lr), gauges)
+        mean = {name: value.item() / count for name, value in sums.items() if not value.ndim}
+        reading = Reading(
+            mean["gradient"], mean["bend"], signal, mean.get("gradient_noise", math.nan)
+        )
+        if self._delta is None or count < 2 or not (squared := self._delta.norm().item() ** 2):
+            return reading
+        spread = mean["squared_change"] - (sums["change"].norm().item() / count) ** 2
+        between = spread * count / (count - 1) - mean["change_noise"] / 2
+        return reading._replace(between=between / squared, within=mean["change_noise"] / squared)
+
+    def _outer_gain(self) -> float:
+        """Returns by how much the outer step narrows the range of stable Δs, if it does."""
+        outer, alpha = self._outer, self._outer.alpha or 1
+        factors = {"lookahead": 1, "momentum": 1, "nesterov": 1 + 2 * outer.beta}
+        damping = 1 if outer.optimizer == "lookahead" else 1 + outer.beta
+        return max(1, alpha * factors.get(outer.optimizer, 0) / damping)
+
+
+def steering_in(state: State) -> Steering | None:
+    """Returns what `AutoStepSize.kept` laid out."""
+    if not state.step_size:
+        return None
+    lr, ceiling, growing, noise, blow_ups, *estimate = state.step_size["steering"].tolist()
+    return Steering(lr, ceiling, Reading(*estimate), bool(growing), noise, int(blow_ups))

@@ -1,0 +1,151 @@
+"""`local.lr: auto`, on least squares, whose δ and L are known, and on problems that blow up."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import zoo
+from aux_opt.steering import Reading, Steering
+from auxfed import DivergedError, InputError, resume
+from support import clients, flat, run, same_bits, seeded, untimed
+
+AUTO = "local.lr=auto algorithm.a=1"
+SQUARES = f"{AUTO} loss=mse local.batch_size=full algorithm.probe_batch_size=full"
+OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([10] * 8)}
+VECTOR = 18 * 8
+
+
+def scalar(curvatures):
+    """Client i's loss is c_i·(w − 3)²/2."""
+    inputs = [torch.full((2, 1), math.sqrt(c / 2), dtype=torch.float64) for c in curvatures]
+    model = seeded(lambda: nn.Linear(1, 1, bias=False))
+    return {"model": model, "train": [TensorDataset(x, 3 * x) for x in inputs]}
+
+
+def regression(scales, seed=0):
+    rng = torch.Generator().manual_seed(seed)
+    truth = torch.randn(6, 1, generator=rng).double()
+    inputs = [scale * torch.randn(30, 6, generator=rng).double() for scale in scales]
+    model = seeded(lambda: nn.Linear(6, 1, bias=False))
+    return {"model": model, "train": [TensorDataset(x, x @ truth) for x in inputs]}, truth[:, 0]
+
+
+@pytest.mark.parametrize("engine", ["loop", "batched"])
+def test_the_estimates_are_the_problems_own_and_hold_the_product(engine):
+    words = f"rounds=8 local.steps=20 outer.alpha=0.1 execution.engine={engine}"
+    history = run(SQUARES, words, **scalar([1, 5])).history
+    smoothness, dissimilarity = math.sqrt((1 + 5**4) / (1 + 5**2)), math.sqrt(8)
+    assert history[0]["lr"] == pytest.approx(4 / 20 / smoothness)
+    assert history[-1]["smoothness"] == pytest.approx(smoothness)
+    assert history[-1]["dissimilarity"] == pytest.approx(dissimilarity)
+    assert history[-1]["lr"] * 20 * dissimilarity == pytest.approx(3)
+
+
+def test_with_like_clients_the_smoothness_bounds_it():
+    last = run(SQUARES, "rounds=9 local.steps=2 outer.alpha=0.1", **scalar([7, 7])).history[-1]
+    assert last.get("dissimilarity", 0) < 1e-6 and last["lr"] * 7 == pytest.approx(1.4)
+
+
+@pytest.mark.parametrize("form", ["per_client", "shared"])
+def test_the_rounds_are_those_of_the_recorded_step_sizes(form, monkeypatch):
+    words = f"rounds=5 cohort.size=5 local.batch_size=4 algorithm.form={form} local.schedule=cosine"
+    steered = run(AUTO, words, **OBJECTS)
+    sizes = [record["lr"] for record in steered.history]
+    monkeypatch.setattr(
+        "auxfed_common.settings.training.Schedule.factor",
+        lambda self, round: sizes[round - 1] if self.kind == "cosine" else 1,
+    )
+    assert len(set(sizes)) == 5
+    assert same_bits(run(AUTO, words, "local.lr=1", **OBJECTS).model, steered.model)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+def test_it_finds_the_solution_at_any_scale(scale):
+    objects, truth = regression([scale, 2 * scale, 3 * scale, scale])
+    result = run(AUTO, "loss=mse rounds=25 local.batch_size=8", **objects)
+    torch.testing.assert_close(flat(result.model), truth, rtol=0, atol=1e-3)
+
+
+def test_a_round_that_a_sharp_client_blows_up_is_undone(tmp_path):
+    objects, truth = regression([1] * 19 + [10], seed=1)
+    words = AUTO, "seed=1 loss=mse cohort.size=4 local.batch_size=8 algorithm.a=0.99"
+    whole = run(*words, "rounds=60", **objects)
+    first = next(record for record in whole.history if record.get("undone"))
+    assert first["clients"] == [] and first["bytes_up"] >= 8 * 6 * 8 and first["round"] > 1
+    assert whole.history[first["round"]]["lr"] <= first["lr"] / 2
+    assert whole.history[first["round"] - 2]["train_loss"] == first["train_loss"]
+    torch.testing.assert_close(flat(whole.model), truth, rtol=0, atol=0.05)
+    run(*words, f"rounds={first['round']}", out=tmp_path, **objects)
+    assert same_bits(resume(tmp_path, ["rounds=60"], progress=False, **objects).model, whole.model)
+
+
+def test_a_fault_that_no_step_size_cures_still_ends_the_run():
+    objects, _ = regression([1, 1])
+    with pytest.raises(DivergedError):
+        run(AUTO, "loss=mse rounds=400 outer.optimizer=adam outer.alpha=1e12", **objects)
+
+
+def test_a_run_that_starts_at_the_solution_stays_there():
+    objects = scalar([2, 8])
+    nn.init.constant_(objects["model"].weight, 3)
+    assert flat(run(SQUARES, **objects).model).tolist() == [3]
+
+
+def test_a_cohorts_noise_lowers_it_as_the_root_of_the_rounds():
+    reading = Reading(gradient=9, bend=0, signal=1, gradient_noise=4, between=1, within=0)
+    start = Steering(0.3, math.inf, reading, growing=False)
+    sampled = everyone = start
+    for _ in range(60):
+        sampled, everyone = (
+            sampled.steered(reading, 10, 1, 0.1),
+            everyone.steered(reading, 10, 1, 0),
+        )
+    assert (everyone.lr, sampled.lr) == (0.3, pytest.approx(0.3 / math.sqrt(1 + 0.1 * 60 * 0.5)))
+
+
+def test_its_gradients_bytes_and_time_are_counted():
+    words = "local.batch_size=4 system.examples_per_second=1 system.speed_spread=0"
+    steered, fixed = (run(AUTO, words, lr, **OBJECTS).history for lr in ("", "local.lr=0.1"))
+    names = "exchanges", "h_calls", "h_examples", "bytes_down", "bytes_up", "simulated_seconds"
+    first, second = ([steered[n][name] - fixed[n][name] for name in names] for n in (0, 1))
+    assert first == [0, 4 * 7, 4 * 7 * 4, 0, 4 * 2 * 8, 7 * 4]
+    assert second == [0, 2 * 5, 2 * 5 * 4, 2 * VECTOR, 2 * (VECTOR + 4 * 8), 5 * 4]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "cohort.size=3 system.dropout=0.5 system.late_dropout=0.2 outer.optimizer=nesterov",
+        "algorithm.name=auxmvr algorithm.a=0.5 local.epochs=1 local.momentum=0.5 cohort.size=1",
+        "model.personal=*bias evaluation.fine_tune_steps=2 partition.test_fraction=0.3",
+        "compression.probe=sign aggregation.rule=median cohort.size=4 cohort.extra=3",
+    ],
+)
+def test_it_resumes_exactly(settings, tmp_path):
+    objects = {"model": zoo.dropout, "train": clients([9, 12, 7, 20, 8, 6, 11])}
+    words = AUTO, "local.batch_size=4", settings
+    whole = run(*words, "rounds=7", **objects)
+    run(*words, "rounds=1", out=tmp_path, **objects)
+    for rounds in (4, 7):
+        resumed = resume(tmp_path, {"rounds": rounds}, progress=False, **objects)
+    assert same_bits(resumed.model, whole.model)
+    assert untimed(resumed.history) == untimed(whole.history)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("algorithm.name=fedavg", "auxmom or auxmvr"),
+        ("local.optimizer=adam", "sgd"),
+        ("helper.kind=coreset", "helper.kind: own"),
+        ("algorithm.form=shared asynchrony.concurrency=2 asynchrony.buffer=2", "asynchrony"),
+        ("privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=1", "privacy"),
+        ("attack.kind=sign_flip attack.clients=[0]", "attack"),
+    ],
+)
+def test_where_it_doesnt_apply_it_is_refused(settings, said):
+    with pytest.raises(InputError, match=f"local.lr: auto needs .*{said}"):
+        run(AUTO, settings, **OBJECTS)
