@@ -39,7 +39,14 @@ def test_the_docs_show_that_algorithm_as_it_is():
     assert all(each in page for each in (source, *others))
 
 
-def test_that_page_names_every_hook_and_field():
+def test_the_docs_show_the_selector_and_all_that_it_is_given():
+    source = (EXAMPLES / "own_selector/fair.py").read_text().split("\n\n\n")[1]
+    page = (ROOT / "docs/participation.md").read_text()
+    names = {*vars(auxfed.Candidates), *auxfed.Candidates.__annotations__}
+    assert source in page and all(f"`{name}" in page for name in names if name[0] != "_")
+
+
+def test_the_page_on_algorithms_names_every_hook_and_field():
     page = (ROOT / "docs/own-algorithm.md").read_text()
     kinds = "Algorithm Clients Steps Local Oracle Context Layout Correction Costs Probe Channel"
     for kind in (getattr(aux_opt, name) for name in kinds.split()):
@@ -64,5 +71,5 @@ def test_the_study_across_sites_is_short_and_scores_each_site(monkeypatch, tmp_p
 def test_every_committed_experiment_is_valid():
     files = [*ROOT.glob("experiments/*.yaml"), *ROOT.glob("experiments/helpers/*.yaml")]
     files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml"]
-    files += [ROOT / "experiments/pfllib/experiment.yaml"]
+    files += ROOT.glob("experiments/*/experiment.yaml")
     assert len(files) > 10 and all(read_sweep(file, []).candidates for file in files)

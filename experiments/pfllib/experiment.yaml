@@ -9,7 +9,7 @@ sweep:
   arms:
     FedRep: {algorithm.name: fedrep, algorithm.head_passes: 1, model.personal: head.*}
     AuxMOM: {algorithm.name: auxmom, model.personal: head.*}
-    AuxMOM with a smaller step: {algorithm.name: auxmom, model.personal: head.*, local.lr: 0.001}
+    AuxMOM with its own step: {algorithm.name: auxmom, model.personal: head.*, local.lr: auto}
     FedPer: {algorithm.name: fedavg, model.personal: head.*}
     FedAvg: {algorithm.name: fedavg}
     Local: {algorithm.name: local}

@@ -9,7 +9,7 @@ from torch import nn
 
 from auxfed import Candidates, InputError, resume
 from auxfed.coordinator.cohorts import by_size
-from support import clients, flat, run, same_bits, seeded, untimed, write_trace
+from support import ROOT, clients, flat, run, same_bits, seeded, untimed, write_trace
 
 SIZES = [4, 8, 12, 6, 20, 10]
 MODEL, DATA = seeded(lambda: nn.Linear(5, 3)), clients(SIZES)
@@ -97,7 +97,8 @@ def test_with_a_probe_the_first_to_answer_it_are_the_cohort(tmp_path):
     "size", ["cohort.size=2", "asynchrony.concurrency=2 asynchrony.buffer=2"], ids=["sync", "async"]
 )
 def test_a_selectors_state_lasts_through_a_resume(size, tmp_path):
-    words = FEDAVG, size, "cohort.sampling=choosers:least_seen"
+    words = FEDAVG, size, f"code={ROOT}/examples/own_selector cohort.sampling=fair:least_seen"
+    words += ("cohort.args.clients=6",)
     whole = run(*words, "rounds=6", **OBJECTS)
     run(*words, "rounds=2", out=tmp_path, **OBJECTS)
     resumed = resume(tmp_path, ["rounds=6"], progress=False, **OBJECTS)
