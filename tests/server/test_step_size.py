@@ -75,6 +75,7 @@ def test_a_round_that_a_sharp_client_blows_up_is_undone(tmp_path):
     whole = run(*words, "rounds=60", **objects)
     first = next(record for record in whole.history if record.get("undone"))
     assert first["clients"] == [] and first["bytes_up"] >= 8 * 6 * 8 and first["round"] > 1
+    assert first["unused"] == 4
     assert whole.history[first["round"]]["lr"] <= first["lr"] / 2
     assert whole.history[first["round"] - 2]["train_loss"] == first["train_loss"]
     torch.testing.assert_close(flat(whole.model), truth, rtol=0, atol=0.05)
@@ -115,6 +116,17 @@ def test_its_gradients_bytes_and_time_are_counted():
     assert second == [0, 2 * 5, 2 * 5 * 4, 2 * VECTOR, 2 * (VECTOR + 4 * 8), 5 * 4]
 
 
+def test_measuring_costs_nobody_a_race(caplog):
+    words = "local.batch_size=4 system.examples_per_second=1 system.speed_spread=0"
+    raced = run(AUTO, words, "cohort.size=3 cohort.extra=4", **OBJECTS).history
+    assert all((len(r["clients"]), r["exchanges"]) == (3, 3) for r in raced)
+    assert raced[0]["lr"] < raced[1]["lr"] and not caplog.text
+    late = run(AUTO, words, "local.steps=2 system.deadline_seconds=15", **OBJECTS).history
+    assert all(record["unmeasured"] for record in late)
+    assert "no answer from those who were to measure" in caplog.text
+    assert "No round had an update" in caplog.text
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -143,6 +155,7 @@ def test_it_resumes_exactly(settings, tmp_path):
         ("helper.kind=coreset", "helper.kind: own"),
         ("algorithm.form=shared asynchrony.concurrency=2 asynchrony.buffer=2", "asynchrony"),
         ("privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=1", "privacy"),
+        ("compression.update.kind=randk compression.update.fraction=0.1", "randk"),
         ("attack.kind=sign_flip attack.clients=[0]", "attack"),
     ],
 )

@@ -79,10 +79,11 @@ def test_visits_that_never_fit_end_the_run_with_the_reason(tmp_path, monkeypatch
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", ";").replace(".", ",") + ";;;\n",
         CLEAN.replace(",", "\t").replace("client", "Client"),
+        CLEAN.replace("22,1.5", "22:00,01:30:00"),
         CLEAN.replace(",", ", ").replace("\n2,", "\n\n2,"),
         f",{HEADER}\n0,2,60,9,10\n1,0,1800,22,24\n2,0,,0,1.5\n3,1,1800.5,23,24\n",
     ],
-    ids=["windows", "european", "tabs", "spaced", "from pandas"],
+    ids=["windows", "european", "tabs", "times", "spaced", "from pandas"],
 )
 def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path):
     assert history(tmp_path, content) == history(tmp_path, CLEAN)
@@ -96,7 +97,7 @@ def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path):
         ("60", "-1", "4.*isn't a number from 0"),
         ("60", "slow", "4.*isn't a number"),
         ("60", "inf", "4.*isn't a number"),
-        ("9,10", "9:00,10:00", "4.*isn't a number from 0 to 24"),
+        ("9,10", "9 am,10 am", "4.*isn't a number from 0 to 24"),
         ("9,10", "9,25", "4.*isn't a number from 0 to 24"),
         ("9,10", "9,", "4.*has no online_until"),
         ("9,10", "9,9", "4.*For always"),
@@ -107,6 +108,13 @@ def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path):
 def test_a_bad_trace_names_its_row(old, new, said, tmp_path):
     with pytest.raises(InputError, match=said):
         history(tmp_path, CLEAN.replace(old, new))
+
+
+def test_hours_need_speeds_and_no_client_level_privacy(tmp_path):
+    with pytest.raises(InputError, match="the clock would stand still"):
+        history(tmp_path, "client,online_from,online_until\n0,1,2\n1,2,3\n2,3,4\n")
+    with pytest.raises(InputError, match="decides who else takes part"):
+        history(tmp_path, CLEAN, "privacy.clip=1 privacy.noise_multiplier=1")
 
 
 def test_a_run_resumes_at_its_hour_unless_the_trace_has_changed(tmp_path):

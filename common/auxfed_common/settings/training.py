@@ -183,6 +183,10 @@ class SystemSettings(Settings):
         return self
 
     @property
+    def loses_updates(self) -> bool:
+        return bool(self.dropout or self.late_dropout or self.deadline_seconds)
+
+    @property
     def has_clock(self) -> bool:
         rates = self.examples_per_second, self.download_mbps, self.upload_mbps
         return any((*rates, self.latency_seconds, self.deadline_seconds, self.trace))

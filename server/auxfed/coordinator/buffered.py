@@ -101,6 +101,7 @@ class Buffered(Participation):
             else:
                 self._totals["unused"] += 1
                 self._fail()
+        self._used = len(used)
         _, ids, numbers, began, _ = map(np.array, zip(*used, strict=True))
         self.trained, self._staleness = np.array(senders), self._round - began
         self.probed = self.trained if self._job.probes_with_steps else NOBODY

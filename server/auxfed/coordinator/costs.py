@@ -42,11 +42,11 @@ Prices = dict[str, Numbers]
 
 
 class Gauging(NamedTuple):
-    """What some clients do for `local.lr: auto`, in the probe's exchange."""
+    """What some clients do for `local.lr: auto`, after their probe."""
 
-    clients: Indices = NOBODY
-    gradients: int = 0
-    vectors: int = 0
+    clients: Indices
+    gradients: int
+    vectors: int
     """How many each receives, and sends with its numbers."""
 
 
@@ -126,16 +126,16 @@ class CostModel:
             "loss_examples": self._job.target.partition.sizes[clients] * ones,
         }
 
-    def gauging(self, clients: Indices, gauging: Gauging) -> Prices:
-        """Returns what gauging adds to each client's costs."""
-        job, gauges = self._job, np.isin(clients, gauging.clients)
-        examples, _ = job.gauge_sampler.totals(job.helper.partition.sizes[clients])
+    def gauging(self, gauging: Gauging) -> Prices:
+        """Returns what gauging costs clients that have the weights already."""
+        job, ones = self._job, np.ones(len(gauging.clients))
+        examples, _ = job.gauge_sampler.totals(job.helper.partition.sizes[gauging.clients])
         vectors, numbers = gauging.vectors * self._x_bytes, 2 + 2 * gauging.vectors
-        return {
-            "bytes_down": gauges * vectors,
-            "bytes_up": gauges * (vectors + numbers * job.model.dtype.itemsize),
-            "h_calls": gauges * gauging.gradients,
-            "h_examples": gauges * gauging.gradients * examples,
+        return dict.fromkeys(COSTS, 0 * ones) | {
+            "bytes_down": ones * vectors,
+            "bytes_up": ones * (vectors + numbers * job.model.dtype.itemsize),
+            "h_calls": ones * gauging.gradients,
+            "h_examples": ones * gauging.gradients * examples,
         }
 
     def _cost(

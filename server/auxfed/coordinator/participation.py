@@ -53,6 +53,7 @@ class Participation(ABC):
             for name, value in self._before.items()
             if str(name).startswith(_SELECTOR)
         }
+        self._used = 0
         self.cohort = NOBODY
         """Who has been drawn for an update, and is still to be asked for it."""
         self.probed = self.trained = NOBODY
@@ -61,13 +62,22 @@ class Participation(ABC):
     def draw(self, broadcast: Broadcast, losses: Callable[[Indices], Numbers]) -> None:  # noqa: B027
         """Chooses whom to ask, if a round does that first. `losses` measures clients at x."""
 
-    def probe(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
+    def probe(self, broadcast: Broadcast) -> Indices:
         """Returns those who answer an exchange for g_f, ahead of the steps."""
+        return NOBODY
+
+    def gauge(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
+        """Returns those who send their measurements, of some who have answered the probe."""
         return NOBODY
 
     @abstractmethod
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
         """Returns whose updates arrive, and who sends a part of g_f with them."""
+
+    def discard(self) -> None:
+        """Notes that the round has used none of its updates."""
+        if self._used:
+            self._totals["unused"] += self._used
 
     def kept(self) -> dict[Any, Tensor]:
         """Returns what the next round must know of this one."""

@@ -133,7 +133,9 @@ class Roles:
     def cohort(self, round: int, online: Indices | None = None) -> Indices:
         """Draws the clients that are asked to take a round's local steps, with no selector."""
         population = self.population
-        if online is not None and not population.poisson:  # or else the others are just absent
+        if online is not None and population.poisson:  # each keeps its chance
+            return np.intersect1d(self.cohort(round), online)
+        if online is not None:
             population = replace(population, ids=online)
         everyone = self.cohort_setting == "all"
         return population.cohort(round, "all" if everyone else min(self.asked, len(population)))

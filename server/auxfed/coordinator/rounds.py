@@ -81,6 +81,7 @@ class Coordinator:
                     state, record = self._round(state, participation, step_size, stopwatch)
                 except (TooFewAnswers, BlownUp) as reason:
                     self.store.discard()
+                    participation.discard()
                     state, record = replace(state, round=round), {"clients": [], "local_loss": None}
                     too_few = isinstance(reason, TooFewAnswers) and self.job.pipeline.has_rule
                     record |= {"skipped": True} if too_few else {}
@@ -122,11 +123,10 @@ class Coordinator:
         # 2. Probe, if the local steps need g_f.
         g_f: Vectors = {}
         if probe and not probe.with_update:
-            answered = participation.probe(broadcast, step_size.ask(participation.cohort))
-            _need_answers(answered, pipeline.probe)
+            _need_answers(answered := participation.probe(broadcast), pipeline.probe)
             with stopwatch("probe_seconds"):
                 g_f = self.probe(broadcast, answered, receiver)
-                step_size.steer(broadcast, answered, g_f)
+                step_size.steer(broadcast, participation, g_f)
 
         # 3. Send the algorithm's message, and take the local steps.
         with hooks.running("broadcast"):

@@ -11,6 +11,7 @@ from aux_opt import Vectors
 from aux_opt.steering import Reading, Steering
 from auxfed.coordinator.costs import NOBODY, Gauging
 from auxfed.coordinator.dispatch import Dispatcher
+from auxfed.coordinator.participation import Participation
 from auxfed.coordinator.receiving import TooFewAnswers
 from auxfed.coordinator.state import Record, State
 from auxfed_client.data.partition import Indices
@@ -42,11 +43,7 @@ class StepSize:
     def lr(self) -> float:
         return self._job.local.nominal_lr * self._job.local.schedule.factor(self._round)
 
-    def ask(self, cohort: Indices) -> Gauging:
-        """Returns which of the cohort are to measure what, along with their probe."""
-        return Gauging()
-
-    def steer(self, broadcast: Broadcast, answered: Indices, g_f: Vectors) -> None:
+    def steer(self, broadcast: Broadcast, participation: Participation, g_f: Vectors) -> None:
         """Settles η, once the probe has been answered."""
 
     def check(self, delta: Tensor, loss: float) -> None:
@@ -66,7 +63,6 @@ class AutoStepSize(StepSize):
         super().__init__(job, state)
         self._workers, self._outer = workers, outer
         self._steering, self._delta = steering_in(state), state.step_size.get("delta")
-        self._cohort = self._gauges = NOBODY
         self._longest, self._record = math.inf, Record()
 
     @property
@@ -74,20 +70,14 @@ class AutoStepSize(StepSize):
         assert self._steering
         return self._steering.lr * self._job.local.schedule.factor(self._round)
 
-    def ask(self, cohort: Indices) -> Gauging:
-        count = min(max(_FEWEST, len(cohort) // _SHARE), _MOST) if self._steering else _MOST
-        count, self._cohort = min(count, len(cohort)), cohort
-        if not count or (self._steering and self._rests(count)):
-            return Gauging()
-        rng = generator(self._job.seed, Purpose.CURVATURE, self._round)
-        self._gauges = np.sort(rng.choice(cohort, count, replace=False))
-        return (
-            Gauging(self._gauges, 5, 1) if self._steering else Gauging(self._gauges, 1 + SEARCHES)
-        )
-
-    def steer(self, broadcast: Broadcast, answered: Indices, g_f: Vectors) -> None:
-        gauges, cohort = (np.intersect1d(ids, answered) for ids in (self._gauges, self._cohort))
-        if not len(cohort if self._steering else gauges):
+    def steer(self, broadcast: Broadcast, participation: Participation, g_f: Vectors) -> None:
+        if not len(cohort := participation.cohort):
+            raise TooFewAnswers
+        asked = self._gauging(cohort)
+        gauges = participation.gauge(broadcast, asked) if asked else NOBODY
+        if asked and not len(gauges):
+            self._record["unmeasured"] = 1
+        if not (self._steering or len(gauges)):
             raise TooFewAnswers
         job, signal = self._job, g_f["x"].norm().item() ** 2
         sizes, population = job.helper.partition.sizes[cohort], self._workers.roles.population
@@ -98,7 +88,7 @@ class AutoStepSize(StepSize):
             reading, gain = self._read(broadcast, gauges, signal), self._outer_gain()
             typical = max(reading.gradient, typical)
             if self._steering:
-                sampling = 1 / len(answered) - 1 / len(population)
+                sampling = 1 / len(participation.probed) - 1 / len(population)
                 self._steering = self._steering.steered(reading, steps, gain, sampling)
             else:
                 self._steering = Steering.first(reading, steps, gain, job.local.nominal_lr)
@@ -109,7 +99,7 @@ class AutoStepSize(StepSize):
             "dissimilarity": estimate.dissimilarity(steps),
             "smoothness": estimate.smoothness(),
         }
-        self._record = {"lr": self.lr} | {name: value for name, value in found.items() if value}
+        self._record |= {"lr": self.lr} | {name: value for name, value in found.items() if value}
 
     def check(self, delta: Tensor, loss: float) -> None:
         assert self._steering
@@ -131,11 +121,16 @@ class AutoStepSize(StepSize):
     def record(self) -> Record:
         return self._record
 
-    def _rests(self, count: int) -> bool:
-        """Returns whether this round goes without a reading, so that a small cohort pays little."""
-        assert self._steering
-        period = 1 if self._steering.growing else math.ceil(_SHARE * count / len(self._cohort))
-        return self._delta is None or self._round % period > 0
+    def _gauging(self, cohort: Indices) -> Gauging | None:
+        """Returns who is to measure what. A small cohort rests between readings, to pay less."""
+        count, work = _MOST, (1 + SEARCHES, 0)
+        if self._steering:
+            count, work = min(max(_FEWEST, len(cohort) // _SHARE), _MOST, len(cohort)), (5, 1)
+            period = 1 if self._steering.growing else math.ceil(_SHARE * count / len(cohort))
+            if self._delta is None or self._round % period:
+                return None
+        rng = generator(self._job.seed, Purpose.CURVATURE, self._round)
+        return Gauging(np.sort(rng.choice(cohort, min(count, len(cohort)), replace=False)), *work)
 
     def _read(self, broadcast: Broadcast, gauges: Indices, signal: float) -> Reading:
         points = {} if self._delta is None else {BEHIND: broadcast.x - self._delta}

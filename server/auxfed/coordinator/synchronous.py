@@ -33,6 +33,7 @@ class Synchronous(Participation):
         """Who is still to be asked for a part of g_f."""
         self._holding = self._reached = NOBODY
         """Who has been sent the weights for a loss, and for anything."""
+        self._probe_began = self._now
 
     def draw(self, broadcast: Broadcast, losses: Callable[[Indices], Numbers]) -> None:
         roles, hours, round = self._roles, self._system.hours, self._round
@@ -46,28 +47,40 @@ class Synchronous(Participation):
         self._probing = roles.probing(round, self.cohort) if self._job.algorithm.probe else NOBODY
         if hours:
             self._totals["online"] = len(online)
-        if hours or roles.extra:
+        if hours or roles.extra or self._system.settings.loses_updates:
             self._totals["unused"] = len(self.cohort)
 
-    def probe(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
+    def probe(self, broadcast: Broadcast) -> Indices:
         clients, self._probing = self._probing, NOBODY
-        prices = self._prices(broadcast)
-        costs = prices.costs(clients, clients, NOBODY, NOBODY)
-        if len(gauging.clients):
-            costs |= {n: costs[n] + more for n, more in prices.gauging(clients, gauging).items()}
+        costs = self._prices(broadcast).costs(clients, clients, NOBODY, NOBODY)
         if self._roles.target == "server":  # it holds f, so there is no exchange
             self._totals.update({name: costs[name].sum() for name in ("f_calls", "f_examples")})
             return clients
+        self._probe_began = self._now
         self.probed = self._exchange(clients, costs, self.cohort, lasting=False)
         self.cohort = np.setdiff1d(self.cohort, np.setdiff1d(clients, self.probed))
         return self.probed
+
+    def gauge(self, broadcast: Broadcast, gauging: Gauging) -> Indices:
+        """Adds to the probe's exchange, unless a client could lose its place by taking longer."""
+        clients, prices, system = gauging.clients, self._prices(broadcast), self._system
+        costs = prices.gauging(gauging)
+        if self._roles.extra or system.hours or system.settings.deadline_seconds:
+            return self._exchange(clients, costs, NOBODY, lasting=False)
+        self._totals.update({name: each.sum() for name, each in costs.items()})
+        probe = prices.costs(clients, clients, NOBODY, NOBODY)
+        seconds = system.seconds(
+            clients, *work({name: probe[name] + costs[name] for name in costs})
+        )
+        self._wait_until(max(self._now, self._probe_began + seconds.max()))
+        return clients
 
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
         cohort, probing = self.cohort, self._probing
         if not self._job.algorithm.costs.uploads:
             self.trained, self.probed = cohort, np.union1d(self.probed, probing)
         elif self._roles.target == "server" and len(probing):
-            probing = self.probe(broadcast, Gauging())
+            probing = self.probe(broadcast)
             return self.train(broadcast)[0], probing
         else:
             clients = np.union1d(cohort, probing)
@@ -75,8 +88,9 @@ class Synchronous(Participation):
             answered = self._exchange(clients, costs, cohort, lasting=True)
             self.trained, probing = (np.intersect1d(answered, ids) for ids in (cohort, probing))
             self.probed = np.union1d(self.probed, probing)
+        self._used = len(self.trained)
         if "unused" in self._totals:
-            self._totals["unused"] -= len(self.trained)
+            self._totals["unused"] -= self._used
         zeros = np.zeros_like(self.trained)
         return Cohort(self.trained, zeros + self._round, zeros), probing
 

@@ -110,6 +110,9 @@ def check_auto_lr(experiment: Experiment, given_algorithm: bool) -> None:
         "target.kind: average and helper.kind: own": own_data,
         "a probe ahead of the steps, which asynchrony lacks": not experiment.asynchrony.is_on,
         "exact measurements, so it can't go with privacy": not experiment.privacy.protects,
+        "a Δ about as long as the clients' moves, so it can't go with randk updates": (
+            experiment.compression.update.kind != "randk"
+        ),
         "honest measurements, so it can't go with an attack": not experiment.attack.kind,
     }
     for need in (need for need, met in needs.items() if experiment.local.lr == "auto" and not met):

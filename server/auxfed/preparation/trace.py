@@ -38,6 +38,16 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
     hours = _hours(table, owners, experiment.system.trace_hours)
     if hours and roles.target == "client" and hours.leaving(0, roles.target_clients.ids) < np.inf:
         raise InputError(f"{path}: target.client is in every round, so it must always be online")
+    if hours and experiment.privacy.protects == "client":
+        raise InputError(
+            f"{path}: with hours online, one client's speed decides who else takes part, which "
+            "client-level privacy's accounts don't allow"
+        )
+    if not (np.nansum(speeds) or any(getattr(experiment.system, name) for name in SPEEDS)):
+        raise InputError(
+            f"{path}: it gives no speeds, so the clock would stand still. Add a column or a "
+            f"setting of system, from {', '.join(SPEEDS)}"
+        )
     return Trace(speeds, hours)
 
 
@@ -57,6 +67,10 @@ def _numbers(table: Table, name: str, least: float, most: float) -> Numbers:
     if name not in table.cells:
         return np.full(len(table.cells), np.nan)
     cells, values = table.cells[name], table.parsed(name).to_numpy()
+    if name in HOURS:
+        clock = cells.astype(str).str.extract(r"^(\d+):([0-5]\d)(?::([0-5]\d))?$").astype(float)
+        times = clock[0] + clock[1] / 60 + clock[2].fillna(0) / 3600
+        values = np.where(np.isnan(values), times, values)
     wrong = (cells.notna() & (cells != "")).to_numpy() & ~((least <= values) & (values <= most))
     if wrong.any():
         table.refuse(name, wrong, f"isn't a number from {least:g} to {most:g}")

@@ -39,7 +39,7 @@ def _table(groups: Sequence[Group]) -> Table:
         return run.columns.get(name, np.full(1, math.nan))
 
     def unused(run: Run) -> float:
-        count = column(run, "unused").sum()
+        count = np.nansum(run.columns["unused"]) if "unused" in run.columns else math.nan
         return float(count / (count + run.updates.total()))
 
     measures: dict[str, tuple[Callable[[Run], float], bool]] = {

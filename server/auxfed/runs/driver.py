@@ -118,6 +118,8 @@ def run_experiment(
                     _evaluate_last_round(run, folder, store, evaluate, observers)
                 if status != "diverged" and run.state.round and not run_log.replaying:
                     _score_clients(run, evaluate)
+                if run.state.round and not any(record["clients"] for record in run_log.records()):
+                    log.warning("No round had an update, so the model is as it began.")
                 run.status = status
             else:
                 run.state, run.status = keep_if_best(run, run.state, store), "finished"

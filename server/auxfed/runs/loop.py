@@ -18,6 +18,12 @@ from auxfed_common.errors import RunError
 
 log = logging.getLogger("auxfed")
 
+_MISHAPS = {
+    "skipped": "was left with too few clients for its rule, and changed nothing",
+    "undone": "blew up and changed nothing, and local.lr: auto has cut η",
+    "unmeasured": "got no answer from those who were to measure η",
+}
+
 
 def run_rounds(
     run: LiveRun, coordinator: Coordinator, evaluate: Evaluator, observers: Sequence[Observer]
@@ -55,7 +61,7 @@ def _run_from(
 
     Returns the run's status, or None if the replay went elsewhere, and must be recorded anew.
     """
-    experiment, worst, warned = run.experiment, _worst_loss(run.job), False
+    experiment, worst, warned = run.experiment, _worst_loss(run.job), set[str]()
     run.log.replaying = start.round < run.log.rounds
     models = coordinator.store if run.job.has_personal_models else None
     before = keep_if_best(run, start, coordinator.store)  # it may have been evaluated late
@@ -85,13 +91,10 @@ def _run_from(
             record = {name: strict(value) for name, value in record.items()}
             before = state = run.log.selection.after(record).kept_in(state, before, models)
             _keep(run, coordinator, state, record, by_client, observers)
-            if record.get("skipped") and not warned:
-                warned = True
-                log.warning(
-                    "Round %s was left with too few clients for its rule, and changed nothing. The "
-                    "records of such rounds say skipped.",
-                    state.round,
-                )
+            for key in sorted(record.keys() & _MISHAPS.keys() - warned):
+                warned.add(key)
+                message = "Round %s %s. The records of such rounds say %s."
+                log.warning(message, state.round, _MISHAPS[key], key)
         if status := _ending(run, state):
             return status
     return "finished"

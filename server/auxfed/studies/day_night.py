@@ -18,6 +18,8 @@ _MIDDLE, _SPREAD = 3.0, 1.5
 """The middle of a client's night, in its own time, and the deviation of that and of its length."""
 _BY_DAY = 0.3
 """The share of clients that are also online for an hour between 9:00 and 19:00."""
+_SPEED = 2.0
+"""The median examples a second, if none is set. The usual round then takes some minutes."""
 
 
 def write_trace(experiment: Experiment, out: Path, hours: float, time_zones: float) -> int:
@@ -35,8 +37,11 @@ def write_trace(experiment: Experiment, out: Path, hours: float, time_zones: flo
     owners = np.concatenate([np.arange(count), by_day])
     starts = np.concatenate([middles - lengths / 2, noons[by_day]]) + zones[owners]
     ends = starts + np.concatenate([lengths, np.ones(len(by_day))])
-    given = [place for place, name in enumerate(SPEEDS) if getattr(experiment.system, name)]
-    speeds = System(experiment.system, experiment.seed).speeds(np.arange(count))[owners][:, given]
+    system = experiment.system
+    if not any(getattr(system, name) for name in SPEEDS):
+        system = system.model_copy(update={"examples_per_second": _SPEED})
+    given = [place for place, name in enumerate(SPEEDS) if getattr(system, name)]
+    speeds = System(system, experiment.seed).speeds(np.arange(count))[owners][:, given]
     numbers = np.column_stack([speeds, (starts % 24).round(2), (ends % 24).round(2)])
     names = data.names or range(count)
     rows = [[names[owners[row]], *numbers[row].tolist()] for row in owners.argsort(kind="stable")]
