@@ -188,10 +188,13 @@ class Oracle(Protocol):
     def loss(self, weights: Tensor) -> Tensor:
         """Returns each client's loss at the weights, [n], without the weight decay."""
 
-    def outputs(self, weights: Tensor, layer: str = "", before: bool = False) -> list[Tensor]:
+    def outputs(
+        self, weights: Tensor, layer: str | None = "", before: bool = False
+    ) -> list[Tensor]:
         """Returns each client's output of the model, or of a layer, or what goes in `before` it.
 
-        They can be differentiated with respect to the weights.
+        The layer None is the last with weights that the pass calls. They can be differentiated
+        with respect to the weights.
         """
 
 

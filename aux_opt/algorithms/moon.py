@@ -24,8 +24,7 @@ class Moon(Algorithm):
 
     def take_steps(self, message: Vectors, clients: Clients, local: Local) -> Steps:
         last = torch.where(clients.last_seen == 0, local.x, clients.state["last"])
-        head = self.context.layout.parts[-1].name.rpartition(".")[0]
-        layer, before = (head, True) if self.layer is None else (self.layer, False)
+        layer, before = self.layer, self.layer is None
 
         def contrast(y: Tensor, batch: Oracle) -> Tensor:
             outputs = (batch.outputs(weights, layer, before) for weights in (y, local.x, last))

@@ -16,6 +16,10 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _VERSIONED = (*OUR_PACKAGES, "torch", "torchvision", "__main__", "__mp_main__")
 """Their files aren't the user's. A script that calls simulate may be edited to call resume."""
 
+named_in_main: dict[str, Callable[..., Any]] = {}
+"""What references have found in the main script or notebook. A worker is sent the driver's."""
+sent_from_main: dict[str, Callable[..., Any]] = {}
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -29,6 +33,8 @@ class Reference:
         module_name, _, name = self.target.partition(":")
         if not all(part.isidentifier() for part in (*module_name.split("."), name)):
             raise InputError(f"{self.key}: {self.target!r} must look like module:name")
+        if module_name == "__main__" and name in sent_from_main:
+            return sent_from_main[name]
         with user_errors(f"while importing {module_name} for {self.key}"):
             try:
                 module = importlib.import_module(module_name)
@@ -46,6 +52,8 @@ class Reference:
                 f"{self.key}: {getattr(module, '__file__', module_name)} has no function or class "
                 f"{name!r}. {suggestion(name, known) if known else ''}"
             )
+        if module_name == "__main__":
+            named_in_main[name] = found
         return found
 
     def __call__(self) -> Any:
@@ -121,6 +129,7 @@ def importable(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
+        named_in_main.clear()
         if not on_path:  # otherwise the caller may go on to use those modules
             for name in imported_from(folder):
                 for loaded in {name, name.partition(".")[0]} - already_loaded:

@@ -181,3 +181,20 @@ PRIVATE = "privacy.clip=1 privacy.noise_multiplier=1"
 def test_a_slip_is_named(own, words, message):
     with pytest.raises((InputError, UserCodeError), match=message):
         run(words, algorithm=own, **OBJECTS)
+
+
+def test_moons_default_layer_is_the_last_that_is_called():
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.body = nn.Linear(4, 3), nn.Sequential(nn.Linear(5, 4), nn.Tanh())
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    objects = {"model": seeded(Backwards), "train": clients([6, 9])}
+    default, named = (
+        flat(run("algorithm.name=moon local.steps=2", layer, **objects).model)
+        for layer in ("", "algorithm.layer=body")
+    )
+    assert torch.equal(default, named)

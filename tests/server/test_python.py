@@ -3,12 +3,14 @@
 import pickle
 import shutil
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import auxfed
@@ -170,6 +172,45 @@ def test_a_sweep_sends_workers_classes_that_no_module_has(running_ray):
     result = sweep(base, {"model.personal": ["bias"]}, progress=False, **objects).load()
     inline = run("data.validation_fraction=0.3 model.personal=bias", **objects)
     assert same_bits(result.client_model(1), inline.client_model(1))
+
+
+def test_a_function_or_a_layer_that_has_changed_is_noticed(tmp_path):
+    def weighted(last):
+        weight = torch.tensor([1, 1, last], dtype=torch.float64)
+        return lambda scores, labels: cross_entropy(scores, labels, weight)
+
+    def network(activation):
+        return lambda: nn.Sequential(nn.Linear(5, 3), activation())
+
+    objects = OBJECTS | {"model": network(nn.Tanh), "loss": weighted(2)}
+    run(out=tmp_path, **objects)
+    others = [
+        ("loss", weighted(3)),
+        ("loss", lambda scores, labels: 2 * cross_entropy(scores, labels)),
+    ]
+    others += [("loss", partial(cross_entropy, label_smoothing=0.1)), ("model", network(nn.ReLU))]
+    for name, other in others:
+        with pytest.raises(InputError, match=f"Changed since this run began: the {name}"):
+            resume(tmp_path, ["rounds=4"], progress=False, **objects | {name: other})
+    assert (
+        len(
+            resume(
+                tmp_path, ["rounds=4"], progress=False, **objects | {"loss": weighted(2)}
+            ).history
+        )
+        == 4
+    )
+
+
+def test_a_sweep_picks_nothing_by_a_metric_that_is_never_defined(monkeypatch):
+    monkeypatch.setattr("auxfed.sweeps.sweep.write_report", lambda *_: None)
+    data = [TensorDataset(each.tensors[0], 0 * each.tensors[1]) for each in OBJECTS["train"]]
+    base = experiment("data.validation_fraction=0.3 evaluation.select=auroc rounds=1")
+    base = base.override({"evaluation.metrics": ["auroc"]})
+    assert (
+        sweep(base, {"local.lr": [0.1, 0.2]}, progress=False, **OBJECTS | {"train": data}).best
+        == {}
+    )
 
 
 @pytest.mark.parametrize(("tracker", "function"), [("mlflow", "log_metrics"), ("wandb", "log")])

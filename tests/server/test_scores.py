@@ -8,6 +8,7 @@ import torch
 from scipy.stats import pearsonr
 from sklearn import metrics as sk
 from torch import nn
+from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
@@ -204,3 +205,56 @@ def test_a_metric_that_does_not_fit_is_refused_before_the_run(words, message, tm
     with pytest.raises(InputError, match=message):
         run(words, out=tmp_path / "a", train=clients([9, 9]), test=clients([20])[0])
     assert not (tmp_path / "a").exists()
+
+
+class Then(nn.Sequential):
+    """A linear layer, and a function of its output."""
+
+    def __init__(self, outputs, function):
+        super().__init__(seeded(lambda: nn.Linear(5, outputs)))
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self[0](x))
+
+
+def test_outputs_that_the_loss_takes_as_probabilities_are_scored_as_such():
+    x = clients([300])[0].tensors[0]
+    words = "rounds=1 evaluation.metrics=[f1,auroc]"
+    data = TensorDataset(x, (x[:, 0] > x[:, 0].median()).double())
+    model = Then(1, lambda z: z.sigmoid().flatten())
+    result = run(words, model=model, train=[data], test=data, loss=functional.binary_cross_entropy)
+    expected = sk.f1_score(data.tensors[1], result.model(x) > 0.5)
+    assert result.history[0]["test_f1"] == pytest.approx(expected, abs=1e-9)
+    data, model = TensorDataset(x, x[:, :3].argmax(1)), Then(3, lambda z: z.softmax(1))
+    loss = lambda chances, labels: functional.nll_loss(chances.log(), labels)  # noqa: E731
+    result = run(words, model=model, train=[data], test=data, loss=loss)
+    expected = sk.roc_auc_score(data.tensors[1], result.model(x).detach(), multi_class="ovr")
+    assert result.history[0]["test_auroc"] == pytest.approx(expected, abs=1e-9)
+
+
+def test_perplexity_leaves_out_a_class_that_weighs_nothing_and_refuses_a_mask_by_hand():
+    def perplexity(loss):
+        model = seeded(lambda: nn.Embedding(4, 4))
+        words = "rounds=1 evaluation.metrics=[perplexity]"
+        return run(words, model=model, train=[data], test=data, loss=loss).history[0]
+
+    def masked(scores, labels):
+        return cross_entropy(scores.mT, labels, reduction="none")[labels > 0].mean()
+
+    def marked(scores, labels):
+        each = cross_entropy(scores.mT, labels, ignore_index=0, reduction="none")
+        return each.sum() / (labels > 0).sum()
+
+    data, weight = TensorDataset(*torch.randint(4, (2, 20, 6))), torch.tensor([0.0, 1, 1, 1])
+    weighed = perplexity(lambda scores, labels: cross_entropy(scores.mT, labels, weight.double()))
+    assert weighed["test_perplexity"] == pytest.approx(perplexity(marked)["test_perplexity"])
+    with pytest.raises(InputError, match="a mask of its own"):
+        perplexity(masked)
+
+
+def test_torchmetrics_ratios_are_null_where_they_divide_by_zero():
+    names = "BinaryRecall", "BinaryMatthewsCorrCoef", "BinarySpecificity"
+    metrics = ",".join(f"torchmetrics.classification:{name}" for name in names)
+    *_, (found, _, _) = scored(metrics, 2, lambda x: (x[:, 0] > 0).long() * (len(x) > 9))
+    assert [math.isnan(found[name]) for name in names] == [True, True, False]

@@ -81,6 +81,9 @@ class Criterion:
             self.function = copy.deepcopy(self.function).to(device, dtype)
         seen = traits.ignored if traits else IGNORED
         self.ignored: int = getattr(self.function, "ignore_index", seen)
+        self.takes_chances = isinstance(self.function, nn.BCELoss) or bool(
+            traits and traits.gives_chances
+        )
 
     @property
     def is_torchs(self) -> bool:

@@ -21,6 +21,8 @@ class Traits:
     """Whether the loss gives one value for each example, rather than one for the batch."""
     ignored: int = IGNORED
     """The label that the loss tells torch to skip."""
+    gives_chances: bool = False
+    """Whether the loss takes the model's output as probabilities, and not as logits."""
     class_axis: int | None = None
     """Where the scores for sequences have their classes, since a length may equal their number."""
     scores_in_training_mode: bool = False

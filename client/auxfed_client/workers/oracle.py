@@ -1,6 +1,7 @@
 """What an algorithm can ask about one step's batches: gradients, losses and layers' outputs."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +34,10 @@ class StepOracle:
     def loss(self, weights: Tensor) -> Tensor:
         return self._pass(weights)[0]
 
-    def outputs(self, weights: Tensor, layer: str = "", before: bool = False) -> list[Tensor]:
-        if layer not in (layers := self._worker.job.layout.layers):
+    def outputs(
+        self, weights: Tensor, layer: str | None = "", before: bool = False
+    ) -> list[Tensor]:
+        if layer is not None and layer not in (layers := self._worker.job.layout.layers):
             raise InputError(f"algorithm: no layer is {layer!r}. {suggestion(layer, layers[1:])}")
         return [
             _Recomputed.apply(own, self._layer_pass(client, layer, before))
@@ -49,10 +52,14 @@ class StepOracle:
     def _pass(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self._worker.engine.gradient(self._rows(weights.detach()), self._step, self._buffers)
 
-    def _layer_pass(self, client: int, layer: str, before: bool) -> Callable[..., Tensor]:
+    def _layer_pass(self, client: int, layer: str | None, before: bool) -> Callable[..., Tensor]:
         """Returns a function from weights to the layer's output or, given a slope, its gradient."""
         learner, batch = self._worker.learner, self._step.batch(client)
         buffers = {name: value.clone() for name, value in self._buffers.of(client).items()}
+
+        module = learner.network.module
+        weighted = [m for m in module.modules() if next(m.parameters(False), None) is not None]
+        watched = weighted if layer is None else [module.get_submodule(layer)]
 
         def run(weights: Tensor, slope: Tensor | None = None) -> Tensor:
             network, seen = learner.network, list[Tensor]()
@@ -62,13 +69,17 @@ class StepOracle:
 
             def note(module: object, inputs: Any, output: Any) -> None:
                 found = (t for t in leaves(inputs if before else unwrapped(output)))
+                if layer is None:
+                    seen.clear()
                 seen.extend([t.clone() for t in found if isinstance(t, Tensor)][:1])
 
             with (
-                network.module.get_submodule(layer).register_forward_hook(note),
+                ExitStack() as hooks,
                 torch.no_grad() if slope is None else learner.differentiating(),
                 learner.purity.guarded(),
             ):
+                for each in watched:
+                    hooks.enter_context(each.register_forward_hook(note))
                 learner.losses(batch)
                 if len(seen) != 1:
                     raise InputError(

@@ -80,7 +80,9 @@ class Actor:
 
         def start() -> str:
             self._enter(environment)
-            self._host = unpack(make_host)(environment.device)
+            make, named_in_main = unpack(make_host)
+            usercode.sent_from_main.update(named_in_main)
+            self._host = make(environment.device)
             release_freed_memory()
             return str(ray.get_runtime_context().get_node_id())
 

@@ -138,7 +138,7 @@ class RayBackend(Backend):
     def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
         settings = self._settings
         try:
-            payload = pack(make_host)
+            payload = pack((make_host, usercode.named_in_main))
         except Exception as error:
             raise InputError(
                 f"The model, data or algorithm can't be sent to workers: {error}. Define it in a "

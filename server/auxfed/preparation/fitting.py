@@ -13,7 +13,7 @@ from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Objects
-from auxfed.preparation.inspection import Cost, Skipped, looks_up
+from auxfed.preparation.inspection import Cost, LossCalls, looks_up
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch
@@ -168,10 +168,10 @@ def _few_examples(
 
 @torch.no_grad()
 def _evaluate(learner: Learner, batch: Batch, in_training_mode: bool = False) -> tuple[Traits, Any]:
-    module, skipped = learner.network.module, Skipped()
+    module, calls = learner.network.module, LossCalls()
     learner.eval(in_training_mode)
     try:
-        with untouched(module, learner.criterion.function), Cost(module) as cost, skipped:
+        with untouched(module, learner.criterion.function), Cost(module) as cost, calls:
             output, losses = learner.losses(batch)
     except NoLoss:
         if in_training_mode:
@@ -181,7 +181,8 @@ def _evaluate(learner: Learner, batch: Batch, in_training_mode: bool = False) ->
         work=cost.work // len(batch),
         activations=max(1, cost.activations // len(batch)),
         per_example=losses.ndim > 0,
-        ignored=skipped.labels.pop() if len(skipped.labels) == 1 else IGNORED,
+        ignored=calls.ignored.pop() if len(calls.ignored) == 1 else IGNORED,
+        gives_chances=calls.took_as_chances(unwrapped(output)),
         class_axis=learner.criterion.class_axis,
         scores_in_training_mode=in_training_mode,
     ), output

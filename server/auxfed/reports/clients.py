@@ -48,7 +48,8 @@ def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator
 
 
 def _note(runs: Sequence[Run]) -> str:
-    when = "best round's" if any(run.selection.round for run in runs) else "final"
+    best = any(run.client_scores.get("round", run.rounds) != run.rounds for run in runs)
+    when = "best round's" if best else "final"
     kinds = {run.clients.get("scored_on", "own") for run in runs if run.client_scores}
     places = {
         "own": "each client's own test examples",

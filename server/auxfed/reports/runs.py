@@ -47,7 +47,7 @@ class Run:
     """A value for each round, NaN where there is none. Costs are running totals."""
     clients: dict[str, Any]
     client_scores: dict[str, Any]
-    """The line of clients.jsonl for `shown_round`, if there is one."""
+    """The line of clients.jsonl for `shown_round`, or else for the last, if there is one."""
     selection: Selection
     higher_is_better: dict[str, bool | None]
     updates: Counter[int]
@@ -75,8 +75,7 @@ class Run:
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
         selection = Selection.of(Goal(**about["goal"]) if about.get("goal") else None, records)
-        lines = folder.client_scores()()
-        shown = [line for line in lines if line["round"] == (selection.round or len(records))]
+        lines = {line["round"]: line for line in folder.client_scores()()}
         is_target = experiment.target.kind == "client"
         return cls(
             folder.path,
@@ -85,7 +84,7 @@ class Run:
             dict(flatten(decisive)),
             columns,
             clients,
-            shown[-1] if shown else {},
+            lines.get(selection.round) or lines.get(len(records), {}),
             selection,
             about.get("higher_is_better", {}),
             updates,
@@ -143,7 +142,7 @@ class Run:
         return int(good.argmax()) if good.any() else None
 
     def by_client(self, metric: str) -> dict[int, float]:
-        """Returns the clients' test scores in `shown_round`, where they are defined."""
+        """Returns the clients' test scores in that line, where they are defined."""
         line = self.client_scores
         each = zip(line.get("client", ()), line.get(f"test_{metric}", ()), strict=False)
         return {client: value for client, value in each if value is not None}

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from operator import attrgetter
@@ -18,6 +18,7 @@ from auxfed.config.experiment import Experiment
 from auxfed.config.resuming import settings_affecting
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
+from auxfed.runs import fingerprint
 from auxfed_client.data.examples import digest, digest_each
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.metrics import load_metrics
@@ -32,7 +33,7 @@ log = logging.getLogger("auxfed")
 def describe(
     setup: Setup, objects: Objects, device: str, code: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Returns the run.json of a run that is starting. `code` has further fingerprints of code."""
+    """Returns the run.json of a run that is starting. `code` overrides fingerprints of code."""
     experiment, job, roles = setup.experiment, setup.job, setup.roles
     found = fingerprints(experiment, job, setup.network.module, objects)
     scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids
@@ -58,7 +59,7 @@ def describe(
         "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
-        "fingerprints": found | {"code": {**code, **found["code"]}},
+        "fingerprints": found | {"code": {**found["code"], **code}},
         "settings": settings_affecting(
             experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
         ),
@@ -79,12 +80,13 @@ def fingerprints(
             *(owners for _, owners in tested),
         ),
         "model": digest(shapes),
+        "layers": fingerprint.of_layers(model),
         "weights": weights and _file_fingerprint(weights),
         "trace": (trace := experiment.system.trace) and _file_fingerprint(trace),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
-        "loss": _loss_fingerprint(job.loss.given),
-        "algorithm": objects.algorithm and digest_each(_settings(objects.algorithm, 8)),
+        "loss": fingerprint.of_loss(job.loss.given),
+        "algorithm": objects.algorithm and fingerprint.of_object(objects.algorithm),
         "code": code_fingerprints(experiment, job, model, objects),
     }
 
@@ -109,32 +111,6 @@ def _file_fingerprint(path: Path) -> str:
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.dtype in NARROW else tensor
-
-
-def _loss_fingerprint(loss: Any) -> str | None:
-    """Fingerprints a loss object's class and settings. A function's code is its module's."""
-    if not isinstance(loss, torch.nn.Module):
-        return None
-    settings = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str | None)}
-    settings.pop("training")
-    return digest(type(loss).__name__, settings, *(t.cpu() for t in loss.state_dict().values()))
-
-
-def _settings(value: Any, depth: int) -> Iterator[Any]:
-    """Yields the numbers, text and tensors in an object's attributes, with their names."""
-    if isinstance(value, torch.Tensor):
-        yield value.cpu()
-    elif isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype != object):
-        yield value.tolist()
-    elif isinstance(value, int | float | str | None):
-        yield value
-    elif depth:
-        yield getattr(value, "__name__", type(value).__name__)
-        inner = [*value.items()] if isinstance(value, dict) else value
-        for part in (
-            inner if isinstance(inner, list | tuple) else getattr(value, "__dict__", {}).items()
-        ):
-            yield from _settings(part, depth - 1)
 
 
 def _versions() -> dict[str, str]:
@@ -182,6 +158,7 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
         raise InputError("system.trace has changed since this run began, so it can't be resumed")
     others = {
         "the frozen weights": was["frozen"] != is_now["frozen"],
+        "the model's layers": was.get("layers", is_now["layers"]) != is_now["layers"],
         "the loss": was.get("loss") != is_now["loss"],
         "the algorithm's attributes": was.get("algorithm") != is_now["algorithm"],
         "execution.device": before["device"] != now["device"],

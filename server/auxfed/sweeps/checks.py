@@ -24,6 +24,7 @@ _FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta"
 _FIXED = {"data": "The data, or who holds it,", "weights": "model.weights", "trace": "system.trace"}
 _ALLOWABLE = {
     **dict.fromkeys(("model", "frozen"), "The model's shape or a frozen weight"),
+    "layers": "A layer of the model",
     "start": "The first model, which a function would make from the seed,",
     "loss": "The loss",
     "algorithm": "An attribute of the algorithm",

@@ -60,7 +60,10 @@ class SweepResult:
     def load(self, arm: str | None = None, seed: int | None = None) -> Result:
         """Returns the `Result` of an arm's best settings, by default with the first seed."""
         if not self.best:
-            raise InputError("data.validation_fraction: without it, a sweep picks no best")
+            raise InputError(
+                "data.validation_fraction: without it and a metric that is defined there, a "
+                "sweep picks no best"
+            )
         if arm not in self.best and (arm is not None or len(self.best) > 1):
             raise InputError(f"arm: name one of {', '.join(self.best)}")
         for each in self._entries:

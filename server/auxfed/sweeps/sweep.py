@@ -138,6 +138,8 @@ def _choose(spec: SweepSpec, out: Path) -> dict[str, Candidate]:
         metric = runs[0].judged_by
         sign = 1 if runs[0].rises(metric) else -1
         score = sign * statistics.fmean(run.final(metric) for run in runs)
+        if math.isnan(score) and all(run.status == "finished" for run in runs):
+            continue  # the metric is undefined
         score = -math.inf if math.isnan(score) else score
         if candidate.arm not in best or score > best[candidate.arm][0]:
             best[candidate.arm] = score, candidate
@@ -154,7 +156,8 @@ def _conclude(
     tell(
         "\nBest on the validation split:"
         if best
-        else "\nTo have the best settings picked, set data.validation_fraction."
+        else "\nTo have the best settings picked, set data.validation_fraction, and select by a "
+        "metric that is defined on those examples."
     )
     for arm, candidate in best.items():
         (group,) = grouped(Run.read(folder.path / name) for name in manifest.best[arm])

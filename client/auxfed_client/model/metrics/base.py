@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -32,6 +33,8 @@ class Tokens(NamedTuple):
     scores: Tensor
     labels: Tensor
     ignored: int
+    reduced: bool
+    """Whether torch took their mean or sum. If not, the loss may go on to mask them itself."""
 
 
 class TokenWatcher(TorchFunctionMode):
@@ -45,7 +48,10 @@ class TokenWatcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in (functional.cross_entropy, functional.nll_loss):
-            self.calls.append(Tokens(args[0], args[1], kwargs["ignore_index"]))
+            labels, ignored = args[1], kwargs["ignore_index"]
+            if (weight := kwargs["weight"]) is not None and not labels.is_floating_point():
+                labels = labels.where(~torch.isin(labels, (weight == 0).nonzero()), ignored)
+            self.calls.append(Tokens(args[0], labels, ignored, kwargs["reduction"] != "none"))
         return func(*args, **(kwargs or {}))
 
 
@@ -70,7 +76,25 @@ class Scored:
                 "it scores the labels that the loss gives to torch's cross_entropy or nll_loss, "
                 f"which it must call once, with class numbers. It made {len(self.calls)} calls"
             )
+        if not self.calls[0].reduced and self._masks_by_hand():
+            raise InputError(
+                "the loss leaves out some tokens by a mask of its own. Mark their labels with "
+                "ignore_index instead, so that they can be told from the others"
+            )
         return self.calls[0]
+
+    def _masks_by_hand(self) -> bool:
+        """Returns whether the loss has no gradient for a token that it gets wrong."""
+        if self.criterion.built_in or not isinstance(self.output, Tensor):
+            return False
+        with torch.enable_grad(), TokenWatcher() as watcher:
+            output = self.output.detach().clone().requires_grad_()
+            loss = self.criterion.of(output, self.targets, len(self.weights))
+            scores, labels, ignored, _ = watcher.calls[0]
+            (slope,) = torch.autograd.grad(loss.sum(), scores)
+        return bool(
+            ((slope == 0).all(1) & (scores.argmax(1) != labels) & (labels != ignored)).any()
+        )
 
 
 class Metric(ABC):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion
@@ -35,9 +35,10 @@ class Predictions(NamedTuple):
         if scores.numel() == labels.numel() and not criterion.takes_classes:
             return cls._independent(scores, labels.reshape(scores.shape), criterion)
         if criterion.built_in == "model" and labels.ndim > 1:  # it may shift its labels
-            scores, labels, ignored = batch.tokens()
+            scores, labels, ignored, _ = batch.tokens()
         else:
             scores = losses.classes_second(scores, labels, criterion.class_axis)
+            scores = scores.double().log() if criterion.takes_chances else scores
         labels = (labels.argmax(1) if labels.shape == scores.shape else labels.long()).flatten()
         scores = scores.movedim(1, -1).flatten(0, -2)
         counted = (labels != ignored) & (labels >= 0) & (labels < scores.shape[1])
@@ -45,7 +46,7 @@ class Predictions(NamedTuple):
 
     @classmethod
     def _independent(cls, scores: Tensor, labels: Tensor, criterion: Criterion) -> "Predictions":
-        if isinstance(criterion.function, nn.BCELoss):
+        if criterion.takes_chances:
             scores = scores.double().logit()
         columns = scores.shape[1] if scores.ndim == 2 or scores.ndim > 3 else 1
         scores, labels = (

@@ -58,7 +58,7 @@ class TokenAccuracy(Mean):
         return True
 
     def update(self, batch: Scored) -> Tally:
-        scores, labels, ignored = batch.tokens()
+        scores, labels, ignored, _ = batch.tokens()
         return _unweighted((scores.argmax(1) == labels)[labels != ignored])
 
 
@@ -68,7 +68,7 @@ class Perplexity(TokenAccuracy):
     higher_is_better = False
 
     def update(self, batch: Scored) -> Tally:
-        scores, labels, ignored = batch.tokens()
+        scores, labels, ignored, _ = batch.tokens()
         values = functional.cross_entropy(
             losses.logits(scores), labels, ignore_index=ignored, reduction="none"
         )

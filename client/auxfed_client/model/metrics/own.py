@@ -21,6 +21,14 @@ from auxfed_common.usercode import Reference
 
 _UNDEFINED = re.compile("No (positive|negative) samples")
 """torchmetrics warns of these, and gives 0."""
+_DIVISORS = {
+    "BinaryRecall": ("tp", "fn"),
+    "BinaryPrecision": ("tp", "fp"),
+    "BinarySpecificity": ("tn", "fp"),
+    "BinaryNegativePredictiveValue": ("tn", "fn"),
+    "BinaryFBetaScore": ("tp", "fp", "fn"),
+}
+"""The counts that these divide by. Where they are all 0, torchmetrics gives 0 without a word."""
 
 
 def load_own(name: str) -> Metric:
@@ -81,6 +89,15 @@ class _FromTorchmetrics(Metric):
         theirs = [k.__name__ for k in kinds if k.__module__.startswith("torchmetrics.classif")]
         self._classifies = bool(theirs)
         self._binary = bool(theirs) and theirs[0].startswith("Binary")
+        if (
+            "MulticlassExactMatch" in theirs
+            or getattr(metric, "multidim_average", "") == "samplewise"
+        ):
+            raise InputError(
+                f"evaluation.metrics: {theirs[0]} is of whole examples, and would get a row for "
+                "each position. Write it as a function of (output, target)"
+            )
+        self._names = theirs
         self._adds = bool(states) and not (metric.full_state_update or [*metric.children()])
         for name, state in states.items():
             summed = isinstance(state, Tensor) and metric._reductions[name] is dim_zero_sum
@@ -115,7 +132,15 @@ class _FromTorchmetrics(Metric):
         if not isinstance(value, Tensor | float | int) or torch.as_tensor(value).numel() != 1:
             kind = type(metric).__name__
             raise InputError(f"evaluation.metrics: {kind} must compute one number, not {value}")
-        return math.nan if any(_UNDEFINED.search(str(w.message)) for w in caught) else float(value)
+        warned = any(_UNDEFINED.search(str(w.message)) for w in caught)
+        return math.nan if warned or self._divides_by_zero() else float(value)
+
+    def _divides_by_zero(self) -> bool:
+        state = self._metric.metric_state
+        if "BinaryMatthewsCorrCoef" in self._names:
+            return not state["confmat"].sum(1).all()
+        divisors = (_DIVISORS[name] for name in self._names if name in _DIVISORS)
+        return any(not any(state[count].any() for count in counts) for counts in divisors)
 
     def _probabilities(self, batch: Scored) -> tuple[Tensor, Tensor]:
         """Returns probabilities, since torchmetrics guesses anew in each batch if it has logits."""

@@ -1,0 +1,78 @@
+"""Fingerprints of the user's objects, which may have been made in a notebook and have no source."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from auxfed_client.data.examples import digest, digest_each
+
+_DEPTH = 8
+_READ = Tensor, np.ndarray, np.generic, int, float, str, list, tuple, dict, FunctionType, partial
+"""What counts of all that a function reads, besides modules. A logger, say, doesn't."""
+
+
+def of_object(value: Any) -> str:
+    return digest_each(_parts(value, _DEPTH))
+
+
+def of_loss(loss: Any) -> str | None:
+    """Fingerprints a module by its class and settings, and a function by what it is made of."""
+    if not isinstance(loss, nn.Module):
+        return None if loss is None else of_object(loss)
+    settings = {k: v for k, v in vars(loss).items() if isinstance(v, int | float | str | None)}
+    settings.pop("training")
+    return digest(type(loss).__name__, settings, *(t.cpu() for t in loss.state_dict().values()))
+
+
+def of_layers(model: nn.Module) -> str:
+    """Fingerprints the kinds and settings of torch's own layers. The others have source."""
+    layers = (m for m in model.modules() if type(m).__module__.startswith("torch.nn."))
+    return digest([(type(layer).__name__, layer.extra_repr()) for layer in layers])
+
+
+def _parts(value: Any, depth: int) -> Iterator[Any]:
+    """Yields the numbers, text, tensors and code within an object, with their names."""
+    if isinstance(value, Tensor):
+        yield value.detach().cpu()
+    elif isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype != object):
+        yield value.tolist()
+    elif isinstance(value, int | float | str | None):
+        yield value
+    elif depth:
+        yield getattr(value, "__name__", type(value).__name__)
+        for part in _contents(value):
+            yield from _parts(part, depth - 1)
+
+
+def _contents(value: Any) -> list[Any]:
+    match value:
+        case list() | tuple():
+            return [*value]
+        case dict():
+            return [*value.items()]
+        case nn.Module():
+            return [of_loss(value)]
+        case partial():
+            return [value.func, value.args, value.keywords]
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case CodeType():
+            return [value.co_code.hex(), *value.co_names, *value.co_consts]
+        case FunctionType() if value.__module__ == "__main__" or "<" in value.__qualname__:
+            read = (value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__)
+            closed = (cell.cell_contents for cell in value.__closure__ or ())
+            used = [each for each in (*read, *closed) if isinstance(each, (*_READ, nn.Module))]
+            return [value.__code__, value.__defaults__, value.__kwdefaults__, *used]
+        case FunctionType() | ModuleType() | type():  # a file's source stands for these
+            return []
+    return [*getattr(value, "__dict__", {}).items()]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
