@@ -9,11 +9,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-_DRIFT, _BEND = (1.5, 3.0, 5.0), (1.4, 1.4, 1.8)
-"""For η·K·δ and for η·L: the least that is left alone, the aim, and the most."""
+_DRIFT, _BEND = (1.5, 3.0, 4.0, 5.0), (1.4, 1.4, 1.8, 1.8)
+"""For η·K·δ and for η·L: where η grows again, the aim, where it recovers, and where it is cut."""
 _FIRST_DRIFT, _FIRST_BEND = 4.0, 0.25
 """The first η·K·L and η·L are at most these."""
 _GROWTH, _FASTEST, _LATE_GROWTH, _MOST_GROWTH = 1.3, 2.0, 1.05, 1000.0
+_RECOVERY, _CUT = 1.1, 0.9
+"""δ has spikes, so a cut that is due to it is gradual, and is made good afterwards."""
+_RISE = 0.2
+"""How far the loss may rise above its least, as a share of the first loss."""
 _NEWEST = 0.3
 """The weight of a reading in the running estimates."""
 _AVERAGING = 10
@@ -59,6 +63,10 @@ class Steering:
     lr: float
     ceiling: float
     estimate: Reading
+    settled: float = 0.0
+    """Where η stopped growing, and so what it recovers to."""
+    first_loss: float = math.nan
+    least_loss: float = math.inf
     growing: bool = True
     noise: float = 0.0
     """The share of ‖g_f‖² that is the cohort's noise, summed over the readings."""
@@ -83,7 +91,7 @@ class Steering:
             1, sampling * max(0, now.gradient - now.gradient_noise) / now.signal
         )
         drift, bend = gain * steps * now.dissimilarity(steps), now.smoothness()
-        low, aim, high = (
+        low, aim, safe, high = (
             1 / max(drift / a, bend / b, 1 / self.ceiling)
             for a, b in zip(_DRIFT, _BEND, strict=True)
         )
@@ -91,9 +99,20 @@ class Steering:
         if self.growing:
             grown = min(aim, max(_GROWTH * lr, min(math.sqrt(lr * aim), _FASTEST * lr)))
         else:
-            grown = min(low * _cooled(noise), _LATE_GROWTH * lr)
-        lr, growing = min(max(lr, grown), high), self.growing and grown < aim
-        return replace(self, lr=lr, estimate=now, growing=growing, noise=noise)
+            recovered = min(safe, self.settled * _cooled(noise), _RECOVERY * lr)
+            grown = max(recovered, min(low * _cooled(noise), _LATE_GROWTH * lr))
+        lr = min(max(lr, grown), max(high, _CUT * lr), _BEND[-1] / bend if bend else math.inf)
+        after = replace(self, lr=lr, estimate=now, noise=noise)
+        return replace(after, settled=lr, growing=grown < aim) if self.growing else after
+
+    def with_loss(self, loss: float) -> "Steering":
+        """Halves η if a round's loss has leapt. Secants saturate once the steps are chaotic."""
+        first = loss if math.isnan(self.first_loss) else self.first_loss
+        if loss > self.least_loss + _RISE * abs(first):
+            return replace(
+                self, lr=self.lr / 2, settled=self.lr / 2, growing=False, least_loss=loss
+            )
+        return replace(self, first_loss=first, least_loss=min(loss, self.least_loss))
 
     def blown_up(self) -> "Steering":
         """Halves η for good. Each time in a row it falls further, and may regrow to the half."""

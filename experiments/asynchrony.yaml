@@ -14,13 +14,14 @@ system:
   latency_seconds: 0.1
   budget_seconds: 240
 
-# Every arm tries the same fifteen settings on the first seed, and its best on all three.
+# Every arm tries the same twenty settings on the first seed, and its best on all three.
 sweep:
   seeds: [0, 1, 2]
   tuning_seeds: 1
   grid:
     local.lr: [0.003, 0.01, 0.03, 0.1, 0.3]
     outer:
+      - {optimizer: lookahead, alpha: 0.1}
       - {optimizer: lookahead, alpha: 0.3}
       - {optimizer: lookahead, alpha: 1}
       - {optimizer: nesterov, alpha: 0.5}

@@ -11,63 +11,64 @@ sweep:
   arms:
     CNN, auto: &cnn
       model: {name: "models:cnn"}
-      partition: {kind: dirichlet, concentration: 0.3, clients: 8}
-      local.steps: 10
+      partition: {kind: shards, shards_per_client: 4, clients: 8}
+      local.steps: 8
       algorithm.probe_batch_size: 128
+      outer: {optimizer: nesterov, alpha: 0.5}
       local.lr: auto
     CNN, AuxMOM: {<<: *cnn, local.lr: &grid [0.003, 0.01, 0.03, 0.1, 0.3]}
     CNN, FedAvg: {<<: *cnn, local.lr: *grid, algorithm.name: fedavg}
 
-    LSTM, auto: &lstm
-      model: {name: "models:RowReader"}
-      partition: {kind: shards, shards_per_client: 3, clients: 8}
+    Transformer, auto: &transformer
+      model: {name: "models:Transformer"}
+      partition: {kind: dirichlet, concentration: 0.3, clients: 8}
       local.steps: 10
       algorithm.probe_batch_size: 128
-      outer: {optimizer: nesterov, alpha: 0.5}
       local.lr: auto
-    LSTM, AuxMOM: {<<: *lstm, local.lr: *grid}
-    LSTM, FedAvg: {<<: *lstm, local.lr: *grid, algorithm.name: fedavg}
+    Transformer, AuxMOM: {<<: *transformer, local.lr: *grid}
+    Transformer, FedAvg: {<<: *transformer, local.lr: *grid, algorithm.name: fedavg}
 
     Linear, auto: &linear
       model: {name: linear}
-      partition: {kind: dirichlet, concentration: 0.1, clients: 100}
-      cohort.size: 10
-      local.epochs: 1
+      partition: {kind: dirichlet, concentration: 0.2, clients: 24}
+      local: {steps: 6, batch_size: 16}
+      outer: {optimizer: nesterov, alpha: 0.5}
       local.lr: auto
     Linear, AuxMOM: {<<: *linear, local.lr: *grid}
     Linear, FedAvg: {<<: *linear, local.lr: *grid, algorithm.name: fedavg}
 
     IID, auto: &iid
-      model: {name: mlp, args: {hidden: [128, 128]}}
-      partition: {kind: iid, clients: 16}
-      local: {steps: 8, batch_size: 64}
+      model: {name: mlp, args: {hidden: [160]}}
+      partition: {kind: iid, clients: 60}
+      cohort.size: 10
+      local: {epochs: 1, batch_size: 50}
       local.lr: auto
     IID, AuxMOM: {<<: *iid, local.lr: *grid}
     IID, FedAvg: {<<: *iid, local.lr: *grid, algorithm.name: fedavg}
 
     Devices, auto: &devices
-      model: {name: mlp, args: {hidden: [100]}}
-      partition: {kind: dirichlet, concentration: 0.3, over: classes, clients: 900}
-      cohort.size: 40
-      local: {epochs: 1, batch_size: 10}
-      outer: {optimizer: momentum, alpha: 0.5}
+      model: {name: mlp, args: {hidden: [80]}}
+      partition: {kind: shards, shards_per_client: 3, clients: 500}
+      cohort.size: 25
+      local: {steps: 5, batch_size: 20}
+      outer: {optimizer: nesterov, alpha: 1}
       local.lr: auto
     Devices, AuxMOM: {<<: *devices, local.lr: *grid}
     Devices, FedAvg: {<<: *devices, local.lr: *grid, algorithm.name: fedavg}
 
     Silos, auto: &silos
-      model: {name: mlp, args: {hidden: [96, 48]}}
-      partition: {kind: shards, shards_per_client: 2, clients: 5}
-      local: {steps: 50, batch_size: 16}
-      outer: {optimizer: nesterov, alpha: 0.7}
+      model: {name: mlp, args: {hidden: [72, 72]}}
+      partition: {kind: dirichlet, concentration: 0.1, clients: 6}
+      local: {steps: 30, batch_size: 24}
+      outer: {optimizer: momentum, alpha: 0.5}
       local.lr: auto
     Silos, AuxMOM: {<<: *silos, local.lr: *grid}
     Silos, FedAvg: {<<: *silos, local.lr: *grid, algorithm.name: fedavg}
 
     Unscaled, auto: &unscaled
       data.normalize: false
-      model: {name: mlp, args: {hidden: [32, 32, 32]}}
-      partition: {kind: dirichlet, concentration: 0.2, clients: 40}
+      model: {name: "models:tanh"}
+      partition: {kind: dirichlet, concentration: 0.2, over: classes, clients: 80}
       cohort.size: 12
       local.steps: 15
       local.lr: auto

@@ -162,3 +162,18 @@ def test_it_resumes_exactly(settings, tmp_path):
 def test_where_it_doesnt_apply_it_is_refused(settings, said):
     with pytest.raises(InputError, match=f"local.lr: auto needs .*{said}"):
         run(AUTO, settings, **OBJECTS)
+
+
+def test_a_spike_cuts_it_gradually_and_is_made_good():
+    calm = Reading(gradient=1, bend=0, signal=1, gradient_noise=0, between=1, within=0)
+    steering, sizes = Steering(0.3, math.inf, calm, settled=0.3, growing=False), []
+    for reading in [calm._replace(between=100), *[calm] * 30]:
+        sizes.append((steering := steering.steered(reading, 10, 1, 0)).lr)
+    assert sizes[:2] == pytest.approx([0.27, 0.243]) and sizes[-1] == 0.3
+
+
+def test_a_leap_in_the_loss_halves_it():
+    steering, sizes = Steering(0.4, math.inf, Reading()), []
+    for loss in (2, 1, 1.3, 1.5, 1.6):
+        sizes.append((steering := steering.with_loss(loss)).lr)
+    assert sizes == [0.4, 0.4, 0.4, 0.2, 0.2]

@@ -1,7 +1,8 @@
 """A round's η: the one that was set or, under `local.lr: auto`, the one that clients gauge."""
 
 import math
-from dataclasses import astuple, replace
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,7 @@ class AutoStepSize(StepSize):
         super().__init__(job, state)
         self._workers, self._outer = workers, outer
         self._steering, self._delta = steering_in(state), state.step_size.get("delta")
-        self._longest, self._record = math.inf, Record()
+        self._longest, self._everyone, self._record = math.inf, False, Record()
 
     @property
     def lr(self) -> float:
@@ -93,6 +94,7 @@ class AutoStepSize(StepSize):
             else:
                 self._steering = Steering.first(reading, steps, gain, job.local.nominal_lr)
         assert self._steering
+        self._everyone = len(cohort) == len(population)
         self._longest = _LONGEST_MOVE * self.lr * steps * math.sqrt(typical + signal)
         estimate = self._steering.estimate
         found = {
@@ -110,13 +112,17 @@ class AutoStepSize(StepSize):
             self._record["undone"] = 1
             raise BlownUp
         self._steering, self._delta = replace(self._steering, blow_ups=0), delta.clone()
+        if self._everyone:  # or else the loss varies with who came
+            self._steering = self._steering.with_loss(loss)
 
     def kept(self) -> Vectors:
         if not self._steering:
             return {}
-        lr, ceiling, estimate, *others = astuple(self._steering)
-        numbers = torch.tensor([lr, ceiling, *others, *estimate], dtype=torch.float64)
-        return {"steering": numbers} | ({} if self._delta is None else {"delta": self._delta})
+        values = vars(self._steering) | ({} if self._delta is None else {"delta": self._delta})
+        return {
+            name: value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+            for name, value in values.items()
+        }
 
     def record(self) -> Record:
         return self._record
@@ -158,5 +164,6 @@ def steering_in(state: State) -> Steering | None:
     """Returns what `AutoStepSize.kept` laid out."""
     if not state.step_size:
         return None
-    lr, ceiling, growing, noise, blow_ups, *estimate = state.step_size["steering"].tolist()
-    return Steering(lr, ceiling, Reading(*estimate), bool(growing), noise, int(blow_ups))
+    values: dict[str, Any] = {n: t.tolist() for n, t in state.step_size.items() if n != "delta"}
+    values |= {"growing": bool(values["growing"]), "blow_ups": int(values["blow_ups"])}
+    return Steering(estimate=Reading(*values.pop("estimate")), **values)
