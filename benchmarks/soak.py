@@ -103,7 +103,8 @@ def main():
                 print(f"{dict(kills)} by round {len(records(disturbed))}", file=sys.stderr)
             await_round(process, disturbed)
         finally:
-            process.terminate()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
             process.wait()
         rounds = f"rounds={len(records(disturbed)) // 5 * 5 + 10}"
         start(disturbed, rounds).wait()
