@@ -40,6 +40,7 @@ VARIANTS = {
     "AuxMOM, shared": (f"{AUXMOM} algorithm.form=shared", ["mlp", "cnn"]),
     "AuxMOM, local.lr: auto": (f"{AUXMOM} local.lr=auto", ["mlp", "cnn"]),
     "asynchrony": (f"{FEDBUFF} system.examples_per_second=100", ["mlp"]),
+    "cohorts as small as that buffer": (f"cohort.size={BUFFER}", ["mlp"]),
     "a metrics port": ("monitor.metrics_port=9100 monitor.linger_seconds=0", ["mlp", "cnn"]),
     "PyTorch's kernels": ("execution.kernels=pytorch", ["mlp", "cnn"]),
     "client-level privacy": (f"{NOISE} privacy.clip={CLIENT_CLIP}", ["mlp"]),

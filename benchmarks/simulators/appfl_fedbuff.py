@@ -24,8 +24,15 @@ def main():
     class Client(SimClientAgent):
         model = workloads.make_model(w.model)
 
+        @staticmethod
+        def metric(labels, scores):  # its trainer needs one
+            return np.mean(labels == scores.argmax(1))
+
     class Server(SimServerAgent):
-        model, arrivals = workloads.make_model(w.model), 0
+        arrivals = 0
+
+        def _load_model(self):
+            self.model = workloads.make_model(w.model)
 
         def global_update(self, *given, **named):
             weights = super().global_update(*given, **named)
@@ -39,12 +46,12 @@ def main():
         training = shared | {"trainer": "VanillaTrainer", "loss_fn": "CrossEntropyLoss"}
         training |= {"mode": "step", "num_local_steps": w.steps, "train_batch_size": w.batch}
         training |= {"optim": "SGD", "optim_args": {"lr": workloads.LR}, "send_gradient": True}
-        fedbuff = {"K": args.buffer, "num_clients": args.buffer, "alpha": 1, "gradient_based": True}
+        fedbuff = {"K": args.buffer, "alpha": w.clients / args.buffer}  # it divides by all clients
         fedbuff |= {"staleness_fn": "polynomial", "staleness_fn_kwargs": {"a": 0.5}}
         serving = shared | {"num_clients": w.clients, "scheduler": "AsyncScheduler"}
         serving |= {"aggregator": "FedBuffAggregator", "aggregator_kwargs": shared | fedbuff}
         serving |= {"scheduler_kwargs": shared, "num_global_epochs": args.rounds * w.per_round}
-        server = Server({"client_configs": {}, "server_configs": serving})
+        server = Server({"client_configs": {"train_configs": training}, "server_configs": serving})
         settings = {"train_configs": training, "optimize_memory": False}
         shards = (TensorDataset(*workloads.shard(w, number)) for number in range(w.clients))
         clients = [Client(settings, str(number), shard) for number, shard in enumerate(shards)]
@@ -52,6 +59,7 @@ def main():
         profiles = {str(number): ClientProfile(float(s)) for number, s in enumerate(slowness)}
         log = logging.getLogger("appfl")
         AsyncSimDriver(server, clients, profiles, args.concurrency, log, base_step_time=1).run()
+    server.model.load_state_dict(server.get_parameters(serial_run=True))
     meter.report("appfl", args, server.model)
 
 

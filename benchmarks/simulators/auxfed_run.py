@@ -28,8 +28,8 @@ def main():
     w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
 
     overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
-    buffer = experiment(w, args.rounds).override(overrides).asynchrony.buffer
-    together = w.per_round // buffer if buffer else 1  # rounds that hold a cohort's updates
+    asked = experiment(w, args.rounds).override(overrides)
+    together = w.per_round // (asked.asynchrony.buffer or asked.cohort.size)  # timed as one round
 
     def round_done(record):
         if record["round"] % together == 0:

@@ -9,7 +9,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors import safe_open
 from torch import nn
 
-import zoo
 from aux_opt import Algorithm, Correction
 from auxfed import InputError, resume
 from support import clients, fetch, flat, free_port, run, same_bits, seeded, untimed, write_trace
@@ -124,8 +123,11 @@ def test_a_run_that_is_resumed_after_every_round_has_the_same_bits(settings, tmp
 
 @pytest.mark.ray
 def test_two_workers_of_which_one_dies_give_the_same_bits(running_ray, tmp_path):
+    def wide():  # so that its versions stay in the object store
+        return nn.Sequential(nn.Linear(5, 3000), nn.Dropout(), nn.Linear(3000, 3))
+
     words = FEDBUFF, "asynchrony.buffer=4 execution.chunk_size=1 algorithm.name=faults:Unprobed"
-    objects = {"model": zoo.dropout, "train": DATA}
+    objects = {"model": wide, "train": DATA}
     ray = f"execution.backend=ray execution.workers=2 algorithm.args.once={tmp_path}/once"
     result, expected = run(*words, ray, **objects), run(*words, **objects)
     assert (tmp_path / "once").exists() and same_bits(result.model, expected.model)

@@ -61,7 +61,7 @@ class TaskStates:
 
 
 def is_large(payload: Payload) -> bool:
-    return sum(buffer.raw().nbytes for buffer in payload[1]) >= INLINE_BYTES
+    return sum(buffer.raw().nbytes for buffer in payload[1] if buffer) >= INLINE_BYTES
 
 
 class SumLost(Exception):
@@ -97,7 +97,12 @@ class Actor:
 
     @ray.method(num_returns=2)
     def total(
-        self, shared: Payload, work: Payload, remote: dict[int, Any], clients_apart: int
+        self,
+        shared: Payload,
+        work: Payload,
+        remote: dict[int, Any],
+        clients_apart: int,
+        *lasting: Any,
     ) -> tuple[Any, ...]:
         """Adds up a subtree. `remote` has the handles of states that don't come with the work.
 
@@ -107,7 +112,7 @@ class Actor:
         apart: list[Payload | None] = [None] * (1 + clients_apart)
 
         def total() -> tuple[Any, list[Tensor]]:
-            (task, common), (tree, states), new = unpack(shared), unpack(work), []
+            (task, common), (tree, states), new = unpack(shared, *lasting), unpack(work), []
 
             def compute(item: Any) -> Any:
                 if states is None:

@@ -73,6 +73,9 @@ class Backend(ABC):
     ) -> Iterator[Outcome]:
         """Yields task(host, shared, item) for each item, in order. A few are in flight at once."""
 
+    def will_resend(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Promises that these never change, so that `total` needn't copy them again."""
+
     @abstractmethod
     def total(
         self,

@@ -17,6 +17,7 @@ from torch import Tensor
 from auxfed.backends import sums
 from auxfed.backends.actor import SumLost, TaskStates, is_large
 from auxfed.backends.base import RemoteState, StateLost, StateStore
+from auxfed.backends.lasting import Lasting
 from auxfed.backends.payloads import pack, unpack
 from auxfed.backends.scheduler import Call, Done, Scheduler
 from auxfed.backends.shared_memory import FileState, StateFile
@@ -62,9 +63,10 @@ class Exchange:
         store: StateStore | None,
         room: int,
         file: StateFile | None,
+        lasting: Lasting,
     ) -> None:
         self._scheduler, self._task, self._store, self._file = scheduler, task, store, file
-        common, self._room = pack((task, shared)), room
+        (common, self._lasting), self._room = lasting.apart(pack((task, shared))), room
         self._common = ray.put(common) if is_large(common) else common
         self._parts: dict[Call, Tree[Any]] = {}
         self._parents: dict[Tree[Any], tuple[Tree[Any], int]] = {}
@@ -111,7 +113,7 @@ class Exchange:
         store, clients = self._store, self._clients(part)
         places = {client: store.place(client) for client in clients} if store else {}
         if store is None:
-            return actor.total.remote(self._common, pack((part, None)), {}, 0)  # type: ignore[no-any-return]
+            return actor.total.remote(self._common, pack((part, None)), {}, 0, *self._lasting)  # type: ignore[no-any-return]
         remote = {c: state.handle for c, state in places.items() if isinstance(state, ObjectState)}
         states = TaskStates({c: state for c, state in places.items() if isinstance(state, Tensor)})
         if self._file:
@@ -122,7 +124,7 @@ class Exchange:
             self._slots |= states.new_slots
         apart = len(clients) if self._leaves_states else 0
         method = actor.total.options(num_returns=2 + apart) if apart else actor.total
-        return method.remote(self._common, pack((part, states)), remote, apart)  # type: ignore[no-any-return]
+        return method.remote(self._common, pack((part, states)), remote, apart, *self._lasting)  # type: ignore[no-any-return]
 
     def _finish(self, done: Done) -> None:
         part, (small_sum, tiles) = self._parts.pop(done.call), done.reply

@@ -45,8 +45,13 @@ def pack(value: Any) -> Payload:
         return file.getvalue(), buffers
 
 
-def unpack(payload: Payload) -> Any:
-    """Returns the packed value. Its tensors are shared, and must not be written to."""
+def unpack(payload: Payload, *apart: Any) -> Any:
+    """Returns the packed value. Its tensors are shared, and must not be written to.
+
+    The buffers that travelled `apart` take the places of the payload's Nones.
+    """
+    others = iter(apart)
+    buffers = [next(others) if buffer is None else buffer for buffer in payload[1]]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return pickle.loads(payload[0], buffers=payload[1])
+        return pickle.loads(payload[0], buffers=buffers)

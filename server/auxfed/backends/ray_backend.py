@@ -13,6 +13,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
+from torch import Tensor
 
 from auxfed.backends import connection
 from auxfed.backends.actor import (
@@ -25,6 +26,7 @@ from auxfed.backends.actor import (
 )
 from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
 from auxfed.backends.exchange import Exchange
+from auxfed.backends.lasting import Lasting
 from auxfed.backends.payloads import pack, unpack
 from auxfed.backends.resources import Resources, check_workers, choose_device
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
@@ -125,6 +127,7 @@ class RayBackend(Backend):
         self.device = choose_device(settings, self._resources)
         check_workers(settings, self.device, self._resources)
         self._scheduler: Scheduler | None = None
+        self._lasting = Lasting()
         self._file: StateFile | None = None
 
     @property
@@ -191,6 +194,9 @@ class RayBackend(Backend):
         finally:
             scheduler.end_exchange()
 
+    def will_resend(self, tensors: Iterable[Tensor]) -> None:
+        self._lasting.add(tensors)
+
     def total(
         self,
         task: Callable[..., Any],
@@ -202,7 +208,7 @@ class RayBackend(Backend):
         for _ in range(self._settings.retries + 1):
             try:
                 places = self._room(store), self._file_for(store)
-                return Exchange(scheduler, task, shared, store, *places).total(tree)
+                return Exchange(scheduler, task, shared, store, *places, self._lasting).total(tree)
             except SumLost:
                 log.warning("A node left with a partial sum, so the exchange runs again.")
             finally:

@@ -78,6 +78,8 @@ class Dispatcher:
             return reduce(add, (exchange(broadcast, some & (repeats == n), n > 0) for n in turns))
 
         broadcast = replace(broadcast, earlier=cohort.earlier)
+        for version in (broadcast.version(), *cohort.earlier.values()) if cohort.earlier else ():
+            self.backend.will_resend([version.x, *version.message.values()])
         return self._in_turn(run, broadcast, cohort.ids, lambda update: update.sent) or Update()
 
     def losses(self, broadcast: Broadcast, clients: Indices) -> Numbers:

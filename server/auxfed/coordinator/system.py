@@ -5,6 +5,7 @@ devices and the same absences.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +44,7 @@ class System:
     def speeds(self, clients: Indices) -> Numbers:
         """Returns a row for each client: the trace's `SPEEDS`, or else its seeded ones."""
         settings = self.settings
-        draws = [generator(self.seed, Purpose.DEVICES, c).standard_normal(3) for c in clients]
+        draws = [_device(self.seed, client) for client in clients.tolist()]
         spreads = settings.speed_spread, settings.link_spread, settings.link_spread
         factors = np.exp(np.reshape(draws, (-1, 3)) * spreads)[:, [0, 1, 1, 2]]
         rates = settings.examples_per_second, settings.download_mbps, settings.upload_mbps
@@ -66,3 +67,8 @@ class System:
     def online(self, now: float, clients: Indices) -> Indices:
         """Returns those of the sorted clients that are online."""
         return np.intersect1d(self.hours.online(now), clients, True) if self.hours else clients
+
+
+@lru_cache(maxsize=2**16)
+def _device(seed: int, client: int) -> tuple[float, ...]:
+    return tuple(generator(seed, Purpose.DEVICES, client).standard_normal(3).tolist())
