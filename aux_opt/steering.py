@@ -16,8 +16,8 @@ _FIRST_DRIFT, _FIRST_BEND = 4.0, 0.25
 _GROWTH, _FASTEST, _LATE_GROWTH, _MOST_GROWTH = 1.3, 2.0, 1.05, 1000.0
 _RECOVERY, _CUT = 1.1, 0.9
 """δ has spikes, so a cut that is due to it is gradual, and is made good afterwards."""
-_RISE = 0.2
-"""How far the loss may rise above its least, as a share of the first loss."""
+_FALL, _RISE = 0.005, 0.2
+"""Shares of the first loss: a plateau's fall for each unit of η·K·L, and the most rise."""
 _NEWEST = 0.3
 """The weight of a reading in the running estimates."""
 _AVERAGING = 10
@@ -67,6 +67,9 @@ class Steering:
     """Where η stopped growing, and so what it recovers to."""
     first_loss: float = math.nan
     least_loss: float = math.inf
+    losses: int = 0
+    plateau: float = 0.0
+    """If the run began on a plateau: η·√‖g‖ there, which it never exceeds afterwards."""
     growing: bool = True
     noise: float = 0.0
     """The share of ‖g_f‖² that is the cohort's noise, summed over the readings."""
@@ -96,23 +99,40 @@ class Steering:
             for a, b in zip(_DRIFT, _BEND, strict=True)
         )
         lr = self.lr * _cooled(noise) / _cooled(self.noise)
-        if self.growing:
+        if self.growing and self.losses < 2:  # it may be on a plateau
+            grown = min(aim, lr)
+        elif self.growing:
             grown = min(aim, max(_GROWTH * lr, min(math.sqrt(lr * aim), _FASTEST * lr)))
         else:
             recovered = min(safe, self.settled * _cooled(noise), _RECOVERY * lr)
             grown = max(recovered, min(low * _cooled(noise), _LATE_GROWTH * lr))
         lr = min(max(lr, grown), max(high, _CUT * lr), _BEND[-1] / bend if bend else math.inf)
-        after = replace(self, lr=lr, estimate=now, noise=noise)
+        if plateau := self.plateau or self._found_plateau(steps):
+            lr = min(lr, self.lr, plateau / max(now.gradient, reading.gradient) ** 0.25)
+        after = replace(self, lr=lr, estimate=now, noise=noise, plateau=plateau)
         return replace(after, settled=lr, growing=grown < aim) if self.growing else after
 
-    def with_loss(self, loss: float) -> "Steering":
+    def with_loss(self, loss: float, comparable: bool) -> "Steering":
         """Halves η if a round's loss has leapt. Secants saturate once the steps are chaotic."""
         first = loss if math.isnan(self.first_loss) else self.first_loss
-        if loss > self.least_loss + _RISE * abs(first):
+        if comparable and loss > self.least_loss + _RISE * abs(first):
             return replace(
                 self, lr=self.lr / 2, settled=self.lr / 2, growing=False, least_loss=loss
             )
-        return replace(self, first_loss=first, least_loss=min(loss, self.least_loss))
+        return replace(
+            self, first_loss=first, least_loss=min(loss, self.least_loss), losses=self.losses + 1
+        )
+
+    def _found_plateau(self, steps: float) -> float:
+        """Returns η·√‖g‖ if two rounds of long steps have hardly lowered the loss, or else 0.
+
+        Curvature is low there, and again once too large an η has killed the network's units. So it
+        can't tell when to stop growing.
+        """
+        reach = self.lr * steps * self.estimate.smoothness()
+        stalled = self.first_loss - self.least_loss <= _FALL * reach * abs(self.first_loss)
+        found = self.losses == 2 and reach > 1 and stalled
+        return self.lr * math.sqrt(math.sqrt(self.estimate.gradient)) if found else 0.0
 
     def blown_up(self) -> "Steering":
         """Halves η for good. Each time in a row it falls further, and may regrow to the half."""

@@ -120,7 +120,7 @@ def test_measuring_costs_nobody_a_race(caplog):
     words = "local.batch_size=4 system.examples_per_second=1 system.speed_spread=0"
     raced = run(AUTO, words, "cohort.size=3 cohort.extra=4", **OBJECTS).history
     assert all((len(r["clients"]), r["exchanges"]) == (3, 3) for r in raced)
-    assert raced[0]["lr"] < raced[1]["lr"] and not caplog.text
+    assert all("dissimilarity" in record for record in raced[1:]) and not caplog.text
     late = run(AUTO, words, "local.steps=2 system.deadline_seconds=15", **OBJECTS).history
     assert all(record["unmeasured"] for record in late)
     assert "no answer from those who were to measure" in caplog.text
@@ -175,5 +175,17 @@ def test_a_spike_cuts_it_gradually_and_is_made_good():
 def test_a_leap_in_the_loss_halves_it():
     steering, sizes = Steering(0.4, math.inf, Reading()), []
     for loss in (2, 1, 1.3, 1.5, 1.6):
-        sizes.append((steering := steering.with_loss(loss)).lr)
+        sizes.append((steering := steering.with_loss(loss, True)).lr)
     assert sizes == [0.4, 0.4, 0.4, 0.2, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("second_loss", "expected"), [(2.29, [0.1, 0.1, 0.05]), (2, [0.1, 0.13, 0.169])]
+)
+def test_after_a_plateau_it_falls_as_the_gradient_grows(second_loss, expected):
+    calm = Reading(gradient=1, bend=25, signal=1, gradient_noise=0, between=0, within=0)
+    steering, sizes = Steering(0.1, 0.169, calm), []
+    for loss, reading in [(2.3, calm), (second_loss, calm), (1.5, calm._replace(gradient=16))]:
+        steering = steering.with_loss(loss, False).steered(reading, 10, 1, 0)
+        sizes.append(steering.lr)
+    assert sizes == pytest.approx(expected)

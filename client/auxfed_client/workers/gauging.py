@@ -15,9 +15,8 @@ from auxfed_client.workers.messages import Broadcast, Chunk, Sums, Visit, client
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import attributed_errors
 
-BEHIND = "behind"
-"""The broadcast's point: x less the last Δ. Until there is one, clients search for a step."""
-SEARCHES = 6
+GRADIENTS, SEARCHES = 5, 6
+"""How many gradients a reading takes, and how many secants a search does."""
 _FIRST_MOVE, _LEAP, _SOUGHT = 1e-3, 10.0, 0.25
 """The search's first move as a share of ‖x‖, its largest factor, and the η·L that it seeks."""
 
@@ -43,13 +42,17 @@ def _secants(
     """Takes g = ∇h_i(x) and d = ∇h_i(x − Δ) − g on one batch, and g′ and d′ on another."""
     first, second = (_gradient_on(worker, visits, models, batch) for batch in range(2))
     g, size = first(models.weights), worker.job.size
-    lr = g.new_full((len(g), 1), broadcast.lr) if broadcast.points else _search(first, models, g)
+    lr = (
+        g.new_full((len(g), 1), broadcast.lr)
+        if broadcast.behind is not None
+        else _search(first, models, g)
+    )
     bend = first(models.weights - lr * g).sub_(g).div_(lr)
     sums = {"gradient": _squares(g), "bend": _squares(bend)}
-    if not broadcast.points:
+    if broadcast.behind is None:
         return sums
     behind, other_g = (
-        models.with_shared(broadcast.points[BEHIND].to(g.device)),
+        models.with_shared(broadcast.behind.to(g.device)),
         second(models.weights),
     )
     d, other_d = first(behind).sub_(g)[:, :size], second(behind).sub_(other_g)[:, :size]

@@ -50,6 +50,10 @@ class Broadcast:
     """The personal part of a model, as it is before a client's first visit."""
     earlier: dict[int, Version] = field(default_factory=dict)
     """What the clients that arrive late started from, by their staleness."""
+    gauges: list[int] = field(default_factory=list)
+    """Who takes secants for `local.lr: auto`, beside their probe."""
+    behind: Tensor | None = None
+    """For those: x less the last Δ. Until there is one, they search for a step."""
 
     @property
     def attacking(self) -> bool:
@@ -76,6 +80,8 @@ class Chunk:
     numbers: list[int] = field(default_factory=list)
     """Which of its visits each is on, if that isn't the round."""
     staleness: list[int] = field(default_factory=list)
+    gauging: bool = False
+    """Whether they are to take secants, and not to probe."""
 
     def visits(self, round: int) -> list[Visit]:
         return [*zip(self.ids, self.numbers or [round] * len(self.ids), strict=True)]
@@ -114,6 +120,7 @@ class Sent:
     rows_within: int = 0
     """How many updates, or examples' gradients, were within their clip."""
     rows_checked: int = 0
+    secants: Sums = field(default_factory=Sums)
 
     def __add__(self, other: "Sent") -> "Sent":
         return Sent(
@@ -122,6 +129,7 @@ class Sent:
             _joined(self.seen, other.seen),
             self.rows_within + other.rows_within,
             self.rows_checked + other.rows_checked,
+            self.secants + other.secants,
         )
 
 

@@ -13,6 +13,7 @@ from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose
+from auxfed_client.workers.gauging import gauge
 from auxfed_client.workers.hooks import describe_place
 from auxfed_client.workers.messages import (
     Broadcast,
@@ -33,6 +34,8 @@ from auxfed_common.errors import attributed_errors
 
 def probe(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sent:
     """Sends each g_i, at each of the broadcast's points, for clients that keep no residuals."""
+    if chunk.gauging:
+        return Sent(secants=gauge(worker, broadcast, chunk))
     return probe_with_state(worker, broadcast, chunk, ())[0]
 
 

@@ -61,7 +61,8 @@ class TaskStates:
 
 
 def is_large(payload: Payload) -> bool:
-    return sum(buffer.raw().nbytes for buffer in payload[1] if buffer) >= INLINE_BYTES
+    sizes = [buffer.raw().nbytes for buffer in payload[1] if buffer is not None]
+    return sum(sizes) >= INLINE_BYTES
 
 
 class SumLost(Exception):

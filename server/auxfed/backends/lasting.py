@@ -29,7 +29,7 @@ class Lasting:
         """Returns the payload with None for each such tensor, and their handles in its order."""
         buffers, handles = list[Any](), []
         for buffer in payload[1]:
-            raw = np.frombuffer(buffer, np.uint8)
+            raw = np.frombuffer(buffer.raw(), np.uint8)
             if lasts := (place := (raw.ctypes.data, raw.nbytes)) in self._handles:
                 self._handles[place] = self._handles[place] or ray.put(raw)
                 handles.append(self._handles[place])

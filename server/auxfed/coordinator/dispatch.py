@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from aux_opt import Vectors
 from aux_opt.pipeline.rules import finite_rows
 from auxfed.backends.base import Backend
 from auxfed.backends.sums import Tree, halved
@@ -24,7 +23,7 @@ from auxfed_client.data.partition import Indices
 from auxfed_client.workers import probing, training
 from auxfed_client.workers.client_scores import client_losses
 from auxfed_client.workers.evaluation import ModelState
-from auxfed_client.workers.gauging import gauge
+from auxfed_client.workers.gauging import GRADIENTS
 from auxfed_client.workers.groups import kinship
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Chunk, Sent, Update, stacked
@@ -47,16 +46,17 @@ class Dispatcher:
 
         def run(broadcast: Broadcast, some: Mask | slice) -> Any:
             chunks = self._probe_chunks(clients[some], clients)
+            if broadcast.gauges:
+                gauges = self._gauge_chunks(np.array(broadcast.gauges))
+                if store:
+                    secants = self.backend.total(probing.probe, broadcast, gauges)
+                    return secants + self.backend.total(task, broadcast, chunks, store)
+                chunks = Tree(chunks.cost + gauges.cost, chunks.size, None, (chunks, gauges))
             return self.backend.total(task, broadcast, chunks, store)
 
         if self.roles.target != "average":  # whoever holds f is honest
             return run(broadcast, slice(None)) if len(clients) else Sent()
         return self._in_turn(run, broadcast, clients, lambda sent: sent) or Sent()
-
-    def gauge(self, broadcast: Broadcast, clients: Indices) -> Vectors:
-        """Returns the sums of the clients' secants."""
-        chunks = self._probe_chunks(clients, clients)
-        return self.backend.total(gauge, broadcast, chunks).vectors  # type: ignore[no-any-return]
 
     def train(self, broadcast: Broadcast, cohort: Cohort) -> Update:
         """Returns the outcome of the cohort's local steps.
@@ -122,6 +122,18 @@ class Dispatcher:
         for chunk in tree.items() if job.personal.width else ():
             chunk.personal.extend(map(self._personal, chunk.ids))
         return tree
+
+    def _gauge_chunks(self, clients: Indices) -> Tree[Chunk]:
+        job, clients = self.job, largest_first(self.job.helper.partition, clients)
+        costs = GRADIENTS * client_costs(
+            job, job.gauge_sampler, job.helper.partition.sizes[clients]
+        )
+        ids, personal = clients.tolist(), [*map(self._personal, clients.tolist())]
+        return halved(
+            costs,
+            min(self.chunk_size, (len(ids) + 1) // 2),  # so that two workers can share them
+            lambda a, b: Chunk(ids[a:b], [], [], personal=personal[a:b], gauging=True),
+        )
 
     def _personal(self, client: int) -> Tensor | None:
         """Returns the personal part of a client's model, as it was before this round's steps."""

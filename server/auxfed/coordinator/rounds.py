@@ -33,7 +33,7 @@ from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import with_changes
 from auxfed_client.workers.hooks import Hooks, declares_channels
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.messages import Broadcast, Update
+from auxfed_client.workers.messages import Broadcast, Sent, Update
 from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
 from auxfed_common.errors import InputError
 from auxfed_common.settings.training import AsynchronySettings, OuterSettings
@@ -101,7 +101,7 @@ class Coordinator:
 
     def _step_size(self, state: State) -> StepSize:
         if self.job.local.lr == "auto":
-            return AutoStepSize(self.job, state, self.workers, self.outer)
+            return AutoStepSize(self.job, state, self.roles, self.outer)
         return StepSize(self.job, state)
 
     def _round(
@@ -125,8 +125,9 @@ class Coordinator:
         if probe and not probe.with_update:
             _need_answers(answered := participation.probe(broadcast), pipeline.probe)
             with stopwatch("probe_seconds"):
-                g_f = self.probe(broadcast, answered, receiver)
-                step_size.steer(broadcast, participation, g_f)
+                sent = self.workers.probe(step_size.ask(broadcast, participation), answered)
+                g_f = self._g_f(sent, broadcast, receiver)
+                step_size.steer(participation, sent, g_f)
 
         # 3. Send the algorithm's message, and take the local steps.
         with hooks.running("broadcast"):
@@ -159,8 +160,10 @@ class Coordinator:
 
     def probe(self, broadcast: Broadcast, clients: Indices, receiver: Receiver) -> Vectors:
         """Returns g_f, the estimate of Σ p_i·g_i, at each of the broadcast's points."""
-        sent, route = self.workers.probe(broadcast, clients), self.job.pipeline.probe
-        size = self.roles.probe_size
+        return self._g_f(self.workers.probe(broadcast, clients), broadcast, receiver)
+
+    def _g_f(self, sent: Sent, broadcast: Broadcast, receiver: Receiver) -> Vectors:
+        route, size = self.job.pipeline.probe, self.roles.probe_size
         return {n: receiver.mean(probe_name(n), route, sent, size) for n in broadcast.points}
 
     def _points(self, state: State) -> Vectors:

@@ -11,15 +11,15 @@ from torch import Tensor
 from aux_opt import Vectors
 from aux_opt.steering import Reading, Steering
 from auxfed.coordinator.costs import NOBODY, Gauging
-from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.participation import Participation
+from auxfed.coordinator.population import Roles
 from auxfed.coordinator.receiving import TooFewAnswers
 from auxfed.coordinator.state import Record, State
 from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import Purpose, generator
-from auxfed_client.workers.gauging import BEHIND, SEARCHES
+from auxfed_client.workers.gauging import GRADIENTS, SEARCHES
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.messages import Broadcast
+from auxfed_client.workers.messages import Broadcast, Sent
 from auxfed_common.settings.training import OuterSettings
 
 _FEWEST, _MOST, _SHARE = 2, 4, 4
@@ -44,7 +44,11 @@ class StepSize:
     def lr(self) -> float:
         return self._job.local.nominal_lr * self._job.local.schedule.factor(self._round)
 
-    def steer(self, broadcast: Broadcast, participation: Participation, g_f: Vectors) -> None:
+    def ask(self, broadcast: Broadcast, participation: Participation) -> Broadcast:
+        """Returns the probe's broadcast, with what some who answer it are to measure too."""
+        return broadcast
+
+    def steer(self, participation: Participation, sent: Sent, g_f: Vectors) -> None:
         """Settles η, once the probe has been answered."""
 
     def check(self, delta: Tensor, loss: float) -> None:
@@ -60,9 +64,9 @@ class StepSize:
 class AutoStepSize(StepSize):
     """An η that is steered in each round, by `aux_opt.steering`."""
 
-    def __init__(self, job: Job, state: State, workers: Dispatcher, outer: OuterSettings) -> None:
+    def __init__(self, job: Job, state: State, roles: Roles, outer: OuterSettings) -> None:
         super().__init__(job, state)
-        self._workers, self._outer = workers, outer
+        self._roles, self._outer, self._gauges = roles, outer, NOBODY
         self._steering, self._delta = steering_in(state), state.step_size.get("delta")
         self._longest, self._everyone, self._record = math.inf, False, Record()
 
@@ -71,22 +75,29 @@ class AutoStepSize(StepSize):
         assert self._steering
         return self._steering.lr * self._job.local.schedule.factor(self._round)
 
-    def steer(self, broadcast: Broadcast, participation: Participation, g_f: Vectors) -> None:
-        if not len(cohort := participation.cohort):
+    def ask(self, broadcast: Broadcast, participation: Participation) -> Broadcast:
+        if not len(participation.cohort):
             raise TooFewAnswers
-        asked = self._gauging(cohort)
-        gauges = participation.gauge(broadcast, asked) if asked else NOBODY
-        if asked and not len(gauges):
-            self._record["unmeasured"] = 1
-        if not (self._steering or len(gauges)):
+        if asked := self._gauging(participation.cohort):
+            self._gauges = participation.gauge(broadcast, asked)
+            self._record |= {} if len(self._gauges) else {"unmeasured": 1}
+        if not (self._steering or len(self._gauges)):
             raise TooFewAnswers
+        if not len(self._gauges):
+            return broadcast
+        behind = None if self._delta is None else broadcast.x - self._delta
+        lr = self._steering.lr if self._steering else 0.0
+        return replace(broadcast, gauges=self._gauges.tolist(), behind=behind, lr=lr)
+
+    def steer(self, participation: Participation, sent: Sent, g_f: Vectors) -> None:
+        cohort = participation.cohort
         job, signal = self._job, g_f["x"].norm().item() ** 2
-        sizes, population = job.helper.partition.sizes[cohort], self._workers.roles.population
+        sizes, population = job.helper.partition.sizes[cohort], self._roles.population
         steps = float(population.weights(cohort, cohort) @ job.step_sampler.totals(sizes)[1])
         steps /= 1 - job.local.momentum
         typical = self._steering.estimate.gradient if self._steering else math.nan
-        if len(gauges):
-            reading, gain = self._read(broadcast, gauges, signal), self._outer_gain()
+        if len(self._gauges):
+            reading, gain = self._read(sent.secants.vectors, signal), self._outer_gain()
             typical = max(reading.gradient, typical)
             if self._steering:
                 sampling = 1 / len(participation.probed) - 1 / len(population)
@@ -112,8 +123,7 @@ class AutoStepSize(StepSize):
             self._record["undone"] = 1
             raise BlownUp
         self._steering, self._delta = replace(self._steering, blow_ups=0), delta.clone()
-        if self._everyone:  # or else the loss varies with who came
-            self._steering = self._steering.with_loss(loss)
+        self._steering = self._steering.with_loss(loss, comparable=self._everyone)
 
     def kept(self) -> Vectors:
         if not self._steering:
@@ -131,17 +141,18 @@ class AutoStepSize(StepSize):
         """Returns who is to measure what. A small cohort rests between readings, to pay less."""
         count, work = _MOST, (1 + SEARCHES, 0)
         if self._steering:
-            count, work = min(max(_FEWEST, len(cohort) // _SHARE), _MOST, len(cohort)), (5, 1)
+            count, work = (
+                min(max(_FEWEST, len(cohort) // _SHARE), _MOST, len(cohort)),
+                (GRADIENTS, 1),
+            )
             period = 1 if self._steering.growing else math.ceil(_SHARE * count / len(cohort))
             if self._delta is None or self._round % period:
                 return None
         rng = generator(self._job.seed, Purpose.CURVATURE, self._round)
         return Gauging(np.sort(rng.choice(cohort, min(count, len(cohort)), replace=False)), *work)
 
-    def _read(self, broadcast: Broadcast, gauges: Indices, signal: float) -> Reading:
-        points = {} if self._delta is None else {BEHIND: broadcast.x - self._delta}
-        lr, count = self._steering.lr if self._steering else 0.0, len(gauges)
-        sums = self._workers.gauge(replace(broadcast, points=points, lr=lr), gauges)
+    def _read(self, sums: Vectors, signal: float) -> Reading:
+        count = len(self._gauges)
         mean = {name: value.item() / count for name, value in sums.items() if not value.ndim}
         reading = Reading(
             mean["gradient"], mean["bend"], signal, mean.get("gradient_noise", math.nan)
@@ -165,5 +176,6 @@ def steering_in(state: State) -> Steering | None:
     if not state.step_size:
         return None
     values: dict[str, Any] = {n: t.tolist() for n, t in state.step_size.items() if n != "delta"}
-    values |= {"growing": bool(values["growing"]), "blow_ups": int(values["blow_ups"])}
+    values |= {name: int(values[name]) for name in ("losses", "blow_ups")}
+    values["growing"] = bool(values["growing"])
     return Steering(estimate=Reading(*values.pop("estimate")), **values)
