@@ -12,7 +12,7 @@ from torch import Tensor
 
 from aux_opt.pipeline.rules import finite_rows
 from auxfed.backends.base import Backend
-from auxfed.backends.sums import Tree, halved
+from auxfed.backends.sums import Tree, grafted, halved
 from auxfed.coordinator.chunks import client_costs
 from auxfed.coordinator.participation import Cohort
 from auxfed.coordinator.population import Roles, largest_first
@@ -51,7 +51,7 @@ class Dispatcher:
                 if store:
                     secants = self.backend.total(probing.probe, broadcast, gauges)
                     return secants + self.backend.total(task, broadcast, chunks, store)
-                chunks = Tree(chunks.cost + gauges.cost, chunks.size, None, (chunks, gauges))
+                chunks = grafted(chunks, gauges)
             return self.backend.total(task, broadcast, chunks, store)
 
         if self.roles.target != "average":  # whoever holds f is honest
