@@ -70,7 +70,8 @@ def halved(costs: ArrayLike, most: int, item: Callable[[int, int], Item]) -> Tre
 
 def grafted(tree: Tree[Item], other: Tree[Item]) -> Tree[Item]:
     """Joins two trees whose sums don't mix, half beside half, so that tasks stay even."""
-    halves = (*map(grafted, tree.halves, other.halves),) or (tree, other)
+    pairs = zip(tree.halves, other.halves, strict=False)
+    halves = tuple(grafted(ours, theirs) for ours, theirs in pairs) or (tree, other)
     return Tree(tree.cost + other.cost, tree.size + other.size, None, halves)
 
 
