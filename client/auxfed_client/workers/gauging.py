@@ -40,7 +40,7 @@ def _secants(
     worker: Worker, broadcast: Broadcast, visits: list[Visit], models: ClientModels
 ) -> Vectors:
     """Takes g = ∇h_i(x) and d = ∇h_i(x − Δ) − g on one batch, and g′ and d′ on another."""
-    first, second = (_gradient_on(worker, visits, models, batch) for batch in range(2))
+    first = _gradient_on(worker, visits, models, 0)
     g, size = first(models.weights), worker.job.size
     lr = (
         g.new_full((len(g), 1), broadcast.lr)
@@ -51,10 +51,8 @@ def _secants(
     sums = {"gradient": _squares(g), "bend": _squares(bend)}
     if broadcast.behind is None:
         return sums
-    behind, other_g = (
-        models.with_shared(broadcast.behind.to(g.device)),
-        second(models.weights),
-    )
+    second = _gradient_on(worker, visits, models, 1)
+    behind, other_g = models.with_shared(broadcast.behind.to(g.device)), second(models.weights)
     d, other_d = first(behind).sub_(g)[:, :size], second(behind).sub_(other_g)[:, :size]
     sums |= {
         "gradient_noise": _squares(other_g.sub_(g)) / 2,
