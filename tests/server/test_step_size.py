@@ -9,8 +9,8 @@ from torch.utils.data import TensorDataset
 
 import zoo
 from aux_opt.steering import Reading, Steering
-from auxfed import DivergedError, InputError, resume
-from support import clients, flat, run, same_bits, seeded, untimed
+from auxfed import DivergedError, InputError, resume, sweep
+from support import clients, experiment, flat, run, same_bits, seeded, untimed
 
 AUTO = "local.lr=auto algorithm.a=1"
 SQUARES = f"{AUTO} loss=mse local.batch_size=full algorithm.probe_batch_size=full"
@@ -189,3 +189,10 @@ def test_after_a_plateau_it_falls_as_the_gradient_grows(second_loss, expected):
         steering = steering.with_loss(loss, False).steered(reading, 10, 1, 0)
         sizes.append(steering.lr)
     assert sizes == pytest.approx(expected)
+
+
+def test_a_sweep_with_it_can_be_added_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("auxfed.sweeps.sweep.write_report", lambda *_: None)
+    for seeds in ([0], [0, 1]):
+        found = sweep(experiment(AUTO), {}, seeds, tmp_path, progress=False, **OBJECTS)
+    assert found.frame()["seed"].tolist() == [0, 1]

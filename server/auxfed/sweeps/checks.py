@@ -93,6 +93,7 @@ def _changed_inputs(
         "algorithm": {"name": "fedavg"},
         "cohort.sampling": None,
         "cohort.args": {},
+        "local.lr": experiment.local.nominal_lr,
         "evaluation": {"by_client": experiment.evaluation.by_client},
         "execution.engine": "loop",
     }
