@@ -1,6 +1,7 @@
 """Nothing here imports torch at the top, since the process that hands out the tests needs none."""
 
 import gc
+import logging
 import os
 import sys
 import tempfile
@@ -68,6 +69,7 @@ def cli(monkeypatch, capsys, tmp_path):
         monkeypatch.setattr(sys, "argv", ["auxfed", *map(str, arguments)])
         with pytest.raises(SystemExit) as ending:
             auxfed_cli.main()
+        logging.getLogger("auxfed").handlers = []  # its stream closes with the test
         return ending.value.code, "".join(capsys.readouterr())
 
     return invoke

@@ -1,6 +1,7 @@
 """Small problems and short ways to run them."""
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -47,6 +49,12 @@ def clients(sizes, shape=(5,), classes=3, seed=0):
         )
         for size in sizes
     ]
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
 
 
 def write_trace(folder, rows):

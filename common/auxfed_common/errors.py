@@ -101,6 +101,17 @@ def reading(what: object) -> Iterator[None]:
         raise InputError(f"{what}: can't be read: {str(error).strip()}") from error
 
 
+@contextmanager
+def advised(advice: str) -> Iterator[None]:
+    """Adds a line, if there is one, to an error that is the user's to mend."""
+    try:
+        yield
+    except (InputError, UserCodeError) as error:
+        if advice and advice not in str(error):
+            error.args = (f"{error}\n{advice}",)
+        raise
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest known name, or else the known names."""
     by_lower_case = {option.lower(): option for option in known}

@@ -166,15 +166,26 @@ def init(folder: Annotated[Path, typer.Argument()] = Path()) -> None:
 def partition(
     arguments: Arguments = None,
     clients: Annotated[int, typer.Option(min=1, help="How many clients to show.")] = 30,
+    out: Annotated[
+        Path | None, typer.Option(help="A new JSON file, for each client's training rows.")
+    ] = None,
 ) -> None:
-    """Show which client holds what."""
-    experiment = _load(*_split(arguments))
+    """Show which client holds what, in an experiment or in a run's folder."""
+    from auxfed.storage.folder import RunFolder
+
+    config, overrides = _split(arguments)
+    if config.is_dir():
+        experiment = RunFolder(config).experiment_as_run().override(overrides)
+    else:
+        experiment = _load(config, overrides)
     from rich.console import Console
 
     from auxfed.studies import partition_view
 
-    console = Console()
-    console.print(partition_view.table(partition_view.holdings(experiment, clients), console.width))
+    console, held = Console(), partition_view.holdings(experiment, clients, out)
+    console.print(partition_view.table(held, console.width))
+    if out:
+        say(f"Use it with partition.kind=file {shlex.quote(f'partition.path={out}')}")
 
 
 @app.command()

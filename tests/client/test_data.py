@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import pickle
 import subprocess
@@ -15,7 +16,7 @@ from torch import nn
 from torch.utils.data import Dataset, Subset
 
 from auxfed import InputError
-from auxfed_client.data import limits, partition, sources
+from auxfed_client.data import holdout, limits, partition, sources
 from auxfed_client.data.examples import Stored
 from auxfed_client.data.scaling import Scaling
 from auxfed_common.settings.problem import DataSettings, PartitionSettings
@@ -121,7 +122,7 @@ def test_held_out_examples_are_disjoint_and_every_client_keeps_one(tmp_path):
         tmp_path / "d.npz", x=np.arange(100.0), y=np.zeros(100), client=np.arange(100).clip(max=9)
     )
     settings = DataSettings(test_fraction=0.5, validation_fraction=0.2)
-    data = sources.hold_out(read("npz", tmp_path / "d.npz"), settings, 0, seed=0)
+    data = holdout.hold_out(read("npz", tmp_path / "d.npz"), settings, 0, seed=0)
     parts = [everything(split)[0].flatten() for split in data.splits().values()]
     assert [len(part) for part in parts] == [40, 10, 50]
     assert torch.cat(parts).sort().values.tolist() == list(range(100))
@@ -145,6 +146,86 @@ def test_libsvm(tmp_path):
     assert everything(data.train)[0].tolist() == [[0.5, 0, 2, 0], [0, 1, 0, 0]]
     assert everything(data.test)[0].tolist() == [[0, 0, 0, 9]]
     assert data.clients.owners().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a", bytes), ("a.xz", lzma.compress)])
+def test_libsvm_with_a_byte_order_mark(tmp_path, name, pack):
+    (tmp_path / name).write_bytes(pack("+1 1:0.5\n-1 2:1\n".encode("utf-8-sig")))
+    assert everything(read("libsvm", tmp_path / name).train)[0].tolist() == [[0.5, 0], [0, 1]]
+
+
+def test_a_folder_of_npz_files(tmp_path):
+    np.savez(tmp_path / "b.npz", x=IMAGES[:2], y=["dog", "cat"], x_test=IMAGES[5:], y_test=["eel"])
+    np.savez(tmp_path / "a.npz", x=IMAGES[2:5], y=["dog"] * 3)
+    data = read("npz", tmp_path)
+    assert (data.names, data.classes) == (["a", "b"], ["cat", "dog", "eel"])
+    assert everything(data.train)[0][:, 0].tolist() == IMAGES[[2, 3, 4, 0, 1]].tolist()
+    assert (data.clients.sizes.tolist(), data.test_owners.tolist()) == ([3, 2], [1])
+    np.savez(tmp_path / "c.npz", x=IMAGES / 255, y=["dog"] * 6)
+    with pytest.raises(InputError, match=r"c\.npz: it has x as numbers .* a\.npz x as bytes"):
+        read("npz", tmp_path)
+
+
+def leaf(folder, users, **args):
+    (folder / "train").mkdir(exist_ok=True)
+    (folder / "train/all.json").write_text(json.dumps({"user_data": users}))
+    return read("leaf", folder, args=args)
+
+
+def test_leafs_celeba_gives_the_images(tmp_path):
+    users = {"7": {"x": ["000002.png"], "y": [1]}, "10": {"x": ["000001.png"], "y": [0]}}
+    with pytest.raises(InputError, match=r"'000002.png' isn't in .* data.args.images"):
+        leaf(tmp_path, users)
+    (raw := tmp_path / "raw/img_align_celeba").mkdir(parents=True)
+    for number in (1, 2):
+        Image.fromarray(IMAGES[number]).save(raw / f"00000{number}.png")
+    data = leaf(tmp_path, users)
+    assert everything(data.train)[0][:, 0].tolist() == IMAGES[[2, 1]].tolist()
+    assert (data.names, data.clients.owners().tolist()) == (["10", "7"], [1, 0])
+    raw.rename(tmp_path / "faces")
+    assert everything(leaf(tmp_path, users, images="faces", size=2).train)[0].shape[2:] == (2, 2)
+
+
+def test_leafs_sent140_gives_the_text(tmp_path):
+    tweets = [["1", "Mon Apr 06", "NO_QUERY", "u", text] for text in ("ba", "abba", "é")]
+    data = leaf(tmp_path, {"u": {"x": tweets, "y": [0, 1, 0]}}, length=3)
+    assert everything(data.train)[0].tolist() == [[2, 1, 0], [1, 2, 2], [3, 0, 0]]
+    assert data.encoding.codes == {"characters": ["\0", "a", "b", "é"]}
+    seen = set()
+
+    def collate(rows):
+        seen.update(text for text, _ in rows)
+        return torch.tensor([[len(text) / 1] for text, _ in rows]), torch.tensor(
+            [y for _, y in rows]
+        )
+
+    run(f"data.source=leaf data.path={tmp_path}", collate=collate, model=lambda: nn.Linear(1, 2))
+    assert seen == {"ba", "abba", "é"}
+
+
+def test_leafs_reddit_gives_the_next_words(tmp_path):
+    x = [["<BOS>", "a", "a"], ["b", "<PAD>", "<PAD>"]]
+    y = {"subreddit": "r", "target_tokens": [["a", "a", "b"], ["<EOS>", "<PAD>", "<PAD>"]]}
+    data = leaf(tmp_path, {"u": {"x": [x], "y": [y]}})
+    words = data.encoding.codes["words"]
+    inputs, targets = (part.tolist() for part in everything(data.train))
+    assert [[words[code] for code in row] for row in inputs] == x
+    assert [[words[c] for c in row if c != -100] for row in targets] == [["a", "a", "b"], ["<EOS>"]]
+
+
+def test_pairs_of_arrays_are_clients_only_when_that_is_asked():
+    given = clients([20, 30, 25])
+    pairs = [tuple(part.numpy() for part in each.tensors) for each in given]
+    expected = run(train=given, test=given[0])
+    for result in (
+        run("partition.kind=natural", train=pairs, test=pairs[0]),
+        run(train=dict(zip("abc", pairs, strict=True)), test=pairs[0]),
+    ):
+        assert same_bits(result.model, expected.model)
+        assert result.history[-1]["test_loss"] == expected.history[-1]["test_loss"]
+    for train in (pairs, [pairs[0]] * 3):
+        with pytest.raises(InputError, match=r"partition\.kind: natural"):
+            run(train=train)
 
 
 def test_leaf_text(tmp_path):
@@ -232,7 +313,7 @@ def test_sizes_that_cant_fit_in_memory_are_refused(settings, named):
 @pytest.mark.usefixtures("small_machine")
 def test_too_many_clients_and_classes_for_a_table_of_counts_are_refused():
     settings = PartitionSettings(kind="dirichlet", over="classes", clients=20_000, seed=0)
-    with pytest.raises(InputError, match=r"partition.over: .* 9.6 GB, and the limit is 2 GB"):
+    with pytest.raises(InputError, match=r"partition.over: .* 28.8 GB, and the limit is 2 GB"):
         partition.split(settings, 60_000, lambda: np.arange(60_000))
 
 

@@ -1,14 +1,21 @@
 """Tables as people really save them give the clean file's examples, or name what is wrong."""
 
+import gzip
 import io
+import json
+import statistics
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch import nn
 
 from auxfed import InputError
-from auxfed_client.data import limits, sources
+from auxfed.studies.partition_view import partitioned
+from auxfed_client.data import holdout, limits, sources
 from auxfed_common.settings.problem import DataSettings
-from support import run
+from support import experiment, png, run
 
 CLEAN = "width,height,site,label\n1.5,2,b,dog\n-0.25,4,a,cat\n3,5.5,b,cat\n"
 
@@ -125,3 +132,223 @@ def test_too_many_classes_are_refused(tmp_path, monkeypatch, labels, settings, m
     (tmp_path / "t.csv").write_text("x,label\n" + "".join(f"1,{label}\n" for label in labels))
     with pytest.raises(InputError, match=message):
         run(f"data.source=csv data.path={tmp_path / 't.csv'} partition.clients=2", settings)
+
+
+def inputs(data):
+    return data.train.take(torch.arange(len(data.train)))[0].tolist()
+
+
+def ids(tmp_path, *cells):
+    data = read(tmp_path, "x,site,label\n" + "".join(f"1,{cell},0\n" for cell in cells))
+    return data.names, data.clients.owners().tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "names"),
+    [
+        (["1.10", "1.1", "1.2"], ["1.1", "1.10", "1.2"]),
+        (["01", "001", "1", "10", "2"], ["001", "01", "1", "2", "10"]),
+        (["101", "104b", "102"], ["101", "102", "104b"]),
+        (["10", "9", "-1"], ["-1", "9", "10"]),
+        ([f"{10**20 + 1}", f"{10**20}"], [f"{10**20}", f"{10**20 + 1}"]),
+        (["NA", "inf", "EU"], ["EU", "NA", "inf"]),
+    ],
+)
+def test_distinct_ids_stay_distinct(tmp_path, cells, names):
+    assert ids(tmp_path, *cells) == (names, [names.index(cell) for cell in cells])
+
+
+def test_so_do_categories(tmp_path, caplog):
+    content = "code,label\n250.1,0\n250.10,1\nV45,0\n"
+    data = read(tmp_path, content, client=None, args={"categorical": "code"})
+    assert inputs(data) == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    assert data.encoding.features == ["code=250.1", "code=250.10", "code=V45"]
+    ids(tmp_path, "1", "1.0")
+    assert "'1' and '1.0', which are kept apart" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace(",", " "),
+        "  " + CLEAN.replace(",", "   ").replace("\n", " \r\n "),
+        CLEAN.replace(",", " ").replace("dog", '"dog"'),
+        "My pets and their sizes\n" + CLEAN,
+    ],
+)
+def test_spaces_separate_only_where_nothing_else_does(tmp_path, content):
+    assert_clean(read(tmp_path, content))
+
+
+def test_a_name_may_come_twice_in_a_header(tmp_path):
+    content = " a, b, a, label\n1,2,3,x\n4,5,6,y\n"
+    assert inputs(read(tmp_path, content, client=None)) == [[1, 2, 3], [4, 5, 6]]
+    assert inputs(read(tmp_path, content, client=None, args={"ignore": "a"})) == [[2], [5]]
+    with pytest.raises(InputError, match=r"data.label: .* two columns named 'a'"):
+        read(tmp_path, content, client=None, label="a")
+    with pytest.raises(InputError, match="Has it a header"):
+        read(tmp_path, "1,1,0\n2,3,0\n", client=None, label="0")
+
+
+@pytest.mark.parametrize("separator", ";\t")
+def test_a_point_that_may_group_thousands_needs_the_decimal_mark(tmp_path, separator):
+    content = "n;label\n850;0\n1.250;1\n12.400;0\n".replace(";", separator)
+    with pytest.raises(InputError, match=r"row 3, column 'n': '1.250' .* data.args.decimal"):
+        read(tmp_path, content, client=None)
+    for mark, values in {",": [850, 1250, 12400], ".": [850, 1.25, 12.4]}.items():
+        data = read(tmp_path, content, client=None, args={"decimal": mark})
+        assert inputs(data) == [[value] for value in values]
+    settled = content + f"0.5{separator}1\n"
+    assert inputs(read(tmp_path, settled, client=None))[1] == [1.25]
+
+
+@pytest.mark.parametrize("title", ["", "Patients\n", "Patients,,,\n"])
+@pytest.mark.parametrize("first", ["1,,,0", "1,,,"])
+def test_a_first_row_with_gaps_is_no_title(tmp_path, title, first):
+    content = f"{title}{first}\n2,3,4,1\n5,6,7,0\n"
+    with pytest.raises(InputError, match=f"row {1 + bool(title)}, .* missing value"):
+        read(tmp_path, content, label=4, client=None, args={"header": False})
+
+
+GAPS = "age,town,site,label\n10,Rome,a,0\n?,,a,1\n30,Oslo,b,0\n"
+GAPS += "Infinity,?,b,1\n-9,Rome,b,\nNA,Rome,a,1\n"
+
+
+def test_missing_values_are_dropped_or_filled_and_counted(tmp_path, caplog):
+    args = {"categorical": ["town"], "missing_values": [-9]}
+    with pytest.raises(InputError, match=r"row 3, .* data.args.missing"):
+        read(tmp_path, GAPS, args=args)
+    data = read(tmp_path, GAPS, args=args | {"missing": "drop"})
+    assert (inputs(data), data.rows.tolist()) == ([[10, 0, 1], [30, 1, 0]], [0, 2])
+    assert "Dropped 4 of 6 rows, for missing values: 4 in 'age', 2 in 'town', 1 in" in caplog.text
+    data = holdout.filled(read(tmp_path, GAPS, args=args | {"missing": "fill"}))
+    rome, oslo, gap = [0, 1, 0], [1, 0, 0], [0, 0, 1]
+    assert inputs(data) == [[10, *rome], [20, *gap], [30, *oslo], [20, *gap], [20, *rome]]
+    assert (data.encoding.filled_cells, data.encoding.dropped_rows) == (5, 1)
+    assert "Filled 5 missing values: 3 in 'age', 2 in 'town'" in caplog.text
+
+
+def test_the_mean_that_fills_is_of_the_training_rows_alone(tmp_path):
+    cells = [f"{n},{'?' if n % 3 else n * n},{n % 2}\n" for n in range(60)]
+    (tmp_path / "t.csv").write_text("n,x,label\n" + "".join(cells))
+    settings = f"data.source=csv data.path={tmp_path / 't.csv'} data.args.missing=fill"
+    held = "data.test_fraction=0.3 data.validation_fraction=0.2 partition.clients=2"
+    data, _ = partitioned(experiment(settings, held))
+    mean = statistics.fmean(x for n, x in inputs(data) if n % 3 == 0)
+    assert mean != statistics.fmean(n * n for n in range(0, 60, 3))
+    for split in data.splits().values():
+        assert all(x == pytest.approx(mean if n % 3 else n * n) for n, x in split.inputs.tolist())
+    run(settings, held, out=tmp_path / "run")
+    assert json.loads((tmp_path / "run/inputs.json").read_text())["filled_cells"] == 40
+
+
+def test_a_column_without_any_training_value_is_named(tmp_path):
+    with pytest.raises(InputError, match="column 'b' has no value"):
+        holdout.filled(read(tmp_path, "a,b,site,label\n1,?,s,0\n", args={"missing": "fill"}))
+
+
+def test_a_folder_has_a_client_in_each_file(tmp_path):
+    files = {
+        "north.data": "id,a,b,label\n1,1.5,2,Yes\n2,3,4,No\n",
+        "south.CSV": "\ufeffLabel;B;A;ID\r\nyes.;6,5;5;1\r\n",
+        "west": "id a b label\n1 7 8 No\n",
+    }
+    for name, content in (
+        files | dict.fromkeys([".DS_Store", "~$a.csv", "Thumbs.db"], "x")
+    ).items():
+        (tmp_path / name).write_bytes(content.encode())
+    data = sources.read(DataSettings(source="csv", path=tmp_path), seed=0)
+    assert inputs(data) == [[1.5, 2], [3, 4], [5, 6.5], [7, 8]]
+    assert (data.names, data.clients.sizes.tolist()) == (["north", "south", "west"], [2, 1, 1])
+    assert (data.classes, data.train.targets.tolist()) == (["No", "Yes"], [1, 0, 1, 0])
+
+
+def test_a_column_that_one_client_left_empty_keeps_its_place(tmp_path):
+    for split, files in {
+        "train": {"a": "1,2,0\n", "b": "3,,1\n"},
+        "test": {"b": "5,6,0\n"},
+    }.items():
+        (tmp_path / split).mkdir()
+        for name, content in files.items():
+            (tmp_path / split / f"{name}.gz").write_bytes(gzip.compress(content.encode()))
+    args = {"header": False, "missing": "fill"}
+    data = sources.read(DataSettings(source="csv", path=tmp_path, label="3", args=args), seed=0)
+    assert (inputs(holdout.filled(data)), data.test_owners.tolist()) == ([[1, 2], [3, 2]], [1])
+
+
+class Ratings(nn.Module):
+    def __init__(self, seen):
+        super().__init__()
+        self.users, self.seen = nn.Embedding(50, 2), seen
+
+    def forward(self, x):
+        self.seen(x)
+        return self.users(x[:, 0].long()) + self.users(x[:, 1].long())
+
+
+@pytest.mark.parametrize("features", ["[user_id,item]", "[user_id,item,price]"])
+def test_codes_reach_an_embedding_as_they_are(tmp_path, features):
+    rows = [f"{40 + n % 3},{'ab'[n % 2]},{100 + n},{n % 2}\n" for n in range(12)]
+    (tmp_path / "t.csv").write_text("user_id,item,price,label\n" + "".join(rows))
+    seen = []
+    settings = f"data.source=csv data.path={tmp_path / 't.csv'} data.args.features={features}"
+    settings += " data.args.codes=[user_id,item] partition.clients=2 execution.engine=loop"
+    run(settings, model=lambda: Ratings(lambda x: seen.append(x)))
+    x = torch.cat(seen[-6:])
+    assert (set(x[:, 0].tolist()), set(x[:, 1].tolist())) == ({40, 41, 42}, {0, 1})
+    assert x.dtype == torch.int64 if x.shape[1] == 2 else x[:, 2].abs().max() < 2
+
+
+def parquet(tmp_path, frame, **settings):
+    return read(tmp_path, frame.to_parquet(), "parquet", **{"client": None, **settings})
+
+
+def test_parquet_with_its_label_as_the_index(tmp_path):
+    frame = pd.read_csv(io.StringIO(CLEAN)).assign(day=[7, 7, 8])
+    assert_clean(parquet(tmp_path, frame.set_index(["label", "day"]), client="site"))
+
+
+def test_parquet_with_lists(tmp_path):
+    grids = np.arange(12).reshape(2, 2, 3).tolist()
+    data = parquet(tmp_path, pd.DataFrame({"x": grids, "label": [[0, 1], [1, 0]]}))
+    assert (inputs(data), data.train.targets.tolist()) == (grids, [[0, 1], [1, 0]])
+    data = parquet(tmp_path, pd.DataFrame({"x": grids, "z": [0.5, 1], "label": [0, 1]}))
+    assert inputs(data)[1] == [6, 7, 8, 9, 10, 11, 1]
+    data = parquet(tmp_path, pd.DataFrame({"ids": [[4, 5, 6], [7]], "label": ["b", "a"]}))
+    assert (inputs(data), data.classes) == ([[4, 5, 6], [7, 0, 0]], ["a", "b"])
+
+
+@pytest.mark.parametrize("cell", [bytes, lambda png: {"bytes": png, "path": None}])
+def test_parquet_with_images(tmp_path, cell):
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+    frame = pd.DataFrame(
+        {"image": [cell(png(p)) for p in pixels], "label": [1, 0], "site": [*"ba"]}
+    )
+    data = parquet(tmp_path, frame.assign(camera=[3, 4]), client="site")
+    assert (inputs(data), data.clients.owners().tolist()) == (pixels[:, None].tolist(), [1, 0])
+
+
+def test_a_long_cell_is_cut_short_in_its_error(tmp_path):
+    with pytest.raises(InputError, match=r"x…' isn't a number.{,200}$"):
+        parquet(tmp_path, pd.DataFrame({"note": ["x" * 5000], "label": [0]}))
+
+
+def test_a_parquet_table_in_pieces_is_still_one_table(tmp_path):
+    frame = pd.DataFrame({"x": range(8), "year": [1, 2] * 4, "label": [0, 0, 1, 1] * 2})
+    frame.to_parquet(tmp_path / "by", partition_cols=["year"])
+    assert sources.read(DataSettings(source="parquet", path=tmp_path / "by"), 0).clients is None
+    (tmp_path / "two").mkdir()
+    for number in (0, 1):
+        frame.to_parquet(tmp_path / f"two/part-{number}.parquet")
+    settings = f"data.source=parquet data.path={tmp_path / 'two'}"
+    assert len(partitioned(experiment(settings))[1]) == 2
+    assert len(partitioned(experiment(settings, "partition.clients=4"))[1]) == 4
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [({"mising": "fill"}, "Did you mean 'missing'"), ({"missing": "mean"}, "'drop' or 'fill'")],
+)
+def test_wrong_options_are_named(tmp_path, args, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, CLEAN, args=args)

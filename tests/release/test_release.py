@@ -1,12 +1,13 @@
 """What release 0.1 computed and stored. The fixtures are never made again."""
 
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from auxfed import resume
+from auxfed import load, resume
 from release.programs import PROGRAMS
 from support import ROOT, records, same_bits, weights
 
@@ -47,3 +48,14 @@ def test_a_stored_sweep_is_reported_and_goes_on(tmp_path, cli):
     expected = weights(STORED / "sweep" / lost.name)
     torch.testing.assert_close(weights(lost), expected, rtol=0, atol=1e-10)
     assert (folder / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["misread-table", "misread-labels", "misread-faces"])
+def test_a_run_goes_on_with_the_data_as_the_release_read_it(tmp_path, cli, name):
+    folder = shutil.copytree(STORED / name, tmp_path / "old")
+    assert cli("run", folder / "source.yaml", "rounds=4", "--out", folder, "--resume")[0] == 0
+    expected = load_file(folder / "after-round-4.safetensors")
+    torch.testing.assert_close(weights(folder), expected, rtol=0, atol=1e-10)
+    assert same_bits(load(folder).model, weights(folder))
+    status, output = cli("run", folder / "source.yaml", "--out", "new")
+    assert status == 2 and re.search("missing value|decimal|binary_cross_entropy|images", output)

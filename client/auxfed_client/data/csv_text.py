@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import statistics
 from collections import Counter
 from itertools import islice
@@ -9,25 +10,36 @@ from pathlib import Path
 
 import pandas as pd
 
+from auxfed_client.data.files import contents
 from auxfed_common.errors import InputError, reading
 
 _SEPARATORS = ";\t|,"  # a tie goes to the earlier
 _LOOK_AT = 60
+_NUMBER = re.compile(r"[-+−]?[\d.,]+([eE][-+]?\d+)?|\?")
 
 
 def read_cells(
-    path: Path, separator: str | None, header: bool, encoding: str | None
-) -> pd.DataFrame:
-    """Reads the cells, stripped, with the file's row numbers as the index and no empty rows."""
+    path: Path, separator: str | None, encoding: str | None, headless: bool
+) -> tuple[pd.DataFrame, str]:
+    """Returns the cells, stripped and without empty rows, and their separator.
+
+    The index has the file's row numbers. If the table is `headless`, its first row may have gaps.
+    """
     with reading(f"{path} (as {f'{encoding}; see data.args.encoding' if encoding else 'UTF-8'})"):
-        text = path.read_text(encoding=encoding or "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(contents(path)), encoding or "utf-8-sig").read()
     with reading(path):
-        heads = {mark: _head(text, mark) for mark in separator or _SEPARATORS}
-        separator = max(heads, key=lambda mark: _regularity(heads[mark]))
-        first = _first_row(path, heads[separator])
+        lines = [*islice(re.finditer(r".*\n|.+", text), 20 * _LOOK_AT)]
+        heads = {
+            mark: _head([line[0] for line in lines], mark)
+            for mark in f"{_SEPARATORS} {separator or ''}"
+        }
+        chosen = max(separator or _SEPARATORS, key=lambda mark: _regularity(heads[mark]))
+        if not separator and _regularity(heads[" "]) > 2 * _regularity(heads[chosen]):
+            chosen = " "
+        first = _first_row(path, heads[chosen], headless)
         cells = pd.read_csv(
-            io.StringIO(text),
-            sep=separator,
+            io.BytesIO(text.encode()),
+            sep=r"\s+" if chosen == " " else chosen,
             header=None,
             skiprows=first,
             dtype=str,
@@ -37,14 +49,13 @@ def read_cells(
         )
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells.index += first + 1
-    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
-    if not header:
-        return cells.set_axis([str(n + 1) for n in range(cells.shape[1])], axis=1)
-    return cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1)
+    return cells.loc[(cells != "").any(axis=1)], chosen
 
 
-def _head(text: str, separator: str) -> list[list[str]]:
-    return list(islice(csv.reader(io.StringIO(text), delimiter=separator), _LOOK_AT))
+def _head(lines: list[str], separator: str) -> list[list[str]]:
+    if spaced := separator == " ":
+        lines = [line.strip() for line in lines]
+    return list(islice(csv.reader(lines, delimiter=separator, skipinitialspace=spaced), _LOOK_AT))
 
 
 def _regularity(rows: list[list[str]]) -> int:
@@ -52,15 +63,17 @@ def _regularity(rows: list[list[str]]) -> int:
     return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
 
-def _first_row(path: Path, rows: list[list[str]]) -> int:
+def _first_row(path: Path, rows: list[list[str]], headless: bool) -> int:
     """Finds where the table starts. Titles and notes above a table fill few of its columns."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    if max(filled, default=0) < 2:
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    if max(map(len, filled), default=0) < 2:
         raise InputError(f"{path}: no table of two or more columns was found")
-    usual = statistics.mode(count for count in filled if count > 1)
-    width = statistics.mode(len(row) for row, n in zip(rows, filled, strict=True) if n > 1)
-    return next(
-        number
-        for number, (row, count) in enumerate(zip(rows, filled, strict=True))
-        if count >= usual or (len(row) >= width and count > max(1, usual / 2))
-    )
+    usual = statistics.mode(len(cells) for cells in filled if len(cells) > 1)
+    width = statistics.mode(len(r) for r, cells in zip(rows, filled, strict=True) if len(cells) > 1)
+
+    def starts(row: list[str], cells: list[str]) -> bool:
+        has_values = headless and (len(cells) > 1 or any(map(_NUMBER.fullmatch, cells)))
+        is_enough = has_values or len(cells) > max(1, usual / 2)
+        return len(cells) >= usual or (len(row) >= width and is_enough)
+
+    return next(n for n, each in enumerate(zip(rows, filled, strict=True)) if starts(*each))

@@ -1,122 +1,85 @@
-"""The user's own PyTorch datasets."""
+"""The user's own datasets: one to partition, or one for each client."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, TensorDataset
 
-from auxfed_client.data.collated import Collate, Collated
-from auxfed_client.data.columns import Sequences, column
-from auxfed_client.data.examples import IGNORED, Data, Examples, Form, Stored, digest
-from auxfed_client.data.items import is_example, read_example, target_key
+from auxfed_client.data import huggingface
+from auxfed_client.data.examples import Data
+from auxfed_client.data.gathering import Reading, gather, length_of
+from auxfed_client.data.items import is_example
 from auxfed_client.data.partition import Partition
-from auxfed_client.randomness import global_state, seed_globals
-from auxfed_client.trees import Tree, leaves, map_leaves, map_tensors, outline, with_leaves
-from auxfed_common.errors import InputError, user_errors
+from auxfed_common.errors import InputError, advised
+from auxfed_common.settings.problem import DataSettings
+
+_PAIRS = "If each (X, y) in train is a client, set partition.kind: natural."
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How to read the user's datasets."""
-
-    budget: float
-    """How many bytes of inputs may stay in memory."""
-    label: str | None = None
-    collate: Collate | None = None
-    ignored: int = IGNORED
-    """What integer targets are padded with."""
-    stack_targets: bool = False
-    """Whether a target that is a tuple becomes one tensor."""
-
-
-@dataclass(frozen=True)
-class _Joiner:
-    """A function that joins examples that have the form of `first`."""
-
-    first: tuple[Tree, Tree]
-    padded: list[bool]
-    """For each leaf, whether its length varies."""
-    ignored: int
-
-    def __call__(self, examples: Sequence[tuple[Tree, Tree]], side: int) -> Tree:
-        """Returns the columns of the inputs (side 0) or of the targets (side 1)."""
-        padded = with_leaves(self.first, self.padded)[side]
-        parts = zip(*(leaves(example[side]) for example in examples), strict=True)
-        columns = (
-            None if each[0] is None else column(each, varies, self.ignored * side)
-            for each, varies in zip(parts, leaves(padded), strict=True)
-        )
-        return with_leaves(self.first[side], columns)
-
-
-def _select(columns: Tree, indices: Tensor) -> Tree:
-    return map_leaves(lambda c: None if c is None else c.index_select(0, indices), columns)
-
-
-@dataclass(frozen=True, eq=False)
-class _Items(Examples):
-    """A dataset's examples, in columns. Without `inputs`, each is read when a batch needs it."""
-
-    inputs: Tree
-    targets: Tree
-    length: int
-    join: _Joiner
-    kind: Form
-    _fingerprint: str
-    read: Callable[[int], tuple[Tree, Tree]] | None
-
-    @property
-    def form(self) -> Form:
-        return self.kind
-
-    def __len__(self) -> int:
-        return self.length
-
-    def take(self, indices: Tensor) -> tuple[Tree, Tree]:
-        columns = self.inputs, self.targets
-        if self.read:
-            read = [self.read(index) for index in indices.tolist()]
-            columns, indices = (self.join(read, 0), self.join(read, 1)), torch.arange(len(indices))
-        return _select(columns[0], indices), _select(columns[1], indices)
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    def all_targets(self) -> Tensor:
-        assert isinstance(self.targets, Tensor)
-        return self.targets
-
-    def target_values(self) -> Tensor | None:
-        if isinstance(self.targets, Sequences):
-            return self.targets.values.reshape(-1)
-        return super().target_values()
-
-
-def from_datasets(train: Any, test: Any, reading: Reading) -> Data:
+def from_datasets(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Data:
     """Reads the user's datasets.
 
     `train` is one dataset to partition, or a list or mapping with one for each client. `test` is
     one dataset, or has one for each of those clients.
     """
-    keys = clients = None
+    train, test = huggingface.unpacked(train, test)
+    parts = [*train.values()] if isinstance(train, Mapping) else train
+    pairs = isinstance(parts, Sequence) and len(parts) > 0 and all(map(_is_arrays, parts))
+    if pairs and (reading.natural or isinstance(train, Mapping)):
+        train, test, pairs = _as_datasets(train), _as_datasets(test), False
+    advice = _PAIRS if pairs else ""
+    with advised(advice):
+        return replace(_read(train, test, settings, reading), advice=advice)
+
+
+def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Data:
+    keys = clients = owners = None
     if isinstance(train, Mapping):
         keys = sorted(train)
         train = [train[key] for key in keys]
     if _has_clients(train):
-        clients = Partition.of_sizes([_length(part, "train") for part in train])
-        train = ConcatDataset(train)
+        clients = Partition.of_sizes([length_of(part, "train") for part in train])
     names = [*map(str, keys)] if keys and clients else None
-    data = Data(gather(train, "train", reading), clients=clients, names=names)
+    tests = [] if test is None else [test]
     if _has_clients([*test.values()] if isinstance(test, Mapping) else test):
-        parts = _for_each_client(test, keys, clients)
-        owners = Partition.of_sizes([_length(part, "test") for part in parts]).owners()
-        test = ConcatDataset([part for part in parts if len(part)] or parts)
-        data = replace(data, test_owners=owners, tests_given=True)
-    return data if test is None else replace(data, test=gather(test, "test", reading))
+        tests = _for_each_client(test, keys, clients)
+        owners = Partition.of_sizes([length_of(part, "test") for part in tests]).owners()
+        tests = [part for part in tests if len(part)] or tests
+    if all(map(huggingface.is_dataset, parts := train if clients else [train])):
+        data = huggingface.from_parts(parts, tests, clients, owners, names, settings, reading)
+        return replace(data, tests_given=owners is not None)
+    examples = gather(ConcatDataset(train) if clients else train, "train", reading)
+    held = (
+        None
+        if test is None
+        else gather(test if owners is None else ConcatDataset(tests), "test", reading)
+    )
+    given = owners is not None
+    return Data(examples, held, clients=clients, names=names, test_owners=owners, tests_given=given)
+
+
+def _is_arrays(item: Any) -> bool:
+    """Returns whether it could be (X, y), with a row of each for every example."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    arrays = all(getattr(part, "ndim", 0) and hasattr(part, "__array__") for part in item)
+    return arrays and len(item[0]) == len(item[1])
+
+
+def _as_datasets(given: Any) -> Any:
+    """Makes each (X, y) a dataset. Other things stay as they are."""
+    if _is_arrays(given):
+        return TensorDataset(
+            *(p if torch.is_tensor(p) else torch.tensor(np.asarray(p)) for p in given)
+        )
+    if isinstance(given, Mapping):
+        return {name: _as_datasets(part) for name, part in given.items()}
+    if isinstance(given, list | tuple) and all(p is None or _is_arrays(p) for p in given):
+        return [*map(_as_datasets, given)]
+    return given
 
 
 def _has_clients(given: Any) -> bool:
@@ -140,108 +103,3 @@ def _for_each_client(test: Any, keys: list[Any] | None, clients: Partition | Non
     if len(test) != len(clients):
         raise InputError(f"test: it has {len(test):,} datasets, for {len(clients):,} clients")
     return [[] if part is None else part for part in test]
-
-
-def gather(dataset: Any, name: str, reading: Reading) -> Examples:
-    """Reads a dataset once. It stays in memory if it fits the budget and has no augmentation."""
-    if _length(dataset, name) == 0:
-        raise InputError(f"{name}: the dataset is empty")
-    parts: list[Any] = dataset.datasets if type(dataset) is ConcatDataset else [dataset]
-    with user_errors(f"while reading the {name} dataset"):
-        if reading.collate:
-            first, how = Subset(dataset, [0]), (reading.collate, reading.label)
-            _check_repeatable(name, lambda: Collated.of(first, *how).fingerprint())
-            return Collated.of(dataset, *how)
-        if all(type(part) is TensorDataset and len(part.tensors) == 2 for part in parts):
-            columns = list(zip(*(part.tensors for part in parts if len(part)), strict=True))
-            if all(len({tensor.shape[1:] for tensor in each}) == 1 for each in columns):
-                return Stored(*(torch.cat(each).detach().cpu() for each in columns))
-        key = target_key(dataset[0], reading.label)
-        _check_repeatable(name, lambda: digest(*leaves(_read(dataset, key, False, 0))))
-        return _read_through(dataset, name, key, reading)
-
-
-def _read(dataset: Any, key: str | None, stack_target: bool, index: int) -> tuple[Tree, Tree]:
-    return read_example(dataset[index], key, f"data: example {index}", stack_target)
-
-
-def _check_repeatable(name: str, read: Callable[[], str]) -> None:
-    readings = set()
-    for _ in range(2):
-        seed_globals(0)
-        readings.add(read())
-    if len(readings) > 1:
-        raise InputError(
-            f"{name}: the dataset gives different examples under the same seed, so a run couldn't "
-            "be repeated. In it and in any collate function, draw from the global generators of "
-            "torch, NumPy or random, not your own"
-        )
-
-
-def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) -> Examples:
-    seed_globals(0)
-    undrawn = global_state()
-    read = partial(_read, dataset, key, reading.stack_targets)
-    first = read(0)
-    size = sum(tensor.nbytes for tensor in leaves(first[0]))
-    fits = size * len(dataset) <= reading.budget and global_state() == undrawn
-    shapes, lengths = _without_lengths(first), _lengths(first)
-    kept, padded, fingerprint = [], [False] * len(lengths), ""
-    for index in range(len(dataset)):
-        example = read(index)
-        if _without_lengths(example) != shapes:
-            raise InputError(
-                f"{name}: example {index} is {outline(example)}, "
-                f"but the first is {outline(first)}. "
-                "Only their first axes may differ. Pad or resize them, or set data.collate"
-            )
-        padded = [p or a != b for p, a, b in zip(padded, lengths, _lengths(example), strict=True)]
-        fingerprint = digest(fingerprint, *leaves(example[0]))
-        # A dataset may hand out the same memory for every example.
-        kept.append(map_tensors(Tensor.clone, example if fits else (None, example[1])))
-    random = global_state() != undrawn
-    join = _Joiner(first, padded, reading.ignored)
-    inputs, targets = join(kept, 0) if fits and not random else None, join(kept, 1)
-    if isinstance(inputs, Tensor) and isinstance(targets, Tensor) and key is None:
-        return Stored(inputs, targets)
-    varies = [any(leaves(side)) for side in with_leaves(first, padded)]
-    nested, labelled = not isinstance(first[0], Tensor), isinstance(targets, Tensor)
-    _check_masks(name, targets)
-    form = Form(random, nested, varies[0], varies[1], labelled=labelled, target_key=key)
-    if isinstance(targets, tuple) and all(isinstance(part, Tensor) for part in targets):
-        form = replace(form, stackable=len({part.shape for part in targets}) == 1)
-    parts = [(c.values, c.starts) if isinstance(c, Sequences) else c for c in leaves(targets)]
-    fingerprint = digest(fingerprint, *leaves(parts))
-    return _Items(
-        inputs, targets, len(dataset), join, form, fingerprint, read if inputs is None else None
-    )
-
-
-def _check_masks(name: str, targets: Tree) -> None:
-    """Refuses integer targets that may be a mask, which padding with labels to skip would ruin."""
-    padded = [part.values for part in leaves(targets) if isinstance(part, Sequences)]
-    integers = [values for values in padded if values.dtype == torch.int64]
-    masked = len(padded) < 2 or any(values.dtype == torch.bool for values in padded)
-    if not masked and any(values.min() >= 0 and values.max() == 1 for values in integers):
-        raise InputError(
-            f"{name}: one of the targets' sequences holds only 0 and 1, and could be labels or a "
-            "mask. Give a mask the type bool, or pad the batches yourself with data.collate"
-        )
-
-
-def _without_lengths(example: Tree) -> Tree:
-    return map_tensors(lambda tensor: (tensor.ndim, tensor.shape[1:]), example)
-
-
-def _lengths(example: Tree) -> list[Any]:
-    return [None if tensor is None else tensor.shape[:1] for tensor in leaves(example)]
-
-
-def _length(dataset: Any, name: str) -> int:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexable:
-        raise InputError(
-            f"{name}: expected a dataset with __len__ and __getitem__, "
-            f"not a {type(dataset).__name__}"
-        )
-    return len(dataset)

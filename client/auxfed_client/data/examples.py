@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -180,6 +180,21 @@ class _Selection(Examples):
 
 
 @dataclass(frozen=True)
+class Encoding:
+    """What a reader made of a table's columns, or of text."""
+
+    features: list[str] = field(default_factory=list)
+    """Each input's column, with its category if it is one-hot."""
+    codes: dict[str, list[str]] = field(default_factory=dict)
+    """For the columns that the reader numbered, what each code stands for."""
+    unscaled: list[int] = field(default_factory=list)
+    """The features that are codes."""
+    filled_cells: int = 0
+    """Those of numbers are NaN until the training examples are known."""
+    dropped_rows: int = 0
+
+
+@dataclass(frozen=True)
 class Data:
     """What a source gives: its splits, and what it knows of their clients and classes."""
 
@@ -202,6 +217,28 @@ class Data:
     client_test: Examples | None = None
     """Test examples that were held out of the clients, where the source has others."""
     client_test_owners: Indices | None = None
+    rows: Indices | None = None
+    """Each training example's place among the source's, once some have been taken out."""
+    source_rows: int | None = None
+    """How many training rows the source has, if the reader dropped any."""
+    encoding: Encoding = field(default_factory=Encoding)
+    by_position: bool = False
+    """Whether a target has a class for each position of a sequence or an image."""
+    advice: str = ""
+    """What to add to an error, where the data may have been meant another way."""
+
+    def owned_by(self, owners: Indices, names: list[str]) -> "Data":
+        """Gives the training and then the test examples their clients. −1 is for nobody's."""
+        train, test = np.split(owners, [len(self.train)])
+        tests = test if len(test) and test.min() >= 0 else None
+        clients = Partition.of_owners(train, len(names))
+        return replace(self, clients=clients, names=names, test_owners=tests)
+
+    def keeping(self, kept: Indices) -> "Data":
+        """Returns the data with only these training examples, which are in order."""
+        clients = self.clients and self.clients.among(kept, len(self.train))
+        rows = kept if self.rows is None else self.rows[kept]
+        return replace(self, train=self.train.select(kept), clients=clients, rows=rows)
 
     def splits(self) -> dict[str, Examples]:
         names = "train", "server", "validation", "test", "client_test"

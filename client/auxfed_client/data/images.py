@@ -1,8 +1,10 @@
-"""Folders of images: [train/ and test/] [client/] class/ image."""
+"""Decoding images, and folders of them: [train/ and test/] [client/] class/ image."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,53 +12,102 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from auxfed_client.data.examples import Data, Examples, Stored, digest
-from auxfed_client.data.partition import Partition
+from auxfed_client.data.files import split_folders
 from auxfed_common.errors import InputError, reading
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ["BMP", "GIF", "JPEG", "PPM", "PNG", "TIFF", "WEBP"]
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def is_image(cell: Any) -> bool:
+    """Returns whether a cell is an image, its file's bytes, or Hugging Face's record of those."""
+    return isinstance(cell, Image.Image | bytes) or (isinstance(cell, Mapping) and "bytes" in cell)
+
+
+def opened(source: Any, origin: object) -> Image.Image:
+    """Returns the image in a file or a cell, turned upright."""
+    with reading(origin):
+        if isinstance(source, Mapping):
+            source = source["bytes"] or Path(source["path"])
+        if isinstance(source, Path | bytes):
+            content = source.read_bytes() if isinstance(source, Path) else source
+            source = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if not isinstance(source, Image.Image):
+            raise ValueError("it holds no image")
+        return ImageOps.exif_transpose(source)
 
 
 @dataclass(frozen=True)
-class _Files(Examples):
+class Pixels:
+    """A function from images to bytes, as channels × height × width."""
+
+    grey: bool | None
+    """None is for images that are all grey already."""
+    size: tuple[int, int]
+    """Width and height."""
+    resize: bool
+
+    @classmethod
+    def like(cls, first: Any, size: int | Sequence[int] | None, grey: bool | None) -> "Pixels":
+        """Takes what isn't given from the first image. `size` is a side, or (height, width)."""
+        image = opened(first, first if isinstance(first, Path) else "the first image")
+        with reading("data.args.size"):
+            height, width = np.broadcast_to(size or 0, 2).astype(int).tolist()
+        if grey is None and not _is_grey(image):
+            grey = False
+        return cls(grey, (width, height) if size else image.size, bool(size))
+
+    def __call__(self, source: Any, origin: object) -> np.typing.NDArray[np.uint8]:
+        image = opened(source, origin)
+        if image.mode.startswith(("I", "F")):
+            raise InputError(f"{origin}: it has more than 8 bits a channel, which would be clipped")
+        if self.grey is None and not _is_grey(image):
+            raise InputError(f"{origin}: it has colour, and the first is grey. Set data.args.grey")
+        image = image.convert("RGB" if self.grey is False else "L")
+        if self.resize:
+            image = ImageOps.fit(image, self.size)
+        if image.size != self.size:
+            raise InputError(
+                f"{origin}: it is {image.size}, and others are {self.size}. Set data.args.size"
+            )
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return image.mode in ("1", "L", "LA")
+
+
+@dataclass(frozen=True)
+class ImageFiles(Examples):
     """Image files, which are decoded as they are needed."""
 
     root: Path
     names: list[str]
     targets: Tensor
-    mode: str
-    size: tuple[int, int]
-    """Width and height."""
-    resize: bool
+    pixels: Pixels
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        pixels = np.stack(
-            [self._decode(self.root / self.names[index]) for index in indices.tolist()]
-        )
-        return torch.from_numpy(pixels), self.targets[indices]
+        files = (self.root / self.names[index] for index in indices.tolist())
+        return torch.from_numpy(np.stack([self.pixels(f, f) for f in files])), self.targets[indices]
 
     def fingerprint(self) -> str:
-        sizes = [(self.root / name).stat().st_size for name in self.names]
+        with reading(self.root):
+            sizes = [(self.root / name).stat().st_size for name in self.names]
         return digest(self.names, sizes, self.targets)
 
     def all_targets(self) -> Tensor:
         return self.targets
 
-    def _decode(self, file: Path) -> np.typing.NDArray[np.uint8]:
-        image = _open(file).convert(self.mode)
-        if self.resize:
-            image = ImageOps.fit(image, self.size)
-        if image.size != self.size:
-            raise InputError(
-                f"{file}: it is {image.size}, and others are {self.size}. Set data.args.size"
-            )
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
     def kept_if_it_fits(self, budget: float) -> Examples:
-        shape = (len(self), len(self.mode), *reversed(self.size))
-        if np.prod(shape) > budget:
+        shape = (len(self), 3 if self.pixels.grey is False else 1, *reversed(self.pixels.size))
+        if not 0 < np.prod(shape) <= budget:
             return self
         inputs = torch.empty(shape, dtype=torch.uint8)
         for out, (pixels, _) in zip(
@@ -78,51 +129,34 @@ def read_image_folder(
 
     `size` is a side, or a height and a width, to scale and crop the images to.
     """
-    if (path / "train").is_dir():
-        beside = (path / name for name in ("test", "val") if (path / name).is_dir())
-        path, test_path = path / "train", test_path or next(beside, None)
+    path, test_path = split_folders(path, test_path, "test", "val")
     listings = {root: _list(root) for root in (path, test_path) if root}
     classes = sorted({parts[-2] for listing in listings.values() for parts in listing})
     numbers = {name: number for number, name in enumerate(classes)}
-    with reading("data.args.size"):
-        height, width = np.broadcast_to(size or 0, 2).astype(int).tolist()
-    shape = (width, height) if size else _open(path.joinpath(*listings[path][0])).size
+    pixels = Pixels.like(path.joinpath(*listings[path][0]), size, bool(grey))
     train, *test = (
-        _Files(
+        ImageFiles(
             root,
             ["/".join(parts) for parts in listing],
             torch.tensor([numbers[parts[-2]] for parts in listing]),
-            "L" if grey else "RGB",
-            shape,
-            resize=bool(size),
+            pixels,
         ).kept_if_it_fits(budget)
         for root, listing in listings.items()
     )
-    clients = client_names = None
-    if len(listings[path][0]) == 3:
-        ids, owners = np.unique([parts[0] for parts in listings[path]], return_inverse=True)
-        clients, client_names = Partition.of_owners(owners, len(ids)), ids.tolist()
-    held_out = test[0] if test else None
-    return Data(train, held_out, clients=clients, classes=classes, names=client_names)
+    data = Data(train, test[0] if test else None, classes=classes)
+    if len(listings[path][0]) == 2:
+        return data
+    ids, owners = np.unique([parts[0] for parts in listings[path]], return_inverse=True)
+    return data.owned_by(owners, ids.tolist())
 
 
 def _list(root: Path) -> list[tuple[str, ...]]:
     """Lists the images' paths, without what editors and archivers hide beside them."""
     files = (f for depth in ("*/*", "*/*/*") for f in root.glob(depth))
-    paths = (file.relative_to(root).parts for file in files if file.suffix.lower() in _SUFFIXES)
+    paths = (file.relative_to(root).parts for file in files if is_image_name(file.name))
     found = sorted(path for path in paths if not any(p.startswith((".", "__MACOSX")) for p in path))
     if len({len(parts) for parts in found}) != 1:
         raise InputError(
             f"data.path: {root} must hold either class/image or client/class/image, throughout"
         )
     return found
-
-
-def _open(file: Path) -> Image.Image:
-    with (
-        reading(file),
-        Image.open(file, formats=["BMP", "GIF", "JPEG", "PPM", "PNG", "TIFF", "WEBP"]) as image,
-    ):
-        if image.mode.startswith(("I", "F")):
-            raise ValueError("it has more than 8 bits a channel, which conversion would clip")
-        return ImageOps.exif_transpose(image)

@@ -14,6 +14,8 @@ from auxfed_client.data.partition import Indices
 from auxfed_common.errors import InputError
 
 _BINS = 10
+_ROUNDING = 0.02
+"""How far from 1 probabilities may add up, as they do when saved with few digits."""
 _CLASS_BYTES = 40
 """What each integer in a list takes."""
 
@@ -28,7 +30,11 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
         return data
     pooled = _pooled(data)
     if not _one_each(data):
-        return data if pooled.is_floating_point() else _retarget(data, Tensor.long)
+        if pooled.is_floating_point() or _are_one_hot(data, own_outputs):
+            return _retarget(
+                data, lambda target: target if target.is_floating_point() else target.double()
+            )
+        return _retarget(data, Tensor.long)
     if pooled.is_floating_point() and (fractional := pooled[pooled != pooled.round()]).numel():
         raise InputError(
             f"loss: cross_entropy needs class labels, and one label is {fractional[0]:g}. "
@@ -43,6 +49,14 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
             )
         labels = torch.arange(own_outputs) if labels[0] >= 0 else labels
     return _numbered(data, labels)
+
+
+def _are_one_hot(data: Data, outputs: int | None) -> bool:
+    """Returns whether integer targets are one-hot rows, and not a class for each position."""
+    rows = torch.cat([split.all_targets() for split in data.splits().values()])
+    if rows.ndim != 2 or outputs not in (None, rows.shape[1]) or data.train.form.collated:
+        return False
+    return bool(((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all())
 
 
 def as_they_are(data: Data, own_outputs: int | None, ignored: int) -> Data:
@@ -144,11 +158,37 @@ def count_outputs(data: Data, by_class: bool) -> int:
     return int(targets.max()) + 1 if counts_classes and by_class else targets[0].numel()
 
 
-def strata(data: Data) -> tuple[Indices, list[Any]]:
+def with_positions(data: Data) -> Data:
+    """Notes integer targets that a loss takes as a class for each position."""
+    many = data.classes is None and _labelled(data) and not _one_each(data)
+    return replace(data, by_position=many and not data.train.all_targets().is_floating_point())
+
+
+def label_columns(data: Data) -> Tensor | None:
+    """Returns the training targets if they have a column for each label, as one-hot ones do."""
+    targets = data.train.all_targets()
+    if targets.ndim != 2 or targets.shape[1] < 2 or data.by_position:
+        return None
+    rows = targets.double()
+    are_shares = (rows >= 0).all() and ((rows.sum(1) - 1).abs() < _ROUNDING).all()
+    return rows if are_shares or ((rows == 0) | (rows == 1)).all() else None
+
+
+def check_single_label(data: Data) -> None:
+    """Refuses targets with several labels each, which cross_entropy would take as probabilities."""
+    targets = data.train.all_targets().double()
+    if targets.min() >= 0 and targets.max() <= 1 and targets.sum(1).max() > 1 + _ROUNDING:
+        raise InputError(
+            f"loss: cross_entropy needs one class for each example, and some have "
+            f"{targets.sum(1).max():g}. For several labels, set loss: binary_cross_entropy"
+        )
+
+
+def strata(data: Data, uncorrected: bool = False) -> tuple[Indices, list[Any]]:
     """Returns a group for each training example, and the groups' names, for partitions by label.
 
-    They are the classes. A regression's targets are cut into ten groups of equal size, and a
-    target with several values goes by their mean.
+    They are the classes. One with several labels goes by its rarest. A regression's targets are cut
+    into ten groups of equal size, and any other target with several values goes by their mean.
     """
     if not data.train.form.labelled:
         raise InputError(
@@ -158,6 +198,11 @@ def strata(data: Data) -> tuple[Indices, list[Any]]:
     targets = data.train.all_targets()
     if data.classes is not None:
         return targets.numpy(), data.classes
+    if not uncorrected and (rows := label_columns(data)) is not None:
+        count, is_top = rows.shape[1], rows == rows.amax(1, keepdim=True)
+        rarest = (is_top / rows.sum(0).clamp(min=1e-9)).argmax(1).where(rows.any(1), count)
+        used, groups = np.unique(rarest, return_inverse=True)
+        return groups, [label if label < count else "none" for label in used.tolist()]
     values = targets.reshape(len(targets), -1).double()
     means = values.masked_fill(values == IGNORED, 0).mean(1).numpy()
     distinct, groups = np.unique(means, return_inverse=True)

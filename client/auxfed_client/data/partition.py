@@ -48,14 +48,26 @@ class Partition:
     def indices(self, client: int) -> Indices:
         return self.at(np.arange(self.starts[client], self.starts[client + 1]))
 
-    def owners(self) -> Indices:
-        """Returns the client of each example."""
-        owners = np.empty(self.starts[-1], np.int64)
-        owners[self.at(np.arange(len(owners)))] = np.repeat(np.arange(len(self)), self.sizes)
+    def owners(self, examples: int | None = None) -> Indices:
+        """Returns the client of each example, or −1 for those of `examples` that nobody holds."""
+        owners = np.full(examples or self.starts[-1], -1, np.int64)
+        owners[self.at(np.arange(self.starts[-1]))] = np.repeat(np.arange(len(self)), self.sizes)
         return owners
 
+    def among(self, kept: Indices, examples: int) -> "Partition":
+        """Returns the same holdings, in their order, of the kept ones among so many examples."""
+        places = np.full(examples, -1, np.int64)
+        places[kept] = np.arange(len(kept))
+        order = places[self.at(np.arange(self.starts[-1]))]
+        return Partition(np.append(0, np.cumsum(order >= 0))[self.starts], order[order >= 0])
 
-def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indices]) -> Partition:
+
+def split(
+    settings: PartitionSettings,
+    examples: int,
+    labels: Callable[[], Indices],
+    uncorrected: bool = False,
+) -> Partition:
     """Assigns every example to a client. `labels` is only called by the kinds that look at them."""
     clients, floor = settings.clients, settings.min_examples
     assert clients is not None and settings.seed is not None
@@ -77,7 +89,9 @@ def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indic
     elif settings.over == "clients":
         owners = _each_class_over_clients(labels(), clients, settings.concentration, rng)
     else:
-        owners = _each_client_over_classes(labels(), clients, settings.concentration, rng)
+        owners = _each_client_over_classes(
+            labels(), clients, settings.concentration, rng, uncorrected
+        )
     return Partition.of_owners(_top_up(owners, clients, floor, rng), clients)
 
 
@@ -124,19 +138,29 @@ def _each_class_over_clients(
 
 
 def _each_client_over_classes(
-    labels: Indices, clients: int, concentration: float, rng: np.random.Generator
+    labels: Indices, clients: int, concentration: float, rng: np.random.Generator, uncorrected: bool
 ) -> Indices:
-    """Fills equal clients, each from its own label proportions, after Hsu et al. (2019)."""
+    """Fills equal clients, each from its own label proportions, after Hsu et al. (2019).
+
+    Each proportion is scaled by what is left of its class, over what this client and the later ones
+    want of it. Otherwise the last clients get only what the others happened to leave.
+    """
     left = np.bincount(labels)
     check_size(
-        8 * clients * len(left),
+        24 * clients * len(left),
         f"partition.over: counts for {clients:,} clients × {len(left):,} classes",
         "Set it to clients, or use fewer clients or classes",
     )
     prior = left / left.sum() * np.count_nonzero(left)  # all ones when the classes are balanced
     taken = np.zeros((clients, len(left)), np.int64)
+    if not uncorrected:
+        tastes = rng.dirichlet(concentration * prior, clients)
+        demands = np.cumsum(tastes[::-1], axis=0)[::-1].clip(min=1e-300)
     for client, wanted in enumerate(_equal(len(labels), clients)):
-        taste = rng.dirichlet(concentration * prior)
+        if uncorrected:
+            taste = rng.dirichlet(concentration * prior)
+        else:
+            taste = tastes[client] / demands[client] * left
         while wanted:  # each pass fills the client or empties a class
             odds = np.where(left > 0, taste, 0)
             odds = odds if odds.sum() > 1e-100 else left

@@ -1,5 +1,6 @@
 """From stored inputs to the model's: the cast, the division of bytes by 255, standardisation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,8 +82,11 @@ class Scaling:
             return self
         return replace(self, mean=self.mean.to(device), std=self.std.to(device))
 
-    def fitted(self, train: Examples, seed: int) -> "Scaling":
-        """Returns a copy that standardises each channel of images, or each column of other data."""
+    def fitted(self, train: Examples, seed: int, unscaled: Sequence[int] = ()) -> "Scaling":
+        """Returns a copy that standardises each channel of images, or each column of other data.
+
+        The `unscaled` columns, which are codes, stay as they are.
+        """
         indices = np.arange(min(len(train), _SAMPLE))
         if isinstance(train, Stored):
             indices = np.arange(len(train))
@@ -93,7 +97,7 @@ class Scaling:
         seed_globals(derive(seed, Purpose.DATA))
         exact = replace(self, dtype=torch.float64)
         first = exact.cast_(train.take(torch.from_numpy(indices[:1]))[0])
-        if not first.is_floating_point():
+        if not first.is_floating_point() or len(unscaled) == first.numel():
             return self
         kept = 1 if first.ndim >= 4 else first.ndim - 1
         axes = [axis for axis in range(first.ndim) if axis != kept or axis == 0]
@@ -107,4 +111,5 @@ class Scaling:
             squares += shifted.square_().sum(axes, keepdim=True)
         std = (squares / count - (total / count) ** 2).clamp(min=0).sqrt()
         mean, std = origin + total / count, std.masked_fill(std == 0, 1)
+        mean[..., [*unscaled]], std[..., [*unscaled]] = 0, 1
         return replace(self, mean=mean[0].to(self.dtype), std=std[0].to(self.dtype))

@@ -1,208 +1,122 @@
-"""CSV and Parquet files: a row for each example, a label column, and perhaps a client column."""
+"""From a table to examples: the label, the client, the features, and missing values."""
 
 import logging
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NoReturn
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
+from auxfed_client.data import features, rows, table_files
 from auxfed_client.data.arrays import Array, from_arrays
-from auxfed_client.data.csv_text import read_cells
-from auxfed_client.data.examples import Data
-from auxfed_client.data.limits import check_size
-from auxfed_common.errors import InputError, reading, suggestion
+from auxfed_client.data.examples import Data, Encoding
+from auxfed_client.data.gathering import Reading
+from auxfed_client.data.images import is_image
+from auxfed_client.data.table import Table
+from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.problem import DataSettings
+from auxfed_common.settings.reading import CsvOptions, TableOptions
 
 log = logging.getLogger("auxfed")
 
 _LABEL_NAMES = ("label", "target", "class", "y")
 _ID_NAME = re.compile(r"(?i)|unnamed: \d+|#|no\.?|index|idx|row|(.*[ _-])?id")
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 
 
-def read_csv(
-    settings: DataSettings,
-    /,
-    features: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
-    categorical: Sequence[str] = (),
-    shape: Sequence[int] | None = None,
-    separator: str | None = None,
-    decimal: str | None = None,
-    header: bool = True,
-    encoding: str = "utf-8-sig",
-) -> Data:
-    table = Table.read(_files(settings), lambda path: read_cells(path, separator, header, encoding))
-    table.decimal = decimal or table.decimal_mark()
-    return _examples(table, settings, features, ignore, categorical, shape)
+def read(settings: DataSettings, how: Reading) -> Data:
+    if settings.source == "csv":
+        options = CsvOptions.of(settings.args)
+        return from_table(table_files.read_csv(settings, options), settings, options, how)
+    chosen = TableOptions.of(settings.args)
+    return from_table(table_files.read_parquet(settings), settings, chosen, how)
 
 
-def read_parquet(
-    settings: DataSettings,
-    /,
-    features: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
-    categorical: Sequence[str] = (),
-    shape: Sequence[int] | None = None,
-) -> Data:
-    table = Table.read(_files(settings), _parquet_cells)
-    return _examples(table, settings, features, ignore, categorical, shape)
-
-
-def _files(settings: DataSettings) -> list[Path]:
-    return [path for path in (settings.path, settings.test_path) if path]
-
-
-def _parquet_cells(path: Path) -> pd.DataFrame:
-    with reading(path):
-        cells = pd.read_parquet(path)
-    return cells.set_axis(range(1, len(cells) + 1)).rename(columns=str)
-
-
-@dataclass
-class Table:
-    """The training file's rows and then the test file's, indexed by (file, row number)."""
-
-    cells: pd.DataFrame
-    training_rows: int
-    decimal: str = "."
-
-    @classmethod
-    def of_file(cls, path: Path) -> "Table":
-        """Reads a file that has no options: Parquet if it is named so, or else CSV in UTF-8."""
-        if path.suffix.lower() == ".parquet":
-            return cls.read([path], _parquet_cells)
-        table = cls.read([path], lambda path: read_cells(path, None, True, None))
-        table.decimal = table.decimal_mark()
-        return table
-
-    @classmethod
-    def read(cls, paths: Sequence[Path], read: Callable[[Path], pd.DataFrame]) -> "Table":
-        parts = [read(path).rename(columns=lambda name: name.strip().lower()) for path in paths]
-        for path, part in zip(paths, parts, strict=True):
-            if part.columns.has_duplicates:
-                twice = part.columns[part.columns.duplicated()][0]
-                raise InputError(f"{path}: two columns are named {twice!r}. Has it a header?")
-            if part.empty:
-                raise InputError(f"{path}: it has no rows")
-            if differing := set(part.columns) ^ set(parts[0].columns):
-                raise InputError(f"{path}: only one of the files has a column {min(differing)!r}")
-        return cls(pd.concat(parts, keys=list(map(str, paths))), len(parts[0]))
-
-    def column(self, key: str, name: Any) -> str:
-        if (found := str(name).strip().lower()) not in self.cells:
-            hint = suggestion(str(name), self.cells.columns)
-            raise InputError(f"{key}: {self.cells.index[0][0]} has no column {name!r}. {hint}")
-        return found
-
-    def refuse(self, name: str, wrong: Any, problem: str) -> NoReturn:
-        position = int(np.argmax(wrong))
-        (file, row), value = self.cells.index[position], self.cells[name].iloc[position]
-        raise InputError(f"{file}: row {row}, column {name!r}: {str(value)!r} {problem}")
-
-    def decimal_mark(self) -> str:
-        """Returns a point, or a comma if a number such as 1,5 can be read no other way."""
-        sample = self.cells.head(1000).stack()
-        commas = sample.str.fullmatch(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
-        return "," if commas.any() else "."
-
-    def parsed(self, name: str) -> "pd.Series[float]":
-        """Returns the column's numbers, with NaN for any cell that isn't one."""
-        cells = self.cells[name]
-        if pd.api.types.is_numeric_dtype(cells):
-            return cells.astype("float64")
-        text = cells.astype(str).str.lower().str.replace("−", "-")
-        if self.decimal == ",":  # 1.234 may then be over a thousand, so it is no number
-            text = text.str.replace(".", "?").str.replace(",", ".")
-        text = text.replace({"true": "1", "false": "0"})
-        return text.where(text.str.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")).astype(
-            "float64"
-        )
-
-    def numbers(self, name: str) -> Array:
-        self._check_present(name)
-        if isinstance(self.cells[name].iloc[0], np.ndarray):  # Parquet can hold lists
-            with reading(f"column {name!r}"):
-                return np.stack(self.cells[name].tolist()).astype("float64")
-        values = self.parsed(name).to_numpy()
-        if not (finite := np.isfinite(values)).all():
-            self.refuse(
-                name,
-                ~finite,
-                "isn't a number. Correct it, list the column in data.args.categorical or "
-                "data.args.ignore, or set data.args.decimal",
-            )
-        return np.asarray(values)[:, None]
-
-    def labels(self, name: str) -> Array:
-        """Returns the column as numbers if every cell is one, and otherwise as text."""
-        self._check_present(name)
-        values, text = self.parsed(name), self.cells[name].astype(str)
-        if values.notna().all():
-            whole = text.str.fullmatch(r"-?\d{1,18}").all()  # long ids would round as floats
-            return np.asarray(text.astype("int64") if whole else values)
-        if values.notna().mean() > 0.5:
-            self.refuse(name, values.isna(), "isn't a number, as most of the column is")
-        text = text.str.normalize("NFKC")  # é can be stored in two ways that look alike
-        spelling = text.groupby(text.str.lower().str.rstrip(".")).transform("first")
-        if (varies := (text != spelling) & (text.str.len() > 1)).any():
-            self.refuse(name, varies, f"is also written {spelling[varies].iloc[0]!r}. Use one")
-        return np.asarray(text, dtype=str)
-
-    def _check_present(self, name: str) -> None:
-        cells = self.cells[name]
-        missing = cells.isna()
-        if pd.api.types.is_string_dtype(cells):
-            missing |= cells.str.lower().isin(_MISSING) & (cells != "NA")  # NA names places too
-        if missing.any():
-            self.refuse(name, missing, "is a missing value. Fill it in, or remove the row")
-
-
-def _examples(
-    table: Table,
-    settings: DataSettings,
-    features: Sequence[str] | None,
-    ignore: Sequence[str],
-    categorical: Sequence[str],
-    shape: Sequence[int] | None,
-) -> Data:
-    def columns(key: str, names: Sequence[str]) -> list[str]:
-        return [
-            table.column(f"data.args.{key}", n)
-            for n in ([names] if isinstance(names, str) else names)
-        ]
-
+def from_table(table: Table, settings: DataSettings, options: TableOptions, how: Reading) -> Data:
+    table = replace(table, missing_values=options.missing_values)
     label = table.column("data.label", settings.label or _usual_label(table))
-    client = settings.client and table.column("data.client", settings.client)
-    others, texts = {label, client, *columns("ignore", ignore)}, columns("categorical", categorical)
-    chosen = columns("features", features or [])
-    chosen = chosen or [n for n in table.cells.columns if n not in others and not _is_id(table, n)]
-    if not chosen:
-        raise InputError(f"{settings.path}: no column is left to be a feature")
-    categories = {name: table.labels(name) for name in chosen if name in texts}
-    _check_categories(categories, settings)
-    x = np.hstack([_one_hot(categories[n]) if n in texts else table.numbers(n) for n in chosen])
-    if shape:
-        with reading("data.args.shape"):
-            x = x.reshape(len(x), *shape)
-    y, cut = table.labels(label), table.training_rows
-    test = (x[cut:], y[cut:]) if settings.test_path else (None, None)
-    owners = table.labels(client)[:cut] if client else None
-    return from_arrays(settings.path, x[:cut], y[:cut], test[0], test[1], owners)
+    client = table.column("data.client", settings.client) if settings.client else None
+    roles = features.Roles.of(table, options)
+    chosen = _chosen(table, options, roles, {label, client})
+    if as_rows := _needs_rows(table, chosen, options):
+        first = {name: features.first_cell(table, name) for name in chosen}
+        inputs = chosen if options.features else rows.input_columns(first, chosen, options)
+        rows.note_left_out(chosen, inputs)
+        chosen = inputs
+    numeric = [] if as_rows else [name for name in chosen if roles.is_numeric(name)]
+    if not settings.uncorrected:
+        table.check_points([*numeric, label], 'Set data.args.decimal to "." or ","')
+    numbers = {name: features.numbers(table, name) for name in numeric}
+    gaps = {
+        name: table.absent(name)
+        for name in (*chosen, label, client)
+        if name and name not in numbers
+    }
+    gaps[label] = table.absent(label, numeric=table.parsed(label).notna().mean() > 0.5)
+    gaps |= {name: np.isnan(x.reshape(len(x), -1).sum(1)) for name, x in numbers.items()}
+    fillable = [] if as_rows or options.missing != "fill" else chosen
+    kept = _kept_rows(table, gaps, fillable, options.missing)
+    filled = sum(int(gaps[name][kept].sum()) for name in fillable)
+    source_rows, dropped = table.training_rows, int((~kept).sum())
+    if dropped:
+        table, numbers = table.keeping(kept), {name: x[kept] for name, x in numbers.items()}
+    y, cut = features.targets(table, label), table.training_rows
+    if as_rows:
+        records = table.cells[chosen].assign(**{label: [*y]}).to_dict("records")
+        data = rows.from_rows(records[:cut], records[cut:], chosen, label, options, how)
+        encoding = Encoding()
+    else:
+        x, encoding = features.encode(table, chosen, numbers, roles, options.shape, settings)
+        test = (x[cut:], y[cut:]) if cut < len(x) else (None, None)
+        data = from_arrays(table.files[0], x[:cut], y[:cut], test[0], test[1], has_gaps=True)
+    encoding = replace(encoding, filled_cells=filled, dropped_rows=dropped)
+    data = replace(data, encoding=encoding)
+    if dropped:
+        data = replace(data, rows=np.flatnonzero(kept[:source_rows]), source_rows=source_rows)
+    return with_clients(data, table, settings)
+
+
+def with_clients(data: Data, table: Table, settings: DataSettings) -> Data:
+    """Gives the examples their clients: those of `data.client`, or else the table's files."""
+    if not settings.client:
+        return data if table.owners is None else data.owned_by(table.owners, table.names)
+    column, cut = table.column("data.client", settings.client), table.training_rows
+    table.check_present(column, "Filter such rows out")
+    if settings.uncorrected:
+        ids, owners = np.unique(table.labels(column)[:cut], return_inverse=True)
+        return data.owned_by(owners, ids.astype(str).tolist())
+    owners, names = table.ids(column)
+    training = np.unique(owners[:cut])
+    numbers = np.full(len(names), -1)
+    numbers[training] = np.arange(len(training))
+    return data.owned_by(numbers[owners], [names[number] for number in training])
 
 
 def _usual_label(table: Table) -> str:
     found = [name for name in _LABEL_NAMES if name in table.cells]
     if len(found) != 1:
+        header = (
+            " If the file has no header, set data.args.header: false" if table.separators else ""
+        )
         raise InputError(
-            f"data.label: name the column to predict. {suggestion('', table.cells.columns)} "
-            "If the file has no header, set data.args.header: false"
+            f"data.label: name the column to predict. {suggestion('', table.cells.columns)}{header}"
         )
     return found[0]
+
+
+def _chosen(
+    table: Table, options: TableOptions, roles: features.Roles, others: set[str | None]
+) -> list[str]:
+    """Returns the features: those that are listed, or else all that have no other use."""
+    chosen = features.named(table, "features", options.features)
+    others = others | {*features.named(table, "ignore", options.ignore)}
+    chosen = chosen or [
+        name
+        for name in table.cells.columns
+        if name not in others
+        and (name in roles.codes or not (name in table.unlisted or _is_id(table, name)))
+    ]
+    if not chosen:
+        raise InputError(f"{table.files[0]}: no column is left to be a feature")
+    return chosen
 
 
 def _is_id(table: Table, name: str) -> bool:
@@ -210,29 +124,52 @@ def _is_id(table: Table, name: str) -> bool:
 
     As a feature, a row number gives away the label of a sorted file.
     """
-    is_id = (
-        bool(_ID_NAME.fullmatch(name)) and table.cells[name].iloc[: table.training_rows].is_unique
-    )
-    if is_id:
+    if not _ID_NAME.fullmatch(name) or rows.is_shaped(features.first_cell(table, name)):
+        return False
+    by_file = table.cells[name].iloc[: table.training_rows].groupby(level=0)
+    if is_id := all(cells.is_unique for _, cells in by_file):
         log.warning("Column %r is left out as an id. To use it, list data.args.features.", name)
     return is_id
 
 
-def _check_categories(columns: dict[str, Array], settings: DataSettings) -> None:
-    """Refuses categorical columns whose one-hot features, taken together, are too large."""
-    if not columns:
-        return
-    counts = {name: len(np.unique(values)) for name, values in columns.items()}
-    name = max(counts, key=counts.__getitem__)
-    rows, total = len(columns[name]), sum(counts.values())
-    check_size(
-        8 * rows * total,
-        f"data.args.categorical: column {name!r} of {settings.path} has {counts[name]:,} "
-        f"categories, so {rows:,} rows × {total:,} one-hot features",
-        "List it in data.args.ignore, merge its rare categories, or raise data.memory_gb",
-        settings.memory_gb,
-    )
+def _needs_rows(table: Table, chosen: list[str], options: TableOptions) -> bool:
+    """Returns whether the features are no block of numbers: text, images or unequal sequences."""
+    for name in chosen:
+        if is_image(first := features.first_cell(table, name)):
+            return True
+        if rows.is_shaped(first) and table.cells[name].dropna().map(len).nunique() > 1:
+            return True
+    return bool(options.tokenizer)
 
 
-def _one_hot(values: Array) -> Array:
-    return np.asarray(values[:, None] == np.unique(values), dtype="float64")
+def _kept_rows(table: Table, gaps: dict[str, Array], fillable: list[str], missing: str) -> Array:
+    """Returns the rows that have every value that can't be filled, and says what was missing."""
+    lost = np.zeros(len(table.cells), bool)
+    for name, absent in gaps.items():
+        if missing == "error" and absent.any():
+            table.refuse(name, absent, "is a missing value. Set data.args.missing to drop or fill")
+        lost |= absent & (name not in fillable)
+    if lost[: table.training_rows].all():
+        worst = max(gaps, key=lambda name: gaps[name].sum())
+        raise InputError(
+            f"data.args.missing: every training row lacks a value, most often in column {worst!r}. "
+            "List it in data.args.ignore, or fill"
+        )
+    if lost.any():
+        causes = _counts({name: absent for name, absent in gaps.items() if name not in fillable})
+        log.warning(
+            "Dropped %s of %s rows, for missing values: %s.",
+            f"{lost.sum():,}",
+            f"{len(lost):,}",
+            causes,
+        )
+    filled = {name: gaps[name] & ~lost for name in fillable}
+    if total := sum(absent.sum() for absent in filled.values()):
+        log.warning("Filled %s missing values: %s.", f"{total:,}", _counts(filled))
+    return ~lost
+
+
+def _counts(gaps: dict[str, Array]) -> str:
+    counts = sorted(((int(absent.sum()), name) for name, absent in gaps.items()), reverse=True)
+    listed = [f"{count:,} in {name!r}" for count, name in counts if count]
+    return ", ".join(listed if len(listed) <= 8 else [*listed[:8], "…"])

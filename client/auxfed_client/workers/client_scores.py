@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from aux_opt import Correction
+from auxfed_client.data.names import described
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.base import LocalTraining
 from auxfed_client.model.personal import ClientModels
@@ -90,7 +91,7 @@ def _fine_tuned(
         correction=Correction(),
         optimizer=fresh_optimizer(worker, shared.steered_lr or job.local.nominal_lr, 1),
     )
-    where = f"while fine-tuning on client {scoring.client} after round {shared.round}"
-    with attributed_errors(where):
+    client = described(scoring.client, job.data.names)
+    with attributed_errors(f"while fine-tuning on client {client} after round {shared.round}"):
         trained.steps = worker.engine.train(task)[0]
     return trained.now().of(0)

@@ -115,7 +115,9 @@ class Descents:
             redirect=redirect if gradient or penalty else None,
             apart=self.x.ndim == 2,
         )
-        with attributed_errors(describe_place(self._ids, self._broadcast.round)):
+        with attributed_errors(
+            describe_place(self._ids, self._broadcast.round, self._worker.job.data.names)
+        ):
             steps, losses = worker.engine.train(task)
         trained.steps, steps.known_loss = steps, losses
         return steps
@@ -172,7 +174,7 @@ class Descents:
         step: Step,
         number: int,
     ) -> Tensor:
-        place = describe_place(self._ids, self._broadcast.round)
+        place = describe_place(self._ids, self._broadcast.round, self._worker.job.data.names)
         with errors_of(self._worker.job.algorithm, f"in one of the algorithm's steps, {place}"):
             batch = oracle(step, number)
             if gradient:

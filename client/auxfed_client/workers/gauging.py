@@ -30,7 +30,9 @@ def gauge(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sums:
     visits, total = chunk.visits(broadcast.round), Sums()
     x, buffers = broadcast.x.to(worker.device), worker.receive(broadcast.buffers)
     for group in worker.engine.groups(len(visits)):
-        with attributed_errors(describe_place(chunk.ids[group], broadcast.round)):
+        with attributed_errors(
+            describe_place(chunk.ids[group], broadcast.round, worker.job.data.names)
+        ):
             models = worker.models(x, buffers, broadcast.first_personal, chunk.personal[group])
             total += Sums(_secants(worker, broadcast, visits[group], models))
     return total.on_host()

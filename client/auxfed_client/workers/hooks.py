@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aux_opt import Algorithm, Channel, Context, Layout, Vectors
 from aux_opt.algorithms.context import running
+from auxfed_client.data.names import Names, described
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_common.errors import InputError, attributed_errors, user_errors
 
@@ -40,6 +41,7 @@ class Hooks:
     device: torch.device | None = None
     visit: int = 0
     """Which of the first client's visits it is."""
+    names: Names = None
     recorded: Vectors = field(default_factory=dict)
     """What they have added to the record, with a value for each client if there are any."""
 
@@ -51,7 +53,7 @@ class Hooks:
 
         Whatever first uses its result belongs inside too, so that a wrong result is the hook's.
         """
-        algorithm, place = self.algorithm, describe_place(self.clients, self.round)
+        algorithm, place = self.algorithm, describe_place(self.clients, self.round, self.names)
         keys = _HOOKS.index(hook), self.visit or self.round, *self.clients[:1]
         seed = derive(self.seed, Purpose.HOOKS, *keys)
         seed_globals(seed, self.device)
@@ -121,10 +123,10 @@ def _attributes(algorithm: Algorithm) -> set[tuple[str, int, int]]:
     }
 
 
-def describe_place(clients: Sequence[int], round: int) -> str:
+def describe_place(clients: Sequence[int], round: int, names: Names) -> str:
     """Returns where and when something happened, for an error's message."""
     when = f"in round {round}" if round else "before round 1"
     if not clients:
         return when
-    who = f"client {clients[0]}" if len(clients) == 1 else f"one of clients {sorted(clients)}"
-    return f"on {who} {when}"
+    who = ", ".join(described(client, names) for client in sorted(clients))
+    return f"on client {who} {when}" if len(clients) == 1 else f"on one of clients [{who}] {when}"

@@ -50,8 +50,9 @@ def probe_with_state(
     alone = route.privacy or broadcast.attacking or _is_private(worker, job.target)
     visits = chunk.visits(broadcast.round)
     for group in worker.engine.groups(len(chunk.ids)):
-        sender = Sender(job.seed, broadcast, visits[group], worker.tensor(chunk.weights[group]))
-        with attributed_errors(describe_place(chunk.ids[group], broadcast.round)):
+        weights = worker.tensor(chunk.weights[group])
+        sender = Sender(job.seed, broadcast, visits[group], weights, job.data.names)
+        with attributed_errors(describe_place(chunk.ids[group], broadcast.round, job.data.names)):
             models = worker.models(x, before, broadcast.first_personal, chunk.personal[group])
             if route.only_sums and not (alone or job.personal.weights):
                 sent += _pooled(worker, sender, points, models)
@@ -66,7 +67,7 @@ def probe_with_state(
 def probe_helpers(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Vectors:
     """Returns one client's g_i, [1, P], at each of the broadcast's points."""
     worker.begin(training=True)
-    with attributed_errors(describe_place(chunk.ids, broadcast.round)):
+    with attributed_errors(describe_place(chunk.ids, broadcast.round, worker.job.data.names)):
         models = ClientModels(broadcast.x.to(worker.device), worker.receive(broadcast.buffers))
         return to_host(helper_gradients(worker, broadcast, chunk.visits(broadcast.round), models))
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aux_opt import Attack, Rows
 from aux_opt.rows import DenseRows
+from auxfed_client.data.names import Names
 from auxfed_client.randomness import Purpose, seed_globals
 from auxfed_client.workers.hooks import checked_vector, describe_place, errors_of
 from auxfed_client.workers.messages import Broadcast, Sent, Sums, Visit, visit_seeds
@@ -21,6 +22,7 @@ class Sender:
     broadcast: Broadcast
     visits: list[Visit]
     weights: Tensor
+    names: Names
     discounts: Tensor | None = None
     """By which their updates are scaled on arrival, for being late."""
 
@@ -55,7 +57,8 @@ class Sender:
         seeds = visit_seeds(self.seed, Purpose.ATTACK, self.visits, name)
         for (client, _), seed, own in zip(self.visits, seeds, rows.clone(), strict=True):
             seed_globals(seed, rows.device)
-            with errors_of(attack, f"by the attack, {describe_place([client], broadcast.round)}"):
+            place = describe_place([client], broadcast.round, self.names)
+            with errors_of(attack, f"by the attack, {place}"):
                 sent.append(checked_vector(attack.corrupt(own, honest, broadcast.attackers), own))
         return DenseRows(torch.stack(sent))
 

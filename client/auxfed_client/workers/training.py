@@ -54,12 +54,11 @@ def train_with_state(
     (loss, loss_weight, squared_moves, squared_offsets), each_loss = figures[:4], figures[4:]
     for group in groups(worker, broadcast, chunk):
         ids, place, message = group.ids, group.place, group.sent.message
-        hooks = Hooks(
-            algorithm, job.layout, job.seed, round, ids, worker.device, group.visits[0][1]
-        )
+        visit, names = group.visits[0][1], job.data.names
+        hooks = Hooks(algorithm, job.layout, job.seed, round, ids, worker.device, visit, names)
         weights = worker.tensor(chunk.weights[place])
-        sender = Sender(job.seed, group.sent, group.visits, weights, group.discounts)
-        with attributed_errors(describe_place(ids, round)):
+        sender = Sender(job.seed, group.sent, group.visits, weights, names, group.discounts)
+        with attributed_errors(describe_place(ids, round, names)):
             state = {name: part[place] for name, part in zip(widths, parts, strict=True)}
             trained, own = _models(worker, group, state, [r is not None for r in stored[place]])
             probed, gradients = probe_before_steps(worker, sender, trained.first, state)

@@ -2,10 +2,19 @@
 
 from collections.abc import Iterator
 from enum import Enum, auto
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 from auxfed_common.errors import suggestion
 
@@ -17,6 +26,23 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 BatchSize = Count | Literal["full"]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def _listed(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str | int | float) else value
+
+
+def _number_or_name(value: object) -> object:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Real) and float(value).is_integer() and float(value) >= 0:
+        return int(float(value))
+    raise ValueError("must be a client's number, from 0, or its name in quotes")
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+"""A list, for which one name may stand."""
+Client = Annotated[int | str, BeforeValidator(_number_or_name)]
 
 
 class Affects(Enum):

@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, model_validator
 from aux_opt.pipeline import ATTACKS, COMPRESSORS, RULES
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
+    Client,
     Count,
     NonNegative,
     Positive,
@@ -116,7 +117,7 @@ class AttackSettings(Settings):
     """Which clients are dishonest, and how."""
 
     kind: Annotated[str, one_of(*ATTACKS)] | None = None
-    clients: list[Annotated[int, Field(ge=0)]] | None = None
+    clients: list[Client] | None = None
     fraction: Probability | None = None
     scale: float | None = None
     args: dict[str, JsonValue] = {}

@@ -1,15 +1,25 @@
 """The sections that say what is learnt: the data, who holds it, the model, and f and h."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from auxfed_common.settings.base import (
     CHOSEN_AT_START,
     AbsolutePath,
     Affects,
+    Client,
     Count,
     Fraction,
+    Names,
     Positive,
     Probability,
     Seed,
@@ -19,14 +29,19 @@ from auxfed_common.settings.base import (
 
 MAX_CLIENTS = 100_000_000
 SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "synthetic")
-SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder")
+SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder", "huggingface")
+
+
+def is_hub_name(text: str, folder: Path) -> bool:
+    """Returns whether text such as `ylecun/mnist` can only name something on Hugging Face's hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text)) and not (folder / text).exists()
 
 
 class DataSettings(Settings):
     """Where the examples come from, how they are read, and how many are held out."""
 
     source: Annotated[str, one_of(*SOURCES, *SOURCES_IN_FILES)] = "digits"
-    path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    path: Annotated[Path | None, Affects.LOCATION] = None
     test_path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
     label: str | None = None
     client: str | None = None
@@ -37,6 +52,20 @@ class DataSettings(Settings):
     validation_fraction: Fraction = 0.0
     augment: list[str | dict[str, dict[str, JsonValue] | None]] = []
     memory_gb: Annotated[Positive | None, Affects.NOTHING] = None
+    rules: Annotated[Annotated[int, Field(ge=1, le=2)] | None, CHOSEN_AT_START] = None
+
+    @property
+    def uncorrected(self) -> bool:
+        """Whether to read and partition as release 0.1 did, which its runs need."""
+        return self.rules == 1
+
+    @field_validator("path")
+    @classmethod
+    def _absolute(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        on_hub = info.data.get("source") == "huggingface"
+        if path is None or (on_hub and is_hub_name(path.as_posix(), Path())):
+            return path
+        return path.expanduser().absolute()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -53,8 +82,10 @@ class PartitionSettings(Settings):
     """How the training examples are divided among the clients."""
 
     kind: Annotated[
-        Literal["iid", "dirichlet", "shards", "quantity", "natural"] | None, CHOSEN_AT_START
+        Literal["iid", "dirichlet", "shards", "quantity", "natural", "file"] | None,
+        CHOSEN_AT_START,
     ] = None
+    path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
     clients: Annotated[Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None, CHOSEN_AT_START] = None
     concentration: Positive = 0.5
     over: Literal["clients", "classes"] = "clients"
@@ -63,9 +94,15 @@ class PartitionSettings(Settings):
     test_fraction: Fraction = 0.0
     seed: Annotated[Seed | None, Affects.DRAWS] = None
 
-
-def _listed(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str | int) else value
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.kind == "file" and self.path is None:
+            raise ValueError("partition.path: partition.kind file needs a path")
+        if self.path and self.kind not in (None, "file"):
+            raise ValueError(
+                f"partition.path is set, so set partition.kind to file, not {self.kind}"
+            )
+        return self
 
 
 class ModelSettings(Settings):
@@ -74,7 +111,7 @@ class ModelSettings(Settings):
     name: str = "mlp"
     args: dict[str, JsonValue] = {}
     weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None
-    personal: Annotated[list[str], BeforeValidator(_listed)] = []
+    personal: Names = []
     save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
 
 
@@ -82,7 +119,7 @@ class TargetSettings(Settings):
     """Whose loss is the target f."""
 
     kind: Literal["average", "client", "server"] = "average"
-    client: Annotated[int, Field(ge=0)] = 0
+    client: Client = 0
     examples: Count = 256
 
 

@@ -24,6 +24,7 @@ def with_defaults(experiment: Experiment) -> Experiment:
         "privacy.rounds": privacy.rounds or (experiment.rounds if privacy.epsilon else None),
         "algorithm.a": algorithm.a or _UNUSED_A,
         **{f"algorithm.{key}": value for key, value in algorithm.declared_defaults().items()},
+        "data.rules": experiment.data.rules or 2,
         "partition.seed": data_seed(experiment),
         "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
         "local.schedule.rounds": local.schedule.rounds or experiment.rounds,

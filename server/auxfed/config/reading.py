@@ -10,13 +10,15 @@ from typing import Any
 import yaml
 
 from auxfed_common.errors import InputError, reading
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import is_hub_name
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
 PATH_KEYS = (
-    *("code", "data.path", "data.test_path", "model.weights", "system.trace"),
+    *("code", "data.path", "data.test_path", "partition.path", "model.weights", "system.trace"),
     *("monitor.tls_certificate", "monitor.tls_key"),
 )
 
@@ -161,10 +163,14 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Makes relative paths start from `folder`."""
+    """Makes relative paths start from `folder`. Names on Hugging Face's hub stay as they are."""
+    texts = {key: value for key, value in flatten(values) if isinstance(value, str)}
+    source = texts.get("data.source", "").lower()
+    named = {"data.path"} if source == "huggingface" else set()
+    named |= set() if is_reference(source) else {"data.args.tokenizer"}
     anchored = {
-        key: os.path.normpath(folder.resolve() / Path(value).expanduser())
-        for key, value in flatten(values)
-        if key in PATH_KEYS and isinstance(value, str)
+        key: os.path.normpath(folder.resolve() / Path(text).expanduser())
+        for key, text in texts.items()
+        if (not is_hub_name(text, folder) if key in named else key in PATH_KEYS)
     }
     return apply_overrides(values, anchored)

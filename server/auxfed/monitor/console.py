@@ -12,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.monitor.wording import summarise
+from auxfed_client.data.examples import Encoding
+from auxfed_client.data.names import described
 from auxfed_common.terminal import printable
 
 _LINES = 20
@@ -119,14 +121,28 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
 
 
 def _cohort(run: LiveRun) -> str:
-    cohort, size = run.experiment.cohort, f"{run.cohort_size:,}"
+    cohort, size = run.experiment.cohort, f"{run.roles.cohort_size:,}"
     how = "" if cohort.sampling in ("uniform", "poisson") else f", chosen by {cohort.sampling}"
     if at_work := run.experiment.asynchrony.concurrency:
         return f"{size} arrivals, with {at_work:,} clients at work{how}"
     if cohort.extra:
-        return f"the first {size} of {run.cohort_size + cohort.extra:,} clients to answer{how}"
+        return (
+            f"the first {size} of {run.roles.cohort_size + cohort.extra:,} clients to answer{how}"
+        )
     varies = cohort.sampling == "poisson" and cohort.size != "all"
     return f"{'about ' if varies else ''}{size} clients{how}"
+
+
+def _target(run: LiveRun) -> str:
+    if run.roles.target == "client":
+        return f"client {described(run.roles.target_clients.ids[0], run.job.data.names)}"
+    return "the clients' average" if run.roles.target == "average" else "the server set"
+
+
+def _encoding(encoding: Encoding) -> str:
+    counts = {"missing values filled": encoding.filled_cells, "rows dropped": encoding.dropped_rows}
+    counts |= {f"codes for {name}": len(words) for name, words in encoding.codes.items()}
+    return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 
 def _overview(run: LiveRun) -> dict[str, str]:
@@ -144,8 +160,6 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
     lr = local.lr if local.lr == "auto" else f"{local.lr:g}"
-    target = {"average": "the clients' average", "client": f"client {experiment.target.client}"}
-    roles = f"f is {target.get(experiment.target.kind, 'the server set')}; "
     personal = f", of which {job.personal.weights:,} are personal" if job.personal.weights else ""
     monitor = experiment.monitor
     endpoints = {
@@ -153,12 +167,12 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
     }
     return {
-        "data": f"{counts} examples",
+        "data": f"{counts} examples{_encoding(job.data.encoding)}",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
         "model": f"{run.model_name}, {job.layout.size:,} trainable weights{personal}",
         "algorithm": name,
-        "losses": f"{roles}helpers: {experiment.helper.kind}",
+        "losses": f"f is {_target(run)}; helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {lr}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",

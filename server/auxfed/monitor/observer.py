@@ -12,6 +12,7 @@ import torch
 from auxfed.backends.base import Backend
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.accountant import Accountant
+from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import Record, State
 from auxfed.storage.run_log import RunLog
 from auxfed_client.workers.job import Job
@@ -26,7 +27,7 @@ class LiveRun:
     experiment: Experiment
     job: Job
     model_name: str
-    cohort_size: int
+    roles: Roles
     accountant: Accountant | None
     backend: Backend
     log: RunLog

@@ -10,6 +10,7 @@ from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Data
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.model.criterion import Criterion, is_causal
+from auxfed_client.model.losses import unwrapped
 from auxfed_common.errors import InputError
 
 MAX_STEPS, MAX_EXAMPLES = 10_000_000, 250_000_000
@@ -82,7 +83,9 @@ def check_targets(criterion: Criterion, data: Data, batch: Batch) -> None:
         )
 
 
-def check_labels(criterion: Criterion, module: nn.Module, data: Data, batch: Batch) -> None:
+def check_labels(
+    criterion: Criterion, module: nn.Module, data: Data, batch: Batch, uncorrected: bool
+) -> None:
     """Refuses labels out of range. A model's own loss may skip some of a sequence's."""
     targets, own_loss = batch.targets, criterion.built_in == "model"
     if not isinstance(targets, Tensor) or not (criterion.takes_classes or own_loss):
@@ -90,6 +93,14 @@ def check_labels(criterion: Criterion, module: nn.Module, data: Data, batch: Bat
     output = modelling.try_output(module, batch.inputs)
     if own_loss and (targets.ndim > 1 or not hasattr(output, "logits")):
         return
+    by_column = targets.ndim > 1 and getattr(unwrapped(output), "shape", None) == targets.shape
+    if (
+        by_column
+        and criterion.built_in == "cross_entropy"
+        and data.train.form.labelled
+        and not uncorrected
+    ):
+        labels.check_single_label(data)
     if (scores := modelling.count_scores(output, targets, criterion.class_axis) or 0) > 1:
         labels.check_range(data, scores, criterion.ignored)
     ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else batch.inputs

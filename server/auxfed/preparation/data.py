@@ -1,22 +1,31 @@
 """Reading an experiment's data, and dividing it among the clients."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from aux_opt import Algorithm
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
-from auxfed_client.data import labels, partition, sources
+from auxfed_client.data import holdout, index_files, labels, partition, sources
 from auxfed_client.data.collated import Collate, Collated
-from auxfed_client.data.datasets import Reading, from_datasets
+from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.gathering import Reading
 from auxfed_client.data.partition import Partition
 from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
 from auxfed_common.usercode import Reference
 
+log = logging.getLogger("auxfed")
+
 _DEFAULT_CLIENTS = 10
+_IN_ROWS = ("huggingface", "csv", "parquet", "leaf")
+"""The sources that may pad their targets, or feed a collate function, as they are read."""
 
 
 @dataclass(frozen=True)
@@ -59,20 +68,25 @@ def read(experiment: Experiment, objects: Objects, stack_targets: bool = False) 
     settings = experiment.data
     ignored = getattr(objects.loss_recipe(experiment).load(), "ignore_index", IGNORED)
     collate = objects.collate_function(experiment)
-    reading = Reading(
-        sources.memory_budget(settings), settings.label, collate, ignored, stack_targets
-    )
+    budget, natural = sources.memory_budget(settings), experiment.partition.kind == "natural"
+    reading = Reading(budget, settings.label, collate, ignored, stack_targets, natural)
     if objects.train is not None:
-        return from_datasets(objects.train, objects.test, reading)
+        return from_datasets(objects.train, objects.test, settings, reading)
     if objects.test is not None:
         raise InputError("test: a test dataset needs train= beside it")
     return sources.read(settings, data_seed(experiment), experiment.partition.clients, reading)
 
 
+def assigned(experiment: Experiment, data: Data) -> Data:
+    """Gives the examples the clients in `partition.path`, if there is one."""
+    path = experiment.partition.path
+    return index_files.assign(data, path) if path else data
+
+
 def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
     """Has a built-in source's pairs go through the collate function, as the user's items do."""
     collate = objects.collate_function(experiment)
-    if collate is None or from_code(experiment, objects):
+    if collate is None or data.train.form.collated:
         return data
     splits: dict[str, Any] = {n: Collated.around(s, collate) for n, s in data.splits().items()}
     return replace(data, **splits)
@@ -88,10 +102,12 @@ class Datasets:
     def key(self, experiment: Experiment) -> str:
         settings = experiment.data
         generated = settings.source == "synthetic" or is_reference(settings.source)
-        later = {"normalize", "augment", "test_fraction", "validation_fraction"}
+        later = {"normalize", "augment", "test_fraction", "validation_fraction", "rules"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
-        pads_for = experiment.loss if from_code(experiment, self.objects) else ""
-        return f"{settings.model_dump_json(exclude=later)}{seeds}{pads_for}"
+        own = from_code(experiment, self.objects)
+        pads_for = experiment.loss if own or settings.source in _IN_ROWS else ""
+        how = settings.uncorrected, own and experiment.partition.kind == "natural", pads_for
+        return f"{settings.model_dump_json(exclude=later)}{seeds}{how}"
 
     def read(self, experiment: Experiment) -> Data:
         if (key := self.key(experiment)) not in self._read:
@@ -103,30 +119,48 @@ def with_data_defaults(
     experiment: Experiment, objects: Objects, data: Data, algorithm: Algorithm
 ) -> Experiment:
     """Fills in the settings whose defaults depend on the data, or on the algorithm's class."""
-    settings, own = experiment.partition, data.clients
-    kind = settings.kind or ("natural" if own else "iid")
-    clients = settings.clients
-    if own and objects.train is not None:
-        kind, clients = "natural", None  # a list of datasets is a list of clients
-    if kind == "natural":
-        if own is None:
-            raise InputError("partition.kind: natural needs data with client ids (see data.client)")
-        if clients not in (None, len(own)):
-            raise InputError(
-                f"partition.clients: the data has {len(own):,} clients, not {clients:,}"
-            )
-        clients = len(own)
-    normalize, evaluation = experiment.data.normalize, experiment.evaluation
+    kind, clients = _kind_and_clients(experiment, objects, data)
+    settings, normalize, evaluation = (
+        experiment.partition,
+        experiment.data.normalize,
+        experiment.evaluation,
+    )
+    if normalize is None:
+        normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
     personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
     own_tests = settings.test_fraction or (data.tests_given and kind == "natural")
     by_client = personal or own_tests or evaluation.fine_tune_steps or evaluation.by_client
     return experiment.override({
         "evaluation.by_client": bool(by_client),
         "partition.kind": kind,
-        "partition.clients": clients or _DEFAULT_CLIENTS,
+        "partition.clients": clients,
         "partition.seed": data_seed(experiment),
-        "data.normalize": not from_code(experiment, objects) if normalize is None else normalize,
+        "data.normalize": normalize,
     })  # fmt: skip
+
+
+def _kind_and_clients(experiment: Experiment, objects: Objects, data: Data) -> tuple[str, int]:
+    settings, source, own = experiment.partition, experiment.data, data.clients
+    kind, clients = settings.kind, settings.clients
+    if own and settings.path:
+        return "file", len(own)
+    if (
+        own
+        and objects.train is not None
+        and (not source.client or isinstance(objects.train, Sequence))
+    ):
+        return "natural", len(own)  # a list of datasets is a list of clients
+    # A folder of Parquet files is as often one table in pieces.
+    in_pieces = (
+        own and source.source == "parquet" and not source.client and clients not in (None, len(own))
+    )
+    if (kind := kind or ("natural" if own and not in_pieces else "iid")) != "natural":
+        return kind, clients or _DEFAULT_CLIENTS
+    if own is None:
+        raise InputError("partition.kind: natural needs data with client ids (see data.client)")
+    if clients not in (None, len(own)):
+        raise InputError(f"partition.clients: the data has {len(own):,} clients, not {clients:,}")
+    return kind, len(own)
 
 
 def from_code(experiment: Experiment, objects: Objects) -> bool:
@@ -137,31 +171,61 @@ def from_code(experiment: Experiment, objects: Objects) -> bool:
 def partitioned(
     experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
 ) -> tuple[Data, Partition]:
-    """Numbers the classes, holds examples out, and gives the others to the clients."""
-    loss = objects.loss_recipe(experiment)
-    function = loss.load()
-    if loss.built_in == "cross_entropy":
-        data = labels.as_classes(data, own_outputs)
-    elif loss.built_in == "binary_cross_entropy" or type(function) in BINARY_LOSSES:
-        data = labels.as_binary(data)
-    elif type(function) in CLASS_LOSSES or (loss.built_in == "model" and own_outputs):
-        data = labels.as_they_are(data, own_outputs, getattr(function, "ignore_index", IGNORED))
+    """Numbers the classes, gives the examples to the clients, and holds some of each one's out."""
+    data, clients = divided(experiment, objects, data, own_outputs)
+    settings, by_client = experiment.partition, experiment.evaluation.by_client
+    fractions = settings.test_fraction, experiment.data.validation_fraction if by_client else 0
+    data, clients = holdout.hold_out_of_each(
+        data, clients, *fractions, settings.min_examples, data_seed(experiment)
+    )
+    return holdout.filled(data), clients
+
+
+def divided(
+    experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
+) -> tuple[Data, Partition]:
+    """Holds out the examples that are no client's, and gives the others to the clients."""
+    data = _labelled(objects.loss_recipe(experiment), data, own_outputs)
     server = experiment.target.examples if experiment.target.kind == "server" else 0
-    settings, seed, source = experiment.partition, data_seed(experiment), experiment.data
-    natural, validation = settings.kind == "natural", 0.0
+    settings, source = experiment.partition, experiment.data
     if settings.test_fraction:
-        if natural and data.test_owners is not None:
+        if settings.kind == "natural" and data.test_owners is not None:
             raise InputError("partition.test_fraction: the clients already have test sets")
         source = source.model_copy(update={"test_fraction": 0})
     if experiment.evaluation.by_client:
-        validation = source.validation_fraction
         source = source.model_copy(update={"validation_fraction": 0})
-    data = sources.hold_out(data, source, server, seed)
-    if natural:
+    data = holdout.hold_out(data, source, server, data_seed(experiment))
+    if (
+        settings.path
+        and data.clients
+        and (unused := len(data.train) - int(data.clients.starts[-1]))
+    ):
+        log.warning(
+            "%s training rows aren't in %s, and are left out.", f"{unused:,}", settings.path
+        )
+        data = data.keeping(np.flatnonzero(data.clients.owners(len(data.train)) >= 0))
+    if settings.kind in ("natural", "file"):
         assert data.clients is not None
-        divided = data.clients
-    else:
-        divided = partition.split(settings, len(data.train), lambda: labels.strata(data)[0])
-        data = replace(data, test_owners=None, validation_owners=None, clients=None, names=None)
-    fractions = settings.test_fraction, validation
-    return sources.hold_out_of_each(data, divided, *fractions, settings.min_examples, seed)
+        return data, data.clients
+    if data.by_position and settings.kind in ("shards", "dirichlet"):
+        log.warning(
+            "The targets have a class for each position, so %s goes by their mean.", settings.kind
+        )
+    old = source.uncorrected
+    clients = partition.split(settings, len(data.train), lambda: labels.strata(data, old)[0], old)
+    return replace(
+        data, test_owners=None, validation_owners=None, clients=None, names=None
+    ), clients
+
+
+def _labelled(loss: LossRecipe, data: Data, own_outputs: int | None) -> Data:
+    """Gives the targets the form that the loss takes."""
+    function = loss.load()
+    if loss.built_in == "cross_entropy":
+        return labels.with_positions(labels.as_classes(data, own_outputs))
+    if loss.built_in == "binary_cross_entropy" or type(function) in BINARY_LOSSES:
+        return labels.as_binary(data)
+    if type(function) in CLASS_LOSSES or (loss.built_in == "model" and own_outputs):
+        ignored = getattr(function, "ignore_index", IGNORED)
+        return labels.with_positions(labels.as_they_are(data, own_outputs, ignored))
+    return data

@@ -18,6 +18,7 @@ from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.names import described
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.data.scaling import Scaling
@@ -31,7 +32,7 @@ from auxfed_client.model.recipe import ModelRecipe, is_lazy
 from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.feed import Feed
-from auxfed_common.errors import InputError, UserCodeError, user_errors
+from auxfed_common.errors import InputError, UserCodeError, advised, user_errors
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 6
@@ -54,12 +55,13 @@ class Fitted:
 def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     """Fits them. A target that is a tuple becomes one tensor, if the loss takes it only so."""
     try:
-        return _fit(experiment, objects, data)
+        with advised(data.advice):
+            return _fit(experiment, objects, data)
     except (InputError, UserCodeError):
         if data.train.form.stackable:
             with suppress(InputError, UserCodeError):
                 stacked = preparing.read(experiment, objects, stack_targets=True)
-                return _fit(experiment, objects, stacked)
+                return _fit(experiment, objects, preparing.assigned(experiment, stacked))
         raise
 
 
@@ -73,7 +75,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     data, partition = preparing.partitioned(experiment, objects, data, outputs)
     checks.check_inputs(experiment, data)
     if experiment.data.normalize:
-        scaling = scaling.fitted(data.train, seed)
+        scaling = scaling.fitted(data.train, seed, data.encoding.unscaled)
     data = preparing.collated(experiment, objects, data)
     criterion = Criterion(objects.loss_recipe(experiment), data.train.form, dtype, _CPU)
     client, batch = _few_examples(experiment, data, partition, scaling)
@@ -85,9 +87,9 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     learner = Learner(network, criterion, experiment.execution.precision, Scratch())
     if not data.train.form.stacked:
         criterion.class_axis = _class_axis(network.module, data, scaling)
-    checks.check_labels(criterion, network.module, data, batch)
+    checks.check_labels(criterion, network.module, data, batch, experiment.data.uncorrected)
     try:
-        with user_errors(f"on client {client}, in a trial before round 1"):
+        with user_errors(f"on client {described(client, data.names)}, in a trial before round 1"):
             traits, output = _evaluate(learner, batch)
     except UserCodeError as error:
         if factory or not criterion.built_in:
@@ -98,6 +100,12 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
         ) from None
     classifies = modelling.classifies(criterion, output, batch.targets)
     return Fitted(data, partition, scaling, recipe, network, traits, classifies)
+
+
+def own_outputs(experiment: Experiment, objects: Objects, data: Data) -> int | None:
+    """Returns how many classes the user's own model scores, which decides how they are numbered."""
+    factory = modelling.own_factory(experiment.model, objects.model)
+    return _own_model(experiment, objects, factory, data)[3] if factory else None
 
 
 def _own_model(
@@ -111,7 +119,8 @@ def _own_model(
     module = recipe.build()
     lazy = is_lazy(module)
     indices = modelling.has_embedding(module) or preparing.from_code(experiment, objects)
-    scaling = Scaling(recipe.dtype, keep_integers=indices)
+    are_codes = bool(data.encoding.unscaled) or not data.train.form.plain_inputs
+    scaling = Scaling(recipe.dtype, keep_integers=indices or are_codes)
     if isinstance(inputs, Tensor) and inputs.dtype == torch.uint8 and looks_up(module, inputs):
         scaling = replace(scaling, keep_integers=True, keep_bytes=True)
     if lazy:

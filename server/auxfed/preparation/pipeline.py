@@ -17,7 +17,9 @@ from aux_opt.pipeline import ATTACKS, COMPRESSORS, RULES, attacks, compressors, 
 from aux_opt.pipeline.rules import Defence
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Roles
+from auxfed.preparation.roles import named_client
 from auxfed_client.data.limits import check_size
+from auxfed_client.data.names import described
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import float_buffers
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
@@ -71,7 +73,7 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
         message=compressions["probe"] if has_probes else None,
         broadcast=compressions["broadcast"],
         attack=attack,
-        attackers=_attackers(experiment, roles),
+        attackers=_attackers(experiment, job, roles),
     )
     declared = not isinstance(algorithm.costs.uploads, Counted)
     if declared and any(each.compression for each in routes.values()):
@@ -201,15 +203,17 @@ def _attack(settings: AttackSettings, job: Job) -> Attack | None:
     return attack
 
 
-def _attackers(experiment: Experiment, roles: Roles) -> Indices:
+def _attackers(experiment: Experiment, job: Job, roles: Roles) -> Indices:
     """Returns the attackers. Those of a smaller fraction are among those of a larger."""
     settings, ids = experiment.attack, roles.population.ids
     if settings.kind is None:
         return ids[:0]
     if settings.clients is not None:
-        if outside := sorted(set(settings.clients) - set(ids.tolist())):
-            raise InputError(f"attack.clients: {outside[0]} isn't a client that takes steps")
-        return np.array(sorted(settings.clients), np.int64)
+        listed = {named_client("attack.clients", client, job) for client in settings.clients}
+        if outside := sorted(listed - set(ids.tolist())):
+            client = described(outside[0], job.data.names)
+            raise InputError(f"attack.clients: {client} isn't a client that takes steps")
+        return np.array(sorted(listed), np.int64)
     count = math.floor((settings.fraction or 0) * len(ids) + 0.5)
     if settings.fraction and not count:
         raise InputError(

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Population, Roles
 from auxfed_client.data.examples import Data
+from auxfed_client.data.names import described, number_of
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError
-from auxfed_common.settings.problem import TargetSettings
 
 log = logging.getLogger("auxfed")
 
@@ -32,19 +32,23 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
             "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
         )
     target, floor = experiment.target, max(experiment.partition.min_examples, 1 + pairs)
+    names = job.data.names
     able = (job.partition.sizes >= floor) & (job.helper.partition.sizes > pairs)
     if len(excluded := np.flatnonzero(~able)):
         log.warning(
-            "%d clients can't train, having fewer than %d examples, and are left out: %s%s",
-            *(len(excluded), floor, excluded[:10].tolist(), " …" if len(excluded) > 10 else ""),
+            "%d clients can't train, having fewer than %d examples, and are left out: [%s]%s",
+            *(len(excluded), floor, ", ".join(described(c, names) for c in excluded[:10])),
+            " …" if len(excluded) > 10 else "",
         )
+    owner = 0
     if target.kind == "client":
-        if target.client >= len(able) or not able[target.client]:
+        owner = named_client("target.client", target.client, job)
+        if not able[owner]:
             raise InputError(
-                f"target.client: {target.client} isn't one of the clients 0 to {len(able) - 1} "
-                f"with {floor} or more examples"
+                f"target.client: {described(owner, names)} isn't one of the clients with {floor} "
+                "or more examples"
             )
-        able[target.client] = False
+        able[owner] = False
     ids = np.flatnonzero(able)
     asked = {
         "partition.clients" if target.kind == "client" else "partition.min_examples": 1,
@@ -61,20 +65,31 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
     poisson = experiment.cohort.sampling == "poisson"
     population = target_clients = Population(job.partition, ids, weighting, seed, poisson)
     if target.kind != "average":
-        owner = np.array([target.client if target.kind == "client" else 0])
-        target_clients = Population(job.target.partition, owner, weighting, seed)
+        target_clients = Population(job.target.partition, np.array([owner]), weighting, seed)
     sizes = experiment.cohort.size, experiment.algorithm.probe_clients
     return Roles(population, target_clients, target.kind, *sizes)
 
 
-def held_out_weights(target: TargetSettings, job: Job) -> dict[str, NDArray[np.float64]]:
+def named_client(key: str, client: int | str, job: Job) -> int:
+    """Returns the number of the client in a setting, and warns if that is another's name."""
+    names = job.data.names
+    number = number_of(client, names, len(job.partition), key)
+    if names and str(client) in names and names[number] != str(client):
+        log.warning(
+            "%s: that is client %s. For the one named %s, put it in quotes.",
+            *(key, described(number, names), client),
+        )
+    return number
+
+
+def held_out_weights(roles: Roles, job: Job) -> dict[str, NDArray[np.float64]]:
     """Returns each held-out example's weight in its split's metrics."""
-    weights = {}
+    weights, client = {}, int(roles.target_clients.ids[0])
     for name, (examples, owners) in job.data.held_out().items():
         mass: NDArray[np.float64] | None = np.ones(len(examples))
-        if target.kind == "client":
+        if roles.target == "client":
             labels = examples.all_targets().numpy() if job.data.classes else None
-            mass = client_weights(job, target.client, owners, labels)
+            mass = client_weights(job, client, owners, labels)
             if mass is not None and not job.traits.per_example and np.ptp(mass[mass > 0]):
                 raise InputError(
                     f"target.kind: client weighs each {name} example by its label, which needs a "
@@ -82,8 +97,9 @@ def held_out_weights(target: TargetSettings, job: Job) -> dict[str, NDArray[np.f
                 )
         if mass is None:
             raise InputError(
-                f"target.client: no {name} example is client {target.client}'s own, or "
-                "has one of its classes, so nothing would measure it"
+                f"target.client: no {name} example belongs to client "
+                f"{described(client, job.data.names)}, or has one of its classes, so nothing would "
+                "measure it"
             )
         weights[name] = mass / mass.sum()
     return weights

@@ -37,6 +37,7 @@ from auxfed.preparation.roles import assign_roles, held_out_weights, target_obje
 from auxfed.preparation.trace import read_trace
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
+from auxfed_client.data.names import described
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.model.network import Network
@@ -114,7 +115,7 @@ def prepare(
     checks.check_factors(experiment)
     checks.check_auto_lr(experiment, objects.algorithm is not None)
     algorithm = build_algorithm(experiment, objects.algorithm)
-    data = data or preparing.read(experiment, objects)
+    data = preparing.assigned(experiment, data or preparing.read(experiment, objects))
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
     fitted = fit(experiment, objects, data)
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
@@ -155,7 +156,8 @@ def prepare(
     pipeline, accounting = with_privacy(experiment, job, roles, needs_pairs(network.module))
     job = replace(job, pipeline=pipeline)
     asked, ids = experiment.execution.engine, roles.population.ids
-    with attributed_errors(f"on client {trial.trial_client(job, ids)}, in a trial before round 1"):
+    tried = described(trial.trial_client(job, ids), data.names)
+    with attributed_errors(f"on client {tried}, in a trial before round 1"):
         job = replace(job, traits=trial.examine(job, network, ids, asked != "loop"))
     if accounting:
         kept = () if pipeline.examples else personal.buffers  # there they would pass on examples
@@ -164,7 +166,7 @@ def prepare(
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
     job = replace(job, engine=_engine(asked, job.traits, resuming))
     experiment = experiment.override({"execution.engine": job.engine})
-    held_out = held_out_weights(experiment.target, job)
+    held_out = held_out_weights(roles, job)
     check_metrics(job, network, held_out)
     check_own_examples(experiment.evaluation, job)
     state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)

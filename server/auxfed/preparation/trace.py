@@ -6,7 +6,8 @@ from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.trace import SPEEDS, Hours, Numbers, Trace
 from auxfed_client.data.partition import Indices
-from auxfed_client.data.tables import Table
+from auxfed_client.data.table import Table
+from auxfed_client.data.table_files import read_file
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError, suggestion
 
@@ -22,10 +23,11 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
         return None
     if not path.is_file():
         raise InputError(f"system.trace: {path}: there is no such file")
-    table = Table.of_file(path)
+    table = read_file(path)
     for name in table.cells.columns:
         if name and name not in _COLUMNS:  # pandas writes its row numbers under no name
             raise InputError(f"{path}: column {name!r} is unknown. {suggestion(name, _COLUMNS)}")
+    table.check_points([n for n in SPEEDS if n in table.cells], "Write it as 1,25 or as 1250")
     names = job.data.names or [*map(str, range(len(job.partition)))]
     owners = _owners(table, names)
     needed = np.union1d(

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from auxfed.preparation.holdings import Holdings
 from auxfed.preparation.roles import client_weights
+from auxfed_client.data.names import number_of
 from auxfed_client.data.partition import Indices
 from auxfed_client.workers.job import Job
-from auxfed_common.errors import InputError, suggestion
 
 _MOST_CLIENTS, _MOST_LABELS = 500, 100
 
@@ -34,14 +34,7 @@ class Roster:
         return self.names or [*map(str, range(len(self.sizes)))]
 
     def number(self, client: int | str) -> int:
-        """Returns a client's number. An integer is one already, and text is a name."""
-        if isinstance(client, str):
-            if client not in (names := self.all_names()):
-                raise InputError(f"No client is named {client!r}. {suggestion(client, names)}")
-            return names.index(client)
-        if client not in range(len(self.sizes)):
-            raise InputError(f"{client} isn't one of the clients 0 to {len(self.sizes) - 1}")
-        return int(client)
+        return number_of(client, self.names, len(self.sizes))
 
     def columns(self) -> dict[str, Any]:
         count = len(self.sizes)
@@ -54,8 +47,8 @@ def holdings(job: Job) -> dict[str, Any]:
     common = np.sort(np.argsort(-held.counts.sum(0), kind="stable")[:_MOST_LABELS])
     return {
         "clients": len(job.partition),
-        "names": job.data.names and job.data.names[:_MOST_CLIENTS],
-        "labels": [str(held.names[label]) for label in common],
+        "names": job.data.names,
+        "labels": [str(held.labels[label]) for label in common],
         "counts": held.counts[:, common].tolist(),
     }
 

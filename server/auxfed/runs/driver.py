@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result, result_of
 from auxfed.storage.folder import RunFolder, strict
 from auxfed.storage.run_log import FolderLog, RunLog
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, Encoding
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import DivergedError
 
@@ -90,7 +90,7 @@ def run_experiment(
             experiment,
             job,
             type(model).__name__,
-            roles.cohort_size,
+            roles,
             setup.accounting.accountant if setup.accounting else None,
             backend,
             run_log,
@@ -105,6 +105,8 @@ def run_experiment(
 
         try:
             if folder and not folder.clients_file.exists():
+                if job.data.encoding != Encoding():
+                    folder.write_encoding(asdict(job.data.encoding))
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)

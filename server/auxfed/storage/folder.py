@@ -98,12 +98,14 @@ class RunFolder:
 
     def experiment(self) -> Experiment:
         stored = Experiment.from_file(self.experiment_file)
-        # Release 0.1 had one way to sample, and no key for it.
-        return stored if stored.cohort.sampling else stored.override({"cohort.sampling": "uniform"})
+        # Release 0.1 had one way to sample and one to read, and no key for either.
+        sampling, rules = stored.cohort.sampling or "uniform", stored.data.rules or 1
+        return stored.override({"cohort.sampling": sampling, "data.rules": rules})
 
     def experiment_as_run(self) -> Experiment:
         """Returns the experiment, less any edit to the settings that decided the run's result."""
-        return self.experiment().override(self.metadata().get("settings", {}))
+        settings = self.metadata().get("settings", {})
+        return self.experiment().override(settings)
 
     def write_experiment(self, experiment: Experiment) -> None:
         files.write_text(self.experiment_file, as_yaml(experiment.model_dump(mode="json")))
@@ -132,6 +134,9 @@ class RunFolder:
 
     def write_clients(self, values: dict[str, Any]) -> None:
         files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
+
+    def write_encoding(self, values: dict[str, Any]) -> None:
+        files.write_text(self.path / "inputs.json", json.dumps(values, ensure_ascii=False) + "\n")
 
     def client_scores(self) -> Callable[[], Iterable[dict[str, Any]]]:
         """Returns a function that gives the lines of clients' scores, as they are now."""

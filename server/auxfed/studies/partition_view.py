@@ -1,5 +1,7 @@
-"""Who holds what, as a table with a picture of each client's labels."""
+"""Who holds what: a table with a picture of each client's labels, or a file of indices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,26 +13,44 @@ from auxfed.config.experiment import Experiment
 from auxfed.preparation import data as preparing
 from auxfed.preparation.algorithm import build_algorithm
 from auxfed.preparation.data import Objects
+from auxfed.preparation.fitting import own_outputs
 from auxfed.preparation.holdings import Holdings
+from auxfed.storage import files
+from auxfed_client.data import index_files
 from auxfed_client.data.examples import Data
 from auxfed_client.data.partition import Partition
 from auxfed_common import usercode
+from auxfed_common.errors import InputError, advised
 from auxfed_common.terminal import printable
 
 _BARS, _PLAIN_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
 
 
-def holdings(experiment: Experiment, most: int) -> Holdings:
-    return Holdings.of(*partitioned(experiment), most)
+def holdings(experiment: Experiment, most: int, out: Path | None) -> Holdings:
+    """Counts the first clients' labels. With `out`, it writes the partition there too."""
+    if out and (out.exists() or out.suffix.lower() != ".json" or not out.parent.is_dir()):
+        raise InputError(f"--out: {out} must be a new .json file, in a folder that exists")
+    with _read(experiment) as parts:
+        if out:
+            files.write_text(out, index_files.as_json(*preparing.divided(*parts)))
+        return Holdings.of(*preparing.partitioned(*parts), most)
 
 
 def partitioned(experiment: Experiment) -> tuple[Data, Partition]:
-    """Returns the data and who holds it, without building the model."""
+    """Returns the data and who holds it, without trying the model."""
+    with _read(experiment) as parts:
+        return preparing.partitioned(*parts)
+
+
+@contextmanager
+def _read(experiment: Experiment) -> Iterator[tuple[Experiment, Objects, Data, int | None]]:
     with usercode.importable(experiment.code or Path.cwd()):
-        data = preparing.read(experiment, Objects())
-        algorithm = build_algorithm(with_defaults(experiment))
-        experiment = preparing.with_data_defaults(experiment, Objects(), data, algorithm)
-        return preparing.partitioned(experiment, Objects(), data, None)
+        experiment, objects = with_defaults(experiment), Objects()
+        data = preparing.assigned(experiment, preparing.read(experiment, objects))
+        algorithm = build_algorithm(experiment)
+        experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
+        with advised(data.advice):
+            yield experiment, objects, data, own_outputs(experiment, objects, data)
 
 
 def table(held: Holdings, width: int) -> Table:
@@ -40,16 +60,21 @@ def table(held: Holdings, width: int) -> Table:
         f"{len(sizes):,} clients hold {sizes.sum():,} examples: from {sizes.min():,} to "
         f"{sizes.max():,} each, median {np.median(sizes):g}."
     ) + (f" {hidden:,} clients aren't shown." if hidden else "")
-    headings = [printable(str(name)) for name in held.names]
+    headings = [printable(str(name)) for name in held.labels]
+    names = [printable(name) for name in (held.names or ())[: len(held.counts)]]
     cell = len(str(held.counts.max()))
-    fits = 24 + sum(max(cell, len(heading)) + 2 for heading in headings) <= width
+    taken = 24 + max(map(len, names), default=0)
+    fits = taken + sum(max(cell, len(heading)) + 2 for heading in headings) <= width
     grid = Table(box=None, caption=caption, caption_justify="left", padding=(0, 0, 0, 1))
-    for heading in ("client", "examples", *(headings if fits else [])):
+    grid.add_column("client", justify="right")
+    if names:
+        grid.add_column("name", overflow="fold")
+    for heading in ("examples", *(headings if fits else [])):
         grid.add_column(Text(heading), justify="right")
     grid.add_column("labels", style="cyan", overflow="fold")
     bars = _BARS if printable(_BARS) == _BARS else _PLAIN_BARS
     for client, counts in enumerate(held.counts):
         heights = np.ceil(counts / max(1, counts.max()) * (len(_BARS) - 1)).astype(int)
-        numbers = [client, sizes[client], *(counts if fits else [])]
-        grid.add_row(*map(str, numbers), "".join(bars[height] for height in heights))
+        cells = [client, *names[client : client + 1], sizes[client], *(counts if fits else [])]
+        grid.add_row(*(Text(str(cell)) for cell in cells), "".join(bars[h] for h in heights))
     return grid

@@ -78,7 +78,13 @@ def settings_fingerprint(experiment: Experiment, data: Data) -> str:
 def _sources(experiment: Experiment) -> tuple[object, ...]:
     """Returns the files and the code that it needs. A dropped arm's may be gone."""
     data, model = experiment.data, experiment.model
-    files = data.path, data.test_path, model.weights, experiment.system.trace
+    files = (
+        data.path,
+        data.test_path,
+        experiment.partition.path,
+        model.weights,
+        experiment.system.trace,
+    )
     return *files, data.source, model.name, experiment.loss
 
 

@@ -1,0 +1,246 @@
+"""Hugging Face's datasets, by name, from disk or as objects, and Flower's partitions of them."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset
+
+from auxfed_client.data.examples import Data
+from auxfed_client.data.gathering import Reading, gather
+from auxfed_client.data.items import target_key
+from auxfed_client.data.partition import Indices, Partition
+from auxfed_common.errors import InputError, reading, suggestion, user_errors
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import DataSettings
+from auxfed_common.settings.reading import HubOptions
+
+if TYPE_CHECKING:
+    from auxfed_client.data.table import Table
+
+_TESTS = ("test", "validation", "valid")
+
+
+def is_dataset(given: Any) -> bool:
+    return _is(given, "Dataset")
+
+
+def _is(given: Any, kind: str) -> bool:
+    """Checks a type without importing `datasets`, which whoever made such an object has done."""
+    return isinstance(given, getattr(sys.modules.get("datasets"), kind, ()))
+
+
+def read(settings: DataSettings, how: Reading) -> Data:
+    """Reads a folder from `save_to_disk`, or whatever `load_dataset` finds under that name."""
+    assert settings.path is not None
+    options = HubOptions.of(settings.args)
+    splits = _load(settings.path, options)
+    train, test = _split(splits, options.split, "split"), None
+    if settings.test_path:
+        others = _load(settings.test_path, options)
+        test = _split(others, options.test_split or _test_name(others) or "train", "test_split")
+    elif name := options.test_split or _test_name(splits.keys() - {options.split}):
+        test = _split(splits, name, "test_split")
+    return from_parts([train], [] if test is None else [test], None, None, None, settings, how)
+
+
+def _load(path: Path, options: HubOptions) -> dict[str, Any]:
+    try:
+        import datasets
+    except ModuleNotFoundError:
+        raise InputError(
+            "data.source: huggingface needs the extra `datasets`: pip install datasets"
+        ) from None
+    saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
+    with reading(
+        path if path.is_absolute() else f"{path}, which is no folder, as a name on the hub"
+    ):
+        if saved:
+            loaded = datasets.load_from_disk(path)
+        else:
+            loaded = datasets.load_dataset(
+                path.as_posix(), options.subset, revision=options.revision
+            )
+    return {"train": loaded} if is_dataset(loaded) else dict(loaded)
+
+
+def _split(splits: Mapping[str, Any], name: str, key: str) -> Any:
+    if name not in splits:
+        raise InputError(f"data.args.{key}: no split is {name!r}. {suggestion(name, splits)}")
+    return splits[name]
+
+
+def _test_name(names: Any) -> str | None:
+    return next((name for name in _TESTS if name in names), None)
+
+
+def unpacked(train: Any, test: Any) -> tuple[Any, Any]:
+    """Returns the datasets in a `DatasetDict`, in each client's, or in Flower's objects."""
+    if hasattr(train, "load_partition"):
+        with user_errors("while loading Flower's partitions"):
+            train, test = _partitions(train, test)
+    if _has_splits(train):
+        return train["train"], _own_test(train) if test is None else test
+    parts = [*train.values()] if isinstance(train, Mapping) else train
+    if not (isinstance(parts, list | tuple) and parts and all(map(_has_splits, parts))):
+        return train, test
+    sides: list[Any] = [[part["train"] for part in parts], [*map(_own_test, parts)]]
+    has_tests = test is None and any(part is not None for part in sides[1])
+    if isinstance(train, Mapping):
+        sides = [dict(zip(train, side, strict=True)) for side in sides]
+    return sides[0], sides[1] if has_tests else test
+
+
+def _has_splits(given: Any) -> bool:
+    return _is(given, "DatasetDict") and "train" in given
+
+
+def _own_test(splits: Any) -> Any:
+    return splits.get(_test_name(splits))
+
+
+def _partitions(given: Any, test: Any) -> tuple[Any, Any]:
+    """Takes the clients of a `Partitioner`, or the clients and test set of a `FederatedDataset`."""
+    if hasattr(given, "partitioners"):
+        partitioners = given.partitioners
+        splits = {name: given.load_split(name) for name in given._dataset}  # no public list
+        partitioner = _split(partitioners, "train", "split")
+        test = _own_test(splits) if test is None else test
+    else:
+        partitioner = given
+    parts = [partitioner.load_partition(number) for number in range(partitioner.num_partitions)]
+    if ids := getattr(partitioner, "partition_id_to_natural_id", None):
+        return {ids[number]: part for number, part in enumerate(parts)}, test
+    return parts, test
+
+
+def from_parts(
+    train: Sequence[Any],
+    tests: Sequence[Any],
+    clients: Partition | None,
+    test_owners: Indices | None,
+    names: list[str] | None,
+    settings: DataSettings,
+    how: Reading,
+) -> Data:
+    """Reads datasets that follow each other, and are the `clients`' if there are such."""
+    from auxfed_client.data import tables
+
+    if not all(map(is_dataset, tests)):
+        raise InputError("test: train is Hugging Face's kind of dataset, so test must be too")
+    if not sum(map(len, train)):
+        raise InputError("train: the dataset is empty")
+    if len({part.format["type"] == "custom" for part in (*train, *tests)}) > 1:
+        raise InputError(
+            "train, test: only some of the datasets have a transform, so the model would get "
+            "unlike inputs. Give each one, with with_transform"
+        )
+    options = HubOptions.of({} if is_reference(settings.source) else settings.args)
+    train, tests = ([part for part in parts if len(part)] for parts in (train, tests))
+    with user_errors("while reading the train dataset"):
+        first = train[0][0]
+    label = settings.label or target_key(first, None) or _only_class_column(train[0], first)
+    known = _class_names(label, train, tests)
+    table = _scalars(train, tests)
+    if clients:
+        unowned = np.full(sum(map(len, tests)), -1)
+        owners = np.append(clients.owners(), unowned if test_owners is None else test_owners)
+        table = table.owned_by(owners, names or [*map(str, range(len(clients)))])
+    data = _examples(train, tests, label, table, settings, options, how)
+    if data is None:
+        named = settings.model_copy(update={"label": label})
+        data = tables.from_table(table, named, options, how)
+    else:
+        data = tables.with_clients(data, table, settings)
+    return replace(data, classes=known) if known and _is_numbered(data, known) else data
+
+
+def _examples(
+    train: Sequence[Any],
+    tests: Sequence[Any],
+    label: str | None,
+    table: "Table",
+    settings: DataSettings,
+    options: HubOptions,
+    how: Reading,
+) -> Data | None:
+    """Reads images, text and arrays. Returns None for a dataset that is a plain table."""
+    from auxfed_client.data import rows
+
+    joined: list[Any] = [ConcatDataset(parts) if parts else [] for parts in (train, tests)]
+    if how.collate:
+        examples = gather(joined[0], "train", how)
+        return Data(examples, gather(joined[1], "test", how) if tests else None)
+    first = joined[0][0]
+    for key, names in {"args.features": options.features, "args.ignore": options.ignore}.items():
+        for name in (name for name in names if name not in first):
+            raise InputError(f"data.{key}: no column is {name!r}. {suggestion(name, first)}")
+    others = {label, settings.client, *options.ignore}
+    offered = options.features or [name for name in first if name not in others]
+    inputs = rows.input_columns(first, offered, options)
+    transformed = train[0].format["type"] == "custom"
+    if not (inputs or transformed or options.tokenizer):
+        return None
+    target_key(first, label)
+    inputs = offered if options.features or not inputs else inputs
+    rows.note_left_out(offered, inputs)
+    words = None
+    if label and isinstance(first[label], str) and not transformed:
+        column = table.column("data.label", label)
+        table.check_present(column, "Filter such rows out")
+        words = sorted(set(table.cells[column]))
+    return rows.from_rows(joined[0], joined[1], inputs, label, options, how, words)
+
+
+def _only_class_column(dataset: Any, first: Mapping[str, Any]) -> str | None:
+    found = [name for name, kind in dataset.features.items() if _is(kind, "ClassLabel")]
+    return found[0] if len(found) == 1 and found[0] in first else None
+
+
+def _class_names(label: str | None, train: Sequence[Any], tests: Sequence[Any]) -> list[str] | None:
+    """Returns a `ClassLabel`'s names. It refuses examples without one, and other numberings."""
+    kinds = [part.features.get(label) for part in (*train, *tests)]
+    if not _is(kinds[0], "ClassLabel"):
+        return None
+    for number, (part, kind) in enumerate(zip((*train, *tests), kinds, strict=True)):
+        if _is(kind, "ClassLabel") and kind.names != kinds[0].names:
+            raise InputError(
+                f"data.label: one dataset numbers the classes {kinds[0].names[:5]}, and another "
+                f"{kind.names[:5]}. Give them one ClassLabel, as align_labels_with_mapping does"
+            )
+        if kind is not None and -1 in part.with_format("arrow", [label])[:][label].to_numpy():
+            advice = "Choose another data.args.test_split" if number >= len(train) else ""
+            raise InputError(
+                f"data.label: some {'test' if advice else 'training'} examples have no {label!r} "
+                f"(it is −1). {advice or 'Filter them out'}"
+            )
+    return list(kinds[0].names) if train[0].format["type"] != "custom" else None
+
+
+def _is_numbered(data: Data, names: list[str]) -> bool:
+    """Returns whether the targets are still the dataset's class numbers."""
+    return not data.train.form.collated and data.classes is None and len(names) > 1
+
+
+def _scalars(train: Sequence[Any], tests: Sequence[Any]) -> "Table":
+    """Returns the columns that hold one value in each row, as a table."""
+    import pandas as pd
+
+    from auxfed_client.data.table import Table
+
+    plain = [
+        name
+        for name, kind in train[0].features.items()
+        if (_is(kind, "Value") or _is(kind, "ClassLabel"))
+        and all(name in part.features for part in (*train, *tests))
+    ]
+    frames = {}
+    for split, parts in {"train": train, "test": tests}.items():
+        for number, part in enumerate(parts):
+            cells = part.with_format("arrow", plain)[:].to_pandas() if plain else None
+            origin = f"{split} dataset {number}" if len(parts) > 1 else split
+            frames[origin] = pd.DataFrame(cells, index=range(len(part)))
+    return Table.of(frames, len(train))
