@@ -1,10 +1,12 @@
 FROM python:3.11.13-slim-bookworm
 
-# KubeRay's probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
-
 # cpu, or cuda for PyPI's own build.
 ARG TORCH=cpu
+
+# KubeRay's probes call wget. On a GPU, torch sends some products to Triton, which compiles C.
+RUN apt-get update && apt-get install -y --no-install-recommends wget \
+    $([ "$TORCH" != cuda ] || echo gcc libc6-dev) && rm -rf /var/lib/apt/lists/*
+
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
 WORKDIR /opt/auxfed
 COPY constraints.txt .

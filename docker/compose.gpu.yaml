@@ -7,7 +7,7 @@ x-cuda: &cuda
 x-coordinator: &coordinator
   <<: *cuda
   environment:
-    OVERRIDES: execution.device=cuda execution.gpus_per_worker=0.5 execution.chunk_size=32
+    OVERRIDES: execution.device=cuda execution.gpus_per_worker=0.33 execution.chunk_size=32
 
 services:
   secrets:
@@ -15,11 +15,15 @@ services:
     build:
       args: {TORCH: cuda}
   head: *cuda
+  # Compose would give every replica the same GPU, so one worker has them all. Its name stops --scale.
   worker:
     <<: *cuda
+    container_name: auxfed-gpu-worker
+    command: ray start --block --address=head:6379 --num-cpus=24 --object-store-memory=500000000
     deploy:
       resources:
         reservations:
-          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
   auxmom: *coordinator
   fedavg: *coordinator
+  private: *coordinator

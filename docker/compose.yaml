@@ -1,4 +1,4 @@
-# AuxMOM and FedAvg on one Ray cluster, and on one dashboard: http://127.0.0.1:3000
+# AuxMOM, FedAvg and a private FedBuff on one Ray cluster, and on one dashboard: http://127.0.0.1:3000
 name: auxfed
 
 x-node: &node
@@ -23,8 +23,8 @@ x-coordinator: &coordinator
     - -c
     - >-
       ray start --address=head:6379 --num-cpus=0 --num-gpus=0 --object-store-memory=500000000 &&
-      exec auxfed run /opt/auxfed/docker/demo.yaml --out /runs/$$ALGORITHM --resume
-      algorithm.name=$$ALGORITHM execution.address=head:6379 monitor.host=0.0.0.0
+      exec auxfed run /opt/auxfed/docker/$$EXPERIMENT --out /runs/$$RUN --resume
+      execution.address=head:6379 monitor.host=0.0.0.0
       monitor.metrics_port=$$METRICS_PORT monitor.control_port=$$CONTROL_PORT $$OVERRIDES
   stop_grace_period: 1m  # to write a checkpoint
   volumes:
@@ -63,7 +63,7 @@ services:
 
   worker:  # docker compose up --scale worker=4
     <<: *node
-    command: ray start --block --address=head:6379 --num-cpus=2 --object-store-memory=500000000
+    command: ray start --block --address=head:6379 --num-cpus=3 --object-store-memory=500000000
     depends_on:
       head: {condition: service_healthy}
     healthcheck:
@@ -73,13 +73,33 @@ services:
 
   auxmom:
     <<: *coordinator
-    environment: {<<: *environment, ALGORITHM: auxmom, METRICS_PORT: "9101", CONTROL_PORT: "9201"}
+    environment:
+      <<: *environment
+      RUN: auxmom
+      METRICS_PORT: "9101"
+      CONTROL_PORT: "9201"
+      EXPERIMENT: demo.yaml algorithm.name=auxmom
     ports: ["127.0.0.1:9201:9201"]
 
   fedavg:
     <<: *coordinator
-    environment: {<<: *environment, ALGORITHM: fedavg, METRICS_PORT: "9102", CONTROL_PORT: "9202"}
+    environment:
+      <<: *environment
+      RUN: fedavg
+      METRICS_PORT: "9102"
+      CONTROL_PORT: "9202"
+      EXPERIMENT: demo.yaml algorithm.name=fedavg
     ports: ["127.0.0.1:9202:9202"]
+
+  private:
+    <<: *coordinator
+    environment:
+      <<: *environment
+      RUN: private
+      METRICS_PORT: "9103"
+      CONTROL_PORT: "9203"
+      EXPERIMENT: private.yaml
+    ports: ["127.0.0.1:9203:9203"]
 
   prometheus:
     image: prom/prometheus:v3.5.0

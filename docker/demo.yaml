@@ -9,6 +9,6 @@ outer: {optimizer: nesterov, alpha: 0.2}
 evaluation: {every: 5}
 execution:
   chunk_size: 8       # eight chunks a round, so that added workers have something to do
-  cluster_share: 0.5  # two runs share the cluster
+  cluster_share: 0.34 # three runs share the cluster
 monitor:
   linger_seconds: 3600

@@ -19,6 +19,8 @@ spec:
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
+    enableInTreeAutoscaling: true  # the run asks for a worker for each chunk of its cohort
+    autoscalerOptions: {idleTimeoutSeconds: 300}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:
@@ -40,7 +42,7 @@ spec:
             - {name: runs, persistentVolumeClaim: {claimName: auxfed-runs}}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 2
+        replicas: 1
         minReplicas: 1
         maxReplicas: 16
         rayStartParams: {}

@@ -65,7 +65,8 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
 def torch_generators(device: torch.device | None = None) -> list[torch.Generator]:
     """Returns the default generators that code on this device draws from."""
     if device is not None and device.type == "cuda":
-        return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return [torch.default_generator, torch.cuda.default_generators[index]]
     return [torch.default_generator]
 
 

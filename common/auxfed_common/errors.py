@@ -16,6 +16,16 @@ _LIBRARIES = ("torch", "numpy", "ray", "llvmlite")
 """Our own code calls these as much as the user's does."""
 _MODEL_CODE = ("torch.nn.", "torch.autograd", "torch.utils.data")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+_UNSUPPORTED = {
+    "does not have a deterministic implementation": (
+        "execution.deterministic: the model uses an operation that can't be repeated exactly on a "
+        "GPU, such as the backward pass of adaptive pooling. Replace it, or set this to false"
+    ),
+    "Failed to find C compiler": (
+        "torch compiles some GPU operations with Triton, which needs a C compiler. Install gcc, or "
+        "set TORCH_DISABLE_NATIVE_JIT=1"
+    ),
+}
 
 
 class InputError(ValueError):
@@ -84,6 +94,9 @@ def _explained(error: Exception, place: str, users: bool) -> Exception:
             f"Memory ran out {place}: {str(error) or 'MemoryError'}\nTry a smaller "
             "local.batch_size, algorithm.probe_batch_size or execution.chunk_size, or fewer workers"
         )
+    for words, advice in _UNSUPPORTED.items():
+        if isinstance(error, RuntimeError) and words in str(error):
+            return InputError(f"{advice}. This was raised {place}: {str(error).split('. ')[0]}")
     trace = f"{''.join(traceback.format_exception(error))}This was raised {place}."
     if users:
         return UserCodeError(trace)

@@ -84,7 +84,7 @@ def imported_from(folder: Path) -> dict[str, Path]:
     for name, file in _loaded_files().items():
         if (top := name.partition(".")[0]) not in OUR_PACKAGES:
             home = str(folder / top)
-            if file == f"{home}.py" or file.startswith(f"{home}/"):
+            if file == f"{home}.py" or file.startswith((f"{home}/", f"{home}\\")):
                 found[name] = Path(file)
     return found
 
@@ -140,7 +140,9 @@ def bundle(folder: Path) -> dict[str, bytes]:
     """Returns the modules in `folder` and the packages there that are in use, by relative path."""
     packages = {path.relative_to(folder).parts[0] for path in imported_from(folder).values()}
     files = [*folder.glob("*.py"), *(f for p in packages for f in (folder / p).rglob("*.py"))]
-    return {str(file.relative_to(folder)): file.read_bytes() for file in files if file.is_file()}
+    return {
+        file.relative_to(folder).as_posix(): file.read_bytes() for file in files if file.is_file()
+    }
 
 
 def unbundle(files: Mapping[str, bytes], folder: Path) -> None:

@@ -72,6 +72,14 @@ def by_round(title, metric, unit="short"):
     )
 
 
+def scores():
+    """A panel for each metric that the runs have, since their scales differ."""
+    expression = 'max by (run) (auxfed_score{run=~"$run",name="$score"})'
+    each = over_time("$score", expression).repeat("score")
+    return each.repeat_direction("h").max_per_row(3)
+
+
+SENT = f"sum by (run) ({series('transferred_bytes_total')})"
 ROWS = {
     "Loss and accuracy": [
         over_time("Test accuracy", latest("test_accuracy"), "percentunit"),
@@ -83,6 +91,14 @@ ROWS = {
         over_time("Local loss", latest("local_loss")),
         over_time("Size of the f−h momentum", latest("momentum_norm")),
         over_time("Client drift", latest("client_drift")),
+    ],
+    "Your metrics": [scores()],
+    "Privacy and staleness": [
+        by_round("ε", "epsilon"),
+        over_time("Share of updates clipped", latest("clipped_fraction"), "percentunit"),
+        over_time("Staleness, in rounds", latest("staleness"), names="{{run}} mean").with_target(
+            query("B", latest("most_staleness")).legend_format("{{run}} oldest")
+        ),
     ],
     "Throughput": [
         tile("Rounds", "rounds_total", "none"),
@@ -106,10 +122,12 @@ ROWS = {
             "{{run}} {{direction}}",
             12,
         ),
+        over_time("Bytes so far", SENT, "decbytes", span=12),
+        over_time("Bytes saved by compression", latest("saved_bytes"), "decbytes", span=12),
         over_time(
-            "Bytes so far",
-            f"sum by (run) ({series('transferred_bytes_total')})",
-            "decbytes",
+            "Share of bytes saved",
+            f"{latest('saved_bytes')} / ({latest('saved_bytes')} + {SENT})",
+            "percentunit",
             span=12,
         ),
     ],
@@ -128,6 +146,11 @@ def build():
     board = dashboard.Dashboard("auxfed").uid("auxfed").refresh("5s").time("now-15m", "now")
     board.with_variable(dashboard.DatasourceVariable("source").type("prometheus"))
     board.with_variable(runs.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED))
+    # Without a value of its own, "All" repeats the panel for each name.
+    names = 'label_values(auxfed_score{run=~"$run",name!~"test_(loss|accuracy)"}, name)'
+    score = dashboard.QueryVariable("score").datasource(SOURCE).multi(True).include_all(True)
+    score = score.query(names).current(model.VariableOption(text="All", value="$__all"))
+    board.with_variable(score.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED))
     for title, panels in ROWS.items():
         board.with_row(dashboard.Row(title))
         for each in panels:

@@ -7,4 +7,4 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: auxfed
     static_configs:
-      - targets: ["auxmom:9101", "fedavg:9102"]
+      - targets: ["auxmom:9101", "fedavg:9102", "private:9103"]

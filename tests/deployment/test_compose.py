@@ -30,7 +30,7 @@ class Stack:
     def __init__(self, processes, root, ray_temp):
         self.processes, self.root, self.started, self.environments = processes, root, {}, {}
         self.ports = {
-            port: str(free_port()) for port in ["6379", "9090", "9101", "9102", "9201", "9202"]
+            str(port): str(free_port()) for port in [6379, 9090, 9101, 9102, 9103, 9201, 9202, 9203]
         }
         self.environment = local_cluster(root) | {"RAY_TMPDIR": str(ray_temp)}
         for volume in ("secrets", "runs", "prometheus", "etc/prometheus", "opt"):
@@ -40,7 +40,7 @@ class Stack:
             (root / "etc/prometheus" / file.name).write_text(self.localise(file.read_text()))
 
     def localise(self, text):
-        text = re.sub(r"\b(head|auxmom|fedavg)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
+        text = re.sub(r"\b(head|auxmom|fedavg|private)(?=:\d)|0\.0\.0\.0", "127.0.0.1", text)
         text = re.sub(r"\b\d{4}\b", lambda port: self.ports.get(port[0], port[0]), text)
         text = re.sub(r"(?<![\w/])/(secrets|runs|prometheus|etc|opt)\b", rf"{self.root}/\1", text)
         return text.replace("$$", "$")
@@ -81,6 +81,7 @@ class Stack:
 
     def query(self, expression):
         expression = expression.replace("$run", ".*").replace("$__rate_interval", "5m")
+        expression = expression.replace("$score", "test_confidence")
         url = f"http://127.0.0.1:{self.ports['9090']}/api/v1/query?"
         found = json.loads(fetch(url + urlencode({"query": expression})))["data"]["result"]
         return {each["metric"]["run"]: float(each["value"][1]) for each in found}
@@ -93,7 +94,7 @@ def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, sho
     stack.up(secrets="")
     stack.up(prometheus="", head="")
     stack.up(worker="")
-    stack.up(auxmom="rounds=100000", fedavg="rounds=10")
+    stack.up(auxmom="rounds=100000", fedavg="rounds=10", private="rounds=10")
     wait_for(lambda: stack.query("auxfed_rounds_total").get("auxmom", 0) > 5)
 
     first = stack.started["auxmom"]
@@ -102,18 +103,29 @@ def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, sho
     processes.kill(first)
     rounds = rounds_done(tmp_path / "runs/auxmom") + 5
     stack.up(auxmom=f"rounds={rounds}")
-    wait_for(lambda: stack.query("auxfed_running") == {"auxmom": 0, "fedavg": 0})
+    wait_for(lambda: stack.query("auxfed_running") == {"auxmom": 0, "fedavg": 0, "private": 0})
     said = processes.log(stack.started["auxmom"]).read_text()
     assert f"resuming after round {rounds - 5}" in said
 
-    assert stack.query("auxfed_rounds_total") == {"auxmom": rounds, "fedavg": 10}
-    last = {run: records(tmp_path / "runs" / run)[-1] for run in ("auxmom", "fedavg")}
+    assert stack.query("auxfed_rounds_total") == {"auxmom": rounds, "fedavg": 10, "private": 10}
+    last = {run: records(tmp_path / "runs" / run)[-1] for run in ("auxmom", "fedavg", "private")}
     assert stack.query("auxfed_test_loss") == {run: last[run]["test_loss"] for run in last}
-    panels = json.loads((DOCKER / "grafana/dashboards/auxfed.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
-    assert len(queries) > 20
-    for expression in queries:
-        assert "auxmom" in stack.query(expression), expression
+    board = json.loads((DOCKER / "grafana/dashboards/auxfed.json").read_text())
+    shown = {}
+    for panel in board["panels"]:
+        for target in panel.get("targets", []):
+            shown[panel["title"]] = found = stack.query(target["expr"])
+            assert "auxmom" in found or set(found) == {"private"}, target["expr"]
+    private = records(tmp_path / "runs/private")
+    assert len(shown) > 25
+    assert shown["ε by round"] == {"private": private[-1]["epsilon"]}
+    assert shown["Staleness, in rounds"] == {"private": private[-1]["most_staleness"]}
+    assert shown["Bytes saved by compression"] == {
+        "private": sum(r["bytes_saved"] for r in private)
+    }
+    assert shown["$score"] == {"private": private[-1]["test_confidence"]}
+    for variable in board["templating"]["list"][1:]:
+        assert stack.query(re.fullmatch(r"label_values\((.*), \w+\)", variable["query"])[1])
 
 
 @pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "compose.gpu.yaml"]])
@@ -123,3 +135,8 @@ def test_compose_accepts_the_files(files):
         subprocess.check_output([tool("docker-compose"), *options, "config"], cwd=DOCKER)
     )
     assert merged["services"].keys() == SERVICES.keys()
+    worker = merged["services"]["worker"]
+    for device in (
+        worker.get("deploy", {}).get("resources", {}).get("reservations", {}).get("devices", ())
+    ):
+        assert device["count"] in ("all", -1) and worker["container_name"]

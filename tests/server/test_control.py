@@ -1,5 +1,8 @@
+import contextlib
+import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -10,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from auxfed import InputError, resume
+from auxfed.control import remote
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
 from support import clients, free_port, run, same_bits, tool
@@ -135,3 +139,27 @@ def test_64_watchers_each_get_every_round_and_a_65th_is_told_why_not(cli):
             *rounds, last = first, *stream
             assert [event.round.round for event in rounds] == [*range(1, 41)]
             assert last.ended.status == "finished"
+
+
+def test_watch_ends_when_the_host_vanishes_and_not_when_a_round_is_long(cli, monkeypatch):
+    monkeypatch.setattr(remote, "PING_MILLISECONDS", 400)
+    vanishes = time.monotonic()
+
+    def relay(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                if time.monotonic() < vanishes:
+                    sink.sendall(data)
+
+    def serve(listener, address):
+        host, port = address.split(":")
+        with listener.accept()[0] as near, socket.create_connection((host, int(port))) as far:
+            threading.Thread(target=relay, args=(far, near), daemon=True).start()
+            relay(near, far)
+
+    with live() as (address, _, _), socket.create_server(("127.0.0.1", 0)) as listener:
+        vanishes = time.monotonic() + 3
+        threading.Thread(target=serve, args=(listener, address), daemon=True).start()
+        status, output = cli("watch", f"127.0.0.1:{listener.getsockname()[1]}")
+        assert time.monotonic() > vanishes
+    assert status == 1 and "running" in output and "No answer" in output

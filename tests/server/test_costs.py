@@ -97,3 +97,21 @@ def test_a_budget_of_simulated_time_ends_the_run_and_can_be_extended(tmp_path):
     longer = resume(tmp_path, ["system.budget_seconds=10"], progress=False, **OBJECTS)
     assert longer.status == "finished"
     assert same_bits(longer.model, run(*words, "rounds=5", **OBJECTS).model)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "algorithm.name=scaffold system.dropout=0.3",
+        "cohort.size=2 cohort.sampling=power_of_choice",
+        "asynchrony.concurrency=3 asynchrony.buffer=2 algorithm.form=shared",
+    ],
+)
+def test_the_bytes_saved_are_what_the_plain_run_sends_besides(setting):
+    data = clients([6] * 4)
+    compressed = " ".join(f"compression.{key}=sign" for key in ("update", "probe", "broadcast"))
+    plain, small = (run(setting, each, train=data).history for each in ("", compressed))
+    for before, after in zip(plain, small, strict=True):
+        sent = [record["bytes_up"] + record["bytes_down"] for record in (before, after)]
+        assert after["bytes_saved"] == sent[0] - sent[1] and "bytes_saved" not in before
+    assert small[-1]["bytes_saved"] > 0

@@ -1,7 +1,10 @@
-"""Matrix products for several clients. On a CPU, large float32 ones go through oneDNN.
+"""Matrix products for several clients. On an x86 CPU, large float32 ones go through oneDNN.
 
-torch's own go to MKL, which on AMD processors runs at half the speed.
+torch's own go to MKL, which on AMD processors runs at half the speed. On ARM they don't, and
+oneDNN would repack the matrix for each product.
 """
+
+import platform
 
 import torch
 from torch import Tensor
@@ -15,6 +18,7 @@ def _is_large(rows: Tensor, matrix: Tensor) -> bool:
         rows.numel() * matrix.shape[1] >= _LARGE
         and rows.is_cpu
         and rows.dtype == matrix.dtype == torch.float32
+        and platform.machine().lower() in ("x86_64", "amd64")
         and torch.backends.mkldnn.is_available()
     )
 

@@ -2,6 +2,7 @@
 
 import psutil
 
+from auxfed_common import machine
 from auxfed_common.errors import InputError
 
 _COPIES = 4
@@ -9,8 +10,8 @@ _COPIES = 4
 
 
 def usable_memory() -> int:
-    """Returns the machine's bytes of memory, or the process's address space if that is less."""
-    total: int = psutil.virtual_memory().total
+    """Returns the bytes of memory that this process has, or its address space if that is less."""
+    total = machine.memory()
     if hasattr(psutil, "RLIMIT_AS"):
         allowed: int = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
         if allowed != psutil.RLIM_INFINITY:

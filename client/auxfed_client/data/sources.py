@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import psutil
+
 from auxfed_client.data import arrays, huggingface, libsvm, public, synthetic
 from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import Data
@@ -17,7 +19,10 @@ from auxfed_common.usercode import Reference, check_arguments
 
 def memory_budget(settings: DataSettings) -> float:
     """Returns how many bytes of inputs to keep in memory. Larger datasets are read as needed."""
-    return settings.memory_gb * 1e9 if settings.memory_gb else usable_memory() / 8
+    if settings.memory_gb:
+        return settings.memory_gb * 1e9
+    # Streamed data has another fingerprint, so a stored run keeps the budget that it had.
+    return (psutil.virtual_memory().total if settings.uncorrected else usable_memory()) / 8
 
 
 def read(

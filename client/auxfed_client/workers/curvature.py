@@ -13,6 +13,7 @@ from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.model.personal import ClientModels
+from auxfed_client.numerics import without_cudnn
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.evaluation import ModelState
 from auxfed_client.workers.worker import Worker
@@ -40,7 +41,7 @@ def hessian_norm(worker: Worker, model: ModelState, of: Difference) -> float:
     with (
         attributed_errors("while the Hessian was being measured"),
         sdpa_kernel(SDPBackend.MATH),
-        torch.backends.cudnn.flags(enabled=False),
+        without_cudnn(),
     ):
         products = [
             (sign, _product(worker, model, objective, sample))

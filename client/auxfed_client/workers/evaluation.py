@@ -1,7 +1,7 @@
 """The workers' side of an evaluation: the metrics' tallies over a slice of one split."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from auxfed_client.data.examples import Examples
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.metrics.base import Metric, Scored, Tally, TokenWatcher
 from auxfed_client.model.metrics.means import ratio
+from auxfed_client.numerics import without_cudnn
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.trees import map_tensors
 from auxfed_client.workers.gathering import gathered
@@ -193,18 +194,9 @@ def _gradients(worker: Worker, part: Slice) -> Iterator[Scores]:
     size = len(part.indices) if job.loss_may_compare else job.scoring_size
     for _, batch in _batches(worker, part, size):
         weights = batch.weights.to(job.model.dtype)
-        with _without_cudnn(), learner.differentiating(), learner.purity.guarded():
+        # cuDNN's recurrent layers have no backward in evaluation mode.
+        with without_cudnn(), learner.differentiating(), learner.purity.guarded():
             losses = learner.losses(batch)[1]
             learner.backward((losses * weights).sum())
             gradient = learner.gradient()
         yield Scores({GRADIENT: Tally((gradient[: job.size],))})
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Switches cuDNN off, since its recurrent layers have no backward in evaluation mode."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = was_enabled

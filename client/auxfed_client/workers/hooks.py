@@ -23,7 +23,7 @@ _HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "s
 """A hook's place here is part of its seed: add new ones at the end."""
 _OUR_RECORDS = re.compile(
     r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
-    r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down)|[fh]_(calls|examples)"
+    r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down|saved)|[fh]_(calls|examples)"
     r"|lr|dissimilarity|smoothness|undone|unmeasured|(most_)?staleness|unused|online|loss_(queries|examples)"
     r"|((probe|steps|evaluation|simulated)_)?seconds|(train|test|validation|personal)_.*"
 )

@@ -121,9 +121,17 @@ class Pipeline:
     def parts(self) -> list[object]:
         """Returns its compressors, its rules and its attack."""
         routes = [self.probe, *self.channels.values()]
-        compressions = [self.message, self.broadcast, *(route.compression for route in routes)]
         rules = [route.defence.rule for route in routes if route.defence]
-        return [*(each.compressor for each in compressions if each), *rules, self.attack]
+        return [*(each.compressor for each in self.compressions()), *rules, self.attack]
+
+    def compressions(self) -> list[Compression]:
+        up = (route.compression for route in (self.probe, *self.channels.values()))
+        return [each for each in (self.message, self.broadcast, *up) if each]
+
+    def uncompressed(self) -> "Pipeline":
+        channels = {name: replace(route, compression=None) for name, route in self.channels.items()}
+        probe = replace(self.probe, compression=None)
+        return replace(self, channels=channels, probe=probe, message=None, broadcast=None)
 
     def compresses(self, value: Tensor, x: Tensor) -> bool:
         """Returns whether this part of the algorithm's message is compressed."""

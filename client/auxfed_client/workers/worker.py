@@ -1,8 +1,6 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
@@ -32,35 +30,6 @@ from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.hooks import errors_of
 from auxfed_client.workers.job import Job
-
-
-@contextmanager
-def numerics(device: str, threads: int, deterministic: bool) -> Iterator[None]:
-    """Pins the process-wide settings that decide how sums round, and puts them back."""
-    threads_before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with _gpu_numerics(deterministic) if device == "cuda" else torch.enable_grad():
-            yield
-    finally:
-        torch.set_num_threads(threads_before)
-
-
-@contextmanager
-def _gpu_numerics(deterministic: bool) -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs it to repeat
-    before = torch.are_deterministic_algorithms_enabled(), torch.get_float32_matmul_precision()
-    fast = not deterministic
-    torch.use_deterministic_algorithms(deterministic)
-    torch.set_float32_matmul_precision("high" if fast else "highest")
-    try:
-        with torch.backends.cudnn.flags(
-            enabled=True, benchmark=fast, deterministic=deterministic, allow_tf32=fast
-        ):
-            yield
-    finally:
-        torch.use_deterministic_algorithms(before[0])
-        torch.set_float32_matmul_precision(before[1])
 
 
 class Worker:

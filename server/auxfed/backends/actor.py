@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from operator import add
 from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from ray.exceptions import ObjectLostError
 from torch import Tensor
 
@@ -20,7 +22,8 @@ from auxfed.backends.base import StateLost
 from auxfed.backends.payloads import Payload, pack, unpack
 from auxfed.backends.scheduler import WorkerLost
 from auxfed.backends.shared_memory import StateSlots
-from auxfed_client.workers.worker import numerics
+from auxfed_client import gpus
+from auxfed_client.numerics import numerics
 from auxfed_common import usercode
 from auxfed_common.errors import InputError, RunError, UserCodeError, attributed_errors
 
@@ -77,13 +80,24 @@ class Actor:
 
     def start(self, environment: Environment, make_host: Payload) -> Reply:
         keep_freed_memory()
-        self._stack = ExitStack()
+        self._stack, device = ExitStack(), environment.device
+        # Around each task, and not once, since importing the user's modules may change them.
+        self._numerics = partial(numerics, device, environment.threads, environment.deterministic)
 
         def start() -> str:
             self._enter(environment)
-            make, named_in_main = unpack(make_host)
-            usercode.sent_from_main.update(named_in_main)
-            self._host = make(environment.device)
+            try:
+                with self._numerics():
+                    make, named_in_main = unpack(make_host)
+                    usercode.sent_from_main.update(named_in_main)
+                    self._host = make(device)
+            except Exception as error:
+                if device == "cuda" and not (found := gpus.survey()).usable:
+                    problem = found.problem or "it isn't CUDA's"
+                    raise InputError(
+                        f"execution.device: torch can't use a worker's GPU: {problem}"
+                    ) from error
+                raise
             release_freed_memory()
             return str(ray.get_runtime_context().get_node_id())
 
@@ -92,7 +106,8 @@ class Actor:
     def run(self, shared: Payload, item: Payload) -> Reply:
         def run() -> Any:
             task, common = unpack(shared)
-            return task(self._host, common, unpack(item))
+            with self._numerics():
+                return task(self._host, common, unpack(item))
 
         return _reply(run)
 
@@ -129,7 +144,8 @@ class Actor:
                 states.given.update(
                     zip(remote, _fetched([*remote.values()], StateLost), strict=True)
                 )
-            found = _unless_large(tree.total(compute), apart)
+            with self._numerics():
+                found = _unless_large(tree.total(compute), apart)
             if clients_apart:
                 apart[1:], new = [pack(state) for tile in new for state in tile], []
             return found, new
@@ -140,12 +156,13 @@ class Actor:
     def merge(self, handles: list[Any]) -> tuple[Any, ...]:
         """Adds two partial sums, and returns as `total` does."""
         apart: list[Payload | None] = [None]
-        return _reply(lambda: (_unless_large(add(*_fetched(handles, SumLost)), apart), [])), *apart
+        with self._numerics():
+            reply = _reply(lambda: (_unless_large(add(*_fetched(handles, SumLost)), apart), []))
+        return reply, *apart
 
     def _enter(self, environment: Environment) -> None:
-        device, folder = environment.device, environment.code
-        self._stack.enter_context(numerics(device, environment.threads, environment.deterministic))
-        files = environment.files.items()
+        torch.set_num_threads(environment.threads)  # so that no task has to resize the pool
+        folder, files = environment.code, environment.files.items()
         if not all((folder / n).is_file() and (folder / n).read_bytes() == c for n, c in files):
             # This is another machine, or the code has been edited since the run began.
             folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="auxfed-")))

@@ -6,7 +6,7 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -15,21 +15,11 @@ import ray
 from ray._private import node, ray_constants, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from auxfed.backends.resources import Resources, this_machine
 from auxfed.signals import deferred
-from auxfed_common.errors import RunError
+from auxfed_common.errors import InputError, RunError
 
 _SOCKET_ROOM = 30
 """A Unix socket's path has about 104 bytes, and Ray needs all but these."""
-
-
-def local_resources() -> Resources:
-    return this_machine(int(utils.get_num_cpus(override_docker_cpu_warning=True)))
-
-
-def cluster_resources() -> Resources:
-    nodes = [entry["Resources"] for entry in ray.nodes() if entry["Alive"]]
-    return Resources("the cluster", [(int(n.get("CPU", 0)), int(n.get("GPU", 0))) for n in nodes])
 
 
 def object_store_bytes() -> float:
@@ -37,16 +27,24 @@ def object_store_bytes() -> float:
 
 
 @contextmanager
-def private_ray(cores: int, gpus: int) -> Iterator[None]:
-    """Starts a Ray that listens on loopback, contacts no other host, and leaves nothing behind."""
+def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None]:
+    """Starts a Ray that listens on loopback, contacts no other host, and leaves nothing behind.
+
+    `ids` are torch's numbers for the GPUs, where they aren't the first.
+    """
     base = tempfile.gettempdir()
-    base = base if len(os.fsencode(base)) + len("/ray12345678") <= _SOCKET_ROOM else "/tmp"
+    if os.name == "posix" and len(os.fsencode(base)) + len("/ray12345678") > _SOCKET_ROOM:
+        base = "/tmp"
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the switch that binds every port to loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one into the home folder
     }
+    if [*ids] != [*range(len(ids))]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else range(max(ids) + 1)
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(names[index]) for index in ids)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory("", "ray", base, True))
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
@@ -60,6 +58,17 @@ def private_ray(cores: int, gpus: int) -> Iterator[None]:
         options = {"num_cpus": cores, "num_gpus": gpus, "include_dashboard": False}
         stack.enter_context(_session(address="local", _temp_dir=folder, **options))
         yield
+
+
+def check_direct(address: str | None) -> None:
+    """Refuses Ray Client, through which the coordinator couldn't reach the object store."""
+    named = address if address not in (None, "auto") else address and os.environ.get("RAY_ADDRESS")
+    if "://" in (named or "") or ray.util.client.ray.is_connected():
+        raise InputError(
+            "execution.address: the coordinator must run on one of the cluster's nodes, and "
+            f"{named or 'Ray Client'} reaches it from outside. Send the command with `ray job "
+            "submit`, and set execution.address=auto"
+        )
 
 
 @contextmanager

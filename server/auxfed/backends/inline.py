@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
 from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
-from auxfed_client.workers.worker import numerics
+from auxfed_client.numerics import numerics
 from auxfed_common.settings.operation import ExecutionSettings
 
 
@@ -19,7 +21,14 @@ class InlineBackend(Backend):
 
     def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
         super().__init__(settings, stack)
-        self.device = choose_device(settings, this_machine())
+        resources = this_machine(settings)
+        self.device = choose_device(settings, resources)
+        if (
+            resources.gpu_problem
+            and resources.gpus
+            and torch.cuda.current_device() not in resources.gpu_ids
+        ):
+            stack.enter_context(torch.cuda.device(resources.gpu_ids[0]))
 
     def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
         self._host = make_host(self.device)

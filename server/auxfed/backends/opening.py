@@ -8,8 +8,8 @@ from auxfed import signals
 from auxfed.backends.base import Backend
 from auxfed.backends.inline import InlineBackend
 from auxfed.config.experiment import Experiment
+from auxfed_client.numerics import numerics
 from auxfed_client.randomness import preserved_globals
-from auxfed_client.workers.worker import numerics
 from auxfed_common import usercode
 from auxfed_common.settings.operation import ExecutionSettings
 

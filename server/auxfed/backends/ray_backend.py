@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import RayError
 from torch import Tensor
 
-from auxfed.backends import connection
+from auxfed.backends import cluster, connection
 from auxfed.backends.actor import (
     INLINE_BYTES,
     SAVING_SECONDS,
@@ -28,7 +28,13 @@ from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
 from auxfed.backends.exchange import Exchange
 from auxfed.backends.lasting import Lasting
 from auxfed.backends.payloads import pack, unpack
-from auxfed.backends.resources import Resources, check_workers, choose_device
+from auxfed.backends.resources import (
+    Resources,
+    check_workers,
+    choose_device,
+    this_machine,
+    workers_wanted,
+)
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
 from auxfed.backends.shared_memory import StateFile
 from auxfed.backends.sums import Tree
@@ -45,18 +51,22 @@ _SURVEY_SECONDS = 2
 
 
 class _Actors:
-    """The scheduler's pool. `useful` workers are the most that would have work."""
+    """The scheduler's pool. `useful` workers are the most that would have work.
+
+    `unusable` are the nodes whose GPUs torch can't use.
+    """
 
     def __init__(
         self,
         settings: ExecutionSettings,
         device: str,
         resources: Resources,
+        unusable: Mapping[str, str],
         useful: int,
         whole_runs: bool,
     ) -> None:
         self._settings, self._device, self._useful = settings, device, useful
-        self.resources, self._surveyed = resources, self.now()
+        self.resources, self._unusable, self._surveyed = resources, unusable, self.now()
         self._questions: dict[Any, Any] = {}
         self._class: Any = ray.remote(RunActor if whole_runs else Actor).options(
             max_concurrency=3 if whole_runs else 1,  # a run, is_advancing and stop
@@ -64,6 +74,7 @@ class _Actors:
             num_gpus=settings.gpus_per_worker if device == "cuda" else 0,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
+            **cluster.avoiding(unusable if device == "cuda" else {}),
         )
         self.start_arguments: tuple[Any, ...] = ()
 
@@ -71,11 +82,9 @@ class _Actors:
         return str(self.resources)
 
     def wanted(self) -> int:
-        settings = self._settings
         if not self.resources.crowd and self.now() - self._surveyed > _SURVEY_SECONDS:
-            self.resources, self._surveyed = connection.cluster_resources(), self.now()
-        slots = int(self.resources.slots(settings, self._device) * settings.cluster_share)
-        return settings.workers or max(1, min(slots, self._useful))
+            self.resources, self._surveyed = cluster.resources(self._unusable), self.now()
+        return workers_wanted(self._settings, self._device, self.resources, self._useful)
 
     def spawn(self) -> tuple[Any, Any]:
         actor = self._class.remote()
@@ -118,11 +127,13 @@ class RayBackend(Backend):
     ) -> None:
         super().__init__(settings, stack)
         self._queue, self._whole_runs = queue, whole_runs
+        connection.check_direct(settings.address)
         if settings.address and not ray.is_initialized():
             stack.enter_context(connection.joined(settings.address))
         self._private = not ray.is_initialized()
+        self._unusable = {} if self._private else cluster.unusable_gpus(settings)
         self._resources = (
-            connection.local_resources() if self._private else connection.cluster_resources()
+            this_machine(settings) if self._private else cluster.resources(self._unusable)
         )
         self.device = choose_device(settings, self._resources)
         check_workers(settings, self.device, self._resources)
@@ -148,13 +159,13 @@ class RayBackend(Backend):
                 "module, without open files or locks, or set execution.backend: inline"
             ) from error
         self._actors = actors = _Actors(
-            settings, self.device, self._resources, useful, self._whole_runs
+            settings, self.device, self._resources, self._unusable, useful, self._whole_runs
         )
         if self._private:
-            gpus = self._resources.gpus if self.device == "cuda" else 0
+            gpus = self._resources.gpu_ids if self.device == "cuda" else []
             with deferred():
                 cores = actors.wanted() * settings.threads
-                self._stack.enter_context(connection.private_ray(cores, gpus))
+                self._stack.enter_context(connection.private_ray(cores, len(gpus), gpus))
         self._scheduler = Scheduler(actors, settings, self._queue, prompt=self._private)
         self._stack.callback(self._end_actors, self._scheduler)
         search_path = [] if settings.address else list(sys.path)
@@ -163,6 +174,10 @@ class RayBackend(Backend):
         # The payload has the data, of which Ray keeps one copy on each node.
         actors.start_arguments = environment, ray.put(payload)
         self._store_bytes = connection.object_store_bytes()
+        shared = self.device == "cuda" and settings.gpus_per_worker < 1
+        nodes = cluster.resources(self._unusable).nodes if shared else []
+        with cluster.spreading(settings, nodes, actors.wanted()):
+            self._scheduler.await_workers(1)
         self._scheduler.await_workers(actors.wanted() if self._private else 1)
 
     def map(

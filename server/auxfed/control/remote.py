@@ -16,12 +16,17 @@ from auxfed_common.errors import InputError, RunError, reading
 from auxfed_common.terminal import say
 
 _STATUS_SECONDS = 60
+PING_MILLISECONDS = 30_000
 
 
 @contextmanager
 def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[str, str]]]]:
     """Gives a stub, and the metadata for its calls."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    # A stream is silent between rounds, so only pings can show that the host has vanished.
+    waits = "keepalive_time_ms", "keepalive_timeout_ms", "http2.ping_timeout_ms"
+    options += [(f"grpc.{name}", PING_MILLISECONDS) for name in waits]
+    options += [("grpc.http2.max_pings_without_data", 0)]
     if ca:
         with reading(f"--ca: {ca}"):
             trusted = grpc.ssl_channel_credentials(ca.read_bytes())

@@ -140,6 +140,7 @@ class ControlObserver(Observer):
         self._service, checks = _Service(run, self._expected), health.HealthServicer()
         # Without the first option two runs could share a port. Pings find vanished watchers.
         options = [("grpc.so_reuseport", 0), ("grpc.keepalive_time_ms", 60_000)]
+        options += [("grpc.http2.min_ping_interval_without_data_ms", 100)]  # watchers ping too
         with ThreadPoolExecutor(_STREAMS + 16) as threads:
             server = grpc.server(threads, options=options)
             stubs.add_CoordinatorServicer_to_server(self._service, server)

@@ -5,13 +5,14 @@ Nothing here reads the weights' values, so no client need train until its update
 
 import heapq
 from collections import defaultdict
+from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.coordinator.costs import COSTS, NOBODY, CostModel
+from auxfed.coordinator.costs import COSTS, NOBODY, RECEIVED, CostModel
 from auxfed.coordinator.participation import Cohort, Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import Record, State
@@ -94,7 +95,7 @@ class Buffered(Participation):
             if visit.answers:
                 senders.append(visit.client)
                 cost = prices.visit(visit.client, current=False)
-                self._totals.update({n: getattr(cost, n) for n in COSTS if n != "bytes_down"})
+                self._totals.update({n: getattr(cost, n) for n in COSTS if n not in RECEIVED})
             if visit.answers and self._round - visit.began <= self._limit:
                 used.append(visit)
                 self._failures = 0
@@ -147,7 +148,8 @@ class Buffered(Participation):
         answers = staying & (now + seconds <= leaves) & (seconds <= (deadline or np.inf))
         lost = now + deadline if deadline else np.minimum(now + seconds * present, leaves)
         ends, took = np.where(answers, now + seconds, lost), np.where(present, self._round, last)
-        self._totals["bytes_down"] += down[present].sum()
+        for name in RECEIVED:
+            self._totals[name] += sum(getattr(cost, name) for cost in compress(costs, present))
         columns = (column.tolist() for column in (ends, clients, visits + 1, took, answers))
         for end, client, number, round, answer in zip(*columns, strict=True):
             heapq.heappush(self._at_work, _Visit(end, client, number, self._round, answer))

@@ -4,7 +4,7 @@ There, each client keeps its own state, and keeps its probe's gradient for its s
 the state that the simulator moves nor the gradient that it takes again is counted.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -30,9 +30,14 @@ class ClientCost:
     f_examples: float = 0
     h_calls: float = 0
     h_examples: float = 0
+    saved_down: float = 0
+    """How many more bytes it would have received without compression."""
+    saved_up: float = 0
 
 
 COSTS = tuple(field.name for field in fields(ClientCost))
+RECEIVED = ("bytes_down", "saved_down")
+"""These are spent on a client whether or not it answers."""
 NOBODY: Indices = np.zeros(0, np.int64)
 _FORWARD = 1 / 3
 """The share of a gradient's time that its forward pass takes."""
@@ -87,6 +92,10 @@ class CostModel:
             billed = (route for route in pipeline.channels.values() if route.kind != "number")
             self._update_bytes = sum(encoded(route.compression, route.size) for route in billed)
         self._update_bytes += 1 if pipeline.adaptive else 0  # whether it was within the clip
+        self._plain: CostModel | None = None
+        if pipeline.compressions():
+            plain = replace(job, pipeline=pipeline.uncompressed())
+            self._plain = CostModel(plain, broadcast, current, holding)
 
     def costs(
         self, clients: Indices, probing: Indices, training: Indices, probed: Indices
@@ -118,9 +127,10 @@ class CostModel:
     def queries(self, clients: Indices) -> Prices:
         """Returns the cost of sending clients the weights, for their loss on all their examples."""
         ones, saved = np.ones(len(clients)), self._saved_bytes * np.isin(clients, self._current)
-        down = (self._x_bytes + self._buffer_bytes - saved) * ~np.isin(clients, self._holding)
+        sent = ones * ~np.isin(clients, self._holding)
         return dict.fromkeys(COSTS, 0 * ones) | {
-            "bytes_down": down * ones,
+            "bytes_down": (self._x_bytes + self._buffer_bytes - saved) * sent,
+            "saved_down": saved * sent,
             "bytes_up": self._job.model.dtype.itemsize * ones,
             "loss_queries": ones,
             "loss_examples": self._job.target.partition.sizes[clients] * ones,
@@ -173,6 +183,12 @@ class CostModel:
             cost.bytes_up += self._update_bytes + self._buffer_bytes
             cost.h_calls += steps * declared.gradients_per_step
             cost.h_examples += examples * declared.gradients_per_step
+        if self._plain:
+            plain = self._plain._cost(
+                probes, trains, probed_before, current, holding, f_held, h_held
+            )
+            cost.saved_down = plain.bytes_down - cost.bytes_down
+            cost.saved_up = plain.bytes_up - cost.bytes_up
         return cost
 
 

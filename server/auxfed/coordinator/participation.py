@@ -87,7 +87,9 @@ class Participation(ABC):
     def record(self) -> Record:
         """Returns the round's totals."""
         clock = {"simulated_seconds": self._seconds} if self._system.settings.has_clock else {}
-        return {name: round(total) for name, total in self._totals.items()} | clock
+        totals = {name: round(total) for name, total in self._totals.items()}
+        saved = {"bytes_saved": totals.pop("saved_down") + totals.pop("saved_up")}
+        return totals | (saved if self._job.pipeline.compressions() else {}) | clock
 
     def _wait_until(self, time: float) -> None:
         self._now, self._seconds = time, self._seconds + (time - self._now)

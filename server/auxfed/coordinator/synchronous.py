@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.coordinator.costs import NOBODY, CostModel, Gauging, Prices, work
+from auxfed.coordinator.costs import NOBODY, RECEIVED, CostModel, Gauging, Prices, work
 from auxfed.coordinator.participation import Cohort, Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import State
@@ -139,7 +139,7 @@ class Synchronous(Participation):
             self._reached = np.union1d(self._reached, clients[present])
         self._totals["exchanges"] += bool(self._job.size or self._job.shared_buffers)
         for name, each in costs.items():
-            self._totals[name] += each[present if name == "bytes_down" else answered].sum()
+            self._totals[name] += each[present if name in RECEIVED else answered].sum()
         return clients[answered]
 
     def _awaited(self, clients: Indices, cohort: Indices, seconds: Numbers, answered: Mask) -> Mask:

@@ -15,8 +15,8 @@ from auxfed.coordinator.accountant import Accountant
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import Record, State
 from auxfed.storage.run_log import RunLog
+from auxfed_client.numerics import numerics
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.worker import numerics
 from auxfed_common.errors import StopRun
 
 

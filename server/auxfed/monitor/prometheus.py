@@ -66,9 +66,11 @@ _SCORES = {
     }.items()
     for name in ("loss", "accuracy", *METRICS)
 }
+_SPLITS = ("test_", "validation_", "personal_")
 _NAMED = {
     *(key for key, _ in (_SCORES | _GAUGES).values()),
     *(key for *_, keys in _COUNTERS.values() for key in keys.values()),
+    "bytes_saved",
     "round",
 }
 """The keys that have a metric of their own. The others share one, with their names as a label."""
@@ -119,7 +121,7 @@ class PrometheusObserver(Observer, Collector):
         values |= {"rounds": 1, "updates": len(record["clients"])}
         values["participants"] = len(self._participants)
         values["coordinator_seconds"] = values["seconds"] - on_workers
-        scores = (name for name in record if name.startswith(("test_", "validation_", "personal_")))
+        scores = (name for name in record if name.startswith(_SPLITS))
         undefined = dict.fromkeys(scores)  # so that a null hides the value before it
         latest, sums = self._view[0] | undefined | values, self._view[1].copy()
         for name, value in values.items():
@@ -138,6 +140,8 @@ class PrometheusObserver(Observer, Collector):
             "planned_rounds": (run.experiment.rounds, "Rounds that the run is to have."),
             "running": (run.status == "running", "1 until the run has ended."),
             "diverged": (run.status == "diverged", "1 if the run ended by diverging."),
+            # Not a counter, since a compressor may lengthen a message.
+            "saved_bytes": (sums.get("bytes_saved"), "Bytes that compression has saved so far."),
             "workers": (run.backend.workers, "Workers that are up."),
             "round_age_seconds": (time.monotonic() - self._advanced, "Time since a round ended."),
             "checkpoint_age_seconds": (
@@ -153,10 +157,15 @@ class PrometheusObserver(Observer, Collector):
         others = GaugeMetricFamily(
             "auxfed_record", "The latest value of any other record.", labels=["run", "name"]
         )
-        for name, value in latest.items():
-            if name not in _NAMED and value is not None:
+        scores = GaugeMetricFamily(
+            "auxfed_score", "Each score of the last evaluation.", labels=["run", "name"]
+        )
+        for name, value in ((name, value) for name, value in latest.items() if value is not None):
+            if name not in _NAMED:
                 others.add_metric([run.name, name], float(value))
-        yield others
+            if name.startswith(_SPLITS):
+                scores.add_metric([run.name, name], float(value))
+        yield from (others, scores)
         sums = sums | {"retries": run.backend.retries}
         retries = "Chunks run again since this process started.", None, {"": "retries"}
         for name, (text, label, keys) in (_COUNTERS | {"retries": retries}).items():

@@ -5,19 +5,18 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.store import ClientStore
 from auxfed_client.workers.job import Job
+from auxfed_common import machine
 from auxfed_common.errors import InputError
 
 
 def memory_budget(experiment: Experiment) -> float:
     """Returns how many bytes of clients' states may stay in memory."""
     gigabytes = experiment.execution.state_memory_gb
-    return psutil.virtual_memory().total / 4 if gigabytes is None else gigabytes * 1e9
+    return machine.memory() / 4 if gigabytes is None else gigabytes * 1e9
 
 
 def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None) -> ClientStore:

@@ -28,7 +28,7 @@ _SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
-    *("loss_queries", "loss_examples", "undone", "unmeasured"),
+    *("loss_queries", "loss_examples", "undone", "unmeasured", "bytes_saved"),
     *("seconds", "probe_seconds", "steps_seconds", "evaluation_seconds"),
 }
 

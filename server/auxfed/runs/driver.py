@@ -29,6 +29,7 @@ from auxfed.runs.result import Result, result_of
 from auxfed.storage.folder import RunFolder, strict
 from auxfed.storage.run_log import FolderLog, RunLog
 from auxfed_client.data.examples import Data, Encoding
+from auxfed_client.numerics import numerics
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import DivergedError
 
@@ -63,6 +64,7 @@ def run_experiment(
     with coordinating(experiment) as code, ExitStack() as stack:
         # Settle everything, and refuse what can't run, before anything is written or started.
         setup = prepare(experiment.override({"code": code}), objects, options.data, bool(earlier))
+        stack.enter_context(numerics("cpu", 1, True))  # again, after the user's imports
         store = stack.enter_context(closing(open_store(experiment, setup.job, setup.roles, out)))
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))

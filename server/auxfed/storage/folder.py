@@ -6,21 +6,18 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import as_yaml
-from auxfed.storage import files
+from auxfed.storage import files, lock
 from auxfed_common.errors import InputError, reading
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
 
 
 def strict(value: Any) -> Any:
@@ -67,25 +64,13 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"--out: {self.path} is a file")
         names = {entry.name for entry in self.path.glob("*")}
-        debris = {_LOCK, "experiment.yaml"} if _LOCK in names else set()
+        locks = names & {lock.LOCK, lock.LEASE}
+        debris = {*locks, "experiment.yaml"} if locks else set()
         if any(name not in debris and not name.endswith(files.PARTIAL) for name in names):
             raise InputError(f"--out: {self.path} isn't empty. Choose another folder")
 
-    @contextmanager
-    def locked(self, wait_seconds: float = 0) -> Iterator[None]:
-        """Keeps other processes out. The lock goes when its holder dies, however that happens."""
-        lock = FileLock(self.path / _LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=wait_seconds)
-        except Timeout:
-            raise InputError(f"{self.path}: another process is running this run") from None
-        except OSError as error:
-            raise InputError(f"{self.path}: can't be written to: {error.strerror}") from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, wait_seconds: float = 0) -> AbstractContextManager[None]:
+        return lock.locked(self.path, wait_seconds)
 
     def metadata(self) -> dict[str, Any]:
         if not self.metadata_file.is_file():

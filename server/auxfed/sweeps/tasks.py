@@ -49,7 +49,7 @@ def run_on_worker(device: str, shared: Shared, run: SweepRun) -> dict[str, bytes
         folder = RunFolder(Path(scratch, run.path.name))
         _run_in(folder, run, device, shared)
         written = (file for file in folder.path.rglob("*") if file.is_file())
-        return {str(file.relative_to(folder.path)): file.read_bytes() for file in written}
+        return {file.relative_to(folder.path).as_posix(): file.read_bytes() for file in written}
 
 
 def _run_in(folder: RunFolder, run: SweepRun, device: str, shared: Shared) -> None:
