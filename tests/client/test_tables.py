@@ -158,7 +158,14 @@ def test_distinct_ids_stay_distinct(tmp_path, cells, names):
     assert ids(tmp_path, *cells) == (names, [names.index(cell) for cell in cells])
 
 
-def test_so_do_categories(tmp_path, caplog):
+def test_files_may_write_one_category_as_3_and_as_3_point_0(tmp_path):
+    for name, cells in {"a": ("3.0", "7.0"), "b": ("7", "10")}.items():
+        (tmp_path / name).write_text("kind,label\n" + "".join(f"{cell},0\n" for cell in cells))
+    data = sources.read(DataSettings(source="csv", path=tmp_path, args={"categorical": "kind"}), 0)
+    assert data.encoding.features == ["kind=3", "kind=7", "kind=10"]
+
+
+def test_distinct_categories_stay_distinct(tmp_path, caplog):
     content = "code,label\n250.1,0\n250.10,1\nV45,0\n"
     data = read(tmp_path, content, client=None, args={"categorical": "code"})
     assert inputs(data) == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]

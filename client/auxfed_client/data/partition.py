@@ -126,7 +126,7 @@ def _shards(labels: Indices, clients: int, each: int, rng: np.random.Generator) 
 def _each_class_over_clients(
     labels: Indices, clients: int, concentration: float, rng: np.random.Generator
 ) -> Indices:
-    """Assigns each class by a Dirichlet draw of its own, as in NIID-Bench, so sizes vary."""
+    """Assigns each class by a Dirichlet draw of its own, so sizes vary."""
     holders = []
     for count in np.bincount(labels):
         # A fresh order for each class keeps rounding from favouring the same clients.

@@ -173,9 +173,11 @@ class Table:
     def ids(self, name: str, across_files: bool = False) -> tuple[Indices, list[str]]:
         """Numbers the distinct cells: by value if all are numbers, and otherwise alphabetically."""
         cells, values = self.cells[name], self.parsed(name)
-        if pd.api.types.is_float_dtype(cells) and (cells.abs() < 2**53).all():
-            cells = cells.astype("int64") if (cells % 1 == 0).all() else cells
         text = cells.astype(str)
+        # 3 and 3.0 are one id, as different programs write it, unless a file has both.
+        short = text.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        if text.groupby([short.to_numpy(), self.files]).nunique().max() == 1:
+            text = short
         if values.isna().any():
             text, values = self._spelt_alike(name, text, across_files), values * np.nan
         elif text.str.fullmatch(r"-?\d{1,18}").all():

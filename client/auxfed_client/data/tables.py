@@ -172,4 +172,4 @@ def _kept_rows(table: Table, gaps: dict[str, Array], fillable: list[str], missin
 def _counts(gaps: dict[str, Array]) -> str:
     counts = sorted(((int(absent.sum()), name) for name, absent in gaps.items()), reverse=True)
     listed = [f"{count:,} in {name!r}" for count, name in counts if count]
-    return ", ".join(listed if len(listed) <= 8 else [*listed[:8], "…"])
+    return ", ".join(listed if len(listed) <= 8 else [*listed[:8], "and more"])
