@@ -10,8 +10,12 @@ cohort: {size: 16}
 # GroupNorm has no statistics for skewed clients to disagree on, and lets clients be batched.
 model: {name: resnet18, args: {norm: group, stem: small}}
 
-algorithm: {name: auxmom, a: 1, probe_batch_size: 128}  # a = 1 stores no 45 MB row per client
+algorithm: {name: auxmom, a: 1, probe_batch_size: 64}  # a = 1 stores no 45 MB state per client
 local: {steps: 10, batch_size: 32, lr: 0.01, weight_decay: 5e-4, schedule: cosine}
 outer: {optimizer: nesterov, alpha: 0.5, beta: 0.9}
 evaluation: {every: 10}
-execution: {device: cuda, gpus_per_worker: 0.5}  # two workers keep a GPU busy between messages
+execution:
+  device: cuda
+  gpus_per_worker: 0.5  # two workers keep a GPU busy between messages
+  engine: batched
+  chunk_size: 2         # about 4 GB a worker, and eight chunks: enough for four GPUs

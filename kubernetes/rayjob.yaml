@@ -1,4 +1,4 @@
-# One experiment on GPU workers, under KubeRay 1.6 or later. docs/cluster.md has the steps.
+# One experiment on GPU workers, under KubeRay 1.6 or later. docs/run-on-a-cluster.md has the steps.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: auxfed-runs}
@@ -44,7 +44,7 @@ spec:
       - groupName: gpu
         replicas: 1
         minReplicas: 1
-        maxReplicas: 16
+        maxReplicas: 4
         rayStartParams: {}
         template:
           spec:

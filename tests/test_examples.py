@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 
@@ -35,19 +36,19 @@ def test_the_own_algorithm_is_the_median_of_clipped_moves(engine):
 def test_the_docs_show_that_algorithm_as_it_is():
     source = (EXAMPLES / "own_algorithm/robust.py").read_text()
     others = (EXAMPLES / "own_algorithm/methods.py").read_text().split("\n\n\n")[1:]
-    page = (ROOT / "docs/own-algorithm.md").read_text()
+    page = (ROOT / "docs/write-an-algorithm.md").read_text()
     assert all(each in page for each in (source, *others))
 
 
 def test_the_docs_show_the_selector_and_all_that_it_is_given():
     source = (EXAMPLES / "own_selector/fair.py").read_text().split("\n\n\n")[1]
-    page = (ROOT / "docs/participation.md").read_text()
+    page = (ROOT / "docs/choose-clients.md").read_text()
     names = {*vars(auxfed.Candidates), *auxfed.Candidates.__annotations__}
     assert source in page and all(f"`{name}" in page for name in names if name[0] != "_")
 
 
 def test_the_page_on_algorithms_names_every_hook_and_field():
-    page = (ROOT / "docs/own-algorithm.md").read_text()
+    page = (ROOT / "docs/write-an-algorithm.md").read_text()
     kinds = "Algorithm Clients Steps Local Oracle Context Layout Correction Costs Probe Channel"
     for kind in (getattr(aux_opt, name) for name in kinds.split()):
         names = {*vars(kind), *getattr(kind, "__annotations__", ())} - {"of", "apply_"}
@@ -70,6 +71,51 @@ def test_the_study_across_sites_is_short_and_scores_each_site(monkeypatch, tmp_p
 
 def test_every_committed_experiment_is_valid():
     files = [*ROOT.glob("experiments/*.yaml"), *ROOT.glob("experiments/helpers/*.yaml")]
-    files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml"]
+    files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml", ROOT / "docker/private.yaml"]
     files += ROOT.glob("experiments/*/experiment.yaml")
     assert len(files) > 10 and all(read_sweep(file, []).candidates for file in files)
+
+
+def test_the_page_for_newcomers_shows_the_three_programs_and_their_loss(monkeypatch, capsys):
+    page, folder = (
+        (ROOT / "docs/move-from-flower-or-pfl.md").read_text(),
+        EXAMPLES / "from_flower_or_pfl",
+    )
+    assert [file.read_text() in page for file in folder.glob("with_*.py")] == [True] * 3
+    simulate = auxfed.simulate
+
+    def inline(experiment, **objects):
+        return simulate(
+            experiment.override({"execution.backend": "inline"}), progress=False, **objects
+        )
+
+    monkeypatch.setitem(vars(auxfed), "simulate", inline)
+    monkeypatch.syspath_prepend(folder)
+    runpy.run_path(folder / "with_auxfed.py")
+    stated = float(re.search(r"`test loss (.*?)`", page)[1])
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(stated, abs=2e-3)
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    page = (ROOT / "docs/python.md").read_text()
+    names = {*auxfed.__all__, *aux_opt.__all__}
+    for function in (auxfed.simulate, auxfed.resume, auxfed.load, auxfed.sweep):
+        names |= set(inspect.signature(function).parameters)
+    for kind in (auxfed.Result, auxfed.SweepResult):
+        names |= {name for name in (*vars(kind), *kind.__annotations__) if name[0] != "_"}
+    assert {name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", page)} == set()
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                path,
+                anchor,
+            )

@@ -1,4 +1,7 @@
-"""Ray's own autoscaler, with its fake provider, which starts nodes as processes on loopback."""
+"""Ray's own autoscaler, with its fake provider, which starts nodes as processes on loopback.
+
+AUTOSCALER_VERSION=1 tests the older one.
+"""
 
 import json
 import os
