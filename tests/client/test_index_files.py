@@ -64,6 +64,7 @@ def test_each_form_of_file(tmp_path, name, content, expected):
         ('{"a": {"train": [0]}}', "client 'a' must have a list"),
         ("[0, 1, 0]", "a client for 3 examples, and the data has 6"),
         ("[[]]", "no rows"),
+        ("sample,client\n5,a\n4,a\n3,a\n2,b\n1,b\n0,b\n", "'sample' may number the rows"),
         ("[[0, 1]", "can't be read"),
     ],
 )

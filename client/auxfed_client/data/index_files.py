@@ -78,7 +78,7 @@ def _of_list(path: Path, content: list[Any], total: int) -> Listing:
 
 def _of_text(path: Path, text: str, total: int) -> Listing:
     """Reads a table with a column named client, a client on each line, or its rows on each."""
-    lines = text.strip("\r\n").splitlines() or [""]
+    lines = text.strip("\r\n").splitlines(keepends=True) or [""]
     separator = next((mark for mark in ";\t,|" if mark in text), None)
     spaced = not separator and lines[0].strip().lower() != "client"  # a name may hold spaces
     split = map(str.split, lines) if spaced else csv.reader(lines, delimiter=separator or ",")
@@ -86,12 +86,25 @@ def _of_text(path: Path, text: str, total: int) -> Listing:
     for number, row in enumerate(table[:_TITLES]):
         if "client" in (header := [cell.lower() for cell in row]):
             columns = dict(zip(header, zip_longest(*table[number:], fillvalue=""), strict=False))
-            rows = next((columns[name][1:] for name in _ROW_COLUMNS if name in columns), None)
-            return _by_owner(path, [*columns["client"][1:]], rows, total)
+            return _by_owner(path, [*columns["client"][1:]], _row_column(path, columns), total)
     lists = [[cell for cell in row if cell] for row in table]
     if all(len(row) == 1 for row in lists):
         return _by_owner(path, [row[0] for row in lists], None, total)
     return [(str(number), rows) for number, rows in enumerate(lists)]
+
+
+def _row_column(path: Path, columns: dict[str, tuple[str, ...]]) -> tuple[str, ...] | None:
+    """Returns a table's row numbers, or None if its own order gives them."""
+    for name in (name for name in _ROW_COLUMNS if name in columns):
+        return columns[name][1:]
+    for name, (_, *cells) in columns.items():
+        numbers = [*map(int, cells)] if name != "client" and all(map(str.isdecimal, cells)) else []
+        if len(set(numbers)) == len(numbers) and numbers != sorted(numbers):
+            raise InputError(
+                f"{path}: column {name!r} may number the rows, in another order than the file's. "
+                "Name it index, or remove it"
+            )
+    return None
 
 
 def _by_owner(path: Path, owners: list[Any], rows: Any, total: int) -> Listing:

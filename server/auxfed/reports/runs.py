@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
 from auxfed.coordinator.selection import Goal, Selection
+from auxfed.coordinator.trace import Numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
-
-Numbers = NDArray[np.float64]
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")

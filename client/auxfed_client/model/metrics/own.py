@@ -89,10 +89,8 @@ class _FromTorchmetrics(Metric):
         theirs = [k.__name__ for k in kinds if k.__module__.startswith("torchmetrics.classif")]
         self._classifies = bool(theirs)
         self._binary = bool(theirs) and theirs[0].startswith("Binary")
-        if (
-            "MulticlassExactMatch" in theirs
-            or getattr(metric, "multidim_average", "") == "samplewise"
-        ):
+        samplewise = getattr(metric, "multidim_average", "") == "samplewise"
+        if "MulticlassExactMatch" in theirs or (theirs and samplewise):
             raise InputError(
                 f"evaluation.metrics: {theirs[0]} is of whole examples, and would get a row for "
                 "each position. Write it as a function of (output, target)"
