@@ -187,7 +187,9 @@ def test_leafs_celeba_gives_the_images(tmp_path):
 
 
 def test_leafs_sent140_gives_the_text(tmp_path):
-    tweets = [["1", "Mon Apr 06", "NO_QUERY", "u", text] for text in ("ba", "abba", "é")]
+    tweets = [
+        ["1", "Mon Apr 06", "NO_QUERY", "u", text, "training"] for text in ("ba", "abba", "é")
+    ]
     data = leaf(tmp_path, {"u": {"x": tweets, "y": [0, 1, 0]}}, length=3)
     assert everything(data.train)[0].tolist() == [[2, 1, 0], [1, 2, 2], [3, 0, 0]]
     assert data.encoding.codes == {"characters": ["\0", "a", "b", "é"]}

@@ -2,6 +2,7 @@
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from datasets import ClassLabel, Dataset, DatasetDict
@@ -10,7 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from auxfed import Experiment, InputError, resume
-from support import run, same_bits
+from auxfed.preparation.data import Objects, read
+from support import experiment, run, same_bits
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 4, 4), dtype=np.uint8)
 LABELS = np.arange(24) % 3
@@ -170,3 +172,26 @@ def test_labels_that_would_mislead_are_refused():
         run(train=pictures(), test=unlabelled)
     with pytest.raises(InputError, match="numbers the classes"):
         run(train=pictures(), test=pictures().cast_column("kind", ClassLabel(names=[*"xyz"])))
+
+
+def features_of(train, *settings):
+    return read(experiment(*settings), Objects(train=train))
+
+
+def test_hidden_columns_and_row_numbers_are_no_features():
+    frame = pd.DataFrame({"a": [1.0, 2, 3], "leak": [0, 1, 1], "label": [0, 1, 1]}, [2, 0, 1])
+    dataset = Dataset.from_pandas(frame)
+    assert features_of(dataset).encoding.features == ["a", "leak"]
+    assert features_of(dataset.with_format("torch", ["a", "label"])).encoding.features == ["a"]
+
+
+def test_a_second_column_of_text_is_tokenized_only_if_it_is_listed():
+    texts = Dataset.from_dict({"text": ["a"], "label_text": ["good"], "label": [1]})
+    with pytest.raises(InputError, match=r"data\.args\.features: the columns"):
+        features_of(texts, "data.args.tokenizer=any")
+
+
+def test_categories_go_by_their_names_whatever_each_dataset_numbers_them():
+    parts = [Dataset.from_dict({"s": each, "label": [0, 1]}) for each in ([*"fm"], [*"mx"])]
+    data = features_of([part.class_encode_column("s") for part in parts], "data.args.categorical=s")
+    assert data.train.inputs.argmax(1).tolist() == [0, 1, 1, 2]

@@ -7,8 +7,8 @@ import pytest
 from torch import nn
 
 from auxfed import InputError, UserCodeError, resume, simulate
-from auxfed.studies.partition_view import partitioned
-from support import clients, experiment, run, same_bits, weights
+from auxfed.studies.partition_view import holdings, partitioned
+from support import clients, experiment, run, same_bits, untimed, weights
 
 
 def assigned(folder, name, content, *settings):
@@ -106,6 +106,28 @@ def test_an_exported_partition_gives_the_same_run(cli, tmp_path, settings):
     )
     status, output = cli("resume", "again", "rounds=3")
     assert status == 2 and "data has changed" in output
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["target.kind=server target.examples=9", "target.kind=client", "partition.kind=dirichlet"],
+)
+def test_so_does_one_of_data_that_has_clients(tmp_path, settings):
+    rng = np.random.default_rng(0)
+    arrays = {"x": rng.normal(size=(90, 2)), "y": rng.integers(2, size=90)}
+    np.savez(tmp_path / "d.npz", **arrays, client=np.arange(90) % 15)
+    base = f"data.source=npz data.path={tmp_path / 'd.npz'} {settings} rounds=1"
+    base += " data.test_fraction=0.3 data.validation_fraction=0.2"
+    holdings(experiment(base), 1, tmp_path / "p.json")
+    first, again = run(base), run(base, f"partition.kind=file partition.path={tmp_path / 'p.json'}")
+    assert same_bits(first.model, again.model) and untimed(first.history) == untimed(again.history)
+
+
+def test_generated_data_resumes_under_another_number_of_clients(cli):
+    base = "rounds=1 data.source=synthetic data.args.examples=9 partition=null partition.kind=iid"
+    for rounds in (1, 2):
+        words = f"{base} rounds={rounds} execution.backend=inline monitor.report=false".split()
+        assert cli("run", *words, "--out", "a", "--resume")[0] == 0
 
 
 BY_NAME = dict(zip(map(str, range(12)), clients([8] * 12), strict=True))

@@ -7,8 +7,10 @@ import statistics
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from pyarrow import parquet as parquet_files
 from torch import nn
 
 from auxfed import InputError
@@ -209,7 +211,7 @@ def test_a_point_that_may_group_thousands_needs_the_decimal_mark(tmp_path, separ
     assert inputs(read(tmp_path, settled, client=None))[1] == [1.25]
 
 
-@pytest.mark.parametrize("title", ["", "Patients\n", "Patients,,,\n"])
+@pytest.mark.parametrize("title", ["", "Patients\n", "Patients,,,\n", "Exported,2024,,\n"])
 @pytest.mark.parametrize("first", ["1,,,0", "1,,,"])
 def test_a_first_row_with_gaps_is_no_title(tmp_path, title, first):
     content = f"{title}{first}\n2,3,4,1\n5,6,7,0\n"
@@ -344,9 +346,12 @@ def test_a_parquet_table_in_pieces_is_still_one_table(tmp_path):
     frame = pd.DataFrame({"x": range(8), "year": [1, 2] * 4, "label": [0, 0, 1, 1] * 2})
     frame.to_parquet(tmp_path / "by", partition_cols=["year"])
     assert sources.read(DataSettings(source="parquet", path=tmp_path / "by"), 0).clients is None
+    assert (
+        sources.read(DataSettings(source="parquet", path=tmp_path / "by/year=1"), 0).clients is None
+    )
     (tmp_path / "two").mkdir()
     for number in (0, 1):
-        frame.to_parquet(tmp_path / f"two/part-{number}.parquet")
+        frame.to_parquet(tmp_path / f"two/site{number}.parquet")
     settings = f"data.source=parquet data.path={tmp_path / 'two'}"
     assert len(partitioned(experiment(settings))[1]) == 2
     assert len(partitioned(experiment(settings, "partition.clients=4"))[1]) == 4
@@ -359,3 +364,53 @@ def test_a_parquet_table_in_pieces_is_still_one_table(tmp_path):
 def test_wrong_options_are_named(tmp_path, args, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, CLEAN, args=args)
+
+
+def test_among_numbers_na_is_missing_in_ids_and_labels_too(tmp_path):
+    content = "code,site,label\n10,1,0\n2,2,1\nNA,10,0\n0,NA,0\n1,1,NA\n1,1,NA\n11,10,NA\n2,10,1\n"
+    data = read(tmp_path, content, args={"codes": "code", "missing": "drop"})
+    assert (inputs(data), data.names, data.classes) == ([[10], [2], [2]], ["1", "2", "10"], None)
+
+
+def test_marks_for_one_column_leave_the_others_alone(tmp_path):
+    args = {"missing": "drop", "missing_values": {"Glucose": 0}}
+    data = read(tmp_path, "glucose,births,site,label\n0,1,0,1\n90,0,0,0\n", args=args)
+    assert inputs(data) == [[90, 0]]
+
+
+def test_another_file_or_column_doesnt_settle_a_point(tmp_path):
+    doubtful = "n;day;label\n850;3.10;0\n1.250;4.10;1\n"
+    for name, content in {"a": doubtful, "b": "n;day;label\n0.5;3.10;0\n"}.items():
+        (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=r"a: row 3, column 'n'"):
+        sources.read(DataSettings(source="csv", path=tmp_path), seed=0)
+
+
+def test_a_gap_between_spaces_is_refused(tmp_path):
+    with pytest.raises(InputError, match="row 3 is short"):
+        read(tmp_path, "label a b\n0 1 2\n1   4\n0 5 6\n", client=None, args={"missing": "fill"})
+
+
+def test_long_ids_beside_a_null_stay_distinct(tmp_path):
+    sites = [10**18 + 1, None, 10**18]
+    parquet_files.write_table(
+        pa.table({"x": [1, 2, 3], "site": sites, "label": [0, 0, 1]}), tmp_path / "p"
+    )
+    data = read(tmp_path, (tmp_path / "p").read_bytes(), "parquet", args={"missing": "drop"})
+    assert data.names == [str(10**18), str(10**18 + 1)]
+
+
+def test_a_very_wide_table(tmp_path):
+    content = ",".join(f"gene_{n:050}" for n in range(2500)) + ",label\n" + "1," * 2500 + "0\n"
+    args = {"features": f"gene_{0:050}"}
+    assert inputs(read(tmp_path, content + "1," * 2500 + "1\n", client=None, args=args)) == [
+        [1],
+        [1],
+    ]
+
+
+def test_what_looks_like_a_test_set_gets_a_warning(tmp_path, caplog):
+    for name in ("train.csv", "test.csv"):
+        (tmp_path / name).write_text("x,label\n1,0\n")
+    partitioned(experiment(f"data.source=csv data.path={tmp_path}"))
+    assert "A client named 'test' is trained on" in caplog.text

@@ -28,14 +28,12 @@ def read_cells(
     with reading(f"{path} (as {f'{encoding}; see data.args.encoding' if encoding else 'UTF-8'})"):
         text = io.TextIOWrapper(io.BytesIO(contents(path)), encoding or "utf-8-sig").read()
     with reading(path):
-        lines = [*islice(re.finditer(r".*\n|.+", text), 20 * _LOOK_AT)]
-        heads = {
-            mark: _head([line[0] for line in lines], mark)
-            for mark in f"{_SEPARATORS} {separator or ''}"
-        }
-        chosen = max(separator or _SEPARATORS, key=lambda mark: _regularity(heads[mark]))
-        if not separator and _regularity(heads[" "]) > 2 * _regularity(heads[chosen]):
-            chosen = " "
+        lines = [line[0] for line in islice(re.finditer(r".*\n|.+", text), 20 * _LOOK_AT)]
+        heads = {mark: _head(lines, mark) for mark in separator or _SEPARATORS}
+        chosen = max(heads, key=lambda mark: _regularity(heads[mark]))
+        if not separator and (least := 2 * _regularity(heads[chosen])) < min(len(lines), _LOOK_AT):
+            heads[" "] = _head(lines, " ")
+            chosen = " " if _regularity(heads[" "]) > least else chosen
         first = _first_row(path, heads[chosen], headless)
         cells = pd.read_csv(
             io.BytesIO(text.encode()),
@@ -49,13 +47,19 @@ def read_cells(
         )
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells.index += first + 1
-    return cells.loc[(cells != "").any(axis=1)], chosen
+    cells = cells.loc[(cells != "").any(axis=1)]
+    for row in cells.index[cells.iloc[:, -1] == ""][:1] if chosen == " " else ():
+        raise InputError(f"{path}: row {row} is short, and spaces don't show which cell it lacks")
+    return cells, chosen
 
 
 def _head(lines: list[str], separator: str) -> list[list[str]]:
     if spaced := separator == " ":
         lines = [line.strip() for line in lines]
-    return list(islice(csv.reader(lines, delimiter=separator, skipinitialspace=spaced), _LOOK_AT))
+    try:
+        return [*islice(csv.reader(lines, delimiter=separator, skipinitialspace=spaced), _LOOK_AT)]
+    except csv.Error:  # by the wrong separator, a wide row is one cell that is too long
+        return []
 
 
 def _regularity(rows: list[list[str]]) -> int:
@@ -68,12 +72,19 @@ def _first_row(path: Path, rows: list[list[str]], headless: bool) -> int:
     filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
     if max(map(len, filled), default=0) < 2:
         raise InputError(f"{path}: no table of two or more columns was found")
-    usual = statistics.mode(len(cells) for cells in filled if len(cells) > 1)
+    commonest = statistics.multimode(len(cells) for cells in filled if len(cells) > 1)
+    usual = max(commonest) if headless else commonest[0]
     width = statistics.mode(len(r) for r, cells in zip(rows, filled, strict=True) if len(cells) > 1)
 
+    full = [row for row, cells in zip(rows, filled, strict=True) if len(cells) >= usual]
+    numeric = {n for row in full for n, cell in enumerate(row) if _NUMBER.fullmatch(cell.strip())}
+
     def starts(row: list[str], cells: list[str]) -> bool:
-        has_values = headless and (len(cells) > 1 or any(map(_NUMBER.fullmatch, cells)))
-        is_enough = has_values or len(cells) > max(1, usual / 2)
-        return len(cells) >= usual or (len(row) >= width and is_enough)
+        if len(cells) >= usual or (len(row) >= width and len(cells) > max(1, usual / 2)):
+            return True
+        # Without a header, a row with gaps has its numbers and its words where the others do.
+        kinds = {n: bool(_NUMBER.fullmatch(c.strip())) for n, c in enumerate(row) if c.strip()}
+        fits = all(is_number == (n in numeric) for n, is_number in kinds.items())
+        return headless and fits and (len(cells) > 1 or (len(row) >= width and any(kinds.values())))
 
     return next(n for n, each in enumerate(zip(rows, filled, strict=True)) if starts(*each))

@@ -38,6 +38,8 @@ def from_datasets(train: Any, test: Any, settings: DataSettings, reading: Readin
 def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Data:
     keys = clients = owners = None
     if isinstance(train, Mapping):
+        if len({isinstance(key, str) for key in train}) > 1:
+            raise InputError("train: name the clients all by text, or all by numbers")
         keys = sorted(train)
         train = [train[key] for key in keys]
     if _has_clients(train):
@@ -72,6 +74,8 @@ def _is_arrays(item: Any) -> bool:
 def _as_datasets(given: Any) -> Any:
     """Makes each (X, y) a dataset. Other things stay as they are."""
     if _is_arrays(given):
+        if any(not torch.is_tensor(p) and np.asarray(p).dtype.kind not in "biuf" for p in given):
+            raise InputError("train, test: each X and y must hold numbers. Number any text labels")
         return TensorDataset(
             *(p if torch.is_tensor(p) else torch.tensor(np.asarray(p)) for p in given)
         )

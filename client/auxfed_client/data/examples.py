@@ -1,5 +1,6 @@
 """Collections of examples, in memory or read on demand."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.trees import Tree
+
+log = logging.getLogger("auxfed")
 
 IGNORED = -100
 """PyTorch's label for a position in a sequence that has no target."""
@@ -219,6 +222,8 @@ class Data:
     client_test_owners: Indices | None = None
     rows: Indices | None = None
     """Each training example's place among the source's, once some have been taken out."""
+    source_owners: Indices | None = None
+    """Each training example's client in the source, where a file has given it another or none."""
     source_rows: int | None = None
     """How many training rows the source has, if the reader dropped any."""
     encoding: Encoding = field(default_factory=Encoding)
@@ -231,6 +236,9 @@ class Data:
         """Gives the training and then the test examples their clients. −1 is for nobody's."""
         train, test = np.split(owners, [len(self.train)])
         tests = test if len(test) and test.min() >= 0 else None
+        if tests is None and (test >= 0).any():
+            unowned = f"{(test < 0).sum():,} of the {len(test):,}"
+            log.warning("%s test examples are no training client's, so none has its own.", unowned)
         clients = Partition.of_owners(train, len(names))
         return replace(self, clients=clients, names=names, test_owners=tests)
 
@@ -238,7 +246,9 @@ class Data:
         """Returns the data with only these training examples, which are in order."""
         clients = self.clients and self.clients.among(kept, len(self.train))
         rows = kept if self.rows is None else self.rows[kept]
-        return replace(self, train=self.train.select(kept), clients=clients, rows=rows)
+        owners = None if self.source_owners is None else self.source_owners[kept]
+        train = self.train.select(kept)
+        return replace(self, train=train, clients=clients, rows=rows, source_owners=owners)
 
     def splits(self) -> dict[str, Examples]:
         names = "train", "server", "validation", "test", "client_test"

@@ -52,7 +52,7 @@ def first_cell(table: Table, name: str) -> Any:
 
 def numbers(table: Table, name: str) -> Array:
     """Returns a row of numbers for each cell, with NaN where one is missing."""
-    absent = table.absent(name, numeric=True)
+    absent = table.absent(name)
     if is_shaped(first_cell(table, name)):
         present = _stacked(table.keeping(~absent), name)
         values = np.full((len(absent), *present.shape[1:]), np.nan)

@@ -12,7 +12,9 @@ from auxfed_client.data.partition import Indices
 from auxfed_common.errors import InputError
 
 _UNPACK = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress}
-_HIDDEN = (".", "~$", "__MACOSX", "_SUCCESS", "_metadata", "_common_metadata")
+TEST_NAMES = ("test", "validation", "valid", "val")
+"""What the split that measures a model may be called, with the likeliest first."""
+_HIDDEN = (".", "~$", "__MACOSX")
 _WINDOWS = ("thumbs.db", "desktop.ini")
 
 
@@ -45,12 +47,12 @@ class Files:
 
     @classmethod
     def at(cls, path: Path, test_path: Path | None) -> "Files":
-        path, test_path = split_folders(path, test_path, "test")
+        path, test_path = split_folders(path, test_path, *TEST_NAMES)
         train, test = _listed(path), _listed(test_path) if test_path else []
         if not path.is_dir():
             return cls(train, test)
-        alike = len({file.stem for file in train}) < len(train)
-        called = {file: file.name if alike else file.stem for file in train + test}
+        alike = len({*map(_stem, train)}) < len(train)
+        called = {file: file.name if alike else _stem(file) for file in train + test}
         train.sort(key=called.__getitem__)
         numbers = {called[file]: number for number, file in enumerate(train)}
         return cls(train, test, [*numbers], [numbers.get(called[f], -1) for f in train + test])
@@ -58,6 +60,10 @@ class Files:
     def row_owners(self, lengths: list[int]) -> Indices:
         assert self.owners is not None
         return np.repeat(self.owners, lengths)
+
+
+def _stem(file: Path) -> str:
+    return Path(file.stem).stem if file.suffix.lower() in _UNPACK else file.stem
 
 
 def _listed(path: Path) -> list[Path]:

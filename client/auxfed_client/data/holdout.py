@@ -35,22 +35,30 @@ def _without(
 ) -> tuple[Data, Examples, Indices | None]:
     """Returns the data less some random examples, those, and their owners.
 
-    Every client keeps one. Examples that nobody holds go first, and in the order that they would
-    without clients, so that an exported partition gets the splits that it was made with.
+    Every client keeps one. Examples that a partition's file leaves to nobody go first, as they
+    would have without the file, so that an exported partition gets the splits that it had.
     """
     key = ("data.test_fraction", "data.validation_fraction", "target.examples")[turn]
     check_listable(key, len(data.train), "Hold none out, or use fewer examples")
     order = generator(seed, Purpose.SPLIT, turn).permutation(len(data.train))
     owners = np.zeros_like(order) if data.clients is None else data.clients.owners(len(order))
-    clients, firsts = np.unique(owners[order], return_index=True)
-    spare = np.delete(order, np.where(clients < 0, 0, firsts))
-    spare = spare[np.argsort(owners[spare] >= 0, kind="stable")]
+    spare = _spare(order, owners)
+    if (source := data.source_owners) is not None and data.clients:
+        ranked = np.concatenate([_spare(order, source), order])
+        unowned = ranked[np.sort(np.unique(ranked, return_index=True)[1])]
+        spare = np.concatenate([unowned[owners[unowned] < 0], spare[owners[spare] >= 0]])
+        owners = source if data.clients.agrees_with(source) else owners
     held = np.sort(spare[: max(1, round(count))])
     if len(held) == 0:
         raise InputError("data: there are too few examples to hold any out")
     are_owned = data.clients is not None and owners[held].min() >= 0
     rest = data.keeping(np.setdiff1d(order, held))
     return rest, data.train.select(held), owners[held] if are_owned else None
+
+
+def _spare(order: Indices, owners: Indices) -> Indices:
+    """Returns the examples in this order, without each owner's first."""
+    return np.delete(order, np.unique(owners[order], return_index=True)[1])
 
 
 def hold_out_of_each(

@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset
 
 from auxfed_client.data.examples import Data
+from auxfed_client.data.files import TEST_NAMES
 from auxfed_client.data.gathering import Reading, gather
 from auxfed_client.data.items import target_key
 from auxfed_client.data.partition import Indices, Partition
@@ -20,8 +21,6 @@ from auxfed_common.settings.reading import HubOptions
 
 if TYPE_CHECKING:
     from auxfed_client.data.table import Table
-
-_TESTS = ("test", "validation", "valid")
 
 
 def is_dataset(given: Any) -> bool:
@@ -74,7 +73,7 @@ def _split(splits: Mapping[str, Any], name: str, key: str) -> Any:
 
 
 def _test_name(names: Any) -> str | None:
-    return next((name for name in _TESTS if name in names), None)
+    return next((name for name in TEST_NAMES if name in names), None)
 
 
 def unpacked(train: Any, test: Any) -> tuple[Any, Any]:
@@ -127,13 +126,13 @@ def from_parts(
     how: Reading,
 ) -> Data:
     """Reads datasets that follow each other, and are the `clients`' if there are such."""
-    from auxfed_client.data import tables
+    from auxfed_client.data import rows, tables
 
     if not all(map(is_dataset, tests)):
         raise InputError("test: train is Hugging Face's kind of dataset, so test must be too")
     if not sum(map(len, train)):
         raise InputError("train: the dataset is empty")
-    if len({part.format["type"] == "custom" for part in (*train, *tests)}) > 1:
+    if len({*map(_is_transformed, (*train, *tests))}) > 1:
         raise InputError(
             "train, test: only some of the datasets have a transform, so the model would get "
             "unlike inputs. Give each one, with with_transform"
@@ -142,57 +141,81 @@ def from_parts(
     train, tests = ([part for part in parts if len(part)] for parts in (train, tests))
     with user_errors("while reading the train dataset"):
         first = train[0][0]
-    label = settings.label or target_key(first, None) or _only_class_column(train[0], first)
-    known = _class_names(label, train, tests)
-    table = _scalars(train, tests)
+    label, client = (_column(name, train[0], first) for name in (settings.label, settings.client))
+    label = label or target_key(first, None) or _only_class_column(train[0], first)
+    settings = settings.model_copy(update={"label": label, "client": client})
+    known, inputs = (
+        _class_names(label, train, tests),
+        _inputs(first, train[0], settings, options, how),
+    )
+    table = _table(train, tests, settings, everything=inputs is None)
     if clients:
         unowned = np.full(sum(map(len, tests)), -1)
         owners = np.append(clients.owners(), unowned if test_owners is None else test_owners)
         table = table.owned_by(owners, names or [*map(str, range(len(clients)))])
-    data = _examples(train, tests, label, table, settings, options, how)
-    if data is None:
-        named = settings.model_copy(update={"label": label})
-        data = tables.from_table(table, named, options, how)
+    joined: list[Any] = [ConcatDataset(parts) if parts else [] for parts in (train, tests)]
+    if inputs is None:
+        data = tables.from_table(table, settings, options, how)
+    elif how.collate:
+        held = gather(joined[1], "test", how) if tests else None
+        return tables.with_clients(Data(gather(joined[0], "train", how), held), table, settings)
     else:
+        words = None
+        if label and isinstance(first[label], str) and not _is_transformed(train[0]):
+            table.check_present(column := table.column("data.label", label), "Filter such rows out")
+            words = sorted(set(map(str, table.cells[column])))
+        data = rows.from_rows(joined[0], joined[1], inputs, label, options, how, words)
         data = tables.with_clients(data, table, settings)
-    return replace(data, classes=known) if known and _is_numbered(data, known) else data
+    return replace(data, classes=known) if known and data.classes is None else data
 
 
-def _examples(
-    train: Sequence[Any],
-    tests: Sequence[Any],
-    label: str | None,
-    table: "Table",
+def _is_transformed(dataset: Any) -> bool:
+    return bool(dataset.format["type"] == "custom")
+
+
+def _column(name: str | None, dataset: Any, first: Mapping[str, Any]) -> str | None:
+    """Returns a column's own spelling, since a table's names match in any case."""
+    known = (*first, *dataset.column_names)
+    if name is None or name in known:
+        return name
+    return next((each for each in known if each.lower() == name.lower()), name)
+
+
+def _inputs(
+    first: Mapping[str, Any],
+    dataset: Any,
     settings: DataSettings,
     options: HubOptions,
     how: Reading,
-) -> Data | None:
-    """Reads images, text and arrays. Returns None for a dataset that is a plain table."""
+) -> list[str] | None:
+    """Returns the columns of images, text or arrays, or None for a plain table."""
     from auxfed_client.data import rows
 
-    joined: list[Any] = [ConcatDataset(parts) if parts else [] for parts in (train, tests)]
     if how.collate:
-        examples = gather(joined[0], "train", how)
-        return Data(examples, gather(joined[1], "test", how) if tests else None)
-    first = joined[0][0]
-    for key, names in {"args.features": options.features, "args.ignore": options.ignore}.items():
-        for name in (name for name in names if name not in first):
-            raise InputError(f"data.{key}: no column is {name!r}. {suggestion(name, first)}")
-    others = {label, settings.client, *options.ignore}
-    offered = options.features or [name for name in first if name not in others]
-    inputs = rows.input_columns(first, offered, options)
-    transformed = train[0].format["type"] == "custom"
-    if not (inputs or transformed or options.tokenizer):
+        return [*first]
+    named = {}
+    for key, names in {"features": options.features, "ignore": options.ignore}.items():
+        named[key] = [str(_column(name, dataset, first)) for name in names]
+        for name in (name for name in named[key] if name not in first):
+            raise InputError(f"data.args.{key}: no column is {name!r}. {suggestion(name, first)}")
+    others = {
+        settings.label,
+        settings.client,
+        *named["ignore"],
+        *filter(rows.is_stored_index, first),
+    }
+    offered = named["features"] or [name for name in first if name not in others]
+    is_plain = not (options.tokenizer or any(rows.is_shaped(first[name]) for name in offered))
+    if is_plain and not _is_transformed(dataset):
         return None
-    target_key(first, label)
-    inputs = offered if options.features or not inputs else inputs
+    if options.missing != "error":
+        raise InputError("data.args.missing: it is for tables. Filter this dataset's rows instead")
+    target_key(first, settings.label)
+    inputs = (
+        offered if options.features or is_plain else rows.input_columns(first, offered, options)
+    )
     rows.note_left_out(offered, inputs)
-    words = None
-    if label and isinstance(first[label], str) and not transformed:
-        column = table.column("data.label", label)
-        table.check_present(column, "Filter such rows out")
-        words = sorted(set(table.cells[column]))
-    return rows.from_rows(joined[0], joined[1], inputs, label, options, how, words)
+    return inputs
 
 
 def _only_class_column(dataset: Any, first: Mapping[str, Any]) -> str | None:
@@ -217,30 +240,30 @@ def _class_names(label: str | None, train: Sequence[Any], tests: Sequence[Any]) 
                 f"data.label: some {'test' if advice else 'training'} examples have no {label!r} "
                 f"(it is −1). {advice or 'Filter them out'}"
             )
-    return list(kinds[0].names) if train[0].format["type"] != "custom" else None
+    return None if _is_transformed(train[0]) or len(kinds[0].names) < 2 else [*kinds[0].names]
 
 
-def _is_numbered(data: Data, names: list[str]) -> bool:
-    """Returns whether the targets are still the dataset's class numbers."""
-    return not data.train.form.collated and data.classes is None and len(names) > 1
-
-
-def _scalars(train: Sequence[Any], tests: Sequence[Any]) -> "Table":
-    """Returns the columns that hold one value in each row, as a table."""
+def _table(
+    train: Sequence[Any], tests: Sequence[Any], settings: DataSettings, everything: bool
+) -> "Table":
+    """Returns the label and the client, or `everything` that a format shows, as a table."""
     import pandas as pd
 
     from auxfed_client.data.table import Table
 
-    plain = [
-        name
-        for name, kind in train[0].features.items()
-        if (_is(kind, "Value") or _is(kind, "ClassLabel"))
-        and all(name in part.features for part in (*train, *tests))
-    ]
-    frames = {}
+    frames, needed = (
+        {},
+        [settings.label] if _is(train[0].features.get(settings.label), "Value") else [],
+    )
     for split, parts in {"train": train, "test": tests}.items():
         for number, part in enumerate(parts):
-            cells = part.with_format("arrow", plain)[:].to_pandas() if plain else None
-            origin = f"{split} dataset {number}" if len(parts) > 1 else split
-            frames[origin] = pd.DataFrame(cells, index=range(len(part)))
+            shown = part[0] if everything else needed
+            names = [name for name in part.column_names if name in shown or name == settings.client]
+            cells = pd.DataFrame(index=range(len(part)))
+            if names:
+                cells = part.with_format("arrow", names)[:].to_pandas(integer_object_nulls=True)
+            for name in names:  # each dataset may number a feature's categories in its own way
+                if name != settings.label and _is(kind := part.features[name], "ClassLabel"):
+                    cells[name] = cells[name].map(dict(enumerate(kind.names)))
+            frames[f"{split} dataset {number}" if len(parts) > 1 else split] = cells
     return Table.of(frames, len(train))

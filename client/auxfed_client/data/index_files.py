@@ -38,7 +38,10 @@ def assign(data: Data, path: Path) -> Data:
     _check(path, clients, names, total)
     if data.rows is not None:
         clients = clients.among(data.rows, total)
-    return replace(data, clients=clients, names=names, test_owners=None, tests_given=False)
+    owners = data.clients.owners() if data.clients else np.zeros(len(data.train), np.int64)
+    if not (data.clients and clients.agrees_with(owners)):
+        data = replace(data, test_owners=None, tests_given=False)
+    return replace(data, clients=clients, names=names, source_owners=owners)
 
 
 def as_json(data: Data, clients: Partition) -> str:
@@ -119,7 +122,7 @@ def _by_owner(path: Path, owners: list[Any], rows: Any, total: int) -> Listing:
             "for training. A header must be named client"
         )
     table = Table.of({path: pd.DataFrame({"client": owners}, range(1, len(owners) + 1))}, 1)
-    held = ~replace(table, missing_values=["-1"]).absent("client")
+    held = ~replace(table, missing_values={"client": ["-1"]}).absent("client")
     numbers, names = table.keeping(held).ids("client")
     listed = (np.arange(total) if rows is None else np.asarray(rows))[held]
     clients = Partition.of_owners(numbers, len(names))

@@ -35,7 +35,7 @@ def read_leaf(settings: DataSettings, how: Reading) -> Data:
         x, y, users = (a + b for a, b in zip((x, y, users), _examples(test_path), strict=True))
     with reading(f"{path}, whose examples must all be of one kind, and numbers of one shape"):
         if _is_tweet(x[0]):
-            x = [tweet[-1] for tweet in x]
+            x = [tweet[4] for tweet in x]
         if isinstance(y[0], dict):
             data = _tokens(path, x, y, cut, how.ignored)
         elif not isinstance(x[0], str):
@@ -73,8 +73,8 @@ def _examples(path: Path) -> tuple[list[Any], list[Any], list[str]]:
 
 
 def _is_tweet(x: Any) -> bool:
-    """Returns whether it is Sent140's id, date, query, user and text."""
-    fields = isinstance(x, list) and len(x) == 5 and isinstance(x[-1], str)
+    """Returns whether it is Sent140's id, date, query, user and text, and perhaps its split."""
+    fields = isinstance(x, list) and len(x) in (5, 6) and isinstance(x[4], str)
     return fields and any(map(str.isalpha, "".join(map(str, x))))
 
 

@@ -54,6 +54,11 @@ class Partition:
         owners[self.at(np.arange(self.starts[-1]))] = np.repeat(np.arange(len(self)), self.sizes)
         return owners
 
+    def agrees_with(self, owners: Indices) -> bool:
+        """Returns whether each example that it gives a client has that one among these owners."""
+        own = self.owners(len(owners))
+        return bool(((own == owners) | (own < 0)).all()) and len(self) == owners.max() + 1
+
     def among(self, kept: Indices, examples: int) -> "Partition":
         """Returns the same holdings, in their order, of the kept ones among so many examples."""
         places = np.full(examples, -1, np.int64)

@@ -32,10 +32,20 @@ def as_array(cell: Any) -> Any:
     return np.array(cell) if isinstance(cell, list) else cell
 
 
+def is_stored_index(name: str) -> bool:
+    """Returns whether it is pyarrow's name for a frame's index, which can give labels away."""
+    return name.startswith("__index_level_")
+
+
 def input_columns(first: Mapping[str, Any], names: Sequence[str], options: Options) -> list[str]:
     """Returns which of these columns are text to tokenize, or else images and arrays."""
     if options.tokenizer:
-        return [name for name in names if isinstance(first[name], str)]
+        if len(texts := [name for name in names if isinstance(first[name], str)]) > 1:
+            raise InputError(
+                f"data.args.features: the columns {texts} hold text. List the one to tokenize, or "
+                "a pair"
+            )
+        return texts
     return [name for name in names if is_shaped(first[name])]
 
 
@@ -73,6 +83,11 @@ class _Rows:
             if self.label is None:  # a language model predicts its own input
                 return inputs | {"labels": inputs["input_ids"]}
         target = None if self.label is None else self._value(row, self.label, index)
+        if isinstance(target, str) != bool(self.classes):
+            raise InputError(
+                f"data.label: {self.split} example {index} has the label {target!r}. Give all the "
+                "labels as text, or all as numbers"
+            )
         target = self.classes[target] if isinstance(target, str) else target
         if len(inputs) == 1:
             return *inputs.values(), target
@@ -117,6 +132,11 @@ def from_rows(
         for name in inputs
         if images.is_image(cell := rows[0][name])
     }
+    if options.shape or (options.size and not pixels):
+        raise InputError(
+            f"data.args.{'shape' if options.shape else 'size'}: the inputs {[*inputs]} keep their "
+            "own. Change it in a transform, or in a collate function"
+        )
     classes = {word: number for number, word in enumerate(words or ())}
     parts = inputs, label, classes, pixels, _tokenizer(first, inputs, options, how), options.length
     how = how if how.collate else replace(how, label=label)

@@ -35,7 +35,9 @@ class Table:
     """The files whose decimal mark is a comma."""
     marks_given: bool = False
     """Whether the user named the decimal mark, so that the other mark groups thousands."""
-    missing_values: Sequence[str] = ()
+    missing_values: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The user's own marks, by column."""
+    uncorrected: bool = False
     repeated: Mapping[str, list[str]] = field(default_factory=dict)
     """The columns that share a name, by that name."""
     unlisted: frozenset[str] = frozenset()
@@ -95,26 +97,24 @@ class Table:
         text = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}…"
         raise InputError(f"{file}: row {row}, column {name!r}: {text!r} {problem}")
 
-    def absent(self, name: str, numeric: bool = False) -> Array:
-        """Returns which cells are missing values. In text, NA and inf may be names."""
-        cells = self.cells[name]
+    def absent(self, name: str) -> Array:
+        """Returns which cells are missing values. Among words, NA and inf may be names."""
+        cells, own = self.cells[name], self.missing_values.get(name, ())
         missing = cells.isna()
         if pd.api.types.is_float_dtype(cells):
             missing |= cells.abs() == np.inf
-        elif pd.api.types.is_string_dtype(cells.dropna()) or isinstance(
-            cells.dtype, pd.CategoricalDtype
-        ):
+        elif pd.api.types.infer_dtype(cells) in ("string", "categorical"):
             text = cells.astype(str).str.lower()
-            missing |= text.isin([*_MISSING, *_INFINITE] if numeric else _MISSING) & (
-                numeric | (cells != "NA")
-            )
-            missing |= text.isin([value.lower() for value in self.missing_values])
-        if numbers := [*pd.to_numeric(pd.Series(self.missing_values), errors="coerce").dropna()]:
+            missing |= text.isin([*_MISSING, *map(str.lower, own)]) & (cells != "NA")
+            if (doubtful := (cells == "NA") | text.isin(_INFINITE)).any() and not self.uncorrected:
+                others = self.parsed(name)[~missing & ~doubtful]
+                missing |= doubtful & ("NA" in own or not others.isna().mean() >= 0.5)
+        if numbers := [*pd.to_numeric(pd.Series(own), errors="coerce").dropna()]:
             missing |= self.parsed(name).isin(numbers)
         return np.asarray(missing, bool)
 
-    def check_present(self, name: str, advice: str, numeric: bool = False) -> None:
-        if (missing := self.absent(name, numeric)).any():
+    def check_present(self, name: str, advice: str) -> None:
+        if (missing := self.absent(name)).any():
             self.refuse(name, missing, f"is a missing value. {advice}")
 
     def parsed(self, name: str) -> "pd.Series[float]":
@@ -140,25 +140,31 @@ class Table:
         return text.where(text.str.fullmatch(_NUMBER)).astype("float64")
 
     def check_points(self, names: Sequence[str], advice: str) -> None:
-        """Refuses 1.250 where nothing shows whether it is over a thousand.
+        """Refuses 1.250 where nothing in its file shows whether it is over a thousand.
 
-        That is in a file with semicolons, or beside whole numbers in one without commas.
+        With semicolons, any such number is in doubt. With tabs or spaces it is only beside whole
+        numbers, since a program would have written 850.000, or else 1.25.
         """
-        for separator in set(self.separators.values()) - {","} if not self.marks_given else ():
-            files = {file for file, each in self.separators.items() if each == separator}
-            within, doubtful = self.files.isin(files - self.commas), dict[str, Any]()
-            for name in names:
-                text = self.cells[name]
-                grouped = text.str.fullmatch(_THOUSANDS) & within
-                if (text.str.fullmatch(r"[-+−]?\d*\.\d+([eE].*)?") & within & ~grouped).any():
-                    break
-                whole = (text.str.fullmatch(r"[-+−]?\d+") & within).any()
-                if separator != ";":  # a program would write 850.000, or else 1.25
-                    grouped &= text.str.endswith("0") & whole
-                doubtful |= {name: grouped} if grouped.any() else {}
-            else:
-                for name, grouped in doubtful.items():
-                    self.refuse(name, grouped, f"may have a decimal point, or thousands. {advice}")
+        files = {f: s for f, s in self.separators.items() if s != "," and f not in self.commas}
+        if self.marks_given or self.uncorrected or not files:
+            return
+
+        def in_its_file(found: Any) -> Any:
+            return found.groupby(level=0).transform("any")
+
+        cells = self.cells.loc[self.files.isin(files), [*dict.fromkeys(names)]]
+        grouped = cells.apply(lambda column: column.str.fullmatch(_THOUSANDS))
+        if not grouped.any(axis=None):
+            return
+        pointed = cells.apply(lambda column: column.str.fullmatch(r"[-+−]?\d*\.\d+([eE].*)?"))
+        shown = in_its_file(pointed & ~grouped)
+        semicolons = cells.index.get_level_values(0).map(files) == ";"
+        for name, text in cells.items():
+            mixed = text.str.endswith("0") & in_its_file(text.str.fullmatch(r"[-+−]?\d+"))
+            wrong = grouped[name] & ((mixed & ~shown[name]) | (semicolons & ~shown.any(axis=1)))
+            if wrong.any():
+                problem = f"may have a decimal point, or thousands. {advice}"
+                replace(self, cells=cells).refuse(name, wrong, problem)
 
     def labels(self, name: str) -> Array:
         """Returns the column as numbers if every cell is one, and otherwise as text."""
@@ -172,13 +178,16 @@ class Table:
 
     def ids(self, name: str, across_files: bool = False) -> tuple[Indices, list[str]]:
         """Numbers the distinct cells: by value if all are numbers, and otherwise alphabetically."""
-        cells, values = self.cells[name], self.parsed(name)
-        text = cells.astype(str)
+        text, values = self.cells[name].astype(str), self.parsed(name)
+        text = text.mask(text.str.lower().isin(("true", "false")), text.str.capitalize())
         # 3 and 3.0 are one id, as different programs write it, unless a file has both.
-        short = text.str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+        short = text.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
         if text.groupby([short.to_numpy(), self.files]).nunique().max() == 1:
             text = short
         if values.isna().any():
+            if values.notna().mean() > 0.5:
+                word = text[values.isna()].iloc[0]
+                log.warning("Column %r has %r among numbers, so it is sorted as text.", name, word)
             text, values = self._spelt_alike(name, text, across_files), values * np.nan
         elif text.str.fullmatch(r"-?\d{1,18}").all():
             values = text.astype("int64")

@@ -1,17 +1,19 @@
 """CSV and Parquet files, and folders of them, as one table."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from auxfed_client.data.csv_text import read_cells
-from auxfed_client.data.files import Files, is_hidden
+from auxfed_client.data.files import Files
 from auxfed_client.data.table import Table
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.reading import CsvOptions
 
+_PIECE = re.compile(r"[^.]+=.*|_SUCCESS|(part[-.]\d+|.*-\d+-of-\d+|[0-9a-f]{32}-\d+).*")
 _DECIMAL_COMMA = r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?"
 """A number such as 1,5, which can be read no other way."""
 
@@ -28,11 +30,11 @@ def read_csv(settings: DataSettings, options: CsvOptions) -> Table:
 
 
 def read_parquet(settings: DataSettings) -> Table:
-    """Reads the files. A folder with pyarrow's `column=value` folders is one table."""
+    """Reads the files. A folder that Spark, Dask or pyarrow wrote in pieces is one table."""
     path, test_path = settings.path, settings.test_path
     assert path is not None
-    if settings.uncorrected or any(not is_hidden(f.name) for f in path.glob("*=*/")):
-        return _parquet(Files([path], [test_path] if test_path else []))
+    if settings.uncorrected or any(_PIECE.fullmatch(file.name) for file in path.glob("*")):
+        return _parquet(Files([path], [test_path] if test_path else []), settings.uncorrected)
     return _parquet(Files.at(path, test_path))
 
 
@@ -45,16 +47,24 @@ def _joined(files: Files, parts: list[pd.DataFrame]) -> Table:
     return table.owned_by(files.row_owners([*map(len, parts)]), files.names)
 
 
-def _parquet(files: Files) -> Table:
-    parts, unlisted = [], set()
+def _parquet(files: Files, uncorrected: bool = False) -> Table:
+    from pyarrow import parquet
+
+    parts = []
     for path in files.train + files.test:
-        with reading(path):
-            cells = pd.read_parquet(path)
-        if indexed := [name for name in cells.index.names if name and name not in cells]:
-            cells = cells.reset_index(indexed)
-            unlisted |= {str(name).strip().lower() for name in indexed}
-        parts.append(cells.set_axis(range(1, len(cells) + 1)))
-    return replace(_joined(files, parts), unlisted=frozenset(unlisted))
+        with reading(path):  # as floats, long ids beside a null would merge
+            parts.append(parquet.read_pandas(path).to_pandas(integer_object_nulls=True))
+    indexed = [
+        n
+        for n in parts[0].index.names
+        if n and all(n in p.index.names and n not in p for p in parts)
+    ]
+    indexed = [] if uncorrected else indexed
+    parts = [
+        (p.reset_index(indexed) if indexed else p).set_axis(range(1, len(p) + 1)) for p in parts
+    ]
+    unlisted = frozenset(str(name).strip().lower() for name in indexed)
+    return replace(_joined(files, parts), unlisted=unlisted)
 
 
 def _csv(files: Files, given: CsvOptions | None, uncorrected: bool) -> Table:

@@ -31,7 +31,7 @@ def read(settings: DataSettings, how: Reading) -> Data:
 
 
 def from_table(table: Table, settings: DataSettings, options: TableOptions, how: Reading) -> Data:
-    table = replace(table, missing_values=options.missing_values)
+    table = replace(table, missing_values=_marks(table, options), uncorrected=settings.uncorrected)
     label = table.column("data.label", settings.label or _usual_label(table))
     client = table.column("data.client", settings.client) if settings.client else None
     roles = features.Roles.of(table, options)
@@ -42,15 +42,13 @@ def from_table(table: Table, settings: DataSettings, options: TableOptions, how:
         rows.note_left_out(chosen, inputs)
         chosen = inputs
     numeric = [] if as_rows else [name for name in chosen if roles.is_numeric(name)]
-    if not settings.uncorrected:
-        table.check_points([*numeric, label], 'Set data.args.decimal to "." or ","')
+    table.check_points([*numeric, label], 'Set data.args.decimal to "." or ","')
     numbers = {name: features.numbers(table, name) for name in numeric}
     gaps = {
         name: table.absent(name)
         for name in (*chosen, label, client)
         if name and name not in numbers
     }
-    gaps[label] = table.absent(label, numeric=table.parsed(label).notna().mean() > 0.5)
     gaps |= {name: np.isnan(x.reshape(len(x), -1).sum(1)) for name, x in numbers.items()}
     fillable = [] if as_rows or options.missing != "fill" else chosen
     kept = _kept_rows(table, gaps, fillable, options.missing)
@@ -90,6 +88,15 @@ def with_clients(data: Data, table: Table, settings: DataSettings) -> Data:
     return data.owned_by(numbers[owners], [names[number] for number in training])
 
 
+def _marks(table: Table, options: TableOptions) -> dict[str, list[str]]:
+    """Returns the user's marks for a missing value, in each column that has any."""
+    if isinstance(given := options.missing_values, list):
+        return dict.fromkeys(table.cells.columns, given)
+    return {
+        c: given[name] for name in given for c in features.named(table, "missing_values", [name])
+    }
+
+
 def _usual_label(table: Table) -> str:
     found = [name for name in _LABEL_NAMES if name in table.cells]
     if len(found) != 1:
@@ -112,6 +119,7 @@ def _chosen(
         name
         for name in table.cells.columns
         if name not in others
+        and not rows.is_stored_index(name)
         and (name in roles.codes or not (name in table.unlisted or _is_id(table, name)))
     ]
     if not chosen:

@@ -43,7 +43,7 @@ class TableOptions(Options):
     categorical: Names = []
     codes: Names = []
     missing: Literal["error", "drop", "fill"] = "error"
-    missing_values: Names = []
+    missing_values: dict[str, Names] | Names = []
 
 
 class CsvOptions(TableOptions):

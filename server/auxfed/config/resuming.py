@@ -50,6 +50,10 @@ def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
     """Returns the experiment asked for, with the stored run's choices where it leaves one open."""
     chosen = {leaf.key: leaf.value for leaf in stored.leaves()}
     left_open = (x.key for x in asked.leaves() if x.chosen_at_start and x.value in (None, "auto"))
+    if stored.data.source == asked.data.source == "synthetic" and "clients" in stored.data.args:
+        asked = asked.override(
+            {"data.args": {"clients": stored.data.args["clients"]} | asked.data.args}
+        )
     return with_defaults(asked.override({key: chosen[key] for key in left_open}))
 
 

@@ -1,6 +1,7 @@
 """Reading an experiment's data, and dividing it among the clients."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ from auxfed_common.usercode import Reference
 log = logging.getLogger("auxfed")
 
 _DEFAULT_CLIENTS = 10
+_HELD_OUT = re.compile(r"(?i)(test|val|valid|validation)([-_. ].*)?")
 _IN_ROWS = ("huggingface", "csv", "parquet", "leaf")
 """The sources that may pad their targets, or feed a collate function, as they are read."""
 
@@ -128,8 +130,20 @@ def with_data_defaults(
     if normalize is None:
         normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
     personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
-    own_tests = settings.test_fraction or (data.tests_given and kind == "natural")
+    own_tests = settings.test_fraction or (data.tests_given and kind in ("natural", "file"))
     by_client = personal or own_tests or evaluation.fine_tune_steps or evaluation.by_client
+    if kind == "natural" and (held := [*filter(_HELD_OUT.fullmatch, data.names or ())]):
+        log.warning(
+            "A client named %r is trained on. A test set goes in data.test_path, or test=.", held[0]
+        )
+    if (
+        experiment.data.source == "synthetic"
+        and objects.train is None
+        and data.clients
+        and len(data.clients) != clients
+    ):
+        # Or a resumed run would generate as many as its partition has.
+        experiment = experiment.override({"data.args.clients": len(data.clients)})
     return experiment.override({
         "evaluation.by_client": bool(by_client),
         "partition.kind": kind,

@@ -116,6 +116,8 @@ def _own_model(
     seed_globals(0)
     first = preparing.collated(experiment, objects, Data(data.train.select(np.zeros(2, int))))
     inputs, targets = first.train.take(torch.arange(2))
+    if data.encoding.filled_cells:  # they are filled only once the training examples are known
+        inputs = inputs.nan_to_num()
     module = recipe.build()
     lazy = is_lazy(module)
     indices = modelling.has_embedding(module) or preparing.from_code(experiment, objects)

@@ -74,11 +74,13 @@ def named_client(key: str, client: int | str, job: Job) -> int:
     """Returns the number of the client in a setting, and warns if that is another's name."""
     names = job.data.names
     number = number_of(client, names, len(job.partition), key)
-    if names and str(client) in names and names[number] != str(client):
-        log.warning(
-            "%s: that is client %s. For the one named %s, put it in quotes.",
-            *(key, described(number, names), client),
-        )
+    for name in (name for name in names or () if name.isdecimal() and int(name) == client):
+        if names and names[number] != name:
+            found = described(number, names)
+            log.warning(
+                "%s: that is client %s. For the one named %s, put it in quotes.", key, found, name
+            )
+            break
     return number
 
 

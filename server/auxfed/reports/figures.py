@@ -14,7 +14,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from auxfed.reports.runs import Group, Numbers, in_words, is_share, rises
+from auxfed.coordinator.trace import Numbers
+from auxfed.reports.runs import Group, in_words, is_share, rises
 from auxfed.reports.tables import COSTS, UNITS
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
+from auxfed.coordinator.trace import Numbers
 from auxfed.reports import figures
-from auxfed.reports.runs import Group, Numbers, Run
+from auxfed.reports.runs import Group, Run
 from auxfed.reports.section import Section
 from auxfed.reports.table import Estimate, Table
 
