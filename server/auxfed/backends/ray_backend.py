@@ -47,7 +47,7 @@ log = logging.getLogger("auxfed")
 
 _AHEAD = 4
 """Results wait in memory for the earlier ones, so each actor may be this many tasks ahead."""
-_SURVEY_SECONDS = 2
+_SURVEY_SECONDS, _SPREADING_SECONDS = 2, 10
 
 
 class _Actors:
@@ -177,7 +177,8 @@ class RayBackend(Backend):
         shared = self.device == "cuda" and settings.gpus_per_worker < 1
         nodes = cluster.resources(self._unusable).nodes if shared else []
         with cluster.spreading(settings, nodes, actors.wanted()):
-            self._scheduler.await_workers(1)
+            # Not for long: if another job takes the room that was left, ours need the rest.
+            self._scheduler.await_workers(1, _SPREADING_SECONDS)
         self._scheduler.await_workers(actors.wanted() if self._private else 1)
 
     def map(

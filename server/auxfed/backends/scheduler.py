@@ -4,6 +4,7 @@ Calls are pure, so whatever a lost worker was doing is simply run again elsewher
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -110,8 +111,9 @@ class Scheduler:
     def busy_workers(self) -> list[Any]:
         return [slot.worker for slot in self._slots if slot.calls]
 
-    def await_workers(self, number: int) -> None:
-        while self.workers < number:
+    def await_workers(self, number: int, seconds: float = math.inf) -> None:
+        until = self._pool.now() + seconds
+        while self.workers < number and self._pool.now() < until:
             self._tend()
 
     def next(self) -> Done:
