@@ -1,5 +1,7 @@
 """Hugging Face's datasets give what the same examples would as tensors."""
 
+from pathlib import Path
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 from auxfed import Experiment, InputError, resume
 from auxfed.preparation.data import Objects, read
+from auxfed.sweeps.spec import read_sweep
 from support import experiment, run, same_bits
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 4, 4), dtype=np.uint8)
@@ -111,6 +114,18 @@ def test_a_name_goes_to_the_hub_as_it_is(tmp_path, monkeypatch):
     run("data.source=huggingface data.path=lab/faces data.args.subset=small", out=tmp_path / "r")
     resume(tmp_path / "r", ["rounds=4"], progress=False)
     assert asked == [("lab/faces", "small", {"revision": None})] * 2
+
+
+def test_a_sweeps_grid_tells_names_on_the_hub_from_folders(tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "e.yaml").write_text(
+        "data: {source: huggingface}\n"
+        "sweep:\n"
+        "  grid: {data.path: [lab/faces, own]}\n"
+        "  arms: {hub: {}, table: {data.source: csv}}"
+    )
+    paths = [each.experiment.data.path for each in read_sweep(tmp_path / "e.yaml", []).candidates]
+    assert paths == [Path("lab/faces"), tmp_path / "own", tmp_path / "lab/faces", tmp_path / "own"]
 
 
 def test_scalar_columns_are_a_table():

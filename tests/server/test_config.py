@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from auxfed import Experiment, InputError
+from auxfed.config.grid import parse_grid
 from auxfed.config.messages import all_keys
 from support import ROOT
 
@@ -80,3 +81,12 @@ def test_reading_a_config_imports_neither_torch_nor_ray():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "ray", "numpy"} & set(loaded)
+
+
+@pytest.mark.parametrize("key, mark", [("decimal", ","), ("separator", "|"), ("separator", " ")])
+def test_a_csvs_marks_need_no_quotes_on_the_command_line(key, mark):
+    override = f"data.args.{key}={mark}"
+    assert Experiment().override(["data.source=csv", "data.path=t", override]).data.args == {
+        key: mark
+    }
+    assert parse_grid([override]) == {f"data.args.{key}": [mark]}

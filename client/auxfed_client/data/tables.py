@@ -100,12 +100,11 @@ def _marks(table: Table, options: TableOptions) -> dict[str, list[str]]:
 def _usual_label(table: Table) -> str:
     found = [name for name in _LABEL_NAMES if name in table.cells]
     if len(found) != 1:
-        header = (
-            " If the file has no header, set data.args.header: false" if table.separators else ""
-        )
-        raise InputError(
-            f"data.label: name the column to predict. {suggestion('', table.cells.columns)}{header}"
-        )
+        names = suggestion("", table.cells.columns)
+        if table.separators:
+            names += " If the file has no header, set data.args.header: false."
+            names += " If its columns are split wrongly, set data.args.separator"
+        raise InputError(f"data.label: name the column to predict. {names}")
     return found[0]
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from auxfed.config.reading import PATH_KEYS, parse_value, split_override
+from auxfed.config.reading import PATH_KEYS, is_mark, parse_value, split_override
 from auxfed_common.errors import InputError
 
 MAX_COMBINATIONS = 10_000
@@ -17,7 +17,9 @@ def parse_grid(overrides: Iterable[str]) -> Grid:
     """Reads key=a,b,c. Commas inside brackets or quotes don't split."""
     grid = {}
     for key, text in map(split_override, overrides):
-        if key in PATH_KEYS:
+        if is_mark(key, text):
+            grid[key] = [text]
+        elif key in PATH_KEYS:
             grid[key] = [parse_value(key, part) for part in text.split(",")]
         else:
             grid[key] = parse_value(key, f"[{text}]") or [None]

@@ -111,7 +111,14 @@ def read_experiment(path: str | Path) -> dict[str, Any]:
     return anchor_paths({"code": ".", **read_yaml(path)}, path.parent)
 
 
+def is_mark(key: str, text: str) -> bool:
+    """Returns whether this sets a CSV's mark, such as `,` or `|`, which YAML reads as syntax."""
+    return key in ("data.args.decimal", "data.args.separator") and text in (",", "|", " ", "\t")
+
+
 def parse_value(key: str, text: str) -> Any:
+    if is_mark(key, text):
+        return text
     if key in PATH_KEYS and text not in ("", "null") and text[0] not in "'\"":
         return text  # a path may hold " #" or ": ", or look like a number
     if key == "model.personal" and "'" not in text and '"' not in text:

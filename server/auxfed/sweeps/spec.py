@@ -119,12 +119,12 @@ def _as_list(value: Any) -> Any:
 
 def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Path) -> SweepSpec:
     """Plans a sweep, whose paths start from `folder`. The `given` grid overrules the others."""
-    shared = _anchored(as_grid(sweep.grid), folder)
+    shared = as_grid(sweep.grid)
     seeds = given.pop("seed", None) or shared.pop("seed", None) or sweep.seeds
     shared.pop("seed", None)
 
     arms = (sweep.arms or {"": {}}).items()
-    grids = {arm: shared | _anchored(as_grid(own or {}), folder) | given for arm, own in arms}
+    grids = {arm: shared | as_grid(own or {}) | given for arm, own in arms}
     runs = sum(map(count_combinations, grids.values())) * max(1, len(seeds))
     if runs > MAX_COMBINATIONS:
         raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
@@ -134,6 +134,9 @@ def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Pat
         if "seed" in grid:
             raise InputError(f"sweep.arms.{arm}: all arms share their seeds, in sweep.seeds")
         for chosen in combinations(grid):
+            source = dict(flatten(apply_overrides(values, chosen))).get("data.source")
+            for key in chosen.keys() - given:
+                chosen[key] = _anchored(key, chosen[key], source, folder)
             experiment = Experiment.from_dict(apply_overrides(values, chosen))
             varied = {key: value for key, value in chosen.items() if len(grid[key]) > 1}
             if not arm:
@@ -146,14 +149,12 @@ def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Pat
     return spec
 
 
-def _anchored(grid: Grid, folder: Path) -> Grid:
-    def anchor(key: str, value: Any) -> Any:
-        values = anchor_paths(apply_overrides({}, {key: value}), folder)
-        for part in key.split("."):
-            values = values[part]
-        return values
-
-    return {key: [anchor(key, value) for value in values] for key, values in grid.items()}
+def _anchored(key: str, value: Any, source: Any, folder: Path) -> Any:
+    """Starts a value's paths from `folder`. The data's source decides what counts as a path."""
+    values = anchor_paths(apply_overrides({"data": {"source": source}}, {key: value}), folder)
+    for part in key.split("."):
+        values = values[part]
+    return values
 
 
 def _check(spec: SweepSpec) -> None:
