@@ -35,6 +35,8 @@ class LossRecipe:
     """The setting `loss`."""
     given: Callable[..., Any] | None = None
     """An object, which takes the setting's place."""
+    outputs: str | None = None
+    """The setting `evaluation.outputs`."""
 
     @property
     def built_in(self) -> str | None:

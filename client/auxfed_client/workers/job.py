@@ -32,6 +32,8 @@ class Job:
     """A run's data, model and settings, as each worker receives them."""
 
     seed: int
+    noise_key: str
+    """What privacy's noise and samples are derived from."""
     data: Data
     partition: Partition
     """Of `data.train`."""

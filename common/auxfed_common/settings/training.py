@@ -150,6 +150,7 @@ class EvaluationSettings(Settings):
     every: Count = 1
     train_examples: Count | Literal["all"] = 2048
     metrics: list[Annotated[str, one_of("grad_norm", "drift", "accuracy", *METRICS)]] = []
+    outputs: Literal["logits", "probabilities", "log_probabilities"] | None = None
     by_client: Annotated[bool | None, CHOSEN_AT_START] = None
     fine_tune_steps: Annotated[int, Field(ge=0, le=10**6)] = 0
     select: str | None = None

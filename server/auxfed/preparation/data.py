@@ -57,7 +57,7 @@ class Objects:
         return experiment.override({"algorithm.name": name, "algorithm.args": {}})
 
     def loss_recipe(self, experiment: Experiment) -> LossRecipe:
-        return LossRecipe(experiment.loss, self.loss)
+        return LossRecipe(experiment.loss, self.loss, experiment.evaluation.outputs)
 
     def collate_function(self, experiment: Experiment) -> Collate | None:
         name = experiment.data.collate

@@ -8,26 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Objects
-from auxfed.preparation.inspection import Cost, LossCalls, looks_up
+from auxfed.preparation.first_pass import first_pass
+from auxfed.preparation.inspection import looks_up
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch
-from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.examples import Data
 from auxfed_client.data.names import described
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.data.scaling import Scaling
+from auxfed_client.data.stored import StoredData
 from auxfed_client.model.built_in import BuiltIn
-from auxfed_client.model.criterion import Criterion, NoLoss
+from auxfed_client.model.criterion import Criterion
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import class_axes, unwrapped
 from auxfed_client.model.network import Network
-from auxfed_client.model.purity import Scratch, untouched
+from auxfed_client.model.purity import Scratch
 from auxfed_client.model.recipe import ModelRecipe, is_lazy
 from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
@@ -50,9 +53,26 @@ class Fitted:
     traits: Traits
     """Those that a pass in evaluation mode shows."""
     classifies: bool
+    stored: StoredData
 
 
-def fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
+def fit(
+    experiment: Experiment,
+    objects: Objects,
+    algorithm: Algorithm,
+    data: Data | None,
+    stored: StoredData | None,
+) -> tuple[Experiment, Fitted]:
+    """Returns the experiment with the defaults that depend on the data, and its fitted parts.
+
+    `data` spares reading the source again. `stored` is what a run that goes on has kept.
+    """
+    data = preparing.assigned(experiment, data or preparing.read(experiment, objects))
+    experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
+    return experiment, _fit_targets(experiment, objects, data)
+
+
+def _fit_targets(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     """Fits them. A target that is a tuple becomes one tensor, if the loss takes it only so."""
     try:
         with advised(data.advice):
@@ -90,7 +110,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     checks.check_labels(criterion, network.module, data, batch, experiment.data.uncorrected)
     try:
         with user_errors(f"on client {described(client, data.names)}, in a trial before round 1"):
-            traits, output = _evaluate(learner, batch)
+            traits, output = first_pass(learner, batch)
     except UserCodeError as error:
         if factory or not criterion.built_in:
             raise
@@ -99,7 +119,8 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
             f"{list(batch.inputs.shape[1:])} and their targets: {str(error).splitlines()[-2]}"
         ) from None
     classifies = modelling.classifies(criterion, output, batch.targets)
-    return Fitted(data, partition, scaling, recipe, network, traits, classifies)
+    stored = StoredData(data.encoding)
+    return Fitted(data, partition, scaling, recipe, network, traits, classifies, stored)
 
 
 def own_outputs(experiment: Experiment, objects: Objects, data: Data) -> int | None:
@@ -175,25 +196,3 @@ def _few_examples(
     seed_globals(0)
     feed = Feed(data.train, scaling, build_augment(experiment.data.augment), _CPU)
     return client, next(feed.steps(BatchIndices.of([(indices, [len(indices)])], [0]))).batch(0)
-
-
-@torch.no_grad()
-def _evaluate(learner: Learner, batch: Batch, in_training_mode: bool = False) -> tuple[Traits, Any]:
-    module, calls = learner.network.module, LossCalls()
-    learner.eval(in_training_mode)
-    try:
-        with untouched(module, learner.criterion.function), Cost(module) as cost, calls:
-            output, losses = learner.losses(batch)
-    except NoLoss:
-        if in_training_mode:
-            raise
-        return _evaluate(learner, batch, in_training_mode=True)
-    return Traits(
-        work=cost.work // len(batch),
-        activations=max(1, cost.activations // len(batch)),
-        per_example=losses.ndim > 0,
-        ignored=calls.ignored.pop() if len(calls.ignored) == 1 else IGNORED,
-        gives_chances=calls.took_as_chances(unwrapped(output)),
-        class_axis=learner.criterion.class_axis,
-        scores_in_training_mode=in_training_mode,
-    ), output

@@ -31,18 +31,13 @@ time. Beyond these, PyTorch's kernels do better, since a chunk's clients share o
 
 
 def choose_kernels(
-    job: Job, network: Network, roles: Roles, settings: ExecutionSettings, device: str, older: bool
+    job: Job, network: Network, roles: Roles, settings: ExecutionSettings, device: str
 ) -> tuple[Job, str]:
-    """Returns the job with its kernels, and their name for `execution.kernels`.
-
-    `older` says that the run began in a release that had only PyTorch's.
-    """
+    """Returns the job with its kernels, and their name for `execution.kernels`."""
     asked, tried = settings.kernels, job
     chosen, obstacle = _native_width() if asked == "auto" else asked, None
     if asked == "auto":
-        obstacle = (
-            "the run began with them" if older else _poor_fit(job, roles, settings.threads, chosen)
-        )
+        obstacle = _poor_fit(job, roles, settings.threads, chosen)
     if chosen != "pytorch" and not (
         obstacle := _impossible(job, device) or obstacle or _unavailable()
     ):

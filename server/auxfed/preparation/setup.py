@@ -22,7 +22,6 @@ from auxfed.coordinator.store import ClientStore
 from auxfed.coordinator.system import System
 from auxfed.coordinator.trace import Trace
 from auxfed.preparation import checks
-from auxfed.preparation import data as preparing
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
 from auxfed.preparation.evaluation import check_metrics, check_own_examples, goal_of, metric_names
@@ -40,6 +39,7 @@ from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.names import described
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
+from auxfed_client.data.stored import StoredData
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.traits import Traits
@@ -65,11 +65,12 @@ class Setup:
     accounting: Accounting | None
     goal: Goal | None
     trace: Trace | None
+    stored: StoredData
 
-    def with_kernels(self, device: str, older: bool) -> "Setup":
-        """Chooses the kernels. `older` says that the run began before auxfed had its own."""
+    def with_kernels(self, device: str) -> "Setup":
+        """Chooses the kernels."""
         settings = self.experiment.execution
-        job, name = choose_kernels(self.job, self.network, self.roles, settings, device, older)
+        job, name = choose_kernels(self.job, self.network, self.roles, settings, device)
         experiment = self.experiment.override({"execution.kernels": name})
         return replace(self, job=job, experiment=experiment)
 
@@ -108,16 +109,17 @@ class Setup:
 
 
 def prepare(
-    experiment: Experiment, objects: Objects, data: Data | None = None, resuming: bool = False
+    experiment: Experiment,
+    objects: Objects,
+    data: Data | None = None,
+    stored: StoredData | None = None,
 ) -> Setup:
     """Reads the data, builds the model and tries them. `data` spares reading the source again."""
     experiment = with_defaults(objects.named_in(experiment))
     checks.check_factors(experiment)
     checks.check_auto_lr(experiment, objects.algorithm is not None)
     algorithm = build_algorithm(experiment, objects.algorithm)
-    data = preparing.assigned(experiment, data or preparing.read(experiment, objects))
-    experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
-    fitted = fit(experiment, objects, data)
+    experiment, fitted = fit(experiment, objects, algorithm, data, stored)
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
     weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")
     if weighted and not fitted.traits.per_example:
@@ -128,6 +130,7 @@ def prepare(
     first, asynchrony = ClientModels(network.weights(), network.buffers()), experiment.asynchrony
     job = Job(
         seed=experiment.seed,
+        noise_key=str(experiment.seed),
         data=data,
         partition=fitted.partition,
         target=target_objective(data, own),
@@ -164,14 +167,16 @@ def prepare(
         refuse_changing_buffers([name for name in job.traits.moving_buffers if name not in kept])
     if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
-    job = replace(job, engine=_engine(asked, job.traits, resuming))
+    job = replace(job, engine=_engine(asked, job.traits, stored is not None))
     experiment = experiment.override({"execution.engine": job.engine})
     held_out = held_out_weights(roles, job)
     check_metrics(job, network, held_out)
     check_own_examples(experiment.evaluation, job)
     state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)
     state = replace(state, algorithm=first_state(experiment.algorithm.name, job, state.x))
-    return Setup(experiment, job, roles, held_out, network, state, accounting, goal, trace)
+    return Setup(
+        experiment, job, roles, held_out, network, state, accounting, goal, trace, fitted.stored
+    )
 
 
 def state_of(job: Job, model: ClientModels, round: int) -> State:

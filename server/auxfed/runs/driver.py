@@ -4,7 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -26,9 +26,10 @@ from auxfed.runs.loop import keep_if_best, out_of_time, run_rounds
 from auxfed.runs.models import model_rows
 from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result, result_of
+from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder, strict
 from auxfed.storage.run_log import FolderLog, RunLog
-from auxfed_client.data.examples import Data, Encoding
+from auxfed_client.data.examples import Data
 from auxfed_client.numerics import numerics
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import DivergedError
@@ -63,13 +64,13 @@ def run_experiment(
     observers = make_observers(experiment.monitor, options.callbacks, options.progress)
     with coordinating(experiment) as code, ExitStack() as stack:
         # Settle everything, and refuse what can't run, before anything is written or started.
-        setup = prepare(experiment.override({"code": code}), objects, options.data, bool(earlier))
+        stored = data_files.read(folder) if folder and earlier else None
+        setup = prepare(experiment.override({"code": code}), objects, options.data, stored)
         stack.enter_context(numerics("cpu", 1, True))  # again, after the user's imports
         store = stack.enter_context(closing(open_store(experiment, setup.job, setup.roles, out)))
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
-        older = earlier is not None and "kernels" not in earlier
-        setup = setup.with_kernels(backend.device, older).with_chunk_size(backend.device)
+        setup = setup.with_kernels(backend.device).with_chunk_size(backend.device)
         experiment, job, roles = setup.experiment, setup.job, setup.roles
         model = setup.network.module
         if section := ended_schedule(experiment):
@@ -106,9 +107,9 @@ def run_experiment(
             run.state = run_log.open()
 
         try:
+            if folder:
+                data_files.write(folder, setup.stored)
             if folder and not folder.clients_file.exists():
-                if job.data.encoding != Encoding():
-                    folder.write_encoding(asdict(job.data.encoding))
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)

@@ -120,9 +120,6 @@ class RunFolder:
     def write_clients(self, values: dict[str, Any]) -> None:
         files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")
 
-    def write_encoding(self, values: dict[str, Any]) -> None:
-        files.write_text(self.path / "inputs.json", json.dumps(values, ensure_ascii=False) + "\n")
-
     def client_scores(self) -> Callable[[], Iterable[dict[str, Any]]]:
         """Returns a function that gives the lines of clients' scores, as they are now."""
         if self.client_scores_file.exists():

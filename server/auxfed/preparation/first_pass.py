@@ -1,0 +1,38 @@
+"""A first pass of the model and the loss in evaluation mode, and the traits that it shows."""
+
+from typing import Any
+
+import torch
+
+from auxfed.preparation.inspection import Cost, LossCalls
+from auxfed_client.data.batches import Batch
+from auxfed_client.data.examples import IGNORED
+from auxfed_client.model.criterion import NoLoss
+from auxfed_client.model.learner import Learner
+from auxfed_client.model.losses import unwrapped
+from auxfed_client.model.purity import untouched
+from auxfed_client.model.traits import Traits
+
+
+@torch.no_grad()
+def first_pass(
+    learner: Learner, batch: Batch, in_training_mode: bool = False
+) -> tuple[Traits, Any]:
+    module, calls = learner.network.module, LossCalls()
+    learner.eval(in_training_mode)
+    try:
+        with untouched(module, learner.criterion.function), Cost(module) as cost, calls:
+            output, losses = learner.losses(batch)
+    except NoLoss:
+        if in_training_mode:
+            raise
+        return first_pass(learner, batch, in_training_mode=True)
+    return Traits(
+        work=cost.work // len(batch),
+        activations=max(1, cost.activations // len(batch)),
+        per_example=losses.ndim > 0,
+        ignored=calls.ignored.pop() if len(calls.ignored) == 1 else IGNORED,
+        gives_chances=calls.took_as_chances(unwrapped(output)),
+        class_axis=learner.criterion.class_axis,
+        scores_in_training_mode=in_training_mode,
+    ), output
