@@ -37,6 +37,17 @@ def metric_names(settings: EvaluationSettings, classifies: bool) -> tuple[str, .
     return ("accuracy", *own) if classifies else tuple(own)
 
 
+def with_metrics(
+    settings: EvaluationSettings,
+    job: Job,
+    network: Network,
+    held_out: Mapping[str, NDArray[np.float64]],
+) -> Job:
+    """Returns the job with the metrics that fit it."""
+    check_metrics(job, network, held_out)
+    return job
+
+
 def check_metrics(job: Job, network: Network, held_out: Mapping[str, NDArray[np.float64]]) -> None:
     """Tries the metrics that aren't means over examples, on a few held-out ones."""
     metrics = load_metrics(job.metrics)
