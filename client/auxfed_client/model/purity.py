@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from auxfed_client.model.attributes import Slot, Snapshot
 from auxfed_common.errors import InputError
@@ -159,13 +159,25 @@ def find_scratch(roots: dict[str, Any], *passes: Callable[[], Any]) -> Scratch:
 def untouched(module: nn.Module, loss: Any = None) -> Iterator[None]:
     """Undoes what a pass does to the attributes, weights and buffers of the model and the loss."""
     start = Snapshot({"model": module, "loss": loss})
-    lasting = [*(p for p in module.parameters() if p.requires_grad), *module.buffers()]
-    values = [None if nn.parameter.is_lazy(t) else t.detach().clone() for t in lasting]
+    values = {
+        name: tensor.detach().clone()
+        for name, tensor in _writable(module).items()
+        if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
+    }
     try:
         yield
     finally:
         start.restore(slot for slot in start.changes().values() if not slot.outside)
-        now = [*(p for p in module.parameters() if p.requires_grad), *module.buffers()]
-        for tensor, value in zip(now, values, strict=False) if len(now) == len(values) else ():
-            if value is not None and tensor.layout == torch.strided and tensor.shape == value.shape:
-                tensor.detach().copy_(value)
+        for name, tensor in _writable(module).items():
+            if name in values and tensor.shape == values[name].shape:
+                tensor.data.copy_(values[name])
+
+
+def _writable(module: nn.Module) -> dict[str, Tensor]:
+    """Returns the tensors that a pass may write to. A lookup renormalises even a frozen table."""
+    tables = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    renormalised = {id(p) for m in tables if m.max_norm is not None for p in m.parameters()}
+    weights = {
+        n: p for n, p in module.named_parameters() if p.requires_grad or id(p) in renormalised
+    }
+    return {**weights, **dict(module.named_buffers())}

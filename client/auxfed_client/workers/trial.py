@@ -30,8 +30,9 @@ from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import StateError, Uncapturable, find_scratch
 from auxfed_client.model.traits import Traits
-from auxfed_client.randomness import Purpose, generator, global_state, seed_globals
+from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.job import Job
+from auxfed_client.workers.separability import check_separable
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
 
@@ -67,7 +68,8 @@ def examine(job: Job, network: Network, clients: Indices, batched: bool) -> Trai
     steps = _trial_steps(worker_with(job.traits), clients)
     traits, y = _check_purity(worker_with, job.traits, steps, job.local.nominal_lr)
     if job.pipeline.examples:
-        _check_examples_apart(worker_with(traits), steps[0].batch(0))
+        held = job.helper.partition.indices(trial_client(job, clients))
+        check_separable(worker_with(traits), steps[0].batch(0), held)
     if batched:
         traits = _choose_graphs(worker_with, traits, steps, torch.stack([x, y]), clients)
     worker_with(traits)
@@ -124,29 +126,6 @@ def _check_purity(
     return traits, points[1]
 
 
-def _check_examples_apart(worker: Worker, batch: Batch) -> None:
-    """Refuses a model or a loss that would mean something else, were each example a batch."""
-    if not worker.job.helper.examples.form.stacked or len(batch) < 2:
-        return
-    learner, alike = worker.learner, batch.map(lambda rows: rows[:1].expand_as(rows).contiguous())
-
-    def first_loss(batch: Batch) -> Tensor:
-        with learner.differentiating(), learner.purity.guarded():
-            seed_globals(batch.seed)
-            return learner.losses(batch)[1][0].detach()
-
-    seed_globals(batch.seed)
-    undrawn = global_state()
-    first_loss(batch)
-    if global_state() != undrawn:  # an example's dropout masks may depend on the others' lengths
-        learner.eval(worker.job.traits.scores_in_training_mode)
-    if not first_loss(batch).allclose(first_loss(alike), rtol=1e-4, atol=1e-6, equal_nan=True):
-        raise InputError(
-            "privacy.level: example clips each example's own gradient, and with this model and "
-            "loss an example's loss depends on the others in its batch"
-        )
-
-
 def _choose_graphs(
     worker_with: Callable[[Traits], Worker],
     traits: Traits,
@@ -193,6 +172,7 @@ def try_kernels(job: Job, network: Network, clients: Indices) -> Traits:
     network.load(x)
     network.load_buffers(buffers)
     scores = not obstacle and _outputs_agree(worker, CompiledOutputs(worker.loop, job.kernels))
+    network.load(x)
     network.load_buffers(buffers)
     worker.begin(training=True)
     return replace(job.traits, kernel_obstacle=obstacle, scores_with_kernels=scores)
