@@ -21,6 +21,12 @@ if TYPE_CHECKING:
     from auxfed.config.experiment import Experiment
 
 TEMPLATES = Path(__file__).parent / "templates"
+_FLAGS = {
+    "`out`": "--out",
+    "`allow_changes=True`": "--allow-changes",
+    "`resume`": "`auxfed resume`",
+    "`simulate`": "`auxfed run`",
+}
 
 app = typer.Typer(
     help="Simulate federated learning on Ray.",
@@ -307,6 +313,13 @@ class _WarningFormatter(logging.Formatter):
         return printable(f"warning: {record.getMessage()}", sys.stderr)
 
 
+def _with_flags(message: str) -> str:
+    """Names the command line's flags and commands where a message names Python's."""
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message
+
+
 def main() -> None:
     keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # for what libraries print, such as the help
@@ -318,5 +331,5 @@ def main() -> None:
         app()
     except (InputError, DivergedError, UserCodeError, RunError, OSError, MemoryError) as error:
         cause = f"Memory ran out. {error}" if isinstance(error, MemoryError) else error
-        say(f"error: {cause}", sys.stderr)
+        say(f"error: {_with_flags(str(cause))}", sys.stderr)
         sys.exit({InputError: 2, DivergedError: 3}.get(type(error), 1))

@@ -50,6 +50,11 @@ class AlgorithmSettings(Settings):
             return {}
         return _parameters(algorithms.load(self.name, self.form))
 
+    def unused_keys(self) -> set[str]:
+        """Returns the `algorithm.…` keys that only other algorithms read. It imports torch."""
+        general = {"probe_batch_size", *self.parameters()}
+        return {f"algorithm.{key}" for key in _all_parameters().keys() - general}
+
     def declared_defaults(self) -> dict[str, Any]:
         """Returns the algorithm's own default for each of its keys that wasn't given."""
         given = self.model_dump(exclude_unset=True, exclude_none=True)

@@ -3,8 +3,6 @@
 from auxfed.config.experiment import Experiment
 
 _DEFAULT_STEPS = 10
-_UNUSED_A = 0.7
-"""What runs store as `algorithm.a` if their algorithm has no such setting."""
 
 
 def data_seed(experiment: Experiment) -> int:
@@ -22,9 +20,7 @@ def with_defaults(experiment: Experiment) -> Experiment:
         "cohort.sampling": cohort.sampling or ("poisson" if by_chance else "uniform"),
         "cohort.weighting": "uniform" if unweighted else cohort.weighting,
         "privacy.rounds": privacy.rounds or (experiment.rounds if privacy.epsilon else None),
-        "algorithm.a": algorithm.a or _UNUSED_A,
         **{f"algorithm.{key}": value for key, value in algorithm.declared_defaults().items()},
-        "data.rules": experiment.data.rules or 2,
         "partition.seed": data_seed(experiment),
         "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),
         "local.schedule.rounds": local.schedule.rounds or experiment.rounds,

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from auxfed.config.messages import explain
-from auxfed.config.reading import apply_overrides, read_experiment
+from auxfed.config.reading import apply_overrides
+from auxfed.config.stored import read_settings
 from auxfed_common.errors import InputError
 from auxfed_common.settings.algorithm import AlgorithmSettings
 from auxfed_common.settings.base import (
@@ -110,7 +111,7 @@ class Experiment(Settings):
     @classmethod
     def from_file(cls, path: str | Path, overrides: Overrides = ()) -> Self:
         """Reads YAML. Its paths and `module:function` references start from the file's folder."""
-        values = read_experiment(path)
+        values = read_settings(path)
         for name in values.keys() & {"sweep", "stability"}:
             raise InputError(f"{path}: it has a {name} section, so run it with `auxfed {name}`")
         return cls.from_dict(apply_overrides(values, overrides))
@@ -128,10 +129,8 @@ class Experiment(Settings):
         return self.from_dict(apply_overrides(self._values(), overrides))
 
     def _values(self) -> dict[str, Any]:
-        values = self.model_dump(mode="json")
-        # A key that wasn't given takes the default of whichever algorithm is then named.
-        values["algorithm"] = self.algorithm.model_dump(mode="json", exclude_unset=True)
-        return values
+        """Returns the keys that were given. A copy leaves the others to their defaults too."""
+        return self.model_dump(mode="json", exclude_unset=True)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

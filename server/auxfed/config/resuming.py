@@ -1,5 +1,6 @@
 """Which changes of settings a stored run can go on with."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from auxfed.config.defaults import with_defaults
@@ -20,14 +21,14 @@ def settings_affecting(experiment: Experiment, *affects: Affects) -> dict[str, A
 
 def check_changes(stored: Experiment, asked: Experiment, allow_changes: bool) -> None:
     """Refuses a change to what the run computes, and one to its rounding unless that is allowed."""
-    if key := _first_change(stored, asked, Affects.RESULT, Affects.DRAWS):
+    if key := first_change(stored, asked, Affects.RESULT, Affects.DRAWS):
         raise InputError(
             f"{key}: a resumed run can't change it, here or in its experiment.yaml. {_FROM_WEIGHTS}"
         )
-    if not allow_changes and (key := _first_change(stored, asked, Affects.ROUNDING)):
+    if not allow_changes and (key := first_change(stored, asked, Affects.ROUNDING)):
         raise InputError(
             f"{key}: changing it alters how sums round, and so the weights. To go on "
-            "regardless, pass --allow-changes"
+            "regardless, pass `allow_changes=True`"
         )
     if asked.rounds > stored.rounds and (section := ended_schedule(asked)):
         end = getattr(asked, section).schedule.rounds
@@ -57,8 +58,22 @@ def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
     return with_defaults(asked.override({key: chosen[key] for key in left_open}))
 
 
-def _first_change(stored: Experiment, asked: Experiment, *affects: Affects) -> str | None:
+def with_implied(asked: Experiment, implied: Iterable[Mapping[str, Any]]) -> Experiment:
+    """Adds the settings that stand for what an earlier release did unasked, from a run.json."""
+    given = dict(flatten(asked.model_dump(mode="json")))
+    return asked.override({
+        each["key"]: each["now"]
+        for each in implied
+        if given.get(each["key"]) in (None, "auto", each["was"])
+    })  # fmt: skip
+
+
+def first_change(stored: Experiment, asked: Experiment, *affects: Affects) -> str | None:
+    """Returns a key of these kinds that differs, and that either experiment's algorithm reads."""
     before, after = (dict(flatten(settings_affecting(each, *affects))) for each in (stored, asked))
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    ignored = stored.algorithm.unused_keys() & asked.algorithm.unused_keys()
+    if stored.evaluation.outputs is None:  # it can only supply what the run wasn't told
+        ignored.add("evaluation.outputs")
+    changed = [k for k in before | after if before.get(k) != after.get(k) and k not in ignored]
     # Where empty `args` gained or lost a key, that key says more.
     return min(changed, key=lambda key: {} in (before.get(key), after.get(key)), default=None)

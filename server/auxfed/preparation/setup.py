@@ -24,7 +24,7 @@ from auxfed.coordinator.trace import Trace
 from auxfed.preparation import checks
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
-from auxfed.preparation.evaluation import check_metrics, check_own_examples, goal_of, metric_names
+from auxfed.preparation.evaluation import check_own_examples, goal_of, metric_names, with_metrics
 from auxfed.preparation.fitting import fit
 from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
@@ -167,10 +167,10 @@ def prepare(
         refuse_changing_buffers([name for name in job.traits.moving_buffers if name not in kept])
     if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
-    job = replace(job, engine=_engine(asked, job.traits, stored is not None))
+    job = replace(job, engine=_engine(asked, job.traits))
     experiment = experiment.override({"execution.engine": job.engine})
     held_out = held_out_weights(roles, job)
-    check_metrics(job, network, held_out)
+    job = with_metrics(experiment.evaluation, job, network, held_out)
     check_own_examples(experiment.evaluation, job)
     state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)
     state = replace(state, algorithm=first_state(experiment.algorithm.name, job, state.x))
@@ -186,17 +186,10 @@ def state_of(job: Job, model: ClientModels, round: int) -> State:
     return State(round, model.weights[: job.size], buffers, {}, personal=personal)
 
 
-def _engine(asked: str, traits: Traits, resuming: bool) -> Literal["loop", "batched"]:
-    """Chooses the engine. A stored `batched` counts as auto, since it may have been chosen."""
+def _engine(asked: str, traits: Traits) -> Literal["loop", "batched"]:
     if asked == "batched" and traits.obstacle:
-        if not resuming:
-            raise InputError(
-                f"execution.engine: batched can't run this model, because {traits.obstacle}. "
-                "Use auto or loop"
-            )
-        log.warning(
-            "This run was batched, and goes on with the loop engine, because %s. That changes how "
-            "its sums round.",
-            traits.obstacle,
+        raise InputError(
+            f"execution.engine: batched can't run this model, because {traits.obstacle}. "
+            "Use auto or loop"
         )
     return "loop" if asked == "loop" or traits.obstacle else "batched"

@@ -50,18 +50,16 @@ def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator
 def _note(runs: Sequence[Run]) -> str:
     best = any(run.client_scores.get("round", run.rounds) != run.rounds for run in runs)
     when = "best round's" if best else "final"
-    kinds = {run.clients.get("scored_on", "own") for run in runs if run.client_scores}
+    lines = [(run.client_scores, run.clients["clients"]) for run in runs if run.client_scores]
     places = {
-        "own": "each client's own test examples",
-        "labels": "the test set reweighted to each client's labels",
+        "the test set reweighted to each client's labels"
+        if "by_labels" in line
+        else "each client's own test examples"
+        for line, _ in lines
     }
-    note = f"The {when} weights, on {' or on '.join(places[kind] for kind in sorted(kinds))}."
-    if any(
-        len(r.clients.get("accuracy", ())) < r.clients.get("clients", 0)
-        for r in runs
-        if "accuracy" in r.clients
-    ):
-        note += " Only the first 500 clients may have been scored."
+    note = f"The {when} weights, on {' or on '.join(sorted(places))}."
+    if any(len(line["client"]) == 500 < clients for line, clients in lines):
+        note += " Only the first 500 clients were scored."
     return f"{note} A client is left out where the score is undefined."
 
 

@@ -62,9 +62,6 @@ def accuracies(job: Job, by_example: NDArray[np.float64]) -> dict[str, Any]:
     masses = (client_weights(job, client, owners, labels) for client in clients)
     labelled, by_example = ~np.isnan(by_example), np.nan_to_num(by_example)
     weights = (w * labelled if w is not None and (w * labelled).any() else None for w in masses)
-    return {
-        "scored_on": "labels" if owners is None else "own",
-        "accuracy": [
-            None if w is None else float(np.average(by_example, weights=w)) for w in weights
-        ],
-    }
+    scores = [None if w is None else float(np.average(by_example, weights=w)) for w in weights]
+    line = {"client": [*clients], "test_accuracy": scores}
+    return line | ({"by_labels": True} if owners is None else {})

@@ -109,7 +109,6 @@ def run_experiment(
         try:
             if folder:
                 data_files.write(folder, setup.stored)
-            if folder and not folder.clients_file.exists():
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
@@ -185,12 +184,11 @@ def _evaluate_last_round(
 
 def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
     """Records how well the final weights serve each client, if the rounds haven't."""
-    if by_client := evaluate.final_client_scores(run.state):
-        run.log.add_client_scores(by_client)
-    if (by_example := evaluate.test_accuracies(run.state)) is not None:
-        run.log.add_accuracies(
-            {"round": run.state.round, **clients.accuracies(run.job, by_example)}
-        )
+    line = evaluate.final_client_scores(run.state)
+    if not line and (by_example := evaluate.test_accuracies(run.state)) is not None:
+        line = {"round": run.state.round, **clients.accuracies(run.job, by_example)}
+    if line:
+        run.log.set_client_scores(line)
 
 
 def _advice(experiment: Experiment, state: State) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from auxfed.config.experiment import Experiment
-from auxfed.config.resuming import check_changes, with_choices_of
+from auxfed.config.resuming import check_changes, with_choices_of, with_implied
 from auxfed.runs import metadata
 from auxfed.runs.driver import Options, run_experiment
 from auxfed.runs.result import Result
@@ -34,4 +34,5 @@ def start_or_resume(experiment: Experiment, folder: RunFolder, options: Options)
     """Continues the run in `folder` as this experiment, or starts it if there is none."""
     if not folder.metadata_file.exists():
         return start(experiment, folder, options)
-    return resume(folder, partial(with_choices_of, asked=experiment), options)
+    asked = with_implied(experiment, folder.metadata()["implied_settings"])
+    return resume(folder, partial(with_choices_of, asked=asked), options)

@@ -59,6 +59,7 @@ def describe(
         "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
+        "implied_settings": [],
         "fingerprints": found | {"code": {**found["code"], **code}},
         "settings": settings_affecting(
             experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
@@ -158,7 +159,7 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
         raise InputError("system.trace has changed since this run began, so it can't be resumed")
     others = {
         "the frozen weights": was["frozen"] != is_now["frozen"],
-        "the model's layers": was.get("layers", is_now["layers"]) != is_now["layers"],
+        "the model's layers": was["layers"] not in (is_now["layers"], "unknown"),
         "the loss": was.get("loss") != is_now["loss"],
         "the algorithm's attributes": was.get("algorithm") != is_now["algorithm"],
         "execution.device": before["device"] != now["device"],
@@ -168,11 +169,12 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     if changed and not allow_changes:
         raise InputError(
             f"Changed since this run began: {', '.join(changed)}. That may change the weights; "
-            "to go on regardless, pass --allow-changes"
+            "to go on regardless, pass `allow_changes=True`"
         )
     for key in ("versions", "processor"):
         if before[key] != now[key]:
             log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
     kept = {key: was.get(key) for key in ("weights", "start") if key in was}
     kept["code"] = was["code"] | is_now["code"]
-    return now | {"fingerprints": is_now | kept}
+    lasting = {k: v for k, v in before.items() if k.startswith("data_") or k == "implied_settings"}
+    return now | lasting | {"fingerprints": is_now | kept}

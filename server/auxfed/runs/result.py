@@ -99,6 +99,7 @@ class Result:
             return table
         line = scored[round or max(scored)]
         scores = _numeric(pd.DataFrame(line), but=[]).drop(columns="round")
+        scores = scores.drop(columns="by_labels", errors="ignore")
         return table.assign(round=line["round"]).merge(scores, how="left", on="client")
 
 

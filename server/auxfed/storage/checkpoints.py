@@ -19,10 +19,11 @@ import torch
 from safetensors.torch import load, save
 
 from aux_opt import Vectors
+from auxfed import migrate
+from auxfed.config.stored import FORMAT_VERSION, is_outdated
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
 from auxfed.storage import files
-from auxfed.storage.folder import FORMAT_VERSION
 from auxfed_client.data.examples import digest
 from auxfed_common.errors import InputError
 
@@ -35,8 +36,8 @@ _GROUPS = (
 )
 
 START_AGAIN = (
-    "Nothing has been changed. To repeat the run, give its experiment.yaml to `auxfed run`, with "
-    "another --out"
+    "Nothing has been changed. To repeat the run, give its experiment.yaml to `simulate`, with "
+    "another `out`"
 )
 
 
@@ -158,10 +159,7 @@ class Checkpoints:
 
 def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
     """Returns one of the state's dictionaries, with its keys as they were and in their order."""
-    if "keys" not in header:  # release 0.1 didn't keep them
-        parts = sorted(name.partition("/") for name in tensors)
-        return {key: tensors[f"{group}/{key}"] for first, _, key in parts if first == group}
-    return {_key_from_json(key): tensors[name] for name, key in header["keys"].get(group, ())}
+    return {_key_from_json(key): tensors[name] for name, key in header["keys"][group]}
 
 
 def _key_as_json(key: Any) -> Any:
@@ -195,6 +193,6 @@ def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:
     if not intact:
         raise _DamagedError(f"{path.name} fails its checksum")
     header: dict[str, Any] = json.loads(metadata["header"])
-    if header["format_version"] != FORMAT_VERSION:
-        raise InputError(f"{path}: format_version {header['format_version']} needs a newer auxfed")
+    if is_outdated(header["format_version"], path):
+        header = migrate.upgrade_checkpoint(header, tensors)
     return tensors, header

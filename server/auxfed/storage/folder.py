@@ -12,12 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from auxfed import migrate
+from auxfed.config import stored
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import as_yaml
 from auxfed.storage import files, lock
 from auxfed_common.errors import InputError, reading
-
-FORMAT_VERSION = 1
 
 
 def strict(value: Any) -> Any:
@@ -27,25 +27,13 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    with reading(path):
-        values: dict[str, Any] = json.loads(path.read_bytes())
-        version = values["format_version"]
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{path}: format_version is {version!r}, and this auxfed reads {FORMAT_VERSION}. "
-            "Upgrade auxfed"
-        )
-    return values
-
-
 class RunFolder:
     """Reads and writes the files of one run."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.experiment_file = self.path / "experiment.yaml"
-        self.metadata_file = self.path / "run.json"
+        self.experiment_file = self.path / stored.EXPERIMENT
+        self.metadata_file = self.path / stored.METADATA
         self.metrics_file = self.path / "metrics.jsonl"
         self.model_file = self.path / "model.safetensors"
         self.best_file = self.path / "best.safetensors"
@@ -58,16 +46,16 @@ class RunFolder:
         """Refuses a folder that holds anything but what a start that died before run.json left."""
         if self.metadata_file.exists():
             raise InputError(
-                f"--out: {self.path} already holds a run. Choose another folder, or continue it "
-                "with `auxfed resume`"
+                f"`out`: {self.path} already holds a run. Choose another folder, or continue it "
+                "with `resume`"
             )
         if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"--out: {self.path} is a file")
+            raise InputError(f"`out`: {self.path} is a file")
         names = {entry.name for entry in self.path.glob("*")}
         locks = names & {lock.LOCK, lock.LEASE}
         debris = {*locks, "experiment.yaml"} if locks else set()
         if any(name not in debris and not name.endswith(files.PARTIAL) for name in names):
-            raise InputError(f"--out: {self.path} isn't empty. Choose another folder")
+            raise InputError(f"`out`: {self.path} isn't empty. Choose another folder")
 
     def locked(self, wait_seconds: float = 0) -> AbstractContextManager[None]:
         return lock.locked(self.path, wait_seconds)
@@ -75,22 +63,20 @@ class RunFolder:
     def metadata(self) -> dict[str, Any]:
         if not self.metadata_file.is_file():
             raise InputError(f"{self.path}: this is not a run folder, as it has no run.json")
-        return read_versioned(self.metadata_file)
+        return stored.read_metadata(self.path)
 
     def write_metadata(self, metadata: dict[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **metadata}, indent=2, allow_nan=False)
-        files.write_text(self.metadata_file, text + "\n")
+        versioned = {"format_version": stored.FORMAT_VERSION, **metadata}
+        files.write_text(
+            self.metadata_file, json.dumps(versioned, indent=2, allow_nan=False) + "\n"
+        )
 
     def experiment(self) -> Experiment:
-        stored = Experiment.from_file(self.experiment_file)
-        # Release 0.1 had one way to sample and one to read, and no key for either.
-        sampling, rules = stored.cohort.sampling or "uniform", stored.data.rules or 1
-        return stored.override({"cohort.sampling": sampling, "data.rules": rules})
+        return Experiment.from_file(self.experiment_file)
 
     def experiment_as_run(self) -> Experiment:
         """Returns the experiment, less any edit to the settings that decided the run's result."""
-        settings = self.metadata().get("settings", {})
-        return self.experiment().override(settings)
+        return self.experiment().override(self.metadata()["settings"])
 
     def write_experiment(self, experiment: Experiment) -> None:
         files.write_text(self.experiment_file, as_yaml(experiment.model_dump(mode="json")))
@@ -124,7 +110,11 @@ class RunFolder:
         """Returns a function that gives the lines of clients' scores, as they are now."""
         if self.client_scores_file.exists():
             return partial(parse_records, self.client_scores_file.read_bytes().splitlines(True))
-        return accuracies_as_lines(self.clients()).copy
+        return migrate.upgrade_client_scores(self.clients()).copy
+
+    def write_client_scores(self, lines: Iterable[dict[str, Any]]) -> None:
+        if text := "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines):
+            files.write_text(self.client_scores_file, text)
 
     def append_client_scores(self, line: dict[str, Any]) -> None:
         _append(self.client_scores_file, line)
@@ -160,13 +150,6 @@ class RunFolder:
             with reading(self.client_scores_file), self.client_scores_file.open("rb") as lines:
                 kept = sum(line["round"] <= rounds for line in parse_records(lines))
             _keep_lines(self.client_scores_file, kept)
-
-
-def accuracies_as_lines(clients: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the final accuracies in a clients.json, as clients.jsonl would have them."""
-    if not (values := clients.get("accuracy")):
-        return []
-    return [{"round": clients["round"], "client": [*range(len(values))], "test_accuracy": values}]
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:

@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from auxfed import migrate
+from auxfed.config.stored import FORMAT_VERSION, read_versioned
 from auxfed.storage import files
-from auxfed.storage.folder import FORMAT_VERSION, read_versioned
 
 NAME = "sweep.json"
 
@@ -14,8 +15,8 @@ NAME = "sweep.json"
 class Manifest:
     """The content of sweep.json."""
 
-    runs: dict[str, str] = field(default_factory=dict)
-    """Each run's folder, with a fingerprint of the settings that decide its result."""
+    runs: list[str] = field(default_factory=list)
+    """The runs' folders."""
     best: dict[str, list[str]] = field(default_factory=dict)
     """For each arm, the runs of the settings that did best on the validation split."""
 
@@ -23,7 +24,8 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest | None":
         if not (folder / NAME).is_file():
             return None
-        values = read_versioned(folder / NAME)
+        values, outdated = read_versioned(folder / NAME)
+        values = migrate.upgrade_manifest(values) if outdated else values
         return cls(values["runs"], values["best"])
 
     def write(self, folder: Path) -> None:

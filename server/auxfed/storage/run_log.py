@@ -20,9 +20,8 @@ from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.storage import files
 from auxfed.storage.checkpoints import START_AGAIN, Checkpoints
-from auxfed.storage.folder import RunFolder, accuracies_as_lines, parse_records, strict
+from auxfed.storage.folder import RunFolder, parse_records, strict
 from auxfed_common.errors import InputError
-from auxfed_common.settings.base import is_reference
 
 log = logging.getLogger("auxfed")
 
@@ -67,9 +66,9 @@ class RunLog:
         """Records each client's scores, ahead of their round's record."""
         self._client_scores.append(line)
 
-    def add_accuracies(self, accuracies: dict[str, Any]) -> None:
-        """Records how well the final weights serve each client."""
-        self._client_scores = self._client_scores or accuracies_as_lines(accuracies)
+    def set_client_scores(self, line: ClientScores) -> None:
+        """Records how well the final weights serve each client, where the rounds don't."""
+        self._client_scores = [line]
 
     def save_if_due(self, state: State) -> None:
         """Writes a checkpoint, if it is time for one."""
@@ -133,11 +132,13 @@ class FolderLog(RunLog):
         if state is None and (recorded or folder.model_file.exists()):
             raise InputError(f"{folder.checkpoints}: there is no checkpoint. {START_AGAIN}")
         state = state or self._first_state
-        self._check_algorithm(state)
         self.rounds = max(state.round, min(earlier["round"], recorded))
         if self.rounds > self._experiment.rounds:
             raise InputError(f"rounds: this run has already finished {self.rounds} rounds")
         self.replaying = self._unconfirmed = state.round < self.rounds
+        if not folder.client_scores_file.exists():  # an earlier format had them in clients.json
+            with suppress(InputError):
+                folder.write_client_scores(folder.client_scores()())
         folder.write_experiment(self._experiment)
         folder.write_metadata(self._metadata | {"round": self.rounds})
         folder.metrics_file.touch()
@@ -179,8 +180,8 @@ class FolderLog(RunLog):
     def add_client_scores(self, line: ClientScores) -> None:
         self._folder.append_client_scores({name: strict(each) for name, each in line.items()})
 
-    def add_accuracies(self, accuracies: dict[str, Any]) -> None:
-        self._folder.write_clients(self._folder.clients() | accuracies)
+    def set_client_scores(self, line: ClientScores) -> None:
+        self._folder.write_client_scores([{name: strict(each) for name, each in line.items()}])
 
     def save_if_due(self, state: State) -> None:
         interval = self._experiment.checkpoint.every_seconds
@@ -221,14 +222,6 @@ class FolderLog(RunLog):
                 raise
             # The error that ended the run is the one to report.
             log.warning("Resuming will start from round %s: %s", self._checkpoints.round, error)
-
-    def _check_algorithm(self, state: State) -> None:
-        """Refuses another algorithm's state. A run of release 0.1 has no other sign of an edit."""
-        name = self._experiment.algorithm.name
-        if not is_reference(name) and self._first_state.algorithm.keys() - state.algorithm.keys():
-            raise InputError(
-                f"algorithm.name: the checkpoint isn't {name}'s. Was experiment.yaml edited?"
-            )
 
     def _save(self, state: State) -> None:
         started = time.monotonic()

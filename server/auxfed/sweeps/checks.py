@@ -105,12 +105,12 @@ def _changed_inputs(
     }
     now = metadata.fingerprints(*_prepared(experiment.override(quick), datasets))
     for key, what in _FIXED.items():
-        if before.get(key, now[key]) != now[key]:
+        if before[key] not in (now[key], "unknown"):
             raise InputError(
                 f"{what} has changed since {folder.path} was run. For other settings or data, "
                 "choose another --out"
             )
-    return [what for key, what in _ALLOWABLE.items() if before.get(key, now[key]) != now[key]]
+    return [what for key, what in _ALLOWABLE.items() if before[key] not in (now[key], "unknown")]
 
 
 def _prepared(

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from auxfed.backends.base import Backend
 from auxfed.backends.opening import coordinating, open_pool
-from auxfed.config.experiment import Experiment
 from auxfed.monitor.wording import summarise
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.reports import tables
@@ -20,11 +19,10 @@ from auxfed.reports.table import Estimate
 from auxfed.storage import files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
-from auxfed.sweeps.checks import check_sweep, settings_fingerprint
+from auxfed.sweeps.checks import check_sweep
 from auxfed.sweeps.result import Entry, SweepResult
 from auxfed.sweeps.spec import Candidate, SweepSpec
 from auxfed.sweeps.tasks import Shared, SweepRun, run_on_worker
-from auxfed_common.errors import InputError
 from auxfed_common.terminal import say
 
 _OVER = ("finished", "diverged")
@@ -46,12 +44,11 @@ def run_sweep(
     planned = (RunFolder(folder.path / name) for name in (earlier.runs if earlier else ()))
     stored = [each for each in planned if each.metadata_file.exists()]
     with coordinating(spec.candidates[0].experiment) as code, ExitStack() as stack:
-        uncorrected = any(each.experiment().data.uncorrected for each in stored)
-        experiments = [_like_stored(c.seeded(spec.seeds[0]), uncorrected) for c in spec.candidates]
+        experiments = [c.seeded(spec.seeds[0]) for c in spec.candidates]
         fingerprints = check_sweep(experiments, stored, datasets, allow_changes)
         stack.enter_context(folder.locked())
         shared = Shared({}, datasets.objects, allow_changes, fingerprints)
-        runner = _Runner(folder.path, spec, datasets, code, stack, shared, tell, uncorrected)
+        runner = _Runner(folder.path, spec, datasets, code, stack, shared, tell)
         runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
         best = _choose(spec, folder.path)
         runner.run((c, seed) for c in best.values() for seed in spec.seeds)
@@ -81,9 +78,8 @@ class _Runner:
         stack: ExitStack,
         shared: Shared,
         tell: Callable[[str], object],
-        uncorrected: bool,
     ) -> None:
-        self.manifest, self._uncorrected = Manifest.read(out) or Manifest(), uncorrected
+        self.manifest = Manifest.read(out) or Manifest()
         self._out, self._spec, self._datasets = out, spec, datasets
         self._code, self._stack, self._shared, self._tell = code, stack, shared, tell
         self._pool: Backend | None = None
@@ -116,21 +112,10 @@ class _Runner:
 
     def _enlist(self, candidate: Candidate, seed: int) -> SweepRun:
         """Adds a run to the manifest, unless its folder holds another."""
-        asked, name = candidate.seeded(seed), candidate.folder(seed)
-        experiment = _like_stored(asked, self._uncorrected)
-        fingerprint = settings_fingerprint(asked, self._datasets.read(experiment))
-        folder, stored = RunFolder(self._out / name), self.manifest.runs.get(name, fingerprint)
-        if stored != fingerprint and folder.metadata_file.exists():
-            raise InputError(f"{folder.path} has other settings or data. Choose another --out")
-        self.manifest.runs[name] = fingerprint
-        source = self._datasets.key(experiment)
-        return SweepRun(experiment, folder.path, source)
-
-
-def _like_stored(experiment: Experiment, uncorrected: bool) -> Experiment:
-    """Has a sweep that release 0.1 began go on reading its data as that did."""
-    inherits = uncorrected and experiment.data.rules is None
-    return experiment.override({"data.rules": 1}) if inherits else experiment
+        experiment, name = candidate.seeded(seed), candidate.folder(seed)
+        if name not in self.manifest.runs:
+            self.manifest.runs.append(name)
+        return SweepRun(experiment, self._out / name, self._datasets.key(experiment))
 
 
 def _is_over(path: Path) -> bool:
