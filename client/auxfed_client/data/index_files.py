@@ -1,164 +1,200 @@
-"""Partitions as papers publish them: each client's training rows, or a client for each row."""
+"""Gives the data the clients and the held-out sets that a partition file lists, or writes one."""
 
-import csv
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from auxfed_client.data.examples import Data
-from auxfed_client.data.names import described
+from auxfed_client.data.limits import check_listable
 from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.data.published.formats import read_listing
+from auxfed_client.data.published.listing import Listing, holder, split_and_client
+from auxfed_client.data.published.nested import is_plain_name
 from auxfed_common.errors import InputError, reading
-
-Listing = list[tuple[str, Any]]
-"""Each client's name and rows."""
-
-_ROW_COLUMNS = ("index", "idx", "row", "example")
-_TITLES = 10
-"""How many lines may come before a header."""
 
 
 def assign(data: Data, path: Path) -> Data:
-    """Gives the training examples the clients in a file. It may leave some to nobody."""
+    """Gives the training examples the clients in a file, and takes out those that it holds out.
+
+    The file may give a row to several clients, or to none.
+    """
     total = data.source_rows or len(data.train)
+    check_listable("partition.path", total, "Use fewer examples")
     with reading(f"partition.path: {path}"):
-        listing = _read(path, total)
-        names = [name for name, _ in listing]
-        rows = [_whole(path, *client) for client in listing]
-    if not sum(map(len, rows)):
-        raise InputError(f"{path}: it lists no rows")
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        raise InputError(f"{path}: it has two clients named {name!r}")
+        listing = read_listing(path, data)
+    names = [*dict.fromkeys(entry.client for entry in listing if entry.client is not None)]
+    listing = [entry for entry in listing if len(entry.rows)]
+    _check_entries(path, listing)
+    tests = [entry for entry in listing if entry.split == "test"]
+    if of_test_set := _numbers_test_set(data, listing):
+        listing = [entry for entry in listing if entry.split != "test"]
+    _check_range(path, data, listing, total)
+    _check_overlaps(path, listing, total)
+    rows = {entry.client: entry.rows for entry in listing if entry.split == "train"}
+    data = with_clients(data, names, [rows.get(name, np.zeros(0, np.int64)) for name in names])
+    if of_test_set:
+        data = _with_test_owners(data, *_rows_and_owners(tests, names))
+    return _without_held_out(path, data, listing, names)
+
+
+def with_clients(data: Data, names: list[str], rows: list[Indices]) -> Data:
+    """Gives each of these clients its rows of the source."""
     clients = Partition.of_sizes([*map(len, rows)], np.concatenate(rows))
-    _check(path, clients, names, total)
     if data.rows is not None:
-        clients = clients.among(data.rows, total)
+        clients = clients.among(data.rows, data.source_rows or len(data.train))
     owners = data.clients.owners() if data.clients else np.zeros(len(data.train), np.int64)
     if not (data.clients and clients.agrees_with(owners)):
-        data = replace(data, test_owners=None, tests_given=False)
+        data = replace(data, test_owners=None, validation_owners=None, tests_given=False)
     return replace(data, clients=clients, names=names, source_owners=owners)
 
 
 def as_json(data: Data, clients: Partition) -> str:
     """Returns the file that gives these clients again, with a line for each."""
-    lines = []
-    for client in range(len(clients)):
-        own = clients.indices(client)
-        rows = json.dumps((own if data.rows is None else data.rows[own]).tolist())
-        lines.append(f"{json.dumps(data.names[client])}: {rows}" if data.names else rows)
-    opening, closing = "{}" if data.names else "[]"
-    return f"{opening}\n" + ",\n".join(lines) + f"\n{closing}\n"
+    places = (clients.indices(client) for client in range(len(clients)))
+    lines = [json.dumps((own if data.rows is None else data.rows[own]).tolist()) for own in places]
+    if not data.names:
+        return "[\n" + ",\n".join(lines) + "\n]\n"
+    pairs = zip(map(json.dumps, data.names), lines, strict=True)
+    if all(is_plain_name(name) and not split_and_client(name) for name in data.names):
+        return "{\n" + ",\n".join(f"{name}: {rows}" for name, rows in pairs) + "\n}\n"
+    return "[\n" + ",\n".join(f'{{"client": {n}, "rows": {rows}}}' for n, rows in pairs) + "\n]\n"
 
 
-def _read(path: Path, total: int) -> Listing:
-    match path.suffix.lower():
-        case ".pkl" | ".pickle" | ".pt" | ".pth":
-            raise InputError(f"{path}: a pickle can run code. If you trust it, save it as JSON")
-        case ".npz":
-            with np.load(path, allow_pickle=False) as file:
-                return [(name, file[name]) for name in file]
-        case ".npy":
-            return _of_list(path, np.load(path, allow_pickle=False).tolist(), total)
-    text = path.read_text(encoding="utf-8-sig")
-    if text.lstrip().startswith(("[", "{")):
-        content = json.loads(text, object_pairs_hook=tuple)
-        return [*content] if isinstance(content, tuple) else _of_list(path, content, total)
-    return _of_text(path, text, total)
+def _rows_of(listing: Listing, split: str | None = None) -> Indices:
+    chosen = [entry.rows for entry in listing if split in (None, entry.split)]
+    return np.concatenate([np.zeros(0, np.int64), *chosen])
 
 
-def _of_list(path: Path, content: list[Any], total: int) -> Listing:
-    if all(isinstance(item, list) for item in content):
-        return [(str(number), rows) for number, rows in enumerate(content)]
-    for item in (item for item in content if isinstance(item, list | tuple)):
-        raise InputError(f"{path}: expected a list for each client, and found {str(item)[:40]}")
-    return _by_owner(path, ["" if item is None else str(item) for item in content], None, total)
+def _rows_and_owners(entries: Listing, names: list[str]) -> tuple[Indices, Indices]:
+    """Returns the entries' rows end to end, and each one's client or −1."""
+    numbers: dict[str | None, int] = {name: number for number, name in enumerate(names)}
+    owners = np.array([numbers.get(entry.client, -1) for entry in entries], np.int64)
+    return _rows_of(entries), np.repeat(owners, [len(entry.rows) for entry in entries])
 
 
-def _of_text(path: Path, text: str, total: int) -> Listing:
-    """Reads a table with a column named client, a client on each line, or its rows on each."""
-    lines = text.strip("\r\n").splitlines(keepends=True) or [""]
-    separator = next((mark for mark in ";\t,|" if mark in text), None)
-    spaced = not separator and lines[0].strip().lower() != "client"  # a name may hold spaces
-    split = map(str.split, lines) if spaced else csv.reader(lines, delimiter=separator or ",")
-    table = [cells for row in split if any(cells := [cell.strip() for cell in row])]
-    for number, row in enumerate(table[:_TITLES]):
-        if "client" in (header := [cell.lower() for cell in row]):
-            columns = dict(zip(header, zip_longest(*table[number:], fillvalue=""), strict=False))
-            return _by_owner(path, [*columns["client"][1:]], _row_column(path, columns), total)
-    lists = [[cell for cell in row if cell] for row in table]
-    if all(len(row) == 1 for row in lists):
-        return _by_owner(path, [row[0] for row in lists], None, total)
-    return [(str(number), rows) for number, rows in enumerate(lists)]
-
-
-def _row_column(path: Path, columns: dict[str, tuple[str, ...]]) -> tuple[str, ...] | None:
-    """Returns a table's row numbers, or None if its own order gives them."""
-    for name in (name for name in _ROW_COLUMNS if name in columns):
-        return columns[name][1:]
-    for name, (_, *cells) in columns.items():
-        numbers = [*map(int, cells)] if name != "client" and all(map(str.isdecimal, cells)) else []
-        if len(set(numbers)) == len(numbers) and numbers != sorted(numbers):
-            raise InputError(
-                f"{path}: column {name!r} may number the rows, in another order than the file's. "
-                "Name it index, or remove it"
-            )
-    return None
-
-
-def _by_owner(path: Path, owners: list[Any], rows: Any, total: int) -> Listing:
-    """Groups rows by their clients, in the order that a table's would have. −1 is nobody."""
-    import pandas as pd
-
-    from auxfed_client.data.table import Table
-
-    if rows is None and len(owners) != total:
+def _check_entries(path: Path, listing: Listing) -> None:
+    if not any(entry.split == "train" for entry in listing):
+        raise InputError(f"{path}: it lists no rows for training")
+    counts = Counter((entry.client, entry.split) for entry in listing)
+    if (None, "train") in counts:
         raise InputError(
-            f"{path}: it gives a client for {len(owners):,} examples, and the data has {total:,} "
-            "for training. A header must be named client"
+            f"{path}: it lists rows under train, and no client for them. Put a list for each "
+            "client there"
         )
-    table = Table.of({path: pd.DataFrame({"client": owners}, range(1, len(owners) + 1))}, 1)
-    held = ~replace(table, missing_values={"client": ["-1"]}).absent("client")
-    numbers, names = table.keeping(held).ids("client")
-    listed = (np.arange(total) if rows is None else np.asarray(rows))[held]
-    clients = Partition.of_owners(numbers, len(names))
-    return [(name, listed[clients.indices(number)]) for number, name in enumerate(names)]
+    for entry in listing:
+        if entry.client is not None and counts[entry.client, entry.split] > 1:
+            raise InputError(f"{path}: it has two clients named {entry.client!r}")
+        ordered = np.sort(entry.rows)
+        for row in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
+            owner = holder(entry.client, entry.split)
+            raise InputError(f"{path}: row {row} is listed twice for {owner}")
 
 
-def _whole(path: Path, name: str, rows: Any) -> Indices:
-    if not isinstance(rows, list | np.ndarray) or np.ndim(rows) != 1:
-        raise InputError(f"{path}: client {name!r} must have a list of row numbers")
-    values = np.asarray(rows)
-    if values.dtype.kind in "iu":
-        return values.astype(np.int64)
-    for row in rows:
-        if not str(row).removeprefix("-").removesuffix(".0").isdecimal():
-            raise InputError(
-                f"{path}: client {name!r} has {str(row)[:40]!r}, which is no row number"
-            )
-    return values.astype(np.float64).astype(np.int64)
+def _numbers_test_set(data: Data, listing: Listing) -> bool:
+    """Returns whether the file's test rows can only be those of the source's own test set."""
+    tests = np.unique(_rows_of(listing, "test"))
+    if data.test is None or not np.array_equal(tests, np.arange(len(data.test))):
+        return False
+    return bool(np.isin(tests, _rows_of(listing, "train")).any())
 
 
-def _check(path: Path, clients: Partition, names: list[str], total: int) -> None:
-    """Names a row that is out of range, or that is listed twice."""
-    rows, holders = (
-        clients.at(np.arange(clients.starts[-1])),
-        np.repeat(np.arange(len(names)), clients.sizes),
+def _check_range(path: Path, data: Data, listing: Listing, total: int) -> None:
+    rows = _rows_of(listing)
+    if not (outside := int(((rows < 0) | (rows >= total)).sum())):
+        return
+    entry = next(e for e in listing if e.rows.min() < 0 or e.rows.max() >= total)
+    owner = holder(entry.client, entry.split)
+    hint = ""
+    if (rows.min(), rows.max()) == (1, total):
+        hint = " They may be numbered from 1."
+    elif data.test is not None and rows.min() >= 0 and rows.max() < total + len(data.test):
+        hint = (
+            " They may run on through the test examples, as FL-bench's do. Then give both sets as "
+            "the training data, one after the other, and no test set."
+        )
+    raise InputError(
+        f"{path}: {owner} has row {entry.rows[(entry.rows < 0) | (entry.rows >= total)][0]}, and "
+        f"the training rows are 0 to {total - 1}; {outside:,} in all are out of range.{hint}"
     )
-    if len(outside := np.flatnonzero((rows < 0) | (rows >= total))):
-        hint = " They may be numbered from 1." if (rows.min(), rows.max()) == (1, total) else ""
-        client, row = described(holders[outside[0]], names), rows[outside[0]]
+
+
+def _check_overlaps(path: Path, listing: Listing, total: int) -> None:
+    """Refuses a row that is in two splits, and clients that each count their own rows from 0."""
+    for first, second in (("train", "test"), ("train", "validation"), ("validation", "test")):
+        if len(both := np.intersect1d(_rows_of(listing, first), _rows_of(listing, second))):
+            raise InputError(
+                f"{path}: row {both[0]} is listed under both {first} and {second}; {len(both):,} "
+                "in all are. Every split's rows must be numbered among the data's training examples"
+            )
+    sizes, ends = Counter[str | None](), Counter[str | None]()
+    for entry in listing:
+        sizes[entry.client] += len(entry.rows)
+        ends[entry.client] = max(ends[entry.client], int(entry.rows.max()) + 1)
+    if len(sizes) > 1 and sizes == ends and sizes.total() == total:
         raise InputError(
-            f"{path}: client {client} has row {row}, and the training rows are 0 to {total - 1}; "
-            f"{len(outside):,} in all are out of range.{hint}"
+            f"{path}: each client's rows count from 0, so they seem to be places among its own "
+            "examples. Number them through all of the data's training examples"
         )
-    if len(twice := np.flatnonzero(np.bincount(rows) > 1)):
-        first, second = (described(holder, names) for holder in holders[rows == twice[0]][:2])
-        where = (
-            f"twice for client {first}" if first == second else f"for clients {first} and {second}"
+
+
+def _with_test_owners(data: Data, rows: Indices, owners: Indices) -> Data:
+    """Gives the examples at these places in the test set to their clients."""
+    assert data.test is not None
+    if (owners < 0).all():
+        return data
+    if len(rows) == len(data.test) and owners.min() >= 0:
+        return replace(data, test_owners=owners[rows.argsort()], tests_given=True)
+    return replace(
+        data,
+        test_owners=None,
+        client_test=data.test.select(rows[owners >= 0]),
+        client_test_owners=owners[owners >= 0],
+        tests_given=True,
+    )
+
+
+def _without_held_out(path: Path, data: Data, listing: Listing, names: list[str]) -> Data:
+    """Moves the file's test and validation rows from the training examples to their splits."""
+    if all(entry.split == "train" for entry in listing):
+        return data
+    places = np.full(data.source_rows or len(data.train), -1)
+    places[slice(None) if data.rows is None else data.rows] = np.arange(len(data.train))
+    kept = np.ones(len(data.train), bool)
+    for split, take in {"test": _with_tests, "validation": _with_validation}.items():
+        rows, owners = _rows_and_owners([e for e in listing if e.split == split], names)
+        if (present := places[rows] >= 0).any():  # the reader may have dropped some
+            data = take(path, data, places[rows[present]], owners[present])
+            kept[places[rows[present]]] = False
+    return data.keeping(np.flatnonzero(kept))
+
+
+def _with_tests(path: Path, data: Data, places: Indices, owners: Indices) -> Data:
+    if data.test is None:
+        distinct, order = np.unique(places, return_inverse=True)
+        return _with_test_owners(replace(data, test=data.train.select(distinct)), order, owners)
+    if owners.min() < 0:
+        raise InputError(
+            f"{path}: it lists test rows that are no client's, and the data has a test set "
+            "already. List them under validation, or leave them out"
         )
-        raise InputError(f"{path}: row {twice[0]} is listed {where}; {len(twice):,} in all overlap")
+    tests = data.train.select(places)
+    return replace(data, client_test=tests, client_test_owners=owners, tests_given=True)
+
+
+def _with_validation(path: Path, data: Data, places: Indices, owners: Indices) -> Data:
+    if data.validation is not None:
+        raise InputError(f"{path}: it lists validation rows, and the data has some already")
+    distinct, first = np.unique(places, return_index=True)
+    if owners.max() >= 0 and (owners.min() < 0 or len(distinct) < len(places)):
+        raise InputError(
+            f"{path}: a validation row is shared, or has no client while others do. Give each to "
+            "one client, or list them all under validation with none"
+        )
+    return replace(
+        data,
+        validation=data.train.select(distinct),
+        validation_owners=owners[first] if owners.max() >= 0 else None,
+    )

@@ -1,0 +1,157 @@
+"""Opens a partition file, or a folder of them, and hands its content to the right reader."""
+
+import csv
+import json
+import pickle
+import re
+from collections import Counter
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from auxfed_client.data.examples import Data
+from auxfed_client.data.files import contents, is_hidden
+from auxfed_client.data.limits import check_size
+from auxfed_client.data.published import pickles
+from auxfed_client.data.published.listing import CLIENT_NAME, Listing, row_number
+from auxfed_client.data.published.nested import of_nested
+from auxfed_common.errors import InputError
+
+_TITLES = 10
+"""How many lines may come before a header."""
+_GROWTH = 8
+"""About how many times its size a file takes as Python's objects."""
+_FEDML_CLIENT = re.compile(r"(\d+)\s*:\s*\[([\d\s,]*)\]")
+"""FedML's net_dataidx_map.txt has `0: [1, 2]` between braces, as Python prints a dictionary."""
+
+
+def read_listing(path: Path, data: Data) -> Listing:
+    """Returns what the file says. Its ending gives the format, or else its text does."""
+    if path.is_dir():
+        return of_nested(path, _folder(path), data)
+    check_size(_GROWTH * path.stat().st_size, f"partition.path: reading {path}", "Is it the data?")
+    match path.suffix.lower():
+        case ".pkl" | ".pickle":
+            with path.open("rb") as file:
+                return of_nested(path, pickles.load(path, file), data)
+        case ".pt" | ".pth":
+            return of_nested(path, _torch(path), data)
+        case ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                return of_nested(path, dict(arrays), data)
+        case ".npy":
+            return of_nested(path, _npy(path), data)
+        case ".parquet":
+            return _table(path, data)
+    text = contents(path).decode("utf-8-sig")
+    if not text.lstrip().startswith(("[", "{")):
+        lines = _lines(path, text)
+        return _table(path, data) if lines is None else of_nested(path, lines, data)
+    if re.fullmatch(r"\s*\{[\s,]*\}\s*", _FEDML_CLIENT.sub("", text)):
+        lists = [(name, re.findall(r"\d+", rows)) for name, rows in _FEDML_CLIENT.findall(text)]
+        return of_nested(path, _distinct(path, lists), data)
+    content = json.loads(text, object_pairs_hook=lambda pairs: _distinct(path, pairs))
+    return of_nested(path, content, data)
+
+
+def _distinct(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(by_key := dict(pairs)) < len(pairs):
+        name = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise InputError(f"{path}: it has two clients named {name!r}")
+    return by_key
+
+
+def _table(path: Path, data: Data) -> Listing:
+    from auxfed_client.data.published.tables import of_table  # pandas is slow to import
+    from auxfed_client.data.table_files import read_file
+
+    return of_table(path, read_file(path), data)
+
+
+def _folder(path: Path) -> dict[str, Any]:
+    """Reads NVIDIA FLARE's site-1.npy, site-2.npy and so on. Its summary.txt only counts labels."""
+    files = [f for f in path.iterdir() if not is_hidden(f.name) and f.name != "summary.txt"]
+    for other in sorted(file for file in files if file.suffix.lower() != ".npy"):
+        raise InputError(
+            f"{path}: a folder must hold a .npy file of row numbers for each client, and it has "
+            f"{other.name}. If one file has the whole partition, name that file"
+        )
+    files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+    return {file.stem: _npy(file) for file in files}
+
+
+def _npy(path: Path) -> Any:
+    """Reads an array. NumPy saves a dictionary, or lists of unequal length, as a pickle."""
+    with path.open("rb") as file:
+        formats = np.lib.format
+        short = formats.read_magic(file) == (1, 0)
+        header = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
+        shape, _, dtype = header(file)
+        if dtype.hasobject:
+            items = pickles.load(path, file)
+            return items if shape else items[0]
+    array = np.load(path, allow_pickle=False)
+    return {name: array[name] for name in dtype.names} if dtype.names else array
+
+
+def _torch(path: Path) -> Any:
+    def plain(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: plain(value) for key, value in node.items()}
+        if isinstance(node, list | tuple):
+            return [*map(plain, node)]
+        return node.tolist() if isinstance(node, torch.Tensor) else node
+
+    try:
+        return plain(torch.load(path, map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError:
+        loading = f"torch.load({path.name!r}, weights_only=False)"
+        raise pickles.refusal(path, "it holds more than tensors and lists", loading) from None
+
+
+def _lines(path: Path, text: str) -> Any:
+    """Returns text's column of clients, or its lines of row numbers. None means a wider table."""
+    lines = text.splitlines()
+    separator = max(";\t,|", key=text.count)
+    headed = any(CLIENT_NAME.fullmatch(line.strip('" ').lower()) for line in lines[:_TITLES])
+    spaced = separator not in text and not headed  # under a header, a name may hold spaces
+    split = map(str.split, lines) if spaced else csv.reader(lines, delimiter=separator)
+    padded = [cells for row in split if any(cells := [cell.strip() for cell in row])]
+    rows = [[cell for cell in cells if cell] for cells in padded]
+    for number, row in enumerate(rows[:_TITLES]):
+        recurs = len(row) == 1 and rows.count(row) > 1  # a client may be called center
+        if not recurs and any(CLIENT_NAME.fullmatch(cell.lower()) for cell in row):
+            if len(row) > 1:
+                return None
+            # Other columns have no names, as pandas' row numbers don't.
+            header = ["client" if cell else "" for cell in padded[number]]
+            return _headed(path, header, padded[number + 1 :])
+    if (first := next((cells for cells in rows if len(cells) > 1), None)) is None:
+        return [cells[0] for cells in rows]
+    if np.isnan([*map(row_number, first)]).all():
+        return None
+    for cell in (cell for cell in first if np.isnan(row_number(cell))):
+        raise InputError(
+            f"{path}: {cell[:40]!r} is no row number, and no header names a column client. Give a "
+            "line of row numbers for each client, or add that header"
+        )
+    leading = [row_number(cells[0]) for cells in rows]
+    repeats = {cells[0] for cells in rows} & {cell for cells in rows for cell in cells[1:]}
+    counts = leading[0] in (0, 1) and (np.diff(leading) == 1).all()
+    if counts and len(repeats) > 1 and any(len(cells) != 2 for cells in rows):
+        raise InputError(
+            f"{path}: each line may begin with its client's number, or with a row that it shares. "
+            "Remove the clients' numbers, or write the lists as JSON"
+        )
+    return rows
+
+
+def _headed(path: Path, header: list[str], rows: list[list[str]]) -> dict[str, Any]:
+    """Returns a table's columns, of which only the clients' has a name."""
+    if not rows:
+        raise InputError(f"{path}: it lists no rows")
+    columns = zip_longest(header, *rows, fillvalue="")
+    return {name or f"column {n}": cells for n, (name, *cells) in enumerate(columns, 1)}
