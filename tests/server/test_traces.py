@@ -1,5 +1,6 @@
 """Tables of the clients' speeds and hours online, as people save them."""
 
+import io
 import math
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from auxfed.coordinator.trace import Hours
 from support import clients, records, run, seeded, untimed
 
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([4, 4, 4])}
-FEDAVG = "algorithm.name=fedavg local.steps=1 rounds=4"
+FEDAVG = "algorithm.name=fedavg local.steps=1 rounds=4 execution.engine=loop"
 HEADER = "client,latency_seconds,online_from,online_until"
 CLEAN = f"{HEADER}\n0,1800,22,1.5\n1,1800.5,23,24\n2,60,9,10\n"
 HOUR = 3600
@@ -24,6 +25,11 @@ HOUR = 3600
 def history(folder, content, *words, **more):
     (folder / "t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     return untimed(run(FEDAVG, f"system.trace={folder}/t.csv", *words, **OBJECTS, **more).history)
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return history(tmp_path_factory.mktemp("clean"), CLEAN)
 
 
 @given(st.lists(st.tuples(*[st.integers(0, n) for n in (2, 7, 8)]), min_size=1), st.integers(0, 30))
@@ -82,11 +88,39 @@ def test_visits_that_never_fit_end_the_run_with_the_reason(tmp_path, monkeypatch
         CLEAN.replace("22,1.5", "22:00,01:30:00"),
         CLEAN.replace(",", ", ").replace("\n2,", "\n\n2,"),
         f",{HEADER}\n0,2,60,9,10\n1,0,1800,22,24\n2,0,,0,1.5\n3,1,1800.5,23,24\n",
+        CLEAN + "0,,5,5\n2,,24,0\n",
+        CLEAN + "3,slow,0,24\nphone 7,1,2,3\n",
+        CLEAN.replace("until", "until,Remarks,model").replace("9,10", "9,10,2019,Pixel 7"),
+        CLEAN.replace("\n0,", "\n0.0,").replace("\n2,", "\n2.0,"),
     ],
-    ids=["windows", "european", "tabs", "times", "spaced", "from pandas"],
+    ids=[
+        "windows",
+        "european",
+        "tabs",
+        "times",
+        "spaced",
+        "from pandas",
+        "no length",
+        "spare devices",
+        "remarks",
+        "ids as floats",
+    ],
 )
-def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path):
-    assert history(tmp_path, content) == history(tmp_path, CLEAN)
+def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path, clean):
+    assert history(tmp_path, content) == clean
+
+
+def test_a_parquet_trace_reads_as_a_clean_one(tmp_path, clean):
+    frame = pd.read_csv(io.StringIO(CLEAN + "2,,9,9.5\n"), dtype=float)
+    frame.set_index("client").to_parquet(tmp_path / "t.parquet")
+    assert untimed(run(FEDAVG, f"system.trace={tmp_path}/t.parquet", **OBJECTS).history) == clean
+
+
+def test_a_client_whose_only_stretch_has_no_length_is_never_online(tmp_path):
+    found = history(tmp_path, f"{HEADER}\n0,1,0,24\n1,1,7,7\n2,1,,\n", "rounds=2")
+    assert [(record["clients"], record["online"]) for record in found] == [([0, 2], 2)] * 2
+    with pytest.raises(InputError, match="nobody is ever online"):
+        history(tmp_path, f"{HEADER}\n0,1,0,0\n1,1,7,7\n2,1,24,0\n3,1,0,24\n")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +134,11 @@ def test_a_trace_as_it_was_saved_reads_as_a_clean_one(content, tmp_path):
         ("9,10", "9 am,10 am", "4.*isn't a number from 0 to 24"),
         ("9,10", "9,25", "4.*isn't a number from 0 to 24"),
         ("9,10", "9,", "4.*has no online_until"),
-        ("9,10", "9,9", "4.*For always"),
+        ("9,10\n", "9,10\n02,,11,12\n", "5.*is no client. Did you mean '2'"),
+        ("9,10\n", "9,10\n,,11,12\n", "5.*is blank"),
+        ("online_from", "onlin_form", "'onlin_form' is unknown.*online_from"),
+        ("latency_seconds", "ping", "'ping' is unknown"),
+        ("until\n0,1800,22,1.5", "until,Time zone\n0,1800,22,1.5,CET", "'time zone' is unknown"),
         ("9,10\n", "9,10\n2,61,11,12\n", "5.*differs from an earlier row"),
         ("latency_seconds", "latency", "'latency' is unknown.*latency_seconds"),
     ],
@@ -146,6 +184,7 @@ def test_the_generated_trace_has_nights_and_names_and_runs(cli):
     status, output = cli("trace", *words)
     assert status == 2 and "already exists" in output
     words += ["system.trace=trace.csv", "cohort.size=2", "rounds=30", "execution.backend=inline"]
+    words += ["monitor.report=false", "model.name=linear", "execution.engine=loop"]
     assert cli("run", *words, "algorithm.name=fedavg", "--out", "run")[0] == 0
     online = [record["online"] for record in records(Path("run"))]
     assert max(online) > 270 and min(online) < 100

@@ -1,5 +1,11 @@
 """Reading `system.trace`: a table of the clients' speeds, links and hours online."""
 
+import logging
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from unicodedata import normalize
+
 import numpy as np
 
 from auxfed.config.experiment import Experiment
@@ -11,10 +17,22 @@ from auxfed_client.data.table_files import read_file
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError, suggestion
 
+log = logging.getLogger("auxfed")
+
 HOURS = ("online_from", "online_until")
 _COLUMNS = ("client", *SPEEDS, *HOURS)
 _RANGE = 1e-9, 1e15
 """Of a rate, so that no time overflows."""
+_NAMED_CLIENTS = 100_000
+"""Up to this many clients, the first that has no row is named."""
+_REMARK = re.compile(r"(note|remark|comment|description).*|(.*[_ ])?(id|index)|unnamed: \d+|")
+"""The names of columns that are passed over whatever they hold. pandas' row numbers have none."""
+_MEANINGFUL = re.compile(
+    r"latency|upload|download|bps|speed|bandwidth|per.sec|online|offline|availab|active|status"
+    r"|time.?zone|\b(from|until|start|end|hours|tz|(week)?days?|date|units?)\b"
+)
+"""Words that make a column more than a remark, even if it holds text."""
+_NUMBER_OR_TIME = r"[-+−]?[\d.,:]+([eE][-+]?\d+)?"
 
 
 def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
@@ -24,20 +42,19 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
     if not path.is_file():
         raise InputError(f"system.trace: {path}: there is no such file")
     table = read_file(path)
-    for name in table.cells.columns:
-        if name and name not in _COLUMNS:  # pandas writes its row numbers under no name
-            raise InputError(f"{path}: column {name!r} is unknown. {suggestion(name, _COLUMNS)}")
-    table.check_points([n for n in SPEEDS if n in table.cells], "Write it as 1,25 or as 1250")
+    _check_columns(path, table)
+    needed = roles.population.ids
+    if roles.target == "client":
+        needed = np.union1d(needed, roles.target_clients.ids)
+    if len(table.cells) < len(needed) > _NAMED_CLIENTS:
+        raise InputError(f"{path}: it has {len(table.cells):,} rows for {len(needed):,} clients")
     names = job.data.names or [*map(str, range(len(job.partition)))]
-    owners = _owners(table, names)
-    needed = np.union1d(
-        roles.population.ids, roles.target_clients.ids if roles.target == "client" else []
-    )
-    if len(missing := np.setdiff1d(needed.astype(np.int64), owners)):
-        others = f", nor have {len(missing) - 1:,} others" if len(missing) > 1 else ""
-        raise InputError(f"{path}: client {names[missing[0]]!r} has no row{others}")
+    table, owners = _clients_rows(path, table, names, needed)
+    table.check_points([n for n in SPEEDS if n in table.cells], "Write it as 1,25 or as 1250")
     speeds = np.stack([_speeds(table, name, owners, len(names)) for name in SPEEDS], 1)
-    hours = _hours(table, owners, experiment.system.trace_hours)
+    stretches = _hours(table, owners, experiment.system.trace_hours, roles.population.ids)
+    always = np.isinf(stretches.leaves).all() and np.isin(needed, stretches.owners).all()
+    hours = None if always else stretches
     if hours and roles.target == "client" and hours.leaving(0, roles.target_clients.ids) < np.inf:
         raise InputError(f"{path}: target.client is in every round, so it must always be online")
     if hours and experiment.privacy.protects == "client":
@@ -53,15 +70,59 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
     return Trace(speeds, hours)
 
 
-def _owners(table: Table, names: list[str]) -> Indices:
-    """Returns each row's client. An apostrophe may keep a spreadsheet from running a name."""
-    numbers = {mark + name: number for mark in ("'", "") for number, name in enumerate(names)}
-    cells = table.cells[table.column("system.trace", "client")].astype(str).str.normalize("NFKC")
-    if (unknown := ~cells.isin(numbers)).any():
-        table.refuse(
-            "client", unknown, f"is no client. {suggestion(cells[unknown].iloc[0], names)}"
+def _check_columns(path: Path, table: Table) -> None:
+    """Lets remarks pass, and refuses any other unknown column: it may be meant as a known one."""
+    for name in table.cells.columns:
+        if name in _COLUMNS or _REMARK.fullmatch(name):
+            continue
+        cells = table.cells[name].dropna().astype(str)
+        has_numbers = cells[cells != ""].str.fullmatch(_NUMBER_OR_TIME).mean() > 0.5
+        if (
+            has_numbers
+            or _MEANINGFUL.search(name)
+            or get_close_matches(name, _COLUMNS, cutoff=0.75)
+        ):
+            raise InputError(
+                f"{path}: column {name!r} is unknown. {suggestion(name, _COLUMNS)} If it is a "
+                "remark, begin its name with note"
+            )
+
+
+def _clients_rows(
+    path: Path, table: Table, names: list[str], needed: Indices
+) -> tuple[Table, Indices]:
+    """Returns the table without its spare devices, and the client of each row."""
+    column = table.column("system.trace", "client")
+    numbers = {normalize("NFKC", name): number for number, name in enumerate(names)}
+    cells = table.cells[column].astype(str).fillna("").str.normalize("NFKC")
+    # An apostrophe keeps a spreadsheet from running a name, and pandas writes 3 as 3.0.
+    plain = cells.str.removeprefix("'").str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
+    owners = cells.map(numbers).fillna(plain.map(numbers))
+    spare = owners.isna().to_numpy()
+    if (blank := spare & (cells == "")).any():
+        table.refuse(column, blank, "is blank. Give each row its client")
+    if len(missing := np.setdiff1d(needed, owners[~spare].to_numpy(np.int64))):
+        others = f", nor have {len(missing) - 1:,} others" if len(missing) > 1 else ""
+        lack = f"client {names[missing[0]]!r} has no row{others}"
+        if spare.any():
+            table.refuse(column, spare, f"is no client, and {lack}")
+        raise InputError(f"{path}: {lack}")
+    if spare.any():
+        spellings = {_loosely(name): name for name in numbers}
+        meant = cells.map(_loosely).map(spellings)
+        if (alike := spare & meant.notna()).any():
+            table.refuse(column, alike, f"is no client. Did you mean {meant[alike].iloc[0]!r}?")
+        devices = cells[spare].unique()
+        log.warning(
+            "%s: %d devices are no client of this run, and go unused: %s%s",
+            *(path, len(devices), ", ".join(map(repr, devices[:5])), " …" * (len(devices) > 5)),
         )
-    return np.asarray(cells.map(numbers), np.int64)
+    return table.keeping(~spare), owners[~spare].to_numpy(np.int64)
+
+
+def _loosely(name: str) -> str:
+    """Returns a name without what typing varies: its case, punctuation and leading zeros."""
+    return " ".join(re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", name.casefold()))
 
 
 def _numbers(table: Table, name: str, least: float, most: float) -> Numbers:
@@ -88,16 +149,19 @@ def _speeds(table: Table, name: str, owners: Indices, clients: int) -> Numbers:
     return first
 
 
-def _hours(table: Table, owners: Indices, period_hours: float) -> Hours | None:
+def _hours(table: Table, owners: Indices, period_hours: float, training: Indices) -> Hours:
+    """Returns the stretches online. One that ends where it starts has no length, and adds none."""
     starts, ends = (np.round(3600 * _numbers(table, name, 0, period_hours)) for name in HOURS)
     period, blank = float(round(3600 * period_hours)), np.isnan(starts) & np.isnan(ends)
     for name, other, values in zip(HOURS, HOURS[::-1], (starts, ends), strict=True):
         if (alone := np.isnan(values) & ~blank).any():
             table.refuse(other, alone, f"has no {name} beside it")
-    if (empty := (starts == ends) | ((starts == period) & (ends == 0))).any():
-        advice = f"is its online_from, to the second. For always, write 0 and {period_hours:g}"
-        table.refuse(HOURS[1], empty, advice)
     always = blank & ~np.isin(owners, owners[~blank])
-    starts[always], ends[always], kept = 0, period, ~blank | always
-    hours = Hours.of(period, owners[kept], starts[kept], ends[kept])
-    return hours if np.isfinite(hours.leaves).any() else None
+    starts[always], ends[always] = 0, period
+    kept = (ends > starts) | ((ends < starts) & (starts - ends < period))
+    if not np.isin(owners[kept], training).any():
+        raise InputError(
+            f"{table.files[0]}: no stretch of a client that trains has any length, so nobody is "
+            f"ever online. For always, write 0 and {period_hours:g}"
+        )
+    return Hours.of(period, owners[kept], starts[kept], ends[kept])
