@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from auxfed_client.data.examples import Examples, Form, Stored, digest
+from auxfed_client.data.limits import check_listable
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.scaling import Scaling
@@ -28,6 +29,8 @@ def make_helper(
     """
     classes = None if labels is None else len(labels)
     examples, rng = own.examples, generator(seed, Purpose.HELPER)
+    if settings.kind not in ("own", "rotated"):
+        check_listable("helper.kind", len(examples), "Use fewer examples")
     match settings.kind:
         case "own":
             return own
@@ -96,6 +99,11 @@ def _coreset(
     form = own.examples.form
     if settings.method == "kmeans" and not (form.plain_inputs and form.labelled):
         raise InputError("helper.method: kmeans needs inputs and targets of one shape each")
+    if settings.method == "kmeans" and own.partition.starts[-1] > len(own.examples):
+        raise InputError(
+            "helper.method: kmeans gives each example one weight, and the clients in "
+            "partition.path share examples. Use random"
+        )
     targets = own.examples.all_targets().numpy() if settings.method == "kmeans" else None
     for client in range(len(own.partition)):
         indices = own.partition.indices(client)

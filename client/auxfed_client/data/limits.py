@@ -11,12 +11,15 @@ _COPIES = 4
 
 def usable_memory() -> int:
     """Returns the bytes of memory that this process has, or its address space if that is less."""
-    total = machine.memory()
-    if hasattr(psutil, "RLIMIT_AS"):
-        allowed: int = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
-        if allowed != psutil.RLIM_INFINITY:
-            return min(total, allowed)
-    return total
+    return min(machine.memory(), _address_space() or machine.memory())
+
+
+def _address_space() -> int | None:
+    """Returns the bytes that `ulimit -v` allows, if it is set."""
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return None
+    allowed: int = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+    return None if allowed == psutil.RLIM_INFINITY else allowed
 
 
 def check_size(size: int, what: str, advice: str, memory_gb: float | None = None) -> None:
@@ -25,6 +28,10 @@ def check_size(size: int, what: str, advice: str, memory_gb: float | None = None
     `what` starts the message, and so should name the setting and then the thing of that size.
     """
     limit, origin = usable_memory() // _COPIES, "a quarter of the memory"
+    if allowed := _address_space():  # torch's libraries alone take gigabytes of it
+        left = max(0, allowed - psutil.Process().memory_info().vms) // _COPIES
+        if left < limit:
+            limit, origin = left, "a quarter of the address space that is left"
     if memory_gb and memory_gb * 1e9 > limit:
         limit, origin = int(memory_gb * 1e9), "data.memory_gb"
     if size > limit:

@@ -19,8 +19,8 @@ from auxfed_common.settings.problem import MAX_CLIENTS
 
 _TESTED_CLIENTS = 300
 """The test set has examples of the first this many clients."""
-_CLIENT_BYTES = 32
-"""Drawing the clients' sizes and adding them up takes four numbers for each."""
+_CLIENT_BYTES = 64
+"""A run keeps each client's size, place, id and weight, and copies them as it works."""
 _PIECE, _PIECE_NUMBERS = 256, 2**24
 """Each example is made with a copy of its client's model. So they are made in pieces of this many
 examples, or of as many more as fit in this many numbers."""
@@ -104,23 +104,27 @@ def generate(
     seed: int | None = None,
 ) -> Data:
     """Builds the dataset. Without `examples`, sizes are log-normal, as in the authors' code."""
-    clients, seed = clients or default_clients or 30, default_seed if seed is None else seed
+    clients = default_clients or 30 if clients is None else clients
+    seed = default_seed if seed is None else seed
     counts = {
         "clients": clients,
-        "examples": examples or 1,
+        "examples": 1 if examples is None else examples,
         "features": features,
         "classes": classes,
     }
     for name, count in counts.items():
         if type(count) is not int or not 0 < count <= MAX_CLIENTS:
             raise InputError(f"data.args.{name}: expected 1 to {MAX_CLIENTS:,}, not {count!r}")
-    if not all(isinstance(value, int | float) and value >= 0 for value in (alpha, beta, seed)):
-        raise InputError("data.args: alpha, beta and seed must be numbers, and not negative")
-    what = f"data.args.clients (or partition.clients): the sizes and places of {clients:,} clients"
+    if not all(isinstance(value, int | float) and value >= 0 for value in (alpha, beta)):
+        raise InputError("data.args: alpha and beta must be numbers, and not negative")
+    if type(seed) is not int or seed < 0:
+        raise InputError(f"data.args.seed: expected a whole number from 0, not {seed!r}")
+    if not isinstance(iid, int):
+        raise InputError(f"data.args.iid: expected true or false, not {iid!r}")
+    what = f"data.args.clients (or partition.clients): the records of {clients:,} clients"
     check_size(_CLIENT_BYTES * clients, what, "Use fewer")
-    drawn = generator(seed, Purpose.DATA).lognormal(4, 2, clients).astype(np.int64) + 50
-    train = Partition.of_sizes(np.full(clients, examples) if examples else drawn - drawn // 10)
-    _check_sizes(train, features, classes)
+    _check_sizes(_sizes(seed, min(clients, _TESTED_CLIENTS), examples), features, classes)
+    train = Partition.of_sizes(_sizes(seed, clients, examples))
     test = Partition.of_sizes(-(-train.sizes[:_TESTED_CLIENTS] // 9))
     settings = alpha, beta, features, classes, iid
     return Data(
@@ -132,9 +136,18 @@ def generate(
     )
 
 
-def _check_sizes(train: Partition, features: int, classes: int) -> None:
+def _sizes(seed: int, clients: int, examples: int | None) -> Indices:
+    """Returns the first clients' numbers of training examples."""
+    if examples:
+        return np.full(clients, examples)
+    drawn = generator(seed, Purpose.DATA).lognormal(4, 2, clients).astype(np.int64) + 50
+    return drawn - drawn // 10
+
+
+def _check_sizes(first: Indices, features: int, classes: int) -> None:
+    """Refuses what can't fit, from the first clients' sizes alone."""
     # Hashing a model's numbers takes four arrays of that size, however few the examples are.
-    copies = max(4, min(_PIECE, int(train.starts[-1])))
+    copies = max(4, min(_PIECE, int(first.sum())))
     check_size(
         8 * copies * classes * (features + 1),
         f"data.args.features and data.args.classes: making {copies} examples at a time, with "
@@ -142,7 +155,6 @@ def _check_sizes(train: Partition, features: int, classes: int) -> None:
         "Lower either of them",
     )
     # A run starts by listing the first clients' examples and labels, for its records.
-    first = train.sizes[:_TESTED_CLIENTS]
     check_size(
         16 * int(first.sum()),
         f"data.args.examples: the indices and labels of {first.sum():,} examples, for the first "

@@ -11,6 +11,7 @@ from auxfed.preparation.trace import HOURS
 from auxfed.reports.table import Table
 from auxfed.storage import files
 from auxfed.studies.partition_view import partitioned
+from auxfed_client.data.limits import check_size
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
 
@@ -20,6 +21,8 @@ _BY_DAY = 0.3
 """The share of clients that are also online for an hour between 9:00 and 19:00."""
 _SPEED = 2.0
 """The median examples a second, if none is set. The usual round then takes some minutes."""
+_CLIENT_BYTES = 500
+"""About what a client's rows take as Python's lists, and then as text."""
 
 
 def write_trace(experiment: Experiment, out: Path, hours: float, time_zones: float) -> int:
@@ -30,6 +33,7 @@ def write_trace(experiment: Experiment, out: Path, hours: float, time_zones: flo
         raise InputError(f"--out: {out} must end in .csv, and be in a folder that exists")
     data, partition = partitioned(experiment)
     count, rng = len(partition), generator(experiment.seed, Purpose.HOURS)
+    check_size(_CLIENT_BYTES * count, f"A trace of {count:,} clients", "Use fewer clients")
     zones = rng.uniform(0, time_zones, count)
     middles, lengths = (rng.normal(mean, _SPREAD, count) for mean in (_MIDDLE, hours))
     lengths, noons = lengths.clip(0.25, 23.75), rng.uniform(9, 18, count)
