@@ -84,11 +84,11 @@ def test_visits_that_never_fit_end_the_run_with_the_reason(tmp_path, monkeypatch
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", ";").replace(".", ",") + ";;;\n",
-        CLEAN.replace(",", "\t").replace("client", "Client"),
+        CLEAN.replace(",", "\t").replace("online_from", "Online from"),
         CLEAN.replace("22,1.5", "22:00,01:30:00"),
         CLEAN.replace(",", ", ").replace("\n2,", "\n\n2,"),
         f",{HEADER}\n0,2,60,9,10\n1,0,1800,22,24\n2,0,,0,1.5\n3,1,1800.5,23,24\n",
-        CLEAN + "0,,5,5\n2,,24,0\n",
+        CLEAN + "0,NA,5,5\n2,,24,0\n",
         CLEAN + "3,slow,0,24\nphone 7,1,2,3\n",
         CLEAN.replace("until", "until,Remarks,model").replace("9,10", "9,10,2019,Pixel 7"),
         CLEAN.replace("\n0,", "\n0.0,").replace("\n2,", "\n2.0,"),

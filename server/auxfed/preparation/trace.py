@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from unicodedata import normalize
@@ -42,6 +43,7 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
     if not path.is_file():
         raise InputError(f"system.trace: {path}: there is no such file")
     table = read_file(path)
+    table = replace(table, cells=table.cells.rename(columns=_known_name))
     _check_columns(path, table)
     needed = roles.population.ids
     if roles.target == "client":
@@ -70,8 +72,15 @@ def read_trace(experiment: Experiment, job: Job, roles: Roles) -> Trace | None:
     return Trace(speeds, hours)
 
 
+def _known_name(name: str) -> str:
+    """Returns the column that a header such as `online from` spells out, or else the header."""
+    return joined if (joined := re.sub(r"[ -]", "_", name)) in _COLUMNS else name
+
+
 def _check_columns(path: Path, table: Table) -> None:
     """Lets remarks pass, and refuses any other unknown column: it may be meant as a known one."""
+    for name in table.cells.columns[table.cells.columns.duplicated()]:
+        raise InputError(f"{path}: two columns are named {name!r}")
     for name in table.cells.columns:
         if name in _COLUMNS or _REMARK.fullmatch(name):
             continue
@@ -134,7 +143,8 @@ def _numbers(table: Table, name: str, least: float, most: float) -> Numbers:
         clock = cells.astype(str).str.extract(r"^(\d+):([0-5]\d)(?::([0-5]\d))?$").astype(float)
         times = clock[0] + clock[1] / 60 + clock[2].fillna(0) / 3600
         values = np.where(np.isnan(values), times, values)
-    wrong = (cells.notna() & (cells != "")).to_numpy() & ~((least <= values) & (values <= most))
+    blank = cells.isna() | cells.astype(str).str.lower().isin(("", "na", "n/a", "nan", "null"))
+    wrong = ~blank.to_numpy() & ~((least <= values) & (values <= most))
     if wrong.any():
         table.refuse(name, wrong, f"isn't a number from {least:g} to {most:g}")
     return np.asarray(values)

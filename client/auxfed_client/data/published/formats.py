@@ -47,7 +47,8 @@ def read_listing(path: Path, data: Data) -> Listing:
         case ".parquet":
             return _table(path, data)
     text = contents(path).decode("utf-8-sig")
-    if not text.lstrip().startswith(("[", "{")):
+    named_json = path.suffix.lower() == ".json" and ("[" in text or "{" in text)
+    if not (named_json or text.lstrip().startswith(("[", "{"))):
         lines = _lines(path, text)
         return _table(path, data) if lines is None else of_nested(path, lines, data)
     if re.fullmatch(r"\s*\{[\s,]*\}\s*", _FEDML_CLIENT.sub("", text)):

@@ -36,12 +36,14 @@ _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 def of_columns(path: Path, columns: Any, data: Data) -> Listing:
     """Reads a table that is given as records, or as columns by name."""
-    frame = pd.DataFrame(columns, dtype=object).fillna("").astype(str)
+    frame = pd.DataFrame(columns, dtype=object)
     return of_table(path, Table.of({path: frame.set_axis(range(1, len(frame) + 1))}, 1), data)
 
 
 def of_table(path: Path, table: Table, data: Data) -> Listing:
     """Finds each line's client, split and row number, and groups the rows."""
+    text = table.cells.astype(object).fillna("").astype(str)
+    table = replace(table, cells=text.apply(lambda column: column.str.normalize("NFKC")))
     splits, split_columns, suffixes = _splits(table)
     others = [name for name in table.cells if name not in split_columns]
     if client := _client_column(others):
@@ -81,7 +83,7 @@ def _splits(table: Table) -> tuple[Any, list[str], list[str]]:
     """Returns each line's split, the columns that give it, and those written as `test_0`."""
     worded, flagged, suffixed = {}, {}, []
     for name in table.cells:
-        cells = table.cells[name].astype(str)
+        cells = table.cells[name]
         plain = {word: split_named(word) for word in cells.unique()}
         affixed = {word: (split_and_client(word) or (None,))[0] for word in plain}
         if split_named(name):
@@ -111,7 +113,7 @@ def _splits(table: Table) -> tuple[Any, list[str], list[str]]:
 
 def _flags(table: Table, name: str) -> Any:
     """Reads a column such as `is_test`, which marks the lines of one split."""
-    marks = table.cells[name].astype(str).str.lower().str.removesuffix(".0").map(_FLAGS)
+    marks = table.cells[name].str.lower().str.removesuffix(".0").map(_FLAGS)
     if marks.isna().any():
         table.refuse(name, marks.isna(), "isn't true or false")
     return marks.to_numpy(bool)
@@ -128,7 +130,7 @@ def _check_column(
     path: Path, table: Table, name: str, client: str, rows: Indices, indexed: bool
 ) -> None:
     """Refuses a column that might say which example a line is, or what becomes of it."""
-    cells = table.cells[name].astype(str).to_numpy()
+    cells = table.cells[name].to_numpy()
     if _REMARK.fullmatch(name) or _LABEL.fullmatch(name) or (cells == "").all():
         return
     numbers = table.parsed(name).to_numpy()
@@ -166,7 +168,7 @@ def _check_column(
 
 def _check_no_split(table: Table, name: str) -> None:
     """Refuses ids or remarks that call some lines test examples, as `test/1.png` does."""
-    cells = table.cells[name].astype(str)
+    cells = table.cells[name]
     held_out = cells.str.contains(_HELD_OUT)
     if held_out.any() and not held_out.all() and not _LABEL.fullmatch(name):
         advice = "Add a column split, with train, validation or test on each line"
@@ -185,7 +187,7 @@ def _check_labels(path: Path, table: Table, name: str, rows: Indices, data: Data
         return
     places = pd.Index(np.arange(len(data.train)) if data.rows is None else data.rows)
     found = places.get_indexer(pd.Index(rows))
-    given = table.cells[name].astype(str).to_numpy()[found >= 0]
+    given = table.cells[name].to_numpy()[found >= 0]
     actual = targets.double().flatten().numpy()[found[found >= 0]]
     if not (_determines(given, actual) or _determines(actual, given)):
         raise InputError(
@@ -197,7 +199,9 @@ def _check_labels(path: Path, table: Table, name: str, rows: Indices, data: Data
 def _grouped(table: Table, client: str, splits: Any, rows: Indices) -> Listing:
     """Groups rows by client, in the order of a data table's clients. A blank or −1 is nobody."""
     owned = ~replace(table, missing_values={client: ["-1"]}).absent(client)
-    owners, names = table.keeping(owned).ids(client) if owned.any() else (rows[:0], [])
+    if not owned.any():
+        table.refuse(client, ~owned, "is no client, and no other line has one")
+    owners, names = table.keeping(owned).ids(client)
     listing = []
     for split in ("train", "validation", "test"):
         chosen = splits == split
