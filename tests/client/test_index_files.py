@@ -88,6 +88,7 @@ FORMS = {
     "a header": ("p.csv", "Client\n" + "a\nSt b\n" * 3, {"St b": [1, 3, 5], "a": [0, 2, 4]}),
     "from pandas": ("p.csv", table(",client", ROWS, OWNERS), NAMED),
     "wide digits": ("p.csv", "index,client\n1,0\n2,\uff10", {"0": [1, 2]}),
+    "titled": ("p.csv", "Sites,2024\n\nrow,site\n1,Val d'Oise", {"Val d'Oise": [1]}),
     "indexed": ("p.csv", "index,client\n5,b\n0,a\n3,b\n", {"a": [0], "b": [5, 3]}),
     "ids beside rows": ("p.csv", table("Partition_ID,Subject_ID,index", OWNERS, IDS, ROWS), NAMED),
     "ids that count": ("p.csv", table("Partition_ID,Subject_ID", OWNERS, ROWS), NAMED),

@@ -5,7 +5,6 @@ import json
 import pickle
 import re
 from collections import Counter
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +48,7 @@ def read_listing(path: Path, data: Data) -> Listing:
     text = contents(path).decode("utf-8-sig")
     named_json = path.suffix.lower() == ".json" and ("[" in text or "{" in text)
     if not (named_json or text.lstrip().startswith(("[", "{"))):
-        lines = _lines(path, text)
-        return _table(path, data) if lines is None else of_nested(path, lines, data)
+        return _text(path, text, data)
     if re.fullmatch(r"\s*\{[\s,]*\}\s*", _FEDML_CLIENT.sub("", text)):
         lists = [(name, re.findall(r"\d+", rows)) for name, rows in _FEDML_CLIENT.findall(text)]
         return of_nested(path, _distinct(path, lists), data)
@@ -113,27 +111,32 @@ def _torch(path: Path) -> Any:
         raise pickles.refusal(path, "it holds more than tensors and lists", loading) from None
 
 
-def _lines(path: Path, text: str) -> Any:
-    """Returns text's column of clients, or its lines of row numbers. None means a wider table."""
-    lines = text.splitlines()
+def _text(path: Path, text: str, data: Data) -> Listing:
+    """Reads a table under a header, a client on each line, or a line of rows for each client."""
+    lines = text.splitlines(keepends=True)
     separator = max(";\t,|", key=text.count)
-    headed = any(CLIENT_NAME.fullmatch(line.strip('" ').lower()) for line in lines[:_TITLES])
+    headed = any(CLIENT_NAME.fullmatch(line.strip('" \r\n').lower()) for line in lines[:_TITLES])
     spaced = separator not in text and not headed  # under a header, a name may hold spaces
     split = map(str.split, lines) if spaced else csv.reader(lines, delimiter=separator)
-    padded = [cells for row in split if any(cells := [cell.strip() for cell in row])]
-    rows = [[cell for cell in cells if cell] for cells in padded]
-    for number, row in enumerate(rows[:_TITLES]):
+    stripped = ([cell.strip() for cell in row] for row in split)
+    numbered = {number: cells for number, cells in enumerate(stripped, 1) if any(cells)}
+    rows = [[cell for cell in cells if cell] for cells in numbered.values()]
+    for place, row in enumerate(rows[:_TITLES]):
         recurs = len(row) == 1 and rows.count(row) > 1  # a client may be called center
         if not recurs and any(CLIENT_NAME.fullmatch(cell.lower()) for cell in row):
-            if len(row) > 1:
-                return None
-            # Other columns have no names, as pandas' row numbers don't.
-            header = ["client" if cell else "" for cell in padded[number]]
-            return _headed(path, header, padded[number + 1 :])
+            from auxfed_client.data.published.tables import of_lines
+
+            return of_lines(path, dict([*numbered.items()][place:]), data)
     if (first := next((cells for cells in rows if len(cells) > 1), None)) is None:
-        return [cells[0] for cells in rows]
+        return of_nested(path, [cells[0] for cells in rows], data)
     if np.isnan([*map(row_number, first)]).all():
-        return None
+        return _table(path, data)
+    _check_lists(path, rows, first)
+    return of_nested(path, rows, data)
+
+
+def _check_lists(path: Path, rows: list[list[str]], first: list[str]) -> None:
+    """Refuses lines that hold more than row numbers. `first` is the first with several cells."""
     for cell in (cell for cell in first if np.isnan(row_number(cell))):
         raise InputError(
             f"{path}: {cell[:40]!r} is no row number, and no header names a column client. Give a "
@@ -147,12 +150,3 @@ def _lines(path: Path, text: str) -> Any:
             f"{path}: each line may begin with its client's number, or with a row that it shares. "
             "Remove the clients' numbers, or write the lists as JSON"
         )
-    return rows
-
-
-def _headed(path: Path, header: list[str], rows: list[list[str]]) -> dict[str, Any]:
-    """Returns a table's columns, of which only the clients' has a name."""
-    if not rows:
-        raise InputError(f"{path}: it lists no rows")
-    columns = zip_longest(header, *rows, fillvalue="")
-    return {name or f"column {n}": cells for n, (name, *cells) in enumerate(columns, 1)}

@@ -83,7 +83,7 @@ def with_splits_from_names(path: Path, listing: Listing) -> Listing:
         split, client = part
         if client in held_out and (client in parts or client in training):
             return replace(entry, client=client, split=split)
-        if split != "train":
+        if split != "train" and " " not in entry.client:  # Val d'Oise is a place
             raise InputError(
                 f"{path}: {entry.client!r} may be a client, or the {split} rows of {client!r}, "
                 "who has no training rows. Rename it"

@@ -40,6 +40,12 @@ def of_columns(path: Path, columns: Any, data: Data) -> Listing:
     return of_table(path, Table.of({path: frame.set_axis(range(1, len(frame) + 1))}, 1), data)
 
 
+def of_lines(path: Path, lines: dict[int, list[str]], data: Data) -> Listing:
+    """Reads a table's cells by line number. The first line is the header."""
+    frame = pd.DataFrame([*lines.values()], [*lines]).fillna("")
+    return of_table(path, Table.of({path: frame[1:].set_axis([*frame.iloc[0]], axis=1)}, 1), data)
+
+
 def of_table(path: Path, table: Table, data: Data) -> Listing:
     """Finds each line's client, split and row number, and groups the rows."""
     text = table.cells.astype(object).fillna("").astype(str)
