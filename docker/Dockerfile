@@ -8,6 +8,8 @@ RUN apt-get update && apt-get install -y --no-install-recommends wget \
     $([ "$TORCH" != cuda ] || echo gcc libc6-dev) && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
+# GKE mounts the node's driver here, and leaves it to the image to look there.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 WORKDIR /opt/auxfed
 COPY constraints.txt .
 RUN pip install --constraint constraints.txt torch torchvision \

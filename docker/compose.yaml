@@ -11,6 +11,7 @@ x-node: &node
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN_PATH: /secrets/ray
     RAY_USAGE_STATS_ENABLED: "0"
+    RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "0"  # the runs stop before the nodes do
     AUXFED_TOKEN_PATH: /secrets/auxfed
   volumes:
     - secrets:/secrets:ro
@@ -26,6 +27,7 @@ x-coordinator: &coordinator
       exec auxfed run /opt/auxfed/docker/$$EXPERIMENT --out /runs/$$RUN --resume
       execution.address=head:6379 monitor.host=0.0.0.0
       monitor.metrics_port=$$METRICS_PORT monitor.control_port=$$CONTROL_PORT $$OVERRIDES
+  restart: on-failure:10  # a run that is refused, or that diverges, would restart for ever
   stop_grace_period: 1m  # to write a checkpoint
   volumes:
     - secrets:/secrets:ro

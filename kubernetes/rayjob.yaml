@@ -1,4 +1,5 @@
 # One experiment on GPU workers, under KubeRay 1.6 or later. docs/run-on-a-cluster.md has the steps.
+# Remove the job with `kubectl delete rayjob auxfed`. Deleting this whole file deletes the runs too.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: auxfed-runs}
@@ -20,7 +21,7 @@ spec:
     rayVersion: "2.61.0"
     authOptions: {mode: token}
     enableInTreeAutoscaling: true  # the run asks for a worker for each chunk of its cohort
-    autoscalerOptions: {idleTimeoutSeconds: 300}
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
     headGroupSpec:
       rayStartParams: {num-cpus: "0"}
       template:

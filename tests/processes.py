@@ -34,6 +34,13 @@ class Processes:
         self._started.append(process)
         return process
 
+    def output(self, arguments, env=(), **options):
+        """Runs a short command, and returns what it said."""
+        mark = {"AUXFED_TEST": self._mark}
+        options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        environment = os.environ | self._environment | dict(env) | mark
+        return subprocess.run(arguments, env=environment, **options).stdout.strip()
+
     def log(self, which):
         number = which if isinstance(which, int) else self._started.index(which)
         return self._logs / f"process-{number}.log"

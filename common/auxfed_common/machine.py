@@ -1,5 +1,6 @@
 """What this process may use of its machine, under taskset, a container or a batch scheduler."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -10,15 +11,24 @@ _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """Returns the cores that its affinity and any CPU quota allow, rounded up."""
+    """Returns the cores that its affinity, a CPU quota and a SLURM job allow, rounded up."""
     import joblib
 
-    return int(joblib.cpu_count())
+    allowed = int(joblib.cpu_count())
+    return min(allowed, _slurm("CPUS_ON_NODE") or allowed)
 
 
 def memory() -> int:
-    """Returns the machine's bytes of memory, or the limit of a control group if that is less."""
-    return min([int(psutil.virtual_memory().total), *_memory_limits()])
+    """Returns the machine's bytes of memory, or a control group's or SLURM job's limit if less."""
+    total = int(psutil.virtual_memory().total)
+    mebibytes = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * _slurm("CPUS_ON_NODE")
+    return min([total, mebibytes * 2**20 or total, *_memory_limits()])
+
+
+def _slurm(name: str) -> int:
+    """Returns a SLURM job's limit, or 0 for none. Not every site enforces it by control groups."""
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _memory_limits() -> Iterator[int]:

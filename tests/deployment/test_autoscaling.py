@@ -1,5 +1,6 @@
-"""Ray's own autoscaler, with its fake provider, which starts nodes as processes on loopback.
+"""Clusters that grow, and those that only look as if they might.
 
+Ray's own autoscaler runs with its fake provider, which starts nodes as processes on loopback.
 AUTOSCALER_VERSION=1 tests the older one.
 """
 
@@ -9,6 +10,10 @@ import secrets
 
 import pytest
 
+from auxfed import InputError
+from auxfed.backends.connection import private_ray
+from auxfed.backends.opening import open_backend
+from auxfed_common.settings.operation import ExecutionSettings
 from processes import local_cluster
 from support import AUXFED, free_port, rounds_done, same_bits, wait_for, weights
 
@@ -35,6 +40,7 @@ monitor: {report: false}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_a_run_makes_a_cluster_without_cores_grow(processes, tmp_path, short_path, cli):
     port, control = free_port(), free_port()
@@ -84,3 +90,46 @@ def test_a_run_makes_a_cluster_without_cores_grow(processes, tmp_path, short_pat
     alone = f"rounds={rounds_done(tmp_path / 'run')}", "execution.backend=inline"
     assert cli("run", "e.yaml", *alone, "--out", "alone")[0] == 0
     assert same_bits(weights(tmp_path / "run"), weights("alone"))
+
+
+def kuberay(*options):
+    """What KubeRay sets on a head pod, with or without an autoscaler."""
+    return {
+        "RAY_USAGE_STATS_KUBERAY_IN_USE": "1",
+        "RAY_CLOUD_INSTANCE_ID": "auxfed-head-abcde",
+        "RAY_NODE_TYPE_NAME": "headgroup",
+        "KUBERAY_GEN_RAY_START_CMD": " ".join(["ray start --head --block", *options]),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_kuberay_cluster_with_an_autoscaler_may_have_no_gpu_yet(monkeypatch):
+    for name, value in kuberay("--no-monitor").items():
+        monkeypatch.setenv(name, value)
+    with private_ray(cores=1, gpus=0), open_backend(ExecutionSettings(device="cuda")) as backend:
+        assert backend.device == "cuda"
+
+
+@pytest.mark.ray
+def test_a_kuberay_cluster_of_fixed_size_refuses_what_it_lacks(monkeypatch):
+    for name, value in kuberay().items():
+        monkeypatch.setenv(name, value)
+    with private_ray(cores=1, gpus=0):
+        for asked, said in [({"device": "cuda"}, "0 GPUs"), ({"workers": 2}, "room for 1")]:
+            with pytest.raises(InputError, match=said), open_backend(ExecutionSettings(**asked)):
+                pass
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_rays_read_only_autoscaler_is_not_waited_for(processes, tmp_path, short_path):
+    port = free_port()
+    environment = local_cluster(tmp_path) | kuberay() | {"RAY_TMPDIR": str(short_path)}
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    words = ["ray", "start", "--block", "--head", f"--port={port}", "--num-gpus=0"]
+    words += ["--include-dashboard=false", "--object-store-memory=100000000"]
+    processes.await_output(processes.start(words, environment), "runtime started")
+    command = [*AUXFED, "run", "execution.device=cuda", f"execution.address=127.0.0.1:{port}"]
+    job = processes.start(command, environment, cwd=tmp_path)
+    assert job.wait(120) == 2 and "cuda was asked for" in processes.log(job).read_text()

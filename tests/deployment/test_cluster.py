@@ -5,12 +5,10 @@ import shlex
 
 import numpy as np
 import pytest
-import yaml
 from sklearn.datasets import load_digits
 
-from auxfed import Experiment
 from processes import local_cluster
-from support import AUXFED, ROOT, free_port, records, rounds_done, same_bits, wait_for, weights
+from support import AUXFED, free_port, records, rounds_done, same_bits, wait_for, weights
 
 NET = """
 import os, pathlib, torch
@@ -35,6 +33,7 @@ monitor: {report: false}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
     processes, tmp_path, short_path, cli
@@ -88,16 +87,3 @@ def test_a_job_spreads_over_nodes_that_share_no_files_and_outlives_one(
     words = ["sweep", project / "e.yaml", "seed=0,1", "rounds=2", f"execution.address={address}"]
     assert processes.start([*AUXFED, *words, "--out", project / "sweep"], environment).wait() == 0
     assert rounds_done(project / "sweep/auxmom,seed=1") == 2
-
-
-def test_the_kuberay_manifest_runs_a_valid_experiment_and_scrapes_its_port():
-    _, job, monitor = yaml.safe_load_all((ROOT / "kubernetes/rayjob.yaml").read_text())
-    _, _, config, *words = shlex.split(job["spec"]["entrypoint"])
-    overrides = [word for word in words if "=" in word]
-    experiment = Experiment.from_file(ROOT / config.removeprefix("/opt/auxfed/"), overrides)
-    head = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]
-    ports = {port["name"]: port["containerPort"] for port in head["spec"]["containers"][0]["ports"]}
-    assert (
-        ports[monitor["spec"]["podMetricsEndpoints"][0]["port"]] == experiment.monitor.metrics_port
-    )
-    assert monitor["spec"]["selector"]["matchLabels"] == head["metadata"]["labels"]

@@ -1,4 +1,4 @@
-"""The compose file's own commands and environment, run as processes on loopback."""
+"""The compose file's own commands and environment, run on the image's files, on loopback."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+import image
 from processes import local_cluster
 from support import ROOT, fetch, free_port, records, rounds_done, tool, wait_for
 
@@ -33,9 +34,11 @@ class Stack:
             str(port): str(free_port()) for port in [6379, 9090, 9101, 9102, 9103, 9201, 9202, 9203]
         }
         self.environment = local_cluster(root) | {"RAY_TMPDIR": str(ray_temp)}
-        for volume in ("secrets", "runs", "prometheus", "etc/prometheus", "opt"):
+        for volume in ("secrets", "runs", "prometheus", "etc/prometheus"):
             (root / volume).mkdir(parents=True)
-        (root / "opt/auxfed").symlink_to(ROOT)
+        self.workdir, _ = image.build(root)
+        installed = (self.workdir / folder for folder in ("", "common", "client", "server"))
+        self.environment["PYTHONPATH"] = ":".join(map(str, installed))
         for file in (DOCKER / "prometheus").iterdir():
             (root / "etc/prometheus" / file.name).write_text(self.localise(file.read_text()))
 
@@ -59,7 +62,7 @@ class Stack:
         words = [tool("prometheus"), *words] if name == "prometheus" else words  # its entry point
         own = {key: self.localise(value) for key, value in service.get("environment", {}).items()}
         environment = self.environment | own | extra
-        process = self.processes.start(list(map(self.localise, words)), environment)
+        process = self.processes.start(map(self.localise, words), environment, cwd=self.workdir)
         self.started[name], self.environments[name] = process, environment
         if "ray start" in " ".join(words):
             # Unlike containers, these nodes share a folder: two that start at once take one socket.
@@ -87,6 +90,7 @@ class Stack:
         return {each["metric"]["run"]: float(each["value"][1]) for each in found}
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_the_services_feed_every_panel_of_the_dashboard(processes, tmp_path, short_path):
     tool("wget")

@@ -61,6 +61,7 @@ def gpu_of(host, shared, item):
     return ray.get_gpu_ids()
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_logical_gpus(caplog, tmp_path, monkeypatch):
     """Ray lists four GPUs, as it would Apple's or Intel's, and torch has none."""
@@ -116,6 +117,25 @@ def test_a_control_group_limits_the_memory(tmp_path, monkeypatch, membership, li
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "own")
     with pytest.raises(InputError, match=r"the limit is 0\.25 GB"):
         run("model.args.hidden=[10000,10000]", train=DATA)
+
+
+@pytest.mark.parametrize("limit", [{"MEM_PER_NODE": 1000}, {"MEM_PER_CPU": 1000}])
+def test_a_slurm_job_limits_the_cores_and_the_memory(monkeypatch, limit):
+    for name, value in (limit | {"CPUS_ON_NODE": 1}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert (machine.cores(), machine.memory()) == (1, 1000 * 2**20)
+
+
+def test_results_are_refused_a_folder_that_ray_deletes(tmp_path, monkeypatch, cli):
+    working = tmp_path / "session_1/runtime_resources/working_dir_files/_ray_pkg_0"
+    working.mkdir(parents=True)
+    monkeypatch.chdir(working)
+    words = "rounds=1", "data.source=synthetic", "execution.backend=inline", "monitor.report=false"
+    for command in (["run"], ["run", "--out", "a"], ["sweep", "seed=0,1"]):
+        status, output = cli(*command, *words)
+        assert status == 2 and "which Ray deletes" in output
+    assert not [*working.iterdir()]
+    assert len(run(out=tmp_path / "lasting", train=DATA).history) == 3
 
 
 SWITCHES = """
@@ -176,6 +196,7 @@ def make():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_what_a_module_sets_at_import_is_overruled_on_both_backends(tmp_path, request):
     request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))

@@ -1,6 +1,5 @@
 """What a Ray that is already running has, and placing workers on its GPUs."""
 
-import json
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -8,12 +7,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import ray
-from ray._private import ray_constants
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.exceptions import RayError
-from ray.experimental import internal_kv
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from auxfed.backends.autoscaler import has_autoscaler
 from auxfed.backends.resources import Node, Resources, workers_per_gpu
 from auxfed_client import gpus
 from auxfed_common.settings.operation import ExecutionSettings
@@ -22,25 +19,21 @@ _NODE = "ray.io/node-id"
 _SURVEY_SECONDS, _PLACING_SECONDS = 120, 2
 
 
-def resources(unusable: Mapping[str, str]) -> Resources:
-    """Returns the live nodes, without the GPUs of those in `unusable`, which says why."""
-    nodes = []
+def nodes(unusable: Mapping[str, str]) -> list[Node]:
+    """Returns the live nodes, without the GPUs of those in `unusable`."""
+    found = []
     for entry in (entry for entry in ray.nodes() if entry["Alive"]):
         has, name = entry["Resources"], entry["NodeID"]
-        nodes.append(
+        found.append(
             Node(int(has.get("CPU", 0)), 0 if name in unusable else int(has.get("GPU", 0)), name)
         )
+    return found
+
+
+def resources(unusable: Mapping[str, str]) -> Resources:
+    """Returns what the cluster has. `unusable` says why torch can't use some nodes' GPUs."""
     problem = next(iter(unusable.values()), "")
-    return Resources("the cluster", nodes, grows=_has_autoscaler(), gpu_problem=problem)
-
-
-def _has_autoscaler() -> bool:
-    """Looks for the node types that an autoscaler's configuration names. Ray has no flag for it."""
-    state = get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
-    kinds = {node.ray_node_type_name for node in state.node_states}
-    if status := internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS):  # version 1
-        kinds |= set(json.loads(status).get("autoscaler_report", {}).get("active_nodes", ()))
-    return any(kind and not kind.startswith("node_") for kind in kinds)
+    return Resources("the cluster", nodes(unusable), grows=has_autoscaler(), gpu_problem=problem)
 
 
 def unusable_gpus(settings: ExecutionSettings) -> dict[str, str]:
@@ -48,9 +41,9 @@ def unusable_gpus(settings: ExecutionSettings) -> dict[str, str]:
 
     If cuda was asked for and none can, that is left for the workers to report.
     """
-    nodes = [n.id for n in resources({}).nodes if n.gpus] if settings.device != "cpu" else []
+    with_gpus = [n.id for n in nodes({}) if n.gpus] if settings.device != "cpu" else []
     ask = ray.remote(num_cpus=0, max_calls=1)(_gpu_problem)
-    asked = {ask.options(label_selector={_NODE: node}).remote(): node for node in nodes}
+    asked = {ask.options(label_selector={_NODE: node}).remote(): node for node in with_gpus}
     answered, _ = (
         ray.wait([*asked], num_returns=len(asked), timeout=_SURVEY_SECONDS) if asked else ([], [])
     )
@@ -59,7 +52,7 @@ def unusable_gpus(settings: ExecutionSettings) -> dict[str, str]:
         with suppress(RayError):  # the node has left
             if problem := ray.get(answer):
                 problems[asked[answer]] = problem
-    return {} if settings.device == "cuda" and len(problems) == len(nodes) else problems
+    return {} if settings.device == "cuda" and len(problems) == len(with_gpus) else problems
 
 
 def _gpu_problem() -> str:

@@ -6,16 +6,18 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import node, ray_constants, utils
+from ray._private import node, parameter, ray_constants, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from auxfed.signals import deferred
+from auxfed_common import machine
 from auxfed_common.errors import InputError, RunError
 
 _SOCKET_ROOM = 30
@@ -33,7 +35,7 @@ def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None
     `ids` are torch's numbers for the GPUs, where they aren't the first.
     """
     base = tempfile.gettempdir()
-    if os.name == "posix" and len(os.fsencode(base)) + len("/ray12345678") > _SOCKET_ROOM:
+    if os.name == "posix" and len(os.fsencode(base)) + len("/ray12345678/r") > _SOCKET_ROOM:
         base = "/tmp"
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the switch that binds every port to loopback
@@ -46,18 +48,37 @@ def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None
         names = visible.split(",") if visible else range(max(ids) + 1)
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(names[index]) for index in ids)
     with ExitStack() as stack:
+        # Ray opens its folder to all users, with its sockets, logs and spilled objects. So it goes
+        # inside one that only this user can enter.
         folder = stack.enter_context(tempfile.TemporaryDirectory("", "ray", base, True))
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(patch.dict(os.environ, environment))
+        stack.enter_context(_environment(environment))
         AuthenticationTokenLoader.instance().reset_cache()
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Ray sizes its object store from the whole machine, of which a batch job has only a part.
+        store = ray_constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION * machine.memory()
+        most = min(int(store), ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES)
+        stack.enter_context(_replaced(ray_constants, "DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", most))
         # Even with the dashboard and usage statistics off, Ray starts its API server, which asks
         # the clouds' metadata addresses where it is. Nothing here needs it, or the autoscaler.
-        stack.enter_context(patch.object(node.Node, "start_api_server"))
-        stack.enter_context(patch.object(node.Node, "start_monitor"))
+        stack.enter_context(_replaced(node.Node, "start_api_server", _do_nothing))
+        stack.enter_context(_replaced(node.Node, "start_monitor", _do_nothing))
+        # The agent's port is the only one that is fixed, and another Ray here may need it.
+        any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+        stack.enter_context(_replaced(parameter, "RayParams", any_port))
         options = {"num_cpus": cores, "num_gpus": gpus, "include_dashboard": False}
-        stack.enter_context(_session(address="local", _temp_dir=folder, **options))
+        stack.enter_context(_session(address="local", _temp_dir=str(Path(folder, "r")), **options))
         yield
+
+
+def without_servers(params: parameter.RayParams, head: bool) -> None:
+    """Keeps `ray start --head` from starting its API server and Ray Client's server.
+
+    It is the `RAY_START_HOOK` of slurm/job.sh, since no option does this. The first server asks
+    the clouds' metadata addresses where it is, and the second needs a fixed port.
+    """
+    params.ray_client_server_port = None
+    node.Node.start_api_server = _do_nothing  # type: ignore[method-assign]
 
 
 def check_direct(address: str | None) -> None:
@@ -86,8 +107,8 @@ def _session(**options: Any) -> Iterator[None]:
     try:
         # Under `uv run`, Ray would upload the working folder and restart its workers through uv.
         with (
-            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-            patch.object(utils, "set_sigterm_handler"),
+            _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            _replaced(utils, "set_sigterm_handler", _do_nothing),
             _sigterm_kept(),
         ):
             ray.init(logging_level=logging.ERROR, **options)
@@ -106,3 +127,31 @@ def _sigterm_kept() -> Iterator[None]:
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Replaces one of Ray's attributes for a while, where Ray has no option for it."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _do_nothing(*arguments: object, **options: object) -> None:
+    pass
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables, and afterwards undoes them and those that Ray has set."""
+    original = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)

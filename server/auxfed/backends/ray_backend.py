@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -83,7 +84,8 @@ class _Actors:
 
     def wanted(self) -> int:
         if not self.resources.crowd and self.now() - self._surveyed > _SURVEY_SECONDS:
-            self.resources, self._surveyed = cluster.resources(self._unusable), self.now()
+            self.resources = replace(self.resources, nodes=cluster.nodes(self._unusable))
+            self._surveyed = self.now()
         return workers_wanted(self._settings, self._device, self.resources, self._useful)
 
     def spawn(self) -> tuple[Any, Any]:
@@ -175,7 +177,7 @@ class RayBackend(Backend):
         actors.start_arguments = environment, ray.put(payload)
         self._store_bytes = connection.object_store_bytes()
         shared = self.device == "cuda" and settings.gpus_per_worker < 1
-        nodes = cluster.resources(self._unusable).nodes if shared else []
+        nodes = cluster.nodes(self._unusable) if shared else []
         with cluster.spreading(settings, nodes, actors.wanted()):
             # Not for long: if another job takes the room that was left, ours need the rest.
             self._scheduler.await_workers(1, _SPREADING_SECONDS)

@@ -16,10 +16,17 @@ log = logging.getLogger("auxfed")
 LOCK, LEASE = ".lock", ".lease"
 LEASE_SECONDS = 30.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_RAY_WORKING_FOLDERS = "runtime_resources/working_dir_files"
 
 
 @contextmanager
 def locked(folder: Path, wait_seconds: float) -> Iterator[None]:
+    """Holds a run's or a sweep's folder, which must be a place that can keep results."""
+    if any(parent.match(_RAY_WORKING_FOLDERS) for parent in folder.resolve().parents):
+        raise InputError(
+            f"{folder}: it is inside a Ray job's working folder, which Ray deletes. Give the "
+            "results an absolute path on storage that lasts"
+        )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = _acquired(folder, wait_seconds)
