@@ -123,8 +123,11 @@ def _check_range(path: Path, data: Data, listing: Listing, total: int) -> None:
 
 def _check_overlaps(path: Path, listing: Listing, total: int) -> None:
     """Refuses a row that is in two splits, and clients that each count their own rows from 0."""
+    listed = {split: np.zeros(total, bool) for split in ("train", "validation", "test")}
+    for split, marks in listed.items():
+        marks[_rows_of(listing, split)] = True
     for first, second in (("train", "test"), ("train", "validation"), ("validation", "test")):
-        if len(both := np.intersect1d(_rows_of(listing, first), _rows_of(listing, second))):
+        if len(both := np.flatnonzero(listed[first] & listed[second])):
             raise InputError(
                 f"{path}: row {both[0]} is listed under both {first} and {second}; {len(both):,} "
                 "in all are. Every split's rows must be numbered among the data's training examples"

@@ -25,12 +25,12 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "holdout", "heldout"), "test"),
 }
-_SPLIT = "|".join(_SPLITS)
+SPLIT_WORD = "|".join(_SPLITS)
 _FILLER = r"[-_. ]?(index|indices|idxs?|ids|rows|data|set)"
-_WHOLE_SPLIT = re.compile(rf"(?:(?:global|server|is)[-_. ]?)?({_SPLIT})(?:{_FILLER})*", re.I)
+_WHOLE_SPLIT = re.compile(rf"(?:(?:global|server|is)[-_. ]?)?({SPLIT_WORD})(?:{_FILLER})*", re.I)
 _AFFIXED = (
-    re.compile(rf"(?P<split>{_SPLIT})[-_. /](?P<client>.+)", re.I),
-    re.compile(rf"(?P<client>.+)[-_. /](?P<split>{_SPLIT})", re.I),
+    re.compile(rf"(?P<split>{SPLIT_WORD})[-_. /](?P<client>.+)", re.I),
+    re.compile(rf"(?P<client>.+)[-_. /](?P<split>{SPLIT_WORD})", re.I),
 )
 _ROW_NUMBER = re.compile(r"-?\d{1,15}([.,]00?)?|\d\.\d+e\+(0\d|1[0-4])")
 """1.000 may be a thousand, so it isn't one. NumPy's savetxt writes 1.0…0e+00."""

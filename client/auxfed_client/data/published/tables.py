@@ -13,6 +13,7 @@ from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.published.listing import (
     CLIENT_NAME,
     ROW_NAME,
+    SPLIT_WORD,
     Entry,
     Listing,
     row_number,
@@ -90,6 +91,8 @@ def _splits(table: Table) -> tuple[Any, list[str], list[str]]:
     worded, flagged, suffixed = {}, {}, []
     for name in table.cells:
         cells = table.cells[name]
+        if not (split_named(name) or cells.str.contains(SPLIT_WORD, case=False).any()):
+            continue
         plain = {word: split_named(word) for word in cells.unique()}
         affixed = {word: (split_and_client(word) or (None,))[0] for word in plain}
         if split_named(name):
@@ -126,7 +129,7 @@ def _flags(table: Table, name: str) -> Any:
 
 
 def _numbers(table: Table, name: str) -> Indices:
-    numbers = np.array([row_number(cell) for cell in table.cells[name]])
+    numbers = np.array([row_number(cell) for cell in table.cells[name].tolist()])
     if np.isnan(numbers).any():
         table.refuse(name, np.isnan(numbers), "is no row number. Number the examples from 0")
     return numbers.astype(np.int64)
