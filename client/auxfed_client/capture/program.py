@@ -10,13 +10,12 @@ from torch import Tensor
 
 from auxfed_client.capture import layer_rules, rules
 from auxfed_client.capture.builder import Layout
-from auxfed_client.capture.graph import Node, Shape, Value, aten, needed
+from auxfed_client.capture.convolutions import IMAGES, Convolution
+from auxfed_client.capture.graph import Node, Shape, Value, needed
 from auxfed_client.randomness import torch_generators
 
 _PRODUCTS = rules.ops("mm addmm")
-_CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
-"""The place of each one's images."""
-_ANY_LAYOUT = {*_CONVOLUTIONS, *rules.POOLS}
+_ANY_LAYOUT = {*rules.POOLS}
 _ANY_LAYOUT |= {*rules.ops("native_batch_norm native_batch_norm_backward sum.dim_IntList mean.dim")}
 _ANY_LAYOUT |= {*rules.ops("select.int slice.Tensor split.Tensor split_with_sizes unbind.int cat")}
 
@@ -149,7 +148,7 @@ def _schedule(nodes: Sequence[Node], own: dict[Node, Call]) -> list[Call | _Stag
             stage.calls.append(Call(_as_recorded(node), node.inputs, node.outputs))
             stage.random |= node.random
             in_stage.update(node.outputs)
-            from_images = node.op in _CONVOLUTIONS or not images.isdisjoint(node.inputs)
+            from_images = node.op in IMAGES or not images.isdisjoint(node.inputs)
             for value in filter(None, node.outputs):
                 if from_images and value.ndim > 2:
                     images.add(value)
@@ -192,12 +191,9 @@ def _as_recorded(node: Node) -> Callable[..., Any]:
     Some kernels assume a layout without checking it, and random ones fill memory in order.
     """
     call = node.bound(_on_copies(node) if node.writes else node.op)
-    place = _CONVOLUTIONS.get(node.op)
-    if (
-        place is not None
-        and (images := node.inputs[place]).ndim == 4
-        and images.device.type == "cpu"
-    ):
+    on_cpu = node.op in IMAGES and node.inputs[0].device.type == "cpu"
+    if on_cpu and Convolution.of(node).suits_channels_last:
+        place = IMAGES[node.op]
         return lambda *t: call(*t[:place], _channels_last(t[place]), *t[place + 1 :])
     if node.strides is None or node.op in _ANY_LAYOUT or rules.is_elementwise(node):
         return call
