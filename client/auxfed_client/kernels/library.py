@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import platformdirs
@@ -147,6 +147,7 @@ def _write(file: Path, code: bytes) -> None:
     """
     with suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-            partial.write(xxhash.xxh3_128_digest(code) + code)
-        Path(partial.name).replace(file)
+        with TemporaryDirectory(dir=file.parent) as folder:
+            partial = Path(folder) / file.name
+            partial.write_bytes(xxhash.xxh3_128_digest(code) + code)
+            partial.replace(file)
