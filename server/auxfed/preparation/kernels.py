@@ -4,7 +4,6 @@ The rule reads the work of one round and this machine's processor. It never read
 rounds, the workers or the cache, since the choice decides how sums round.
 """
 
-import logging
 import platform
 from dataclasses import replace
 
@@ -16,9 +15,8 @@ from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.network import Network
 from auxfed_client.workers import trial
 from auxfed_client.workers.job import Job
+from auxfed_common.errors import InputError
 from auxfed_common.settings.operation import ExecutionSettings
-
-log = logging.getLogger("auxfed")
 
 _VECTORS = {"256-bit": (32, 16), "512-bit": (64, 32)}
 """A vector's bytes, and how many fit in the registers. ARM holds each in two of its 32."""
@@ -33,7 +31,10 @@ time. Beyond these, PyTorch's kernels do better, since a chunk's clients share o
 def choose_kernels(
     job: Job, network: Network, roles: Roles, settings: ExecutionSettings, device: str
 ) -> tuple[Job, str]:
-    """Returns the job with its kernels, and their name for `execution.kernels`."""
+    """Returns the job with its kernels, and their name for `execution.kernels`.
+
+    Kernels that are asked for by name are used, or refused.
+    """
     asked, tried = settings.kernels, job
     chosen, obstacle = _native_width() if asked == "auto" else asked, None
     if asked == "auto":
@@ -50,7 +51,11 @@ def choose_kernels(
     if not obstacle:
         return tried, chosen
     if asked != "auto":
-        log.warning("execution.kernels: the run takes PyTorch's instead, since %s.", obstacle)
+        raise InputError(
+            f"execution.kernels: {asked} can't be used, since {obstacle}. Set "
+            "execution.kernels=pytorch. To resume a stored run with that, also allow changes "
+            "(allow_changes), since its sums will round in another way"
+        )
     return replace(job, traits=replace(tried.traits, kernel_obstacle=obstacle)), "pytorch"
 
 
