@@ -1,5 +1,6 @@
 """The engine for any module: one client at a time, through ordinary autograd."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from torch import Tensor
@@ -16,10 +17,16 @@ from auxfed_client.randomness import seed_globals
 
 
 class LoopEngine(Engine):
-    """The engine that takes one client at a time, through ordinary autograd."""
+    """The engine that takes one client at a time, through ordinary autograd.
 
-    def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
+    `check_state` is called after each client's pass, with a batch that it has just taken.
+    """
+
+    def __init__(
+        self, learner: Learner, decay: float, traits: Traits, check_state: Callable[[Batch], None]
+    ) -> None:
         super().__init__(learner, decay, traits)
+        self._check_state = check_state
         self.first_buffers = self.network.buffers()
         self._forms: dict[int, str | None] = {}
 
@@ -60,6 +67,7 @@ class LoopEngine(Engine):
                 moving = name in self.traits.moving_buffers or name in buffers.own
                 if moving or not value.equal(buffers.start[name]):
                     buffers.store(name, slice(client, client + 1), value)
+        self._check_state(pieces[-1])
         return total, gradient
 
     def fixed_buffers_hold(self, buffers: ClientBuffers) -> bool:

@@ -4,38 +4,29 @@ A pass must be a function of its batch, weights, buffers and seed, or else the r
 on which worker ran what. So whatever a pass changes is watched, and put back.
 """
 
-import collections
 import contextlib
-import itertools
+import dis
 import logging
-import pickle
-import random
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, cached_property, partial
+from operator import call, is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from auxfed_client.data.examples import digest
+from auxfed_client.model.contents import GENERATORS, MOST_ENTRIES, PRIMITIVES, Contents, same
 
 _ABSENT = object()
-_MOST_ENTRIES, _MOST_DEPTH = 500, 8
-"""Larger containers, such as vocabularies, are watched by their length alone."""
+_MOST_DEPTH = 8
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_PRIMITIVES = (bool, int, float, complex, str, bytes, type(None))
-_OPAQUE = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_OPAQUE_TOO = (itertools.count, collections.deque, set, np.ndarray)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_CLASS_PLUMBING = {"__dict__", "__slotnames__", "__annotations__"}
 _MODULE_PLUMBING = set(vars(nn.Module())) - {"_modules", *_HOOKS}
-_SMALL = 2**16
-"""Larger arrays aren't watched by their values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,61 +59,116 @@ class Slot:
                 self.holder[self.key] = value
         elif value is not _ABSENT:
             setattr(self.holder, self.key or "cell_contents", value)
+        elif self.get() is not _ABSENT:
+            delattr(self.holder, self.key or "cell_contents")
+
+
+class _Found(NamedTuple):
+    """What a slot held, and what that contained if it can be changed in place."""
+
+    slot: Slot
+    value: Any
+    contents: Contents | None
+
+
+class _Namespace(NamedTuple):
+    """A dictionary or a class, in which new slots may appear."""
+
+    name: str
+    holder: Any
+    entries: Mapping[Any, Any]
+    keys: set[Any]
+    outside: bool
 
 
 class Snapshot:
-    """A record of all that these objects can reach, as it is now, but for the model's buffers."""
+    """A record of all that these objects can reach, as it is now, but for the model's buffers.
 
-    def __init__(self, roots: dict[str, Any]) -> None:
-        self._found: dict[str, tuple[Slot, Any, Any]] = {}
-        self._dictionaries: list[tuple[str, dict[Any, Any], set[Any], bool]] = []
+    It leaves out the slots with the `skipped` names.
+    """
+
+    def __init__(self, roots: dict[str, Any], skipped: Collection[str] = ()) -> None:
+        self._found: dict[str, _Found] = {}
+        self._namespaces: list[_Namespace] = []
         self._seen: set[int] = set()
+        self._skipped, self._named = skipped, dict[str, tuple[int, Any]]()
         self._model = {id(part) for part in roots["model"].modules()}
         for name, root in roots.items():
             self._walk(root, name, False, 0)
 
+    def is_current(self) -> bool:
+        """Returns True only if nothing has changed. It is quick enough to ask around every pass."""
+        readers, values, contents, entries, sizes = self._quick
+        return (
+            all(map(is_, map(call, readers), values))
+            and list(map(len, entries)) == sizes
+            and all(each.unchanged() for each in contents)
+        )
+
+    @cached_property
+    def _quick(self) -> tuple[list[Any], list[Any], list[Contents], list[Any], list[int]]:
+        found = self._found.values()
+        return (
+            [_reader(each.slot) for each in found],
+            [each.value for each in found],
+            [each.contents for each in found if each.contents],
+            [each.entries for each in self._namespaces],
+            [len(each.keys) for each in self._namespaces],
+        )
+
     def changes(self) -> dict[str, Slot]:
         """Returns the slots that have changed or appeared since, by name."""
-        found = {}
-        for name, (slot, value, fingerprint) in self._found.items():
-            now = slot.get()
-            if isinstance(fingerprint, list):
-                same = _same(now, fingerprint)
-            else:
-                same = _same(now, value) and _fingerprint(now) == fingerprint
-            if not same:
-                found[name] = slot
-        for name, holder, keys, outside in self._dictionaries:
-            for key in holder.keys() - keys:
-                found[f"{name}.{key}"] = Slot(f"{name}.{key}", holder, key, outside)
-        return found
+        changed = {
+            name: slot
+            for name, (slot, value, contents) in self._found.items()
+            if not same(slot.get(), value) or (contents and not contents.unchanged())
+        }
+        for name, holder, entries, keys, outside in self._namespaces:
+            for key in entries.keys() - keys:
+                changed[f"{name}.{key}"] = Slot(f"{name}.{key}", holder, key, outside)
+        return {name: slot for name, slot in changed.items() if name not in self._skipped}
 
     def restore(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
-            _, value, fingerprint = self._found.get(slot.name, (slot, _ABSENT, None))
-            if isinstance(fingerprint, list):
-                value[:] = fingerprint
+            _, value, contents = self._found.get(slot.name, (slot, _ABSENT, None))
+            if contents:
+                contents.put_back()
             slot.set(value)
 
     def find(self, name: str) -> Slot | None:
         """Returns the slot of this name, which may still be absent from its dictionary."""
         if name in self._found:
-            return self._found[name][0]
+            return self._found[name].slot
         parent, _, key = name.rpartition(".")
-        holders = (each for each in self._dictionaries if each[0] == parent)
-        return next((Slot(name, holder, key, outside) for _, holder, _, outside in holders), None)
+        parents = (each for each in self._namespaces if each.name == parent and key.isidentifier())
+        return next((Slot(name, each.holder, key, each.outside) for each in parents), None)
+
+    def iterators(self) -> list[str]:
+        """Returns the names of Python's own iterators, which change unseen when they are read."""
+        return [
+            name
+            for name, (_, value, _) in self._found.items()
+            if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+        ]
 
     def _add(self, name: str, holder: Any, key: Any, outside: bool, depth: int) -> None:
-        slot = Slot(name, holder, key, outside)
-        value = slot.get()
-        self._found[name] = slot, value, _fingerprint(value)
-        self._walk(value, name, outside, depth + 1)
+        while self._named.setdefault(name, (id(holder), key)) != (id(holder), key):
+            name += "'"  # two closures of one function, say
+        if name not in self._skipped:
+            slot = Slot(name, holder, key, outside)
+            value = slot.get()
+            self._found[name] = _Found(slot, value, Contents.of(value))
+            self._walk(value, name, outside, depth + 1)
+
+    def _expect_new(self, name: str, holder: Any, outside: bool) -> None:
+        entries = vars(holder) if isinstance(holder, type) else holder
+        self._namespaces.append(_Namespace(name, holder, entries, set(entries), outside))
 
     def _entries(
         self, name: str, holder: dict[Any, Any], outside: bool, depth: int, skip: Any = ()
     ) -> None:
-        if len(holder) <= _MOST_ENTRIES:
-            self._dictionaries.append((name, holder, set(holder), outside))
+        if len(holder) <= MOST_ENTRIES:
+            self._expect_new(name, holder, outside)
             for key in [key for key in holder if key not in skip]:
                 if key in ("_modules", "_buffers"):
                     self._walk(holder[key], name, outside, depth)
@@ -132,23 +178,24 @@ class Snapshot:
     def _walk(self, value: Any, name: str, outside: bool, depth: int) -> None:
         if isinstance(value, Tensor):
             self._hooks(value, _TENSOR_HOOKS, name, outside)
-        dull = isinstance(value, (*_PRIMITIVES, *_OPAQUE, Tensor, ModuleType, logging.Logger))
+        dull = isinstance(value, (*PRIMITIVES, *GENERATORS, Tensor, ModuleType, logging.Logger))
         if dull or id(value) in self._seen or depth > _MOST_DEPTH:
             return
         self._seen.add(id(value))
         if isinstance(value, dict):
             self._entries(name, value, outside, depth)
-        elif isinstance(value, list) and len(value) <= _MOST_ENTRIES:
+        elif isinstance(value, list) and len(value) <= MOST_ENTRIES:
             for place in range(len(value)):
                 self._add(f"{name}[{place}]", value, place, outside, depth)
         elif isinstance(value, FunctionType):
             self._function(value, depth)
         elif isinstance(value, type):
             for kind in filter(_is_users, value.__mro__):
-                for key in vars(kind).keys() - {"__dict__", "__slotnames__", "__annotations__"}:
+                self._expect_new(kind.__name__, kind, True)
+                for key in sorted(vars(kind).keys() - _CLASS_PLUMBING):
                     self._add(f"{kind.__name__}.{key}", kind, key, True, depth)
         elif parts := _parts(value):
-            for place, part in enumerate(parts[:_MOST_ENTRIES]):
+            for place, part in enumerate(parts[:MOST_ENTRIES]):
                 self._walk(part, f"{name}[{place}]", outside, depth + 1)
         else:
             self._object(value, name, outside, depth)
@@ -158,6 +205,9 @@ class Snapshot:
             self._hooks(value, _HOOKS, name, outside)
             skip = _MODULE_PLUMBING - (set() if id(value) in self._model else {"_buffers"})
             self._entries(name, vars(value), outside, 0, skip)
+            if id(value) in self._model and isinstance(buffers := value._buffers, dict):
+                filled = [key for key in buffers if buffers[key] is not None]
+                self._entries(name, buffers, outside, 0, filled)  # the others aren't sent
             for key, parameter in value.named_parameters(recurse=False):
                 self._hooks(parameter, _TENSOR_HOOKS, f"{name}.{key}", outside)
         elif isinstance(getattr(value, "__dict__", None), dict):
@@ -183,28 +233,28 @@ class Snapshot:
             if _is_users(function) or name in ("func", "fn", "f"):  # a library's decorator
                 self._add(f"{function.__qualname__}.{name}", cell, None, True, depth)
         if _is_users(function):
-            self._walk(function.__defaults__, function.__qualname__, True, depth)
-            self._globals(function.__globals__, _names(code), depth)
+            for part in (function.__defaults__, function.__kwdefaults__, vars(function)):
+                self._walk(part, function.__qualname__, True, depth)
+            self._globals(function.__globals__, *_names(code), depth)
 
-    def _globals(self, holder: dict[str, Any], names: set[str], depth: int) -> None:
-        for key in sorted(names & holder.keys()):
-            name, value = f"{holder.get('__name__')}.{key}", holder[key]
-            if name not in self._found:
+    def _globals(
+        self, holder: dict[str, Any], names: frozenset[str], assigned: frozenset[str], depth: int
+    ) -> None:
+        for key in sorted(names & holder.keys() | assigned):
+            name, value = f"{holder.get('__name__')}.{key}", holder.get(key)
+            if name not in self._named:
                 self._add(name, holder, key, True, depth)
-                if isinstance(value, ModuleType) and _is_users(value):
-                    self._globals(vars(value), names, depth)
+            if isinstance(value, ModuleType) and _is_users(value) and key in names:
+                self._globals(vars(value), names - {key}, frozenset(), depth)
 
 
-def _same(a: Any, b: Any) -> bool:
-    """Returns whether a value is unchanged.
-
-    A list rebuilt from the same objects, as torchvision's anchors are, is the same list.
-    """
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) in (list, tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, _PRIMITIVES) and bool(a == b)
+def _reader(slot: Slot) -> Any:
+    """Returns `slot.get`, or a function that does the same without running any Python."""
+    if isinstance(slot.holder, dict):
+        return partial(dict.get, slot.holder, slot.key, _ABSENT)
+    if isinstance(slot.holder, type):
+        return partial(vars(slot.holder).get, slot.key, _ABSENT)
+    return slot.get
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
@@ -217,9 +267,15 @@ def _parts(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else ()
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
-    return set(code.co_names).union(*inner)
+@cache
+def _names(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """Returns the names that the code uses, and the globals that it assigns to."""
+    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
+    assigned = (i.argval for i in dis.get_instructions(code) if i.opname == "STORE_GLOBAL")
+    return (
+        frozenset(code.co_names).union(*(used for used, _ in inner)),
+        frozenset(assigned).union(*(own for _, own in inner)),
+    )
 
 
 def _is_users(thing: Any) -> bool:
@@ -229,23 +285,3 @@ def _is_users(thing: Any) -> bool:
     if top in sys.stdlib_module_names or top in ("auxfed", "auxfed_client", "aux_opt"):
         return False
     return not str(getattr(sys.modules.get(top), "__file__", "")).startswith(_LIBRARIES)
-
-
-def _fingerprint(value: Any) -> Any:
-    """Returns something that changes when the object is changed in place."""
-    plain = type(value) is Tensor and value.layout == torch.strided and value.is_cpu
-    if plain and value.numel() <= _SMALL:  # writes to its `data` leave its version alone
-        return digest(value.resolve_conj())
-    if isinstance(value, Tensor):
-        return None if isinstance(value, nn.Parameter) or value.is_inference() else value._version
-    if isinstance(value, list):
-        return list(value) if type(value) is list and len(value) <= _MOST_ENTRIES else len(value)
-    if isinstance(value, torch.Generator):
-        return digest(value.get_state())
-    if isinstance(value, _OPAQUE):
-        return pickle.dumps(value)
-    if isinstance(value, np.ndarray):
-        return value.tobytes() if value.size <= _SMALL else None
-    if isinstance(value, _OPAQUE_TOO):
-        return len(value) if isinstance(value, set) else repr(value)
-    return None

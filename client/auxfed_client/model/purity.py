@@ -1,21 +1,17 @@
 """Keeps each pass independent of the passes before it, or says what makes that impossible."""
 
-import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from auxfed_client.data.examples import digest
 from auxfed_client.model.attributes import Slot, Snapshot
-from auxfed_common.errors import InputError
-
-log = logging.getLogger("auxfed")
-
-_ADDS = {"append", "extend", "add", "update", "add_", "mul_", "lerp_"}
-_REPLACES = {"clear", "copy_", "zero_", "fill_", "normal_", "uniform_", "bernoulli_", "resize_"}
+from auxfed_client.model.contents import summary
+from auxfed_client.model.unreadable import unreadable
 
 
 class Uncapturable(Exception):
@@ -25,134 +21,126 @@ class Uncapturable(Exception):
     """
 
 
-class StateError(InputError):
-    """The error for a model or loss that remembers passes, outside its parameters and buffers."""
-
-    @classmethod
-    def naming(cls, names: Collection[str]) -> "StateError":
-        return cls(
-            f"{', '.join(sorted(names)[:3])}: one pass changes it and a later one reads it, so the "
-            "result would depend on the workers and on crashes. Keep such state in a buffer of the "
-            "model, with register_buffer, and draw from torch's global generator. A loss that has "
-            "state belongs in the model, under loss: model"
-        )
-
-
-class _Unreadable:
-    """A stand-in for what an earlier pass left. It can be added to or replaced, but not read."""
-
-    def __init__(self, slot: Slot, real: Any, muted: bool) -> None:
-        self.__dict__.update(_slot=slot, _real=real, _muted=muted)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "data":
-            return self
-        if name in _REPLACES:
-            self._slot.set(self._real)
-            return getattr(self._real, name)
-        if name not in _ADDS:
-            self._refuse()
-        return getattr(self._real, name) if not self._muted else self._absorb
-
-    def __delitem__(self, index: Any) -> None:
-        self.clear() if index == slice(None) else self._refuse()
-
-    def _absorb(self, *args: Any, **kwargs: Any) -> "_Unreadable":
-        return self
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise StateError.naming([self._slot.name])
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _absorb
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __mod__ = _refuse
-    __bool__ = __len__ = __iter__ = __getitem__ = __index__ = __float__ = __hash__ = _refuse
-
-
 @dataclass(frozen=True)
 class Scratch:
-    """The slots that a pass writes to, by name."""
+    """The slots that the trial's passes write to, by name."""
 
     notes: frozenset[str] = frozenset()
     """Each pass changes these again, as it does a count of calls. None may be read."""
     caches: frozenset[str] = frozenset()
-    """The first pass fills these, and later ones leave them. Each pass finds them empty."""
+    """The first pass fills these, and later ones leave them."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """A change that one pass made to slots that aren't notes, with the states on either side."""
+
+    slots: dict[str, Slot]
+    before: Snapshot
+    after: Snapshot
 
 
 class Purity:
     """A guard that keeps each pass independent of those before it.
 
-    `roots` are the model and the loss, by the names that messages give them.
+    Notes are unreadable. Any other change to the model or the loss is undone after the pass, and
+    kept as a `Move` for the worker to examine. `roots` are the model and the loss, by the names
+    that messages give them.
     """
 
     def __init__(self, roots: dict[str, Any], scratch: Scratch) -> None:
-        self._roots, self._scratch = roots, scratch
-        self._start = Snapshot(roots)
-        self._warned: set[str] = set()
-        self._written: dict[str, Slot] = {}
-        for name in scratch.notes | scratch.caches:
-            if slot := self._start.find(name):
-                self._written[name] = slot
+        self._roots, everything = roots, Snapshot(roots)
+        self._trial_notes = {n: slot for n in scratch.notes if (slot := everything.find(n))}
+        self._trial_writes = scratch.notes | scratch.caches
+        self._notes = dict(self._trial_notes)
+        self._start = self.snapshot() if self._notes else everything
+        self._latest, self._examining = self._start, False
+        self._moves: dict[frozenset[str], Move] = {}
+        self._known_moves: set[str] = set()
+
+    def snapshot(self) -> Snapshot:
+        """Returns a record of everything but the notes."""
+        return Snapshot(self._roots, frozenset(self._notes))
 
     @contextmanager
-    def guarded(self, outside_too: bool = False, muted: bool = False) -> Iterator[None]:
-        """Runs one pass. `muted`: what it adds to its notes is dropped."""
-        slots = [s for s in self._written.values() if outside_too or not s.outside]
-        before = [slot.get() for slot in slots]
-        lists = []
-        for slot, value in zip(slots, before, strict=True):
-            if slot.name in self._scratch.notes:
-                slot.set(_Unreadable(slot, value, muted))
-            elif type(value) is list:
-                lists.append((value, list(value)))
-        try:
+    def guarded(self) -> Iterator[None]:
+        """Runs one pass."""
+        if not (self._examining or self._latest.is_current()):
+            self._latest = self.snapshot()
+        with unreadable(self._notes, muted=self._examining):
             yield
+        if not (self._examining or self._latest.is_current()):
+            self._undo(self._latest.changes())
+
+    def _undo(self, slots: dict[str, Slot]) -> None:
+        """Undoes a pass's changes. Those outside the model stay, since other code may use them."""
+        values = digest(*sorted((name, summary(slot.get())) for name, slot in slots.items()))
+        if slots and values not in self._known_moves:  # a cache is filled alike again and again
+            self._known_moves.add(values)
+            earlier = self._moves.get(frozenset(slots))
+            before = earlier.before if earlier else self._latest
+            self._moves[frozenset(slots)] = Move(slots, before, self.snapshot())
+        self._latest.restore(_own(slots))
+
+    def take_moves(self) -> list[Move]:
+        """Returns the new moves since the last call."""
+        moves, self._moves = self._moves, {}
+        return [*moves.values()]
+
+    def add_notes(self, slots: dict[str, Slot]) -> None:
+        """Makes these slots unreadable in every later pass."""
+        self._notes |= slots
+        self._latest = self.snapshot()
+
+    @contextmanager
+    def examining(self) -> Iterator[Snapshot]:
+        """Gives the present state, and goes back to it afterwards. Until then, changes last."""
+        now, self._examining = self.snapshot(), True
+        try:
+            yield now
         finally:
-            for slot, value in zip(slots, before, strict=True):
-                slot.set(value)
-            for value, entries in lists:
-                value[:] = entries
+            self._examining = False
+            now.restore(now.changes().values())
+
+    def find_scratch(self, first: Callable[[], Any], *later: Callable[[], Any]) -> Scratch:
+        """Runs the passes, to see what they write to, and then undoes that."""
+        with self.examining() as start:
+            first()
+            after_one = self.snapshot()
+            for each in later:
+                each()
+            notes, written = after_one.changes().keys(), start.changes().keys()
+        return Scratch(frozenset([*notes, *start.iterators()]), frozenset(written - notes))
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Runs a pass that must leave no trace, and that may change nothing unforeseen."""
-        self._start.restore(s for s in self._start.changes().values() if not s.outside)
-        before = Snapshot(self._roots)
+        """Runs a pass that must leave no trace, and that may change only what the trial's did.
+
+        Notes that were found later don't count, since every worker must record the same graphs.
+        """
+        before = Snapshot(self._roots, frozenset(self._trial_notes))
         try:
-            with self.guarded(outside_too=True, muted=True):
+            with unreadable(self._trial_notes, muted=True):
                 yield
         finally:
             changed = before.changes()
             before.restore(changed.values())
-        if changed:
-            raise Uncapturable(f"it changes {min(changed)}")
+        if unforeseen := changed.keys() - self._trial_writes:
+            raise Uncapturable(f"it changes {min(unforeseen)}")
 
-    def reset(self, warn: bool) -> bool:
-        """Undoes what passes have changed unforeseen. Returns whether a global has changed."""
-        changed = {n: s for n, s in self._start.changes().items() if n not in self._written}
-        own = [slot for slot in changed.values() if not slot.outside]
-        self._start.restore(own)
-        for name in sorted({slot.name for slot in own if warn} - self._warned):
-            self._warned.add(name)
-            log.warning(
-                "%s changed in training, and is put back after each chunk. That is right for a "
-                "cache. Anything that should last belongs in a buffer (register_buffer).",
-                name,
-            )
-        if outside := len(own) < len(changed):
-            self._start = Snapshot(self._roots)
+    def reset(self) -> bool:
+        """Puts the model and the loss back as they began. Returns whether a global has changed."""
+        if self._start.is_current():
+            return False
+        changed = {n: s for n, s in self._start.changes().items() if n not in self._notes}
+        self._start.restore(_own(changed))
+        if outside := any(slot.outside for slot in changed.values()):
+            self._start = self.snapshot()
         return outside
 
 
-def find_scratch(roots: dict[str, Any], *passes: Callable[[], Any]) -> Scratch:
-    """Runs the passes, to see what they write to, and then undoes that."""
-    start = Snapshot(roots)
-    passes[0]()
-    after_one = Snapshot(roots)
-    for later in passes[1:]:
-        later()
-    notes, written = after_one.changes(), start.changes()
-    start.restore(slot for slot in written.values() if not slot.outside)
-    return Scratch(frozenset(notes), frozenset(written.keys() - notes.keys()))
+def _own(slots: dict[str, Slot]) -> Iterable[Slot]:
+    return (slot for slot in slots.values() if not slot.outside)
 
 
 @contextmanager
@@ -167,7 +155,7 @@ def untouched(module: nn.Module, loss: Any = None) -> Iterator[None]:
     try:
         yield
     finally:
-        start.restore(slot for slot in start.changes().values() if not slot.outside)
+        start.restore(_own(start.changes()))
         for name, tensor in _writable(module).items():
             if name in values and tensor.shape == values[name].shape:
                 tensor.data.copy_(values[name])

@@ -4,7 +4,6 @@ The trial approves nothing. A graph is right because of how it was recorded, and
 plain PyTorch here can only rule it out.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -28,15 +27,14 @@ from auxfed_client.engines.outputs import PIECE, CompiledOutputs
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
-from auxfed_client.model.purity import StateError, Uncapturable, find_scratch
+from auxfed_client.model.purity import Uncapturable
 from auxfed_client.model.traits import Traits
+from auxfed_client.model.unreadable import StateError
 from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.separability import check_separable
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
-
-log = logging.getLogger("auxfed")
 
 _MOST_GRAPHS = 24
 _MOST_COMPILED, _LEAST_SHARE = 6, 0.03
@@ -101,7 +99,7 @@ def _check_purity(
             reach = 0.01 * (points[0].norm() + 1) / gradient.norm()
             points.append(points[0] - (reach.clamp(max=lr) * gradient).nan_to_num(0, 0, 0))
 
-    scratch = find_scratch(loop.learner.roots, *(partial(run, loop, n) for n in (0, 1, 0)))
+    scratch = loop.learner.purity.find_scratch(*(partial(run, loop, n) for n in (0, 1, 0)))
     if not loop.learner.trains:
         raise InputError("model: the loss doesn't depend on any trainable parameter")
     if digest(*network.unwritten_frozen()) != frozen:
@@ -123,7 +121,25 @@ def _check_purity(
             + ". Put that in a buffer of the model, with register_buffer. A loss that has state "
             "belongs in the model, under loss: model"
         )
+    _check_evaluation(worker_with(traits), points[1], frozen)
     return traits, points[1]
+
+
+def _check_evaluation(worker: Worker, weights: Tensor, frozen: str) -> None:
+    """Refuses an evaluation that rewrites the weights, or that depends on earlier passes."""
+    network, learner = worker.network, worker.learner
+    network.load(weights)
+    worker.begin(training=False)
+    if digest(*network.unwritten_frozen()) != frozen or digest(network.weights()) != digest(
+        weights
+    ):
+        raise InputError(
+            "model: its train() or eval() rewrites its weights, as when adapters are merged, and a "
+            "run loads other weights in either mode. Leave the weights as they are there"
+        )
+    with torch.no_grad(), learner.purity.guarded():
+        learner.losses(worker.few_examples)
+    worker.begin(training=True)
 
 
 def _choose_graphs(
@@ -140,9 +156,6 @@ def _choose_graphs(
     try:
         graph = capture(loop.learner, batches[0], loop.first_buffers, traits.moving_buffers, huge)
     except Uncapturable as error:
-        if isinstance(error.__cause__, StateError):
-            log.warning("%s", error.__cause__)
-            return replace(traits, obstacle="it reads a global that it changes")
         return replace(traits, obstacle=str(error))
     traits = replace(
         traits, paddable=stacked and (len(batches[0]) < 2 or paddable_form(graph) is not None)

@@ -24,12 +24,15 @@ from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import logits
 from auxfed_client.model.metrics import load_metrics
 from auxfed_client.model.metrics.base import Metric
+from auxfed_client.model.moves import Replay, examine_moves
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.hooks import errors_of
 from auxfed_client.workers.job import Job
+
+_FEW = 8
 
 
 class Worker:
@@ -57,7 +60,7 @@ class Worker:
         form = job.data.train.form
         criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
         self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
-        self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits)
+        self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits, self.check_state)
         self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop
         if job.kernels:
             self.engine = NativeEngine(self.loop, job.kernels)
@@ -90,13 +93,35 @@ class Worker:
     def begin(self, training: bool) -> None:
         """Starts a task, with nothing left of the one before."""
         self.network.check_frozen()
-        if self.learner.purity.reset(warn=self.network.module.training):
+        self.check_state()
+        if self.learner.purity.reset():
             self.engine.forget()
             self.outputs = self._compiled_outputs()
         if training:
             self.network.module.train()
         else:
             self.learner.eval(self.job.traits.scores_in_training_mode)
+
+    def check_state(self, *taken: Batch) -> None:
+        """Refuses the model if its latest passes have left state that another pass depends on.
+
+        `taken` are the batches of those passes, where they are known.
+        """
+
+        def replays() -> list[Replay]:
+            own = [Replay(batch, self.network.module.training) for batch in taken]
+            return [*own, *(Replay(self.few_examples, training) for training in (True, False))]
+
+        examine_moves(self.learner, replays, self.job.traits.scores_in_training_mode)
+
+    @cached_property
+    def few_examples(self) -> Batch:
+        """A small batch of the target's examples, for checks of the model."""
+        examples = self.job.target.examples
+        count = max(2, self.job.step_sampler.width(_FEW))
+        seed_globals(0, self.device)
+        indices = torch.linspace(0, len(examples) - 1, count).long()
+        return Batch(*self.feed(examples).plain(indices), self.tensor([1 / count] * count))
 
     def feed(self, examples: Examples) -> Feed:
         return self._feeds[id(examples)]
@@ -172,6 +197,7 @@ class Worker:
         seed_globals(batch.seed, self.device)
         with self.learner.purity.guarded():
             scores = logits(self.learner.output(batch.inputs))
+        self.check_state()
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
         labels = (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
