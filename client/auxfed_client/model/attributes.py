@@ -16,6 +16,7 @@ from operator import call, is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from auxfed_client.model.contents import GENERATORS, MOST_ENTRIES, PRIMITIVES, Contents, same
@@ -70,6 +71,12 @@ class _Found(NamedTuple):
     value: Any
     contents: Contents | None
 
+    def holds(self) -> bool:
+        now, contents = self.slot.get(), self.contents
+        if contents and type(self.value) is list and len(contents.copy) <= MOST_ENTRIES:
+            return same(now, contents.copy)  # even if the pass has filled it and begun another
+        return same(now, self.value) and (contents is None or contents.unchanged())
+
 
 class _Namespace(NamedTuple):
     """A dictionary or a class, in which new slots may appear."""
@@ -82,9 +89,9 @@ class _Namespace(NamedTuple):
 
 
 class Snapshot:
-    """A record of all that these objects can reach, as it is now, but for the model's buffers.
+    """A record of all that these objects can reach, at one moment.
 
-    It leaves out the slots with the `skipped` names.
+    It leaves out the values of the model's weights and buffers, and the slots that are `skipped`.
     """
 
     def __init__(self, roots: dict[str, Any], skipped: Collection[str] = ()) -> None:
@@ -92,7 +99,11 @@ class Snapshot:
         self._namespaces: list[_Namespace] = []
         self._seen: set[int] = set()
         self._skipped, self._named = skipped, dict[str, tuple[int, Any]]()
-        self._model = {id(part) for part in roots["model"].modules()}
+        model = roots["model"]
+        self._model = {id(part) for part in model.modules()}
+        self._sent = {_memory(tensor) for tensor in (*model.parameters(), *model.buffers())} - {
+            None
+        }
         for name, root in roots.items():
             self._walk(root, name, False, 0)
 
@@ -118,11 +129,7 @@ class Snapshot:
 
     def changes(self) -> dict[str, Slot]:
         """Returns the slots that have changed or appeared since, by name."""
-        changed = {
-            name: slot
-            for name, (slot, value, contents) in self._found.items()
-            if not same(slot.get(), value) or (contents and not contents.unchanged())
-        }
+        changed = {name: each.slot for name, each in self._found.items() if not each.holds()}
         for name, holder, entries, keys, outside in self._namespaces:
             for key in entries.keys() - keys:
                 changed[f"{name}.{key}"] = Slot(f"{name}.{key}", holder, key, outside)
@@ -157,7 +164,8 @@ class Snapshot:
         if name not in self._skipped:
             slot = Slot(name, holder, key, outside)
             value = slot.get()
-            self._found[name] = _Found(slot, value, Contents.of(value))
+            contents = None if _memory(value) in self._sent else Contents.of(value)
+            self._found[name] = _Found(slot, value, contents)
             self._walk(value, name, outside, depth + 1)
 
     def _expect_new(self, name: str, holder: Any, outside: bool) -> None:
@@ -246,6 +254,11 @@ class Snapshot:
                 self._add(name, holder, key, True, depth)
             if isinstance(value, ModuleType) and _is_users(value) and key in names:
                 self._globals(vars(value), names - {key}, frozenset(), depth)
+
+
+def _memory(value: Any) -> int | None:
+    plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+    return value.untyped_storage()._cdata if plain else None
 
 
 def _reader(slot: Slot) -> Any:

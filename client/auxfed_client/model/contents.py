@@ -47,7 +47,9 @@ class Contents:
     def put_back(self) -> None:
         if self.copy is None or self.unchanged():
             return
-        if isinstance(self.value, Tensor):
+        if isinstance(self.value, Tensor) and self.value.shape == self.copy.shape:
+            self.value.data.copy_(self.copy)
+        elif isinstance(self.value, Tensor):
             self.value.data = self.copy.clone()
         elif isinstance(self.value, np.ndarray):
             self.value[...] = self.copy

@@ -65,17 +65,20 @@ class Purity:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Runs one pass."""
-        if not (self._examining or self._latest.is_current()):
+        if self._changes():  # between passes, as by a callback or a switch of mode
             self._latest = self.snapshot()
         with unreadable(self._notes, muted=self._examining):
             yield
-        if not (self._examining or self._latest.is_current()):
-            self._undo(self._latest.changes())
+        if changed := self._changes():
+            self._undo(changed)
+
+    def _changes(self) -> dict[str, Slot]:
+        return {} if self._examining or self._latest.is_current() else self._latest.changes()
 
     def _undo(self, slots: dict[str, Slot]) -> None:
         """Undoes a pass's changes. Those outside the model stay, since other code may use them."""
         values = digest(*sorted((name, summary(slot.get())) for name, slot in slots.items()))
-        if slots and values not in self._known_moves:  # a cache is filled alike again and again
+        if values not in self._known_moves:  # a cache is filled alike again and again
             self._known_moves.add(values)
             earlier = self._moves.get(frozenset(slots))
             before = earlier.before if earlier else self._latest
