@@ -2,7 +2,14 @@
 
 import torch
 from torchmetrics import Metric
-from torchmetrics.classification import BinaryAUROC, MulticlassCohenKappa, MulticlassRecall
+from torchmetrics.classification import (
+    BinaryAccuracy,
+    BinaryAUROC,
+    MulticlassAccuracy,
+    MulticlassCohenKappa,
+    MulticlassExactMatch,
+    MulticlassRecall,
+)
 
 
 def kappa():
@@ -14,6 +21,9 @@ def recalls():
 
 
 area = BinaryAUROC()
+exact = MulticlassExactMatch(3)
+by_sample = MulticlassAccuracy(3, average="micro", multidim_average="samplewise")
+error_rate = 1 - BinaryAccuracy()
 
 
 def margin(output, target):

@@ -97,7 +97,7 @@ def test_a_run_keeps_its_precision(tmp_path):
         run("execution.precision=bfloat16")
 
 
-def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_path, caplog):
+def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_path):
     objects = {"model": adapted, "train": clients([20, 9])}
     words = "algorithm.name=fedavg local.batch_size=full model.save=trainable"
     first = run(words, "rounds=1 checkpoint.snapshot_every=1", out=tmp_path, **objects)
@@ -109,10 +109,19 @@ def test_a_file_of_trainable_weights_restores_the_model_and_starts_a_run(tmp_pat
 
     onward = run(words, f"rounds=2 model.weights={tmp_path}/model.safetensors", **objects)
     torch.testing.assert_close(flat(onward.model), flat(run(words, **objects).model))
-    assert not caplog.text
-    other = partial(adapted, torch.float16)
-    run(f"model.weights={tmp_path}/model.safetensors", model=other, train=clients([9]))
-    assert "trained beside other frozen weights" in caplog.text
+
+
+def test_trainable_weights_load_only_beside_the_frozen_ones_that_they_were_trained_with(tmp_path):
+    def with_a_frozen_head():
+        model = adapted()
+        model.head.requires_grad_(False)
+        return model
+
+    words, data = f"rounds=1 model.weights={tmp_path}/model.safetensors", clients([9])
+    first = run("rounds=1 model.save=trainable", out=tmp_path, model=adapted, train=data)
+    assert same_bits(run(words, model=with_a_frozen_head, train=data).model.head, first.model.head)
+    with pytest.raises(InputError, match="trained beside other frozen weights"):
+        run(words, model=partial(adapted, torch.float16), train=data)
 
 
 def test_the_users_own_model_is_left_as_it_was():

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import zoo
 from auxfed import InputError, UserCodeError
+from auxfed_common import machine
 from support import clients, flat, run, same_bits, seeded
 
 
@@ -86,6 +87,22 @@ def test_saved_weights_load_into_the_users_model_and_start_another_run(tmp_path)
     assert same_bits(onward.model, run(settings, **objects).model)
 
 
+def test_weights_that_are_no_safetensors_file_are_refused_with_the_cause(tmp_path):
+    torch.save(nn.Linear(5, 3).state_dict(), tmp_path / "model.pt")
+    (tmp_path / "empty.safetensors").touch()
+    (tmp_path / "lfs").write_text("version https://git-lfs.github.com/spec/v1\n")
+    causes = {"": "a folder", "model.pt": "torch.save", "empty.safetensors": "empty", "lfs": "LFS"}
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=f"model.weights: .* is .*{cause}"):
+            run(f"model.weights={tmp_path / name}", train=clients([5]))
+
+
+def test_layers_whose_copies_cannot_fit_are_refused_before_they_are_made(monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 8 * 2**30)  # five times the weights
+    with pytest.raises(InputError, match=r"model\.args\.hidden: the 400,160,000 weights"):
+        run("model.args.hidden=[20000,20000]", train=clients([30]))
+
+
 def test_lazy_layers_take_their_sizes_from_the_data():
     assert run(model=lambda: nn.LazyLinear(3), train=clients([5])).model.weight.shape == (3, 5)
 
@@ -144,7 +161,11 @@ def test_a_failing_model_shows_its_traceback_client_and_round():
     ("settings", "engine"),
     [
         ("model.name=lenet", "batched"),
-        ("model.name=resnet18 model.args.norm=group model.args.stem=small", "batched"),
+        pytest.param(
+            "model.name=resnet18 model.args.norm=group model.args.stem=small",
+            "batched",
+            marks=pytest.mark.slow,
+        ),
         ("model.name=squeezenet1_1", "batched"),
     ],
 )

@@ -53,7 +53,7 @@ def test_two_classes(kind):
 
     weighted = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(4.0))
     loss = {"loss": {"weighted": weighted, "function": focal}.get(kind)}
-    words = "loss=binary_cross_entropy" if kind == "one logit" else ""
+    words = "loss=binary_cross_entropy" if kind == "one logit" else "evaluation.outputs=logits"
     names = "auroc,average_precision,f1,balanced_accuracy,own_metrics:area"
     outputs = 2 if kind == "two" else 1
     for found, z, y in scored(names, outputs, lambda x: (x[:, 0] > 0.5).long(), words, **loss):

@@ -21,7 +21,10 @@ _NARROWEST_HEAD = 400
 
 
 def _check_widths(*widths: Any) -> None:
-    """Refuses a chain of linear layers whose weights, as float32, are too large."""
+    """Refuses a chain of linear layers whose weights, as float32, are too large.
+
+    The leanest run holds nine arrays of their size. Two are counted here, against a quarter.
+    """
     if not all(type(width) is int for width in widths):
         return  # the layer will name the mistake
     weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
@@ -33,7 +36,8 @@ def _check_widths(*widths: Any) -> None:
     else:
         key, advice = "model.args.hidden", "Use narrower layers"
     sizes = " → ".join(f"{width:,}" for width in widths)
-    check_size(4 * weights, f"{key}: the {weights:,} weights of layers {sizes}", advice)
+    what = f"{key}: the {weights:,} weights of layers {sizes}, with their gradient,"
+    check_size(2 * 4 * weights, what, advice)
 
 
 def mlp(shape: Shape, /, outputs: int, hidden: Sequence[int] = (200, 200)) -> nn.Module:

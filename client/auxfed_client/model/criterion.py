@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from auxfed_client.data.examples import IGNORED, Form
 from auxfed_client.model import losses
-from auxfed_client.model.losses import Measure
 from auxfed_client.model.traits import Traits
 from auxfed_client.trees import Tree, leaves
 from auxfed_common.errors import InputError, user_errors
@@ -76,16 +74,15 @@ class Criterion:
         device: torch.device,
         traits: Traits | None = None,
     ) -> None:
+        traits = traits or Traits()
         self.built_in, self._target_key = recipe.built_in, form.target_key
-        self._labelled, self.class_axis = form.labelled, traits.class_axis if traits else None
+        self._labelled, self.class_axis = form.labelled, traits.class_axis
+        self.meaning = traits.meaning
         self.function = recipe.load()
         if isinstance(self.function, nn.Module):
             self.function = copy.deepcopy(self.function).to(device, dtype)
-        seen = traits.ignored if traits else IGNORED
-        self.ignored: int = getattr(self.function, "ignore_index", seen)
-        self.takes_chances = isinstance(self.function, nn.BCELoss) or bool(
-            traits and traits.gives_chances
-        )
+        ignored = getattr(self.function, "ignore_index", None)
+        self.ignored: int = ignored if isinstance(ignored, int) else traits.ignored
 
     @property
     def is_torchs(self) -> bool:
@@ -98,9 +95,8 @@ class Criterion:
 
     @property
     def is_binary(self) -> bool:
-        return (
-            self.built_in == "binary_cross_entropy" or type(self.function) is nn.BCEWithLogitsLoss
-        )
+        """Whether each output is known to answer a question of its own, with yes or no."""
+        return self.built_in == "binary_cross_entropy" or type(self.function) in BINARY_LOSSES
 
     def __call__(
         self, module: nn.Module, inputs: Tree, targets: Tree, examples: int
@@ -135,10 +131,6 @@ class Criterion:
             f"{list(values.shape)} for {examples} examples"
         )
 
-    def accuracy(self) -> Measure:
-        by_class = partial(losses.accuracy, ignored=self.ignored, class_axis=self.class_axis)
-        return losses.binary_accuracy if self.is_binary else by_class
-
     def _call_with_targets(self, module: nn.Module, inputs: Tree, targets: Tree) -> Any:
         if targets is None:
             return call_model(module, inputs)
@@ -167,6 +159,8 @@ def _torch_loss(loss: Any, output: Any, targets: Tree) -> Tensor:
         # [B, 1] against [B] would broadcast to [B, B].
         targets = targets.view_as(output) if _squeezed(output) == _squeezed(targets) else targets
         targets = targets if targets.is_floating_point() else targets.to(output.dtype)
+    if type(loss) in CLASS_LOSSES and isinstance(output, Tensor) and isinstance(targets, Tensor):
+        targets = losses.class_targets(output, targets)
     parts = [[*side] if isinstance(side, tuple) else [side] for side in (output, targets)]
     if isinstance(loss, nn.GaussianNLLLoss):  # of a mean, the target and a variance
         parts = [parts[0][:1], parts[1], parts[0][1:]]
@@ -209,12 +203,14 @@ def _loss_in(output: Any) -> Tensor:
     )
 
 
-def count_targets(module: nn.Module, targets: Tree, examples: int, ignored: int) -> int:
-    """Returns how many targets a model's own loss is the mean over."""
-    if not isinstance(targets, Tensor) or targets.is_floating_point():
-        return examples
-    shifted = targets[:, 1:] if targets.ndim == 2 and is_causal(module) else targets
-    return int((shifted != ignored).sum())
+def count_targets(module: nn.Module, targets: Tree, examples: int, criterion: Criterion) -> int:
+    """Returns how many targets a loss of the whole batch is the mean over."""
+    if not isinstance(targets, Tensor):
+        parts = leaves(targets) if criterion.built_in != "model" else []
+        masks = [p for p in parts if isinstance(p, Tensor) and p.dtype == torch.bool and p.ndim > 1]
+        return int(masks[0].sum()) if len(masks) == 1 else examples
+    shifts = criterion.built_in == "model" and targets.ndim == 2 and is_causal(module)
+    return int(((targets[:, 1:] if shifts else targets).double() != criterion.ignored).sum())
 
 
 def is_causal(module: nn.Module) -> bool:

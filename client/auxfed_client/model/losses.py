@@ -1,4 +1,4 @@
-"""The built-in losses and accuracy: functions of (output, target) with one value per example."""
+"""The built-in losses: functions of (output, target) with one value per example."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -46,6 +46,21 @@ def class_axes(scores: Tensor, target: Tensor) -> list[int]:
     return [a for a in axes if scores.shape[:a] + scores.shape[a + 1 :] == target.shape]
 
 
+def without_channel(scores: Tensor, target: Tensor) -> Tensor:
+    """Returns a mask of class numbers, [B, 1, ...] against scores [B, K, ...], as [B, ...]."""
+    has_channel = target.ndim > 1 and scores.ndim == target.ndim and scores.shape[1] > 1
+    if has_channel and target.shape == (scores.shape[0], 1, *scores.shape[2:]):
+        return target[:, 0]
+    return target
+
+
+def class_targets(scores: Tensor, target: Tensor) -> Tensor:
+    """Returns the targets as torch's cross-entropy takes them. A mask's floats become integers."""
+    target = without_channel(scores, target)
+    is_mask = target.ndim > 1 and target.ndim == scores.ndim - 1
+    return target.long() if is_mask and target.is_floating_point() else target
+
+
 def classes_second(output: Any, target: Any, class_axis: int | None = None) -> Tensor:
     """Returns scores as [examples, classes, ...]. `class_axis` decides where the shapes can't."""
     scores, target = logits(output), one_tensor(target)
@@ -55,6 +70,8 @@ def classes_second(output: Any, target: Any, class_axis: int | None = None) -> T
             "each example. For one logit set loss: binary_cross_entropy, and for regression mse"
         )
     if target.is_floating_point() and scores.shape == target.shape:  # class probabilities
+        return scores
+    if without_channel(scores, target) is not target:
         return scores
     axes = class_axes(scores, target)
     if not axes:
@@ -80,6 +97,7 @@ def mean_over_positions(values: Tensor, counted: Tensor | None = None) -> Tensor
 
 def cross_entropy(output: Any, target: Tensor, class_axis: int | None = None) -> Tensor:
     scores = classes_second(output, target, class_axis)
+    target = class_targets(scores, target)
     if scores.ndim == 3 and not target.is_floating_point():  # as rows, which lie side by side
         rows = scores.transpose(1, 2).flatten(0, 1)
         losses = functional.cross_entropy(rows, target.flatten(), reduction="none").view_as(target)
@@ -110,29 +128,6 @@ def binary_cross_entropy(output: Any, target: Tensor) -> Tensor:
     scores, target = paired("binary_cross_entropy", output, target)
     target = target.to(scores.dtype)
     return functional.binary_cross_entropy_with_logits(scores, target, reduction="none").mean(1)
-
-
-def accuracy(
-    output: Any, target: Tensor, ignored: int = IGNORED, class_axis: int | None = None
-) -> Tensor:
-    """Returns the share of each example's positions that are predicted correctly.
-
-    Positions that are `ignored`, or whose label is none of the classes, don't count. An example in
-    which none counts gets NaN.
-    """
-    scores = classes_second(output, target, class_axis)
-    if target.is_floating_point():
-        return mean_over_positions((scores.argmax(1) == target.argmax(1)).double())
-    target = target.long()
-    counted = (target != ignored) & (target >= 0) & (target < scores.shape[1])
-    right = ((scores.argmax(1) == target) & counted).double()
-    counts = counted.reshape(len(target), -1).sum(1)
-    return right.reshape(len(target), -1).sum(1) / counts
-
-
-def binary_accuracy(output: Any, target: Tensor) -> Tensor:
-    scores, target = paired("binary_cross_entropy", output, target)
-    return ((scores > 0) == (target > 0.5)).double().mean(1)
 
 
 BUILT_IN: dict[str, Measure] = {

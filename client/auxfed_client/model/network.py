@@ -104,7 +104,11 @@ class Network:
         """Returns the frozen weights, in the types that they are stored in."""
         self._restore_frozen()
         named = self.module.named_parameters()
-        return {name: as_stored(p).detach() for name, p in named if not p.requires_grad}
+        return {
+            name: self._originals.get(name, as_stored(parameter)).detach()
+            for name, parameter in named
+            if not parameter.requires_grad
+        }
 
     def use_frozen(self, frozen: Mapping[str, Tensor], widened: torch.dtype | None) -> None:
         """Makes the model read these tensors, and not copies. 16-bit ones act as `widened`."""

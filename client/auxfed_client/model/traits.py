@@ -10,6 +10,22 @@ _WHOLE_BATCH = 512
 
 
 @dataclass(frozen=True)
+class Meaning:
+    """How the metrics are to read the model's outputs and its loss."""
+
+    outputs: str | None = None
+    """A value of `evaluation.outputs`, if it is given or known."""
+    softmax_axis: int | None = None
+    """The axis along which the outputs are the scores of classes that exclude each other."""
+    normalises_twice: bool = False
+    """Whether the model ends in a sigmoid or a softmax, and the loss takes that for logits."""
+    soft_labels: bool = False
+    """Whether the loss calls a binary cross-entropy, whose targets may lie between 0 and 1."""
+    weighs_examples: bool = False
+    """Whether a loss of the whole batch is a mean over its examples, and not over their targets."""
+
+
+@dataclass(frozen=True)
 class Traits:
     """What the engines need to know about a model, from the checks before the run."""
 
@@ -21,8 +37,7 @@ class Traits:
     """Whether the loss gives one value for each example, rather than one for the batch."""
     ignored: int = IGNORED
     """The label that the loss tells torch to skip."""
-    gives_chances: bool = False
-    """Whether the loss takes the model's output as probabilities, and not as logits."""
+    meaning: Meaning = field(default_factory=Meaning)
     class_axis: int | None = None
     """Where the scores for sequences have their classes, since a length may equal their number."""
     scores_in_training_mode: bool = False

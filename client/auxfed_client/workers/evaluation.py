@@ -1,8 +1,10 @@
 """The workers' side of an evaluation: the metrics' tallies over a slice of one split."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from math import isclose
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ from aux_opt import Vectors
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Examples
 from auxfed_client.data.partition import Indices
-from auxfed_client.model.metrics.base import Metric, Scored, Tally, TokenWatcher
-from auxfed_client.model.metrics.means import ratio
+from auxfed_client.model.metrics.base import Metric, Scored, Tally
+from auxfed_client.model.metrics.calls import ClassCall, LossCalls
+from auxfed_client.model.metrics.means import Loss, hits, ratio
+from auxfed_client.model.metrics.predictions import Predictions
 from auxfed_client.numerics import without_cudnn
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.trees import map_tensors
@@ -91,18 +95,21 @@ def evaluate(worker: Worker, model: ModelState, part: Slice) -> Scores:
 
 
 @torch.no_grad()
-def example_accuracies(worker: Worker, model: ModelState, part: Slice) -> Tensor:
-    """Returns the accuracy on each example.
+def example_hits(worker: Worker, model: ModelState, part: Slice) -> Tensor:
+    """Returns [2, examples]: how many of each one's targets are predicted, and how many it has.
 
-    Under a collate function, those of equal weight may swap.
+    Under a collate function, only the sums over examples of equal weight are right.
     """
-    accuracy = worker.learner.criterion.accuracy()
-    found = torch.empty(len(part.indices), dtype=torch.float64)
+    found = torch.empty(2, len(part.indices), dtype=torch.float64)
     with attributed_errors(f"on the {part.split} examples after round {model.round}"):
         _load(worker, model, part)
         for places, batch in _batches(worker, part, worker.job.scoring_size):
-            values = accuracy(_output(worker, model, batch), batch.targets).cpu()
-            found[places] = values if len(values) == len(batch) else values.nanmean()
+            if worker.learner.criterion.built_in == "model":
+                predictions = _scored_by_model(worker, batch).predictions
+            else:
+                output = _output(worker, model, batch)
+                predictions = Predictions.of(output, batch.targets, worker.learner.criterion)
+            found[:, places] = hits(predictions, len(batch)).cpu()
     return found
 
 
@@ -140,49 +147,95 @@ def _output(worker: Worker, model: ModelState, batch: Batch) -> Any:
 
 @torch.no_grad()
 def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scores]:
-    job, learner, criterion = worker.job, worker.learner, worker.learner.criterion
     metrics = {"loss": worker.metrics["loss"]} if part.split == "train" else worker.metrics
-    watcher, own_loss = TokenWatcher(), criterion.built_in == "model"
-    watching = watcher if any(m.watches(criterion) for m in metrics.values()) else nullcontext()
+    prefix = part.prefix or part.split
+    for scored in _scored_batches(worker, model, part):
+        yield Scores({(prefix, name): _tally(name, m, scored) for name, m in metrics.items()})
 
-    def forward(batch: Batch) -> tuple[Any, Batch]:
-        with watching if own_loss else nullcontext():
-            return _output(worker, model, batch), batch
 
-    outputs: Iterator[tuple[Any, Batch]]
-    outputs = (forward(batch) for _, batch in _batches(worker, part, job.scoring_size))
+def _scored_batches(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scored]:
+    job, criterion = worker.job, worker.learner.criterion
+    batches = (batch for _, batch in _batches(worker, part, job.scoring_size))
+    if criterion.built_in == "model":
+        return (_scored_by_model(worker, batch) for batch in batches)
+    outputs: Iterator[tuple[Any, Batch]] = ((_output(worker, model, b), b) for b in batches)
     if job.scores_whole_splits:
         form = _examples(worker, part).form
         known = form.padded_targets or (criterion.takes_classes and not form.labelled)
-        outputs = gathered(outputs, criterion.ignored if known else None, job.traits.per_example)
-    for output, batch in outputs:
-        with learner.autocast(), learner.purity.guarded(), watching:
-            loss = criterion.of(output, batch.targets, len(batch))
-        module, calls, watcher.calls = learner.network.module, watcher.calls, []
-        scored = Scored(output, batch.targets, batch.weights, loss, criterion, module, calls)
-        prefix = part.prefix or part.split
-        yield Scores({(prefix, name): _tally(name, m, scored) for name, m in metrics.items()})
+        outputs = gathered(outputs, criterion.ignored if known else None, partial(_adds_up, worker))
+    return (_scored(worker, output, batch) for output, batch in outputs)
+
+
+def _scored_by_model(worker: Worker, batch: Batch) -> Scored:
+    """Takes a batch through a model that returns its own loss."""
+
+    def forward() -> tuple[Any, Tensor]:
+        with worker.learner.purity.guarded():
+            return worker.learner.losses(batch)
+
+    with LossCalls() as calls:
+        output, loss = forward()
+    return _of(worker, output, batch, loss, calls.of_classes, lambda: forward()[1])
+
+
+def _scored(worker: Worker, output: Any, batch: Batch) -> Scored:
+    """Takes the model's output through the loss."""
+    learner = worker.learner
+
+    def loss_of() -> Tensor:
+        # A loss of the user's may write to its arguments, which the metrics have yet to read.
+        own = not (learner.criterion.built_in or learner.criterion.is_torchs)
+        given = output, batch.targets
+        with learner.autocast(), learner.purity.guarded():
+            copies = map_tensors(Tensor.clone, given) if own else given
+            return learner.criterion.of(copies[0], copies[1], len(batch))
+
+    tokens = any(metric.reads == "tokens" for metric in worker.metrics.values())
+    calls = LossCalls()
+    with calls if tokens or worker.job.loss_may_compare else nullcontext():
+        loss = loss_of()
+    return _of(worker, output, batch, loss, calls.of_classes, loss_of)
+
+
+def _of(
+    worker: Worker,
+    output: Any,
+    batch: Batch,
+    loss: Tensor,
+    calls: list[ClassCall],
+    loss_again: Callable[[], Tensor],
+) -> Scored:
+    criterion, module = worker.learner.criterion, worker.network.module
+    return Scored(output, batch.targets, batch.weights, loss, criterion, module, calls, loss_again)
+
+
+def _adds_up(worker: Worker, whole: tuple[Any, Batch], pieces: list[tuple[Any, Batch]]) -> bool:
+    """Returns whether the loss of the whole is the mean of its pieces' losses."""
+    at_once, *each = (Loss().update(_scored(worker, *piece)) for piece in (whole, *pieces))
+    return isclose(ratio(at_once), ratio(sum(each[1:], each[0])), rel_tol=1e-4)
 
 
 def _tally(name: str, metric: Metric, batch: Scored) -> Tally:
     try:
         return metric.update(batch)
     except InputError as error:
-        reason = str(error).removeprefix("loss: ")
-        raise InputError(f"evaluation.metrics: {name} doesn't fit this run: {reason}") from None
+        reason = str(error).removeprefix("loss: ").replace("it needs", f"{name} needs", 1)
+        error.args = (f"evaluation.metrics: {name} doesn't fit this run: {reason}",)
+        raise
 
 
 @torch.no_grad()
 def _attack_successes(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scores]:
     """Yields the accuracy on triggered examples, of those whose labels the attacker changes."""
-    attack, accuracy = worker.job.pipeline.attack, worker.learner.criterion.accuracy()
+    attack, criterion = worker.job.pipeline.attack, worker.learner.criterion
     assert attack is not None
     for _, batch in _batches(worker, part, worker.job.scoring_size):
         with errors_of(attack, "by the attack's trigger"):
             inputs, wanted = attack.trigger(batch.inputs, batch.targets.clone())
             weights = batch.weights * (wanted != batch.targets).reshape(len(batch))
-        hits = accuracy(_output(worker, model, Batch(inputs, wanted, weights)), wanted)
-        yield Scores({_ATTACK: Tally((weights @ hits.double(), weights.sum()))})
+        output = _output(worker, model, Batch(inputs, wanted, weights))
+        counts = hits(Predictions.of(output, wanted, criterion), len(batch))
+        yield Scores({_ATTACK: Tally(tuple(counts @ weights))})
 
 
 def _gradients(worker: Worker, part: Slice) -> Iterator[Scores]:

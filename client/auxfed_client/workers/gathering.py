@@ -1,49 +1,51 @@
 """Joins a split's outputs, so that a loss that compares examples sees all of them at once."""
 
-import logging
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from auxfed_client.data.batches import Batch
+from auxfed_client.data.limits import check_size
 from auxfed_client.trees import Tree, leaves, with_leaves
 
-log = logging.getLogger("auxfed")
+Piece = tuple[Any, Batch]
+"""The model's output for a batch, and the batch."""
 
-_MOST_BYTES = 2**30
+_USUAL_BYTES = 2**30
 
 
 def gathered(
-    pieces: Iterator[tuple[Any, Batch]], padding: int | None, per_example: bool
-) -> Iterator[tuple[Any, Batch]]:
-    """Joins the pieces into one, or into as few as their shapes and the memory allow.
+    pieces: Iterator[Piece], padding: int | None, adds_up: Callable[[Piece, list[Piece]], bool]
+) -> Iterator[Piece]:
+    """Joins the pieces into one, or into as few as their shapes allow.
 
-    Sequences of unequal length are joined only if the targets' `padding` is known.
+    Sequences of unequal length are joined only if the targets' `padding` is known. Outputs beyond
+    1 GiB are taken in parts if the loss `adds_up`, which is checked on each part and its pieces.
     """
-    kept: list[tuple[Any, Batch]] = []
-    size, form = 0, None
+    kept: list[Piece] = []
+    size, form, compares = 0, None, False
     for output, batch in pieces:
         own_size = sum(leaf.nbytes for leaf in leaves(output) if isinstance(leaf, Tensor))
         own_form = _row_form(output, batch, any_length=padding is not None)
-        if kept and (size + own_size > _MOST_BYTES or form is None or own_form != form):
-            if not per_example:
-                _warn_once()
+        ends = bool(kept) and (form is None or own_form != form)
+        if len(kept) > 1 and not (ends or compares) and size + own_size > _USUAL_BYTES:
+            ends = adds_up(_joined(kept, padding or 0), kept)
+            compares = not ends
+        if ends:
             yield _joined(kept, padding or 0)
             kept, size = [], 0
         kept.append((output, Batch(None, batch.targets, batch.weights)))
         size, form = size + own_size, own_form
+        if compares:
+            check_size(
+                size,
+                "loss: it compares examples, so it needs all of a split's outputs at once, which",
+                "Lower evaluation.train_examples or hold out fewer examples. Or return the loss "
+                "from the model, with loss: model, which is scored in batches",
+            )
     yield _joined(kept, padding or 0)
-
-
-@cache
-def _warn_once() -> None:
-    log.warning(
-        "A split's outputs exceed 1 GiB, or have shapes that can't be joined, so its loss is the "
-        "mean over several batches, weighted by their examples."
-    )
 
 
 def _row_form(output: Any, batch: Batch, any_length: bool) -> list[Any] | None:
@@ -58,7 +60,7 @@ def _row_form(output: Any, batch: Batch, any_length: bool) -> list[Any] | None:
     return None if pairs else [leaf.shape[1:] for leaf in parts]
 
 
-def _joined(pieces: list[tuple[Any, Batch]], ignored: int) -> tuple[Any, Batch]:
+def _joined(pieces: list[Piece], ignored: int) -> Piece:
     if len(pieces) == 1:
         return pieces[0]
     outputs, batches = zip(*pieces, strict=True)

@@ -22,7 +22,7 @@ from auxfed_client.workers.evaluation import (
     Scores,
     Slice,
     evaluate,
-    example_accuracies,
+    example_hits,
 )
 from auxfed_client.workers.job import Job
 from auxfed_common.settings.training import EvaluationSettings
@@ -112,16 +112,22 @@ class Evaluator:
         return ClientScorer(job, self._backend, self._store, trained, own, steps, self._task_size())
 
     def test_accuracies(self, state: State) -> NDArray[np.float64] | None:
-        """Returns the accuracy on each test example, if there is such a thing."""
+        """Returns, for each test example, the accuracy on its client's examples or on its class's.
+
+        It is NaN where those have no label, and None if there is no such thing.
+        """
         test = self._job.data.test
         if test is None or "accuracy" not in self._job.metrics or self._scorer:
             return None
-        groups = self._job.data.test_owners  # a client's accuracy is a mean over whole groups
+        groups = self._job.data.test_owners
         if groups is None:
             by_class = self._job.data.classes
             groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
         slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
-        return torch.cat([*self._backend.map(example_accuracies, _model(state), slices)]).numpy()
+        hits = torch.cat([*self._backend.map(example_hits, _model(state), slices)], 1)
+        places = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+        right, counted = (torch.bincount(places, counts) for counts in hits)
+        return (right / counted)[places].numpy()
 
     def _for_gradient(self, target_clients: Population) -> list[Slice]:
         """Returns slices for ∇f. A loss that may compare examples sees one client's at a time."""

@@ -8,33 +8,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.coordinator.selection import Goal
+from auxfed.preparation.metric_trial import MetricTrial
 from auxfed_client.model.metrics import load_metrics, record_name
 from auxfed_client.model.network import Network
-from auxfed_client.workers.evaluation import ModelState, Slice, evaluate
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.training import EvaluationSettings
 
 log = logging.getLogger("auxfed")
 
-_TRIED_EXAMPLES = 8
-
 
 def metric_names(settings: EvaluationSettings, classifies: bool) -> tuple[str, ...]:
-    """Returns the metrics of held-out examples: accuracy if it applies, and those asked for."""
-    if "accuracy" in settings.metrics and not classifies:
-        raise InputError(
-            "evaluation.metrics: accuracy needs scores for the targets' classes. Under loss: "
-            "model, a sequence has token_accuracy"
-        )
+    """Returns the metrics to try: accuracy if it may apply, and those asked for."""
     own = [name for name in settings.metrics if name not in ("grad_norm", "drift", "accuracy")]
     taken = {"loss"}
     for name in own:
         if (short := record_name(name)) in taken:
             raise InputError(f"evaluation.metrics: test_{short} is taken. Rename or remove {name}")
         taken.add(short)
-    return ("accuracy", *own) if classifies else tuple(own)
+    tried = classifies or settings.outputs or _asks_for_accuracy(settings)
+    return ("accuracy", *own) if tried else tuple(own)
+
+
+def _asks_for_accuracy(settings: EvaluationSettings) -> bool:
+    selected = (settings.select or "").removeprefix("personal_").removeprefix("validation_")
+    return "accuracy" in (*settings.metrics, selected)
 
 
 def with_metrics(
@@ -43,13 +41,31 @@ def with_metrics(
     network: Network,
     held_out: Mapping[str, NDArray[np.float64]],
 ) -> Job:
-    """Returns the job with the metrics that fit it."""
-    check_metrics(job, network, held_out)
+    """Returns the job with its outputs' meaning, and without an accuracy that would be wrong.
+
+    A metric that was asked for, and would be wrong, is refused.
+    """
+    _check_whole_metrics(job, held_out)
+    splits, names = [*held_out], job.metrics
+    labels = job.loss.built_in == "cross_entropy" and job.data.classes is not None
+    if labels and names == ("accuracy",) and not settings.outputs:  # the likeliest class is plain
+        return job
+    with MetricTrial(job, network, splits[0] if splits else "train") as trial:
+        trial.check_masks()
+        job = replace(job, traits=replace(job.traits, meaning=trial.meaning()))
+        for name in names if splits else ():
+            try:
+                trial.check(name)
+            except InputError as error:
+                if name != "accuracy" or _asks_for_accuracy(settings):
+                    raise
+                log.info("Accuracy isn't recorded. %s.", error)
+                job = replace(job, metrics=names[1:])
     return job
 
 
-def check_metrics(job: Job, network: Network, held_out: Mapping[str, NDArray[np.float64]]) -> None:
-    """Tries the metrics that aren't means over examples, on a few held-out ones."""
+def _check_whole_metrics(job: Job, held_out: Mapping[str, NDArray[np.float64]]) -> None:
+    """Refuses examples that the metrics which aren't means over examples can't take."""
     metrics = load_metrics(job.metrics)
     whole = tuple(name for name in job.metrics if not metrics[record_name(name)].by_example)
     for split, weights in held_out.items() if whole else ():
@@ -65,12 +81,6 @@ def check_metrics(job: Job, network: Network, held_out: Mapping[str, NDArray[np.
                 f"evaluation.metrics: the targets have unequal lengths, and {whole[0]} would count "
                 "their padding"
             )
-        model, count = ModelState(0, network.weights(), network.buffers()), len(weights)
-        indices = np.arange(min(count, _TRIED_EXAMPLES))
-        worker = Worker(replace(job, metrics=whole, engine="loop"), "cpu", network)
-        evaluate(worker, model, Slice(split, indices, np.ones(len(indices)))).values(metrics)
-        network.load_buffers(model.buffers)
-        worker.begin(training=True)
 
 
 def check_own_examples(settings: EvaluationSettings, job: Job) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from auxfed.preparation.inspection import Cost, LossCalls
+from auxfed.preparation.inspection import Cost
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import IGNORED
 from auxfed_client.model.criterion import NoLoss
 from auxfed_client.model.learner import Learner
-from auxfed_client.model.losses import unwrapped
+from auxfed_client.model.metrics.calls import LossCalls
 from auxfed_client.model.purity import untouched
 from auxfed_client.model.traits import Traits
 
@@ -27,12 +27,12 @@ def first_pass(
         if in_training_mode:
             raise
         return first_pass(learner, batch, in_training_mode=True)
+    ignored = {call.ignored for call in calls.of_classes}
     return Traits(
         work=cost.work // len(batch),
         activations=max(1, cost.activations // len(batch)),
         per_example=losses.ndim > 0,
-        ignored=calls.ignored.pop() if len(calls.ignored) == 1 else IGNORED,
-        gives_chances=calls.took_as_chances(unwrapped(output)),
+        ignored=ignored.pop() if len(ignored) == 1 else IGNORED,
         class_axis=learner.criterion.class_axis,
         scores_in_training_mode=in_training_mode,
     ), output

@@ -39,31 +39,6 @@ class Cost(TorchFunctionMode):
         return result
 
 
-class LossCalls(TorchFunctionMode):
-    """Notes what a loss passes to torch: each `ignore_index`, and what it takes as chances."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ignored: set[int] = set()
-        self._chances: list[Tensor] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func in (functional.cross_entropy, functional.nll_loss):
-            self.ignored.add(kwargs["ignore_index"])
-        if func in (functional.binary_cross_entropy, functional.nll_loss):
-            self._chances.append(args[0].exp() if func is functional.nll_loss else args[0])
-        return func(*args, **(kwargs or {}))
-
-    def took_as_chances(self, output: Any) -> bool:
-        """Returns whether those were the model's output, rearranged or a little clamped."""
-        if not isinstance(output, Tensor):
-            return False
-        given, *taken = (t.double().flatten().sort().values for t in (output, *self._chances))
-        return any(len(t) == len(given) and t.allclose(given, atol=1e-3) for t in taken)
-
-
 class _Lookups(TorchFunctionMode):
     """Follows the inputs for as long as they stay integers."""
 

@@ -1,6 +1,5 @@
 """Making an experiment's model, and seeing what it makes of a few examples."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +23,13 @@ from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import ModelSettings
 from auxfed_common.usercode import Reference
 
-log = logging.getLogger("auxfed")
-
 LEFT_OUT = "frozen"
 """In the metadata of a file that leaves out the frozen weights: their fingerprint."""
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive, as torch.save writes",
+    b"\x80": "a pickle",
+    b"version h": "a Git LFS pointer, and not the file that it stands for",
+}
 
 
 def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] | None:
@@ -100,21 +102,23 @@ def count_scores(output: Any, targets: Tree, class_axis: int | None = None) -> i
 
 
 def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
-    """Returns whether accuracy means anything under this loss."""
+    """Returns whether the output has the shape of scores for the targets' classes."""
     if criterion.built_in in losses.BUILT_IN or criterion.is_binary:
         return criterion.built_in != "mse"
-    if not isinstance(targets, Tensor) or targets.is_floating_point():
+    scores = losses.unwrapped(output)
+    if not (isinstance(scores, Tensor) and isinstance(targets, Tensor)):
+        return False
+    if criterion.takes_classes:
+        return True
+    if targets.is_floating_point() and (targets.ndim < 3 or targets.shape[1] > 1):
         return False
     if criterion.built_in == "model" and targets.ndim > 1:  # it may shift its labels
         return False
-    try:
-        criterion.accuracy()(output, targets)
-    except InputError:
-        return False
-    return losses.logits(output)[0].numel() > targets[0].numel()
+    return scores.numel() > targets.numel()
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:
+    _check_is_safetensors(path)
     with reading(f"model.weights: {path}"):
         missing, unexpected = module.load_state_dict(saved := load_file(path), strict=False)
         with safe_open(path, "pt") as file:
@@ -128,12 +132,28 @@ def _load_weights(module: nn.Module, path: Path) -> None:
             f"model.weights: {path} lacks {missing[:3] or 'nothing'}, "
             f"and the model has no place for {unexpected[:3] or 'nothing'}"
         )
-    frozen = (p for p in module.parameters() if not p.requires_grad)
+    frozen = (p for p in module.parameters() if not p.requires_grad and id(p) not in loaded)
     if left_out and left_out != frozen_fingerprint(frozen):
-        log.warning(
-            "model.weights: %s was trained beside other frozen weights than this model has. If "
-            "they are random, use the same seed.",
-            path,
+        raise InputError(
+            f"model.weights: {path} has only the trainable weights, and they were trained beside "
+            "other frozen weights than this model has. Build the model with those: from the same "
+            "file, in the same type and, if they are random, with the same seed"
+        )
+
+
+def _check_is_safetensors(path: Path) -> None:
+    if path.is_dir():
+        inside = sorted(path.glob("*.safetensors"))
+        example = f", such as {inside[-1]}" if inside else ""
+        raise InputError(f"model.weights: {path} is a folder. Name a .safetensors file{example}")
+    with reading(f"model.weights: {path}"), path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{":  # the header's length, and then the header
+        kinds = (kind for first, kind in _OTHER_FILES.items() if start.startswith(first))
+        kind = next(kinds, "another kind of file" if start else "empty")
+        raise InputError(
+            f"model.weights: {path} isn't a safetensors file: it is {kind}. Save the weights with "
+            "safetensors.torch.save_model(model, path), or load them in the model's own function"
         )
 
 

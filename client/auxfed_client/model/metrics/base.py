@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from auxfed_client.model.criterion import Criterion
+from auxfed_client.model import losses
+from auxfed_client.model.criterion import Criterion, count_targets
+from auxfed_client.model.metrics.calls import ClassCall, LossCalls
+from auxfed_client.model.metrics.predictions import OWN_METRIC, Predictions, tensors
 from auxfed_client.trees import Tree
 from auxfed_common.errors import InputError
 
@@ -27,34 +29,6 @@ class Tally:
         return Tally(tuple(map(add, self.sums, other.sums)), self.kept + other.kept)
 
 
-class Tokens(NamedTuple):
-    """What a loss gave to cross-entropy: scores with their classes second, and labels."""
-
-    scores: Tensor
-    labels: Tensor
-    ignored: int
-    reduced: bool
-    """Whether torch took their mean or sum. If not, the loss may go on to mask them itself."""
-
-
-class TokenWatcher(TorchFunctionMode):
-    """Notes each call of cross-entropy, and so sees the labels as the loss has shifted them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Tokens] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func in (functional.cross_entropy, functional.nll_loss):
-            labels, ignored = args[1], kwargs["ignore_index"]
-            if (weight := kwargs["weight"]) is not None and not labels.is_floating_point():
-                labels = labels.where(~torch.isin(labels, (weight == 0).nonzero()), ignored)
-            self.calls.append(Tokens(args[0], labels, ignored, kwargs["reduction"] != "none"))
-        return func(*args, **(kwargs or {}))
-
-
 @dataclass(frozen=True)
 class Scored:
     """A batch that has been through the model and the loss."""
@@ -66,35 +40,81 @@ class Scored:
     loss: Tensor
     criterion: Criterion
     module: nn.Module
-    calls: list[Tokens]
-    """The loss's calls of cross-entropy, if some metric `watches`."""
+    calls: list[ClassCall]
+    """The loss's calls of cross-entropy, if a metric or the mean needs them."""
+    loss_again: Callable[[], Tensor]
+    """Computes `loss` once more."""
 
-    def tokens(self) -> Tokens:
+    @cached_property
+    def predictions(self) -> Predictions:
+        """The output beside the targets. A model's own loss may shift a sequence's labels."""
+        if not reads_tokens(self.criterion, self.output, self.targets, self.calls):
+            return Predictions.of(self.output, self.targets, self.criterion)
+        call, meaning = self.tokens(), self.criterion.meaning
+        kind = meaning.outputs if meaning.normalises_twice else "logits"
+        return Predictions.of_classes(call.scores, call.labels, call.ignored, kind)
+
+    def paired(self) -> tuple[Tensor, Tensor]:
+        """Returns a regression's outputs and targets, as [rows, values]."""
+        return losses.paired("it", *tensors(self.output, self.targets))
+
+    def tokens(self) -> ClassCall:
         """Returns what the loss classified."""
-        if len(self.calls) != 1 or self.calls[0].labels.is_floating_point():
+        if not _is_one(self.calls):
             raise InputError(
                 "it scores the labels that the loss gives to torch's cross_entropy or nll_loss, "
-                f"which it must call once, with class numbers. It made {len(self.calls)} calls"
+                f"which it must call once, with class numbers. It made {len(self.calls)} calls. "
+                + OWN_METRIC
             )
-        if not self.calls[0].reduced and self._masks_by_hand():
+        call = self.calls[0]
+        if not self._counted.equal(call.labels != call.ignored):
             raise InputError(
                 "the loss leaves out some tokens by a mask of its own. Mark their labels with "
                 "ignore_index instead, so that they can be told from the others"
             )
-        return self.calls[0]
+        return call
 
-    def _masks_by_hand(self) -> bool:
-        """Returns whether the loss has no gradient for a token that it gets wrong."""
-        if self.criterion.built_in or not isinstance(self.output, Tensor):
-            return False
-        with torch.enable_grad(), TokenWatcher() as watcher:
-            output = self.output.detach().clone().requires_grad_()
-            loss = self.criterion.of(output, self.targets, len(self.weights))
-            scores, labels, ignored, _ = watcher.calls[0]
-            (slope,) = torch.autograd.grad(loss.sum(), scores)
-        return bool(
-            ((slope == 0).all(1) & (scores.argmax(1) != labels) & (labels != ignored)).any()
-        )
+    def mass(self) -> Tensor:
+        """Returns the weight of a loss of the whole batch, in a mean with other batches' losses.
+
+        It is the number of targets that the loss counts, each with its class's weight.
+        """
+        criterion, examples = self.criterion, len(self.weights)
+        if criterion.meaning.weighs_examples:
+            return self.weights.sum()
+        if not _is_one(self.calls):
+            count = count_targets(self.module, self.targets, examples, criterion)
+            return self.weights.mean() * count
+        call = self.calls[0]
+        labels = call.labels[self._counted].long()
+        if call.weights is None or not call.reduced:
+            return self.weights.mean() * len(labels)
+        return self.weights.mean() * call.weights[labels].sum()
+
+    @cached_property
+    def _counted(self) -> Tensor:
+        """Which labels of the one call of cross-entropy reach the loss."""
+        call, criterion = self.calls[0], self.criterion
+        counted = call.labels != call.ignored
+        if call.reduced or criterion.takes_classes:
+            return counted
+        with torch.enable_grad(), LossCalls(stand_in=True) as calls:
+            loss = self.loss_again().sum()
+        if not loss.requires_grad:
+            return counted
+        (slopes,) = torch.autograd.grad(loss, calls.stand_ins, materialize_grads=True)
+        return counted & (slopes != 0)
+
+
+def _is_one(calls: list[ClassCall]) -> bool:
+    return len(calls) == 1 and not calls[0].labels.is_floating_point()
+
+
+def reads_tokens(criterion: Criterion, output: Any, targets: Tree, calls: list[ClassCall]) -> bool:
+    """Returns whether a classifier's metrics score what the model gave to cross-entropy."""
+    if criterion.built_in != "model" or not _is_one(calls) or not isinstance(targets, Tensor):
+        return False
+    return targets.ndim > 1 and getattr(losses.unwrapped(output), "shape", None) != targets.shape
 
 
 class Metric(ABC):
@@ -103,10 +123,8 @@ class Metric(ABC):
     higher_is_better: bool | None = True
     by_example = False
     """Whether it is a mean over examples, which may then have unequal weights."""
-
-    def watches(self, criterion: Criterion) -> bool:
-        """Returns whether it needs `Scored.tokens`."""
-        return False
+    reads: Literal["classes", "numbers", "tokens"] | None = None
+    """Whether it uses `Scored.predictions`, `Scored.paired` or `Scored.tokens`."""
 
     @abstractmethod
     def update(self, batch: Scored) -> Tally:

@@ -5,26 +5,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from auxfed_client.model import losses
-from auxfed_client.model.criterion import Criterion, count_targets
 from auxfed_client.model.metrics.base import Metric, Scored, Tally
+from auxfed_client.model.metrics.predictions import SKIPPED, Predictions, known
 
 
 def ratio(tally: Tally) -> float:
     return (tally.sums[0] / tally.sums[1]).item()
 
 
-def weighted(values: Tensor, weights: Tensor, skips_nan: bool = False) -> Tally:
-    """Returns the weighted sum and its mass. Values that aren't one per example weigh alike."""
-    values = values.double()
-    if values.shape != weights.shape:
-        weights = (weights.sum() / values.numel()).expand_as(values)
-    if skips_nan:
-        weights, values = weights * ~values.isnan(), values.nan_to_num()
-    return Tally(((weights * values).sum(), weights.sum()))
+def weighted(values: Tensor, weights: Tensor) -> Tally:
+    """Returns the weighted sum of the values, and its mass."""
+    weights = _row_weights(len(values), weights)
+    return Tally(((weights * values.double()).sum(), weights.sum()))
+
+
+def _row_weights(rows: int, weights: Tensor) -> Tensor:
+    """Returns the examples' weights, or their mean for each row if rows aren't examples.
+
+    A graph's nodes, say, each weigh as much as their graph. Such a batch's examples weigh alike.
+    """
+    return weights if rows == len(weights) else weights.mean().expand(rows)
 
 
 def _unweighted(values: Tensor) -> Tally:
-    return weighted(values, torch.ones_like(values, dtype=torch.float64))
+    return Tally((values.double().sum(), values.new_tensor(values.numel(), dtype=torch.float64)))
+
+
+def hits(found: Predictions, examples: int) -> Tensor:
+    """Returns [2, examples]: how many of each one's targets are predicted, and how many it has.
+
+    Where the positions can't be dealt out evenly, as a batch of graphs' can't, each gets the mean.
+    """
+    counted = found.labels != SKIPPED
+    both = torch.stack([counted & (found.decisions() == found.labels), counted]).flatten(1)
+    if both.shape[1] % examples:
+        return (both.sum(1, keepdim=True).double() / examples).expand(2, examples)
+    return both.view(2, examples, both.shape[1] // examples).sum(2).double()
 
 
 class Mean(Metric):
@@ -38,28 +54,28 @@ class Loss(Mean):
     higher_is_better, by_example = False, True
 
     def update(self, batch: Scored) -> Tally:
-        if (criterion := batch.criterion).built_in != "model":
+        if batch.loss.ndim:
             return weighted(batch.loss, batch.weights)
-        count = count_targets(batch.module, batch.targets, len(batch.weights), criterion.ignored)
-        weight = batch.weights.mean() * count
-        return weighted(batch.loss.where(weight > 0, 0), weight)
+        mass = batch.mass()
+        return Tally((mass * batch.loss.double().where(mass > 0, 0), mass))
 
 
 class Accuracy(Mean):
-    by_example = True
+    """The share of the targets that are predicted."""
+
+    by_example, reads = True, "classes"
 
     def update(self, batch: Scored) -> Tally:
-        values = batch.criterion.accuracy()(batch.output, batch.targets)
-        return weighted(values, batch.weights, skips_nan=True)  # examples without a label
+        counts = hits(batch.predictions, len(batch.weights))
+        return Tally(tuple((batch.weights * count).sum() for count in counts))
 
 
 class TokenAccuracy(Mean):
-    def watches(self, criterion: Criterion) -> bool:
-        return True
+    reads = "tokens"
 
     def update(self, batch: Scored) -> Tally:
-        scores, labels, ignored, _ = batch.tokens()
-        return _unweighted((scores.argmax(1) == labels)[labels != ignored])
+        call = batch.tokens()
+        return _unweighted((call.scores.argmax(1) == call.labels)[call.labels != call.ignored])
 
 
 class Perplexity(TokenAccuracy):
@@ -68,21 +84,27 @@ class Perplexity(TokenAccuracy):
     higher_is_better = False
 
     def update(self, batch: Scored) -> Tally:
-        scores, labels, ignored, _ = batch.tokens()
+        call, criterion = batch.tokens(), batch.criterion
+        scores = losses.logits(call.scores)
+        if (
+            criterion.meaning.normalises_twice
+            and known(criterion.meaning.outputs) == "probabilities"
+        ):
+            scores = scores.log()
         values = functional.cross_entropy(
-            losses.logits(scores), labels, ignore_index=ignored, reduction="none"
+            scores, call.labels, ignore_index=call.ignored, reduction="none"
         )
-        return _unweighted(values[labels != ignored])
+        return _unweighted(values[call.labels != call.ignored])
 
     def compute(self, tally: Tally) -> float:
         return (tally.sums[0] / tally.sums[1]).exp().item()
 
 
 class MeanAbsoluteError(Mean):
-    higher_is_better = False
+    higher_is_better, reads = False, "numbers"
 
     def update(self, batch: Scored) -> Tally:
-        predicted, targets = losses.paired("it", batch.output, batch.targets)
+        predicted, targets = batch.paired()
         return _unweighted((predicted.double() - targets).abs())
 
 
@@ -92,8 +114,10 @@ class R2(Metric):
     torchmetrics' own gives 1 wherever the squared errors sum to less than 1e-4.
     """
 
+    reads = "numbers"
+
     def update(self, batch: Scored) -> Tally:
-        predicted, targets = losses.paired("it", batch.output, batch.targets)
+        predicted, targets = batch.paired()
         return Tally(((predicted.double() - targets).square().sum(0),), (targets.double(),))
 
     def compute(self, tally: Tally) -> float:

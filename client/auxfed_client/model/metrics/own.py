@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from auxfed_client.model import losses
-from auxfed_client.model.criterion import Criterion
 from auxfed_client.model.metrics.base import Metric, Scored, Tally
-from auxfed_client.model.metrics.classes import Predictions
 from auxfed_client.model.metrics.means import Mean, weighted
+from auxfed_client.model.metrics.predictions import SKIPPED
 from auxfed_client.trees import leaves, map_tensors
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.usercode import Reference
 
 _UNDEFINED = re.compile("No (positive|negative) samples")
 """torchmetrics warns of these, and gives 0."""
+_OF_RANKS = re.compile("AUROC|AveragePrecision")
 _DIVISORS = {
     "BinaryRecall": ("tp", "fn"),
     "BinaryPrecision": ("tp", "fp"),
@@ -68,8 +68,9 @@ class _ByExample(Mean):
 
     def update(self, batch: Scored) -> Tally:
         values = torch.as_tensor(self._function(batch.output, batch.targets))
-        examples = len(leaves(batch.targets)[0])
-        if values.shape not in ((examples,), (examples, 1)):
+        examples = len(batch.weights)
+        rows = [(*t.shape[:1],) for t in leaves(batch.targets) if isinstance(t, Tensor)]
+        if values.shape[:1] not in [(examples,), *rows] or values.shape[1:] not in ((), (1,)):
             raise InputError(
                 f"it must give one value per example, and gave shape {list(values.shape)} for "
                 f'{examples} examples. Try reduction="none"'
@@ -85,38 +86,38 @@ class _FromTorchmetrics(Metric):
 
         metric.reset()
         self._metric, self.higher_is_better = metric, metric.higher_is_better
-        states, kinds = metric.metric_state, type(metric).__mro__
-        theirs = [k.__name__ for k in kinds if k.__module__.startswith("torchmetrics.classif")]
-        self._classifies = bool(theirs)
-        self._binary = bool(theirs) and theirs[0].startswith("Binary")
-        samplewise = getattr(metric, "multidim_average", "") == "samplewise"
-        if "MulticlassExactMatch" in theirs or (theirs and samplewise):
-            raise InputError(
-                f"evaluation.metrics: {theirs[0]} is of whole examples, and would get a row for "
-                "each position. Write it as a function of (output, target)"
-            )
-        self._names = theirs
+        states = metric.metric_state
+        self._names = _classifier_names(metric)
+        wrapped = next(filter(_classifier_names, metric.modules()), None)
+        self._classifier = _classifier_names(wrapped)
+        """The torchmetrics classes of the classifier that it is, or that it wraps."""
+        self.reads = "classes" if self._classifier else None
+        samplewise = getattr(wrapped, "multidim_average", "") == "samplewise"
+        self._of_examples = samplewise or any(n.endswith("ExactMatch") for n in self._classifier)
+        self._ignored = getattr(wrapped, "ignore_index", None)
+        self._samplewise = samplewise
         self._adds = bool(states) and not (metric.full_state_update or [*metric.children()])
         for name, state in states.items():
             summed = isinstance(state, Tensor) and metric._reductions[name] is dim_zero_sum
             self._adds = self._adds and summed and not state.any()
-
-    def watches(self, criterion: Criterion) -> bool:
-        return self._classifies and criterion.built_in == "model"
+        self._zeros = [state.clone() for state in states.values() if self._adds]
 
     def update(self, batch: Scored) -> Tally:
-        arguments = self._probabilities(batch) if self._classifies else _alike(batch)
+        arguments = self._classified(batch) if self._classifier else _alike(batch)
+        if self._classifier and not len(arguments[0]):  # torchmetrics refuses an empty batch
+            return Tally(tuple(map(_summand, self._zeros)))
         if not self._adds:
             return Tally(kept=(arguments,))
         self._metric.reset()
         with user_errors("by a metric's update"):
             self._metric.update(*arguments)
-        states = self._metric.metric_state.values()
-        return Tally(tuple(s.double() if s.is_floating_point() else s.clone() for s in states))
+        return Tally(tuple(map(_summand, self._metric.metric_state.values())))
 
     def compute(self, tally: Tally) -> float:
         metric = self._metric
         metric.reset()
+        if not (tally.sums or tally.kept):
+            return math.nan
         with user_errors("by a metric"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for name, state in zip(metric.metric_state, tally.sums, strict=False):
@@ -127,6 +128,8 @@ class _FromTorchmetrics(Metric):
                 value = metric.compute()
             except ValueError:  # too few examples, as R2Score says
                 return math.nan
+        if self._samplewise and isinstance(value, Tensor) and value.ndim == 1:
+            return value.double().mean().item()
         if not isinstance(value, Tensor | float | int) or torch.as_tensor(value).numel() != 1:
             kind = type(metric).__name__
             raise InputError(f"evaluation.metrics: {kind} must compute one number, not {value}")
@@ -140,13 +143,42 @@ class _FromTorchmetrics(Metric):
         divisors = (_DIVISORS[name] for name in self._names if name in _DIVISORS)
         return any(not any(state[count].any() for count in counts) for counts in divisors)
 
-    def _probabilities(self, batch: Scored) -> tuple[Tensor, Tensor]:
-        """Returns probabilities, since torchmetrics guesses anew in each batch if it has logits."""
-        logits, labels = found = Predictions.of(batch)
-        chances = logits.double().softmax(1) if found.exclusive else logits.double().sigmoid()
-        if self._binary and found.exclusive and chances.shape[1] == 2:
+    def _classified(self, batch: Scored) -> tuple[Tensor, Tensor]:
+        """Returns probabilities, since torchmetrics guesses anew in each batch if it has logits.
+
+        A metric of the likeliest class, or of the outputs' order, needs no `evaluation.outputs`.
+        """
+        found, names = batch.predictions, self._classifier
+        binary, two = names[0].startswith("Binary"), found.scores.shape[1] == 2
+        ranks = _OF_RANKS.search(names[0]) and getattr(self._metric, "thresholds", 0) is None
+        decides = any(name.endswith(("StatScores", "ConfusionMatrix")) for name in names)
+        decides = decides or names[0].endswith("ExactMatch")
+        halves = not binary or getattr(self._metric, "threshold", None) == 0.5
+        if (ranks and (two or not found.exclusive)) or (decides and halves and found.exclusive):
+            found = found._replace(kind=found.kind or "logits")
+        found = found if self._of_examples else found.labelled()
+        chances, labels = found.log_probabilities().exp().clamp(0, 1).cpu(), found.labels.cpu()
+        if (labels == SKIPPED).any():
+            if self._ignored is None:
+                raise InputError("the loss ignores some labels, so give the metric an ignore_index")
+            labels = labels.where(labels != SKIPPED, self._ignored)
+        if self._of_examples:  # as [examples, classes, positions]
+            chances, labels = (
+                each.unflatten(0, (len(batch.weights), -1)).movedim(1, -1)
+                for each in (chances, labels)
+            )
+        if binary and found.exclusive and two:
             return chances[:, 1], labels
         return chances.squeeze(1), labels if found.exclusive else labels.squeeze(1)
+
+
+def _classifier_names(metric: object) -> list[str]:
+    kinds = type(metric).__mro__
+    return [k.__name__ for k in kinds if k.__module__.startswith("torchmetrics.classification")]
+
+
+def _summand(state: Tensor) -> Tensor:
+    return state.double() if state.is_floating_point() else state.clone()
 
 
 def _alike(batch: Scored) -> tuple[Any, Any]:
