@@ -51,8 +51,12 @@ class Traits:
     """Why the batched engine can't run the model, if it can't."""
     shapes: frozenset[Hashable] = frozenset()
     """The shapes of batch that get a graph."""
+    main_shape: Hashable | None = None
+    """One of the shapes, which every worker must be able to record for the run to be batched."""
+    must_be_batched: bool = False
+    """Whether the engine was asked for by name. A worker that can't batch then refuses to go on."""
     compiled_shapes: frozenset[Hashable] = frozenset()
-    """Those of them that are common enough to get kernels, in a run that has any."""
+    """Those of the shapes that are common enough to get kernels, in a run that has any."""
     kernel_obstacle: str | None = None
     """Why the run has PyTorch's kernels, if it could have had others."""
     scores_with_kernels: bool = False

@@ -91,7 +91,9 @@ def evaluate(worker: Worker, model: ModelState, part: Slice) -> Scores:
         _load(worker, model, part)
         score = _attack_successes if part.triggered else _scores
         each = _gradients(worker, part) if part.gradient else score(worker, model, part)
-        return sum(each, Scores()).on_host()
+        scores = sum(each, Scores()).on_host()
+        worker.check_state()
+        return scores
 
 
 @torch.no_grad()

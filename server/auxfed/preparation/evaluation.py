@@ -46,11 +46,12 @@ def with_metrics(
     A metric that was asked for, and would be wrong, is refused.
     """
     _check_whole_metrics(job, held_out)
-    splits, names = [*held_out], job.metrics
+    splits = [*(split for split, _ in job.data.own_held_out().values()), *held_out]
+    names = job.metrics
     labels = job.loss.built_in == "cross_entropy" and job.data.classes is not None
     if labels and names == ("accuracy",) and not settings.outputs:  # the likeliest class is plain
         return job
-    with MetricTrial(job, network, splits[0] if splits else "train") as trial:
+    with MetricTrial(job, network, splits[-1] if splits else "train") as trial:
         trial.check_masks()
         job = replace(job, traits=replace(job.traits, meaning=trial.meaning()))
         for name in names if splits else ():

@@ -89,7 +89,7 @@ class Scored:
         labels = call.labels[self._counted].long()
         if call.weights is None or not call.reduced:
             return self.weights.mean() * len(labels)
-        return self.weights.mean() * call.weights[labels].sum()
+        return torch.mul(self.weights.mean(), call.weights[labels].sum())
 
     @cached_property
     def _counted(self) -> Tensor:
