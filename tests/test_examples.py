@@ -8,6 +8,7 @@ import torch
 import aux_opt
 import auxfed
 from auxfed import sweep
+from auxfed.config.choices import check_choices
 from auxfed.sweeps import sweep as sweeping
 from auxfed.sweeps.spec import read_sweep
 from support import ROOT, clients, flat, records, run, seeded
@@ -73,7 +74,10 @@ def test_every_committed_experiment_is_valid():
     files = [*ROOT.glob("experiments/*.yaml"), *ROOT.glob("experiments/helpers/*.yaml")]
     files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml", ROOT / "docker/private.yaml"]
     files += ROOT.glob("experiments/*/experiment.yaml")
-    assert len(files) > 10 and all(read_sweep(file, []).candidates for file in files)
+    files += ROOT.glob("configs/*.yaml")
+    assert len(files) > 10
+    for candidate in (each for file in files for each in read_sweep(file, []).candidates):
+        check_choices(candidate.experiment)
 
 
 def test_the_page_for_newcomers_shows_the_three_programs_and_their_loss(monkeypatch, capsys):

@@ -1,14 +1,16 @@
 """Randomness is derived from (seed, purpose, round, client, ...), never carried along."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
 
 class Purpose(IntEnum):
@@ -52,6 +54,35 @@ def generator(*keys: int | str) -> np.random.Generator:
 
 def torch_generator(*keys: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(derive(*keys))
+
+
+@dataclass(frozen=True)
+class PrivacySeeds:
+    """What privacy's noise and its secret samples, of clients or of examples, are derived from."""
+
+    noise: int
+    samples: int
+    narrow: bool = False
+    """Whether a CPU's noise comes from torch's generator, which keeps 32 bits of a seed."""
+
+    @classmethod
+    def plain(cls, seed: int) -> "PrivacySeeds":
+        return cls(seed, seed)
+
+    def normal(self, device: torch.device, *keys: int | str) -> Callable[[Tensor, float], object]:
+        """Returns a stream that fills each tensor that it is given with noise of a deviation."""
+        seed = derive(self.noise, Purpose.NOISE, *keys)
+        if self.narrow or device.type != "cpu":
+            stream = torch.Generator(device).manual_seed(seed)
+            return lambda out, deviation: out.normal_(0, deviation, generator=stream)
+        rng = np.random.default_rng(seed)
+
+        def fill(out: Tensor, deviation: float) -> None:
+            values = out.numpy()
+            rng.standard_normal(out=values, dtype=values.dtype)
+            out.mul_(deviation)
+
+        return fill
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

@@ -32,6 +32,10 @@ class InputError(ValueError):
     """A setting, a file or a model can't be used as it is. The message says which and why."""
 
 
+class NoUpdateError(InputError):
+    """The run ended, and no round had used an update."""
+
+
 class UserCodeError(RuntimeError):
     """A model, loss, dataset or algorithm raised. The message has its traceback and the place."""
 

@@ -54,7 +54,7 @@ def simulate(
         progress: Whether to print the plan and the progress.
 
     Raises:
-        InputError: A setting, a file or the model can't be used.
+        InputError: A setting, a file or the model can't be used, or no round had an update.
         DivergedError: The weights or the loss stopped being finite.
         UserCodeError: Your model, loss, dataset or algorithm raised.
         RunError: Workers kept failing, or memory ran out. With `out`, the run can be resumed.
@@ -101,8 +101,9 @@ def load(
 ) -> Result:
     """Returns the `Result` of the run in `out`, without changing the folder.
 
-    It reads the run's data again, so a run that was given objects must be given the same. A run
-    that is still going, or was killed, is given as of its last checkpoint.
+    The records and `weights()` need neither the run's data nor its objects. For a module, a run
+    that was given `model` must be given it again. A run that is still going, or was killed, is
+    given as of its last checkpoint.
     """
     return loading.load(RunFolder(out), Objects(model, train, test, loss, collate, algorithm))
 
@@ -135,7 +136,8 @@ def sweep(
         arms: For each name, a further grid. Each arm has its own best. By default there is an arm
             for each algorithm.
         tuning_seeds: How many of the seeds every combination gets. The rest are for the best.
-        allow_changes: Whether to add to a sweep whose code or objects have changed.
+        allow_changes: Whether to set aside the stored runs whose settings, code or objects have
+            changed, and run them again.
 
     The other arguments and the errors are those of `simulate`, but a run that diverges is a result.
     """

@@ -41,9 +41,10 @@ Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[CONFIG] [KEY=VALUE]...",
-        help="An experiment file, by default the demo, and changes to it such as local.lr=0.1.",
+        help="An experiment file, and changes to it or to the defaults, such as local.lr=0.1.",
     ),
 ]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Out = Annotated[
     Path | None, typer.Option(help="A new folder for the results; by default under runs/.")
 ]
@@ -61,7 +62,10 @@ def _split(arguments: list[str] | None) -> tuple[Path, list[str]]:
     """Returns the experiment file and the overrides."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return Path(arguments[0]), arguments[1:]
-    return TEMPLATES / "demo.yaml", ["code=.", *(arguments or [])]  # it has no folder of its own
+    return TEMPLATES / "defaults.yaml", [
+        "code=.",
+        *(arguments or []),
+    ]  # it has no folder of its own
 
 
 def _load(config: Path, overrides: list[str]) -> "Experiment":
@@ -115,9 +119,15 @@ def run(
 
 
 @app.command()
+def demo(overrides: Overrides = None, out: Out = None) -> None:
+    """Train AuxMOM on unevenly divided digits, on Ray. Nothing is downloaded."""
+    run([str(TEMPLATES / "demo.yaml"), "code=.", *(overrides or [])], out)
+
+
+@app.command()
 def resume(
     folder: Path,
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    overrides: Overrides = None,
     allow_changes: AllowChanges = False,
 ) -> None:
     """Continue a run, or extend it with rounds=N."""
@@ -125,11 +135,8 @@ def resume(
 
     stored = RunFolder(folder)
     metadata = stored.metadata()
-    if (
-        metadata["status"] == "finished"
-        and not overrides
-        and stored.experiment().rounds == metadata["round"]
-    ):
+    is_over = metadata["status"] == "finished" and stored.experiment().rounds == metadata["round"]
+    if is_over and not overrides and stored.has_clients():
         say(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
         return
     from auxfed import api
@@ -140,7 +147,7 @@ def resume(
 @app.command()
 def export(
     folder: Path,
-    out: Annotated[Path, typer.Argument(help="A new folder, for client-NUMBER.safetensors.")],
+    out: Annotated[Path, typer.Argument(help="A new folder, for the safetensors files.")],
     client: Annotated[
         list[str] | None, typer.Option(help="A client's name. By default, every client.")
     ] = None,
@@ -148,11 +155,12 @@ def export(
         bool, typer.Option("--best", help="Take the round that evaluation.select picked.")
     ] = False,
 ) -> None:
-    """Write each client's own model, from a run with personal weights."""
-    from auxfed import api
-    from auxfed.runs.loading import export_clients
+    """Write a run's model, or each client's own if it has personal weights."""
+    from auxfed.runs import exporting
+    from auxfed.storage.folder import RunFolder
 
-    say(f"Wrote {export_clients(api.load(folder), out, client or [], best)} models in {out}")
+    count = exporting.export(RunFolder(folder), out, client or [], best)
+    say(f"Wrote {count} model{'s' * (count > 1)} in {out}")
 
 
 @app.command()
@@ -289,7 +297,9 @@ def watch(
     """Print a live run's rounds until it ends."""
     from auxfed.control import remote
 
-    raise typer.Exit({"diverged": 3, "failed": 1}.get(remote.watch(address, ca, first), 0))
+    raise typer.Exit(
+        {"untrained": 2, "diverged": 3, "failed": 1}.get(remote.watch(address, ca, first), 0)
+    )
 
 
 @app.command()
@@ -332,4 +342,6 @@ def main() -> None:
     except (InputError, DivergedError, UserCodeError, RunError, OSError, MemoryError) as error:
         cause = f"Memory ran out. {error}" if isinstance(error, MemoryError) else error
         say(f"error: {_with_flags(str(cause))}", sys.stderr)
-        sys.exit({InputError: 2, DivergedError: 3}.get(type(error), 1))
+        sys.exit(
+            2 if isinstance(error, InputError) else 3 if isinstance(error, DivergedError) else 1
+        )

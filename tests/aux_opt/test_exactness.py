@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
 from auxfed_client.data.sampling import Sampler
-from auxfed_client.randomness import Purpose, derive, generator, torch_generator
+from auxfed_client.randomness import PrivacySeeds, Purpose, derive, generator, torch_generator
 from event_loop import EventLoop
 from reference import Reference, mlp_contrast, mlp_gradient
 from support import clients, flat, run, seeded, write_trace
@@ -46,16 +48,18 @@ class Draws:
 
     size = len(flat(MODEL))
 
-    def __init__(self, shared):
-        self.shared = shared
+    def __init__(self, shared, noise_seed):
+        self.shared, self.noise_seed = shared, noise_seed
 
     def noise(self, round, channel):
-        return generator(0, Purpose.NOISE, round, channel).standard_normal(self.shared)
+        return generator(self.noise_seed, Purpose.NOISE, round, channel).standard_normal(
+            self.shared
+        )
 
     def example_noise(self, round, client, kind, point):
-        rng = torch_generator(0, Purpose.NOISE, round, client, kind, f"{point}", True)
+        rng = generator(self.noise_seed, Purpose.NOISE, round, client, kind, f"{point}", True)
         while True:
-            yield torch.randn(self.size, generator=rng, dtype=torch.float64).numpy()
+            yield rng.standard_normal(self.size)
 
     def buckets(self, round, rows):
         return torch.randperm(rows, generator=torch_generator(derive(0, Purpose.RULE, round)))
@@ -67,12 +71,20 @@ class Draws:
 def reference_for(result):
     local, probe_size = result.experiment.local, result.experiment.algorithm.probe_batch_size
 
+    seeds = PrivacySeeds.plain(0)
+    if result.experiment.privacy.protects:
+        seeds = prepare(result.experiment, Objects(MODEL, DATA)).job.privacy_seeds
+
     def batches(purpose, round, client):
         passes, draw = (2, [1]) if purpose == "head" else (1, [])
         counts = (count and count * passes for count in (local.steps, local.epochs))
         sampler = Sampler(probe_size) if purpose == "probe" else Sampler(local.batch_size, *counts)
         seed = derive(
-            0, Purpose.PROBE if purpose == "probe" else Purpose.STEPS, round, *draw, client
+            seeds.samples if result.experiment.privacy.level == "example" else 0,
+            Purpose.PROBE if purpose == "probe" else Purpose.STEPS,
+            round,
+            *draw,
+            client,
         )
         if result.experiment.privacy.level == "example":
             return sampler.draw_poisson(len(DATA[client]), seed)
@@ -88,7 +100,7 @@ def reference_for(result):
         [[column.numpy() for column in dataset.tensors] for dataset in DATA],
         mlp_gradient(shapes),
         None if local.batch_size == "full" else batches,
-        Draws(size - personal),
+        Draws(size - personal, seeds.noise),
         personal,
         mlp_contrast(shapes),
     )

@@ -1,5 +1,6 @@
 """What release 0.1 computed and stored. The fixtures are never made again."""
 
+import json
 import re
 import shutil
 
@@ -24,13 +25,30 @@ def test_a_program_gives_the_releases_numbers(name):
     torch.testing.assert_close({k: found[k] for k in expected}, expected, rtol=1e-9, atol=1e-9)
 
 
-def test_a_run_that_the_release_batched_goes_on(tmp_path, caplog):
+def test_a_run_that_the_release_batched_goes_on(tmp_path):
     folder = shutil.copytree(STORED / "batched", tmp_path / "old")
     before = records(folder)
     result = resume(folder, ["rounds=6"], progress=False)
     assert result.history[:3] == before
     assert result.experiment.execution.engine == "loop"
-    assert "was batched, and goes on with the loop engine" in caplog.text
+    expected = load_file(folder / "after-round-6.safetensors")
+    torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
+
+
+def test_a_run_that_the_release_took_through_the_loop_resumes_and_reports(tmp_path, cli):
+    folder = shutil.copytree(STORED.parent / "format-1", tmp_path / "old")
+    before, accuracies = (
+        records(folder),
+        json.loads((folder / "clients.json").read_text())["accuracy"],
+    )
+    assert cli("report", folder)[0] == 0
+    assert load(folder).clients()["test_accuracy"].tolist() == accuracies
+    assert (
+        resume(folder, ["rounds=3"], progress=False).clients()["test_accuracy"].tolist()
+        == accuracies
+    )
+    result = resume(folder, ["rounds=6"], progress=False)
+    assert result.history[:3] == before
     expected = load_file(folder / "after-round-6.safetensors")
     torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
 
@@ -42,7 +60,7 @@ def test_a_stored_sweep_is_reported_and_goes_on(tmp_path, cli):
     metadata = unfinished / "run.json"
     metadata.write_text(metadata.read_text().replace('"finished"', '"stopped"'))
     status, output = cli("sweep", folder / "sweep.yaml", "--out", folder)
-    assert status == 0 and "2 runs to play; 1 are done already" in output
+    assert status == 0 and "2 runs to do; 1 are done already" in output
     assert "AuxMOM: local.lr=0.1  test accuracy 18.11%" in output
     assert same_bits(weights(unfinished), weights(STORED / "sweep" / unfinished.name))
     expected = weights(STORED / "sweep" / lost.name)

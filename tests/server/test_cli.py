@@ -5,13 +5,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import records, same_bits
+from auxfed import Experiment, InputError, load, resume, simulate
+from auxfed import cli as commands
+from auxfed.sweeps.spec import read_sweep
+from support import records, run, same_bits
 
 INLINE = "execution.backend=inline"
 
 
 def test_a_run_says_what_it_does_and_leaves_a_folder_that_repeats_it(cli):
-    status, output = cli("run", INLINE, "rounds=5", "evaluation.every=2", "--out", "é a")
+    status, output = cli("demo", INLINE, "rounds=5", "evaluation.every=2", "--out", "é a")
     assert status == 0
     assert "auxmom (per_client" in output and "round 4/5" in output and "Results are in" in output
     history = records(Path("é a"))
@@ -21,16 +24,43 @@ def test_a_run_says_what_it_does_and_leaves_a_folder_that_repeats_it(cli):
     assert traffic == (2, 2 * 10 * 4810 * 4, 2 * 10 * 4810 * 4)
     metadata = json.loads(Path("é a/run.json").read_text())
     assert (metadata["format_version"], metadata["status"], metadata["engine"]) == (
-        1,
+        2,
         "finished",
         "batched",
     )
-    assert cli("run", "é a/experiment.yaml", "--out", "b")[0] == 0
+    assert cli("run", "é a/experiment.yaml", "monitor.report=false", "--out", "b")[0] == 0
     assert same_bits(load_file("é a/model.safetensors"), load_file("b/model.safetensors"))
 
 
+def test_without_a_file_the_command_has_the_defaults_of_python(cli):
+    words = INLINE, "rounds=1", "local.steps=1", "monitor.report=false"
+    assert cli("run", *words, "--out", "a")[0] == 0
+    alone = simulate(Experiment().override(words), progress=False)
+    assert same_bits(load_file("a/model.safetensors"), alone.model)
+    (candidate,) = read_sweep(*commands._split(list(words))).candidates
+    assert candidate.experiment.override({"code": None}) == Experiment().override(words)
+
+
+def test_an_error_names_the_flag_on_the_command_line_and_the_argument_in_python(cli):
+    run("rounds=1 model.name=linear", out="a")
+    assert "--out: " in cli("run", INLINE, "--out", "a")[1]
+    assert "--allow-changes" in cli("resume", "a", "execution.chunk_size=1")[1]
+    with pytest.raises(InputError, match=r"^`out`: .* with `resume`$"):
+        run(out="a")
+    with pytest.raises(InputError, match="`allow_changes=True`"):
+        resume("a", ["execution.chunk_size=1"])
+
+
+def test_a_run_without_any_update_is_no_success(cli):
+    words = INLINE, "rounds=2", "model.name=linear", "monitor.report=false", "system.dropout=1"
+    status, output = cli("run", *words, "--out", "a")
+    assert status == 2 and "No round had an update" in output and "system.dropout" in output
+    assert load("a").status == "untrained" and "Finished" not in output
+    assert cli("resume", "a")[0] == 2
+
+
 def test_out_never_overwrites(cli):
-    assert cli("run", INLINE, "rounds=1", "--out", "a")[0] == 0
+    run("rounds=1 model.name=linear", out="a")
     before = Path("a/metrics.jsonl").read_bytes()
     assert cli("run", INLINE, "--out", "a")[0] == 2
     assert Path("a/metrics.jsonl").read_bytes() == before
@@ -69,7 +99,7 @@ def test_bad_input_exits_2_before_ray_starts(cli, monkeypatch, arguments, named)
 
 
 def test_a_diverged_run_exits_3_with_finite_weights_and_advice(cli):
-    status, output = cli("run", INLINE, "local.lr=20", "--out", "a")
+    status, output = cli("demo", INLINE, "local.lr=20", "monitor.report=false", "--out", "a")
     assert status == 3
     assert "lower local.lr (now 20)" in output
     assert all(weights.isfinite().all() for weights in load_file("a/model.safetensors").values())
@@ -78,7 +108,7 @@ def test_a_diverged_run_exits_3_with_finite_weights_and_advice(cli):
 
 def test_init_writes_a_project_that_runs_and_is_never_overwritten(cli):
     assert cli("init", "mine")[0] == 0
-    assert cli("run", "mine/experiment.yaml", INLINE, "rounds=2")[0] == 0
+    assert cli("run", "mine/experiment.yaml", INLINE, "rounds=2", "monitor.report=false")[0] == 0
     assert cli("init", "mine")[0] == 2
 
 

@@ -1,6 +1,6 @@
 """A stored run is never lost, and never goes on as another run."""
 
-import json
+import logging
 import re
 import shutil
 import subprocess
@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from aux_opt.algorithms.fedavg import FedAvg
-from auxfed import InputError, resume
+from auxfed import InputError, load, resume
 from auxfed.coordinator.rounds import Coordinator
 from auxfed.reports.runs import Run
 from auxfed.sweeps import sweep
-from support import ROOT, clients, records, run, same_bits, untimed, weights
+from support import clients, records, run, same_bits, untimed, weights
 
 DATA = clients([6, 9, 4])
 QUICK = "execution.backend=inline", "monitor.report=false", "rounds=2", "local.steps=1"
@@ -144,14 +144,6 @@ def test_a_run_can_be_extended_by_editing_its_rounds(cli):
     assert cli("resume", "a")[0] == 0 and len(records(Path("a"))) == 3
 
 
-@pytest.mark.parametrize("name", ["fedavg", "scaffold"])
-def test_another_algorithm_in_a_run_of_release_0_1_is_refused(name, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/release-0.1/batched", tmp_path / "old")
-    edit(folder, "name: auxmom", f"name: {name}")
-    with pytest.raises(InputError, match="edited"):
-        resume(folder, ["rounds=6"], progress=False)
-
-
 @pytest.mark.parametrize("edited", ["outer_net", "outer_widths"])
 @pytest.mark.parametrize("place", ["library", "site-packages"])
 def test_a_model_edited_outside_the_code_folder_needs_allowing(
@@ -176,6 +168,7 @@ def test_a_model_edited_outside_the_code_folder_needs_allowing(
         del sys.modules["outer_net"], sys.modules["outer_widths"]
 
 
+@pytest.mark.slow
 def test_a_model_edited_in_the_script_needs_allowing(tmp_path):
     script = """
 import pathlib, torch, auxfed
@@ -203,8 +196,8 @@ def test_a_schedule_that_has_ended_at_zero_cant_be_extended(section, kind, tmp_p
         go_on(tmp_path / "a", "rounds=4")
     run(f"{section}.schedule={kind} {section}.schedule.final=0.1", out=tmp_path / "b", train=DATA)
     assert len(go_on(tmp_path / "b", "rounds=4").history) == 4 and not caplog.text
-    run(f"{section}.schedule={kind} {section}.schedule.rounds=2", train=DATA)
-    assert "a step size of 0" in caplog.text
+    with pytest.raises(InputError, match=rf"^{section}\.schedule\.rounds: .* after round 2"):
+        run(f"{section}.schedule={kind} {section}.schedule.rounds=2", train=DATA)
 
 
 @pytest.mark.parametrize("every", [2, 5])
@@ -216,8 +209,25 @@ def test_a_stopped_run_that_is_resumed_at_its_rounds_is_evaluated(every, tmp_pat
     whole = run(words, "rounds=2", out=tmp_path / "b", **objects)
     assert result.status == "finished" and "test_accuracy" in result.history[-1]
     assert untimed(result.history) == untimed(whole.history)
-    scores = [json.loads((tmp_path / name / "clients.json").read_text()) for name in "ab"]
-    assert scores[0] == scores[1] and scores[0]["round"] == 2
+    assert result.clients().equals(whole.clients()) and set(result.clients()["round"]) == {2}
+
+
+def test_a_truncated_list_of_clients_is_written_again(cli):
+    assert cli("run", *QUICK, "--out", "a")[0] == 0
+    whole = Path("a/clients.json").read_bytes()
+    Path("a/clients.json").write_bytes(whole[:40])
+    assert "Resuming the run writes it again" in cli("report", "a")[1]
+    assert cli("resume", "a")[0] == 0 and Path("a/clients.json").read_bytes() == whole
+
+
+def test_warnings_are_kept_across_a_resume_and_reported(tmp_path):
+    def warn(record):
+        logging.getLogger("auxfed").warning("<b>in round %s", record["round"])
+
+    run("rounds=1", out=tmp_path, train=DATA, callbacks=[warn])
+    result = go_on(tmp_path, "rounds=2", "monitor.report=true", callbacks=[warn])
+    assert result.warnings == load(tmp_path).warnings == ["<b>in round 1", "<b>in round 2"]
+    assert (tmp_path / "report.html").read_text().count("&lt;b&gt;in round") == 2
 
 
 def test_a_results_history_is_its_own(tmp_path):

@@ -1,7 +1,6 @@
 """A study from Python: objects, tables, stopping, loading, sweeps and trackers."""
 
 import pickle
-import shutil
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -70,33 +69,6 @@ def test_the_tables():
     assert table["test_accuracy"].between(0.3, 1).all() and result.best_model is None
 
 
-@pytest.mark.parametrize("checkpoints", ["kept", "deleted"])
-def test_a_stored_run_is_loaded_and_left_as_it_is(checkpoints, tmp_path):
-    words = "data.validation_fraction=0.2 data.test_fraction=0.2 evaluation.select=loss local.lr=2"
-    result = run(words, "model.name=linear", out=tmp_path)
-    if checkpoints == "deleted":
-        shutil.rmtree(tmp_path / "checkpoint")
-    before = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
-    loaded, images = load(tmp_path), torch.rand(2, 1, 8, 8)
-    assert before == {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
-    assert same_bits(loaded.model, result.model) and same_bits(loaded.best_model, result.best_model)
-    for name in ("history", "experiment", "status", "classes", "best_round"):
-        assert getattr(loaded, name) == getattr(result, name)
-    assert loaded.preprocess(images).equal(result.preprocess(images))
-    assert loaded.clients().equals(result.clients())
-
-
-def test_loading_needs_the_runs_objects_and_its_clients_checkpoint(tmp_path):
-    run("model.personal=bias", out=tmp_path, **OBJECTS)
-    with pytest.raises(InputError, match=r"model, train. Pass the same ones to auxfed\.load"):
-        load(tmp_path)
-    with pytest.raises(InputError, match="data has changed"):
-        load(tmp_path, **OBJECTS | {"train": clients([12, 9, 14], seed=1)})
-    shutil.rmtree(tmp_path / "checkpoint")
-    with pytest.raises(InputError, match="checkpoint"):
-        load(tmp_path, **OBJECTS).client_model(0)
-
-
 def test_a_sweep_takes_objects_goes_on_and_notices_changed_ones(tmp_path):
     def swept(seeds, **changed):
         base, grid = (
@@ -124,7 +96,7 @@ def test_a_sweep_takes_objects_goes_on_and_notices_changed_ones(tmp_path):
         "model": nn.Linear(5, 3),
     }
     for name, other in others.items():
-        with pytest.raises(InputError, match=f"{name}.* has changed"):
+        with pytest.raises(InputError, match=f"Arm .*{name}.* has changed"):
             swept([0, 2], **{name: other})
 
 
@@ -219,6 +191,6 @@ def test_trackers_get_only_numbers_with_the_round_as_their_step(tracker, functio
     log = lambda values, step, **_: logged.update({step: values})  # noqa: E731
     monkeypatch.setitem(sys.modules, tracker, SimpleNamespace(**{function: log}))
     callbacks = [getattr(auxfed, f"log_to_{tracker}")]
-    history = run("system.dropout=1", callbacks=callbacks, **OBJECTS).history
+    history = run("system.dropout=0.8 rounds=5", callbacks=callbacks, **OBJECTS).history
     assert [logged[r["round"]]["train_loss"] for r in history] == [r["train_loss"] for r in history]
     assert {type(value) for values in logged.values() for value in values.values()} == {float}

@@ -2,7 +2,6 @@ import base64
 import csv
 import html
 import io
-import json
 import os
 import re
 import subprocess
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from auxfed import resume, simulate
+from auxfed import load, resume, simulate, sweep
 from auxfed.reports.figures import _draw, _frame
 from auxfed.reports.page import write_report
 from auxfed.reports.table import Estimate, Table
@@ -60,9 +59,23 @@ def test_seeds_are_grouped_and_the_numbers_are_the_records(runs):
 
 
 def test_the_worst_tenth_and_the_holdings(runs):
-    stored = json.loads((runs / "2/clients.json").read_text())
-    assert float(table(runs, "accuracy-across")[1]["worst tenth"]) == min(stored["accuracy"])
-    assert sum(int(n) for row in table(runs, "who-holds") for n in [*row.values()][1:]) == 1438
+    worst = load(runs / "2").clients()["test_accuracy"].min()
+    assert float(table(runs, "accuracy-across")[1]["worst tenth"]) == worst
+    for seed in "01":
+        held = table(runs, f"who-holds.*seed-{seed}")
+        assert sum(int(n) for row in held for n in [*row.values()][1:]) == 1438
+
+
+def test_each_seeds_clients_are_shown_under_its_name(runs):
+    shown = {row["client"]: float(row["auxmom"]) for row in table(runs, "each-client")}
+    scores = {seed: load(runs / seed).clients()["test_accuracy"] for seed in "01"}
+    assert shown == {f"seed {s}: {c}": v for s in scores for c, v in enumerate(scores[s])}
+
+
+def test_a_sweeps_results_show_the_settings_that_were_chosen(tmp_path):
+    base = experiment("data.validation_fraction=0.3 rounds=1 local.steps=1 model.name=linear")
+    sweep(base, {"local.lr": [1e-9, 0.3]}, out=tmp_path, progress=False)
+    assert [row["chosen settings"] for row in table(tmp_path, "results")] == ["local.lr=0.3"]
 
 
 def test_names_stay_text_in_tables_and_figures(runs):
@@ -83,6 +96,7 @@ def test_a_poor_start_is_cut_from_a_figure_and_a_poor_end_is_not():
     assert 0.2 < panel.get_ylim()[1] < 0.4
 
 
+@pytest.mark.slow
 def test_the_page_draws_in_chromium_and_runs_nothing(runs, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
     flags += " disable-component-update disable-sync dump-dom window-size=1200,900"

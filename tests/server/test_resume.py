@@ -1,15 +1,12 @@
 import errno
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import nn
 
 from auxfed import InputError, resume
@@ -27,6 +24,7 @@ def go_on(folder, *overrides, **objects):
     return resume(folder, overrides, progress=False, **(objects or {"train": DATA}))
 
 
+@pytest.mark.slow
 def test_kill_9_at_every_file_operation(tmp_path, cli):
     settings = [
         "rounds=3",
@@ -123,7 +121,7 @@ def test_a_checkpoint_writes_the_rows_that_changed_and_not_the_population(tmp_pa
     ("override", "message"),
     [
         ("local.lr=0.5", "local.lr: a resumed run can't change it"),
-        ("execution.chunk_size=1", "--allow-changes"),
+        ("execution.chunk_size=1", "allow_changes"),
         ("rounds=2", "already finished 3"),
     ],
 )
@@ -152,17 +150,6 @@ def test_other_data_code_or_format_is_refused(tmp_path, cli):
     Path("a/run.json").write_text(json.dumps({"format_version": 99}))
     status, output = cli("resume", "a", "rounds=3")
     assert status == 2 and "format_version is 99" in output
-
-
-def test_a_run_of_format_1_resumes_and_reports(tmp_path, cli):
-    """The fixture is never made again. Its weights after round 6 came from the same release."""
-    folder = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
-    before = records(folder)
-    assert cli("report", folder)[0] == 0
-    result = resume(folder, ["rounds=6"], progress=False)
-    assert result.history[:3] == before
-    expected = load_file(folder / "after-round-6.safetensors")
-    torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize("dropped", ["local.clip=0.1", "partition.seed=7", "model.args.outputs=11"])

@@ -74,6 +74,23 @@ def test_a_round_that_is_evaluated_late_can_be_the_best(tmp_path):
     assert same_best(late, load(tmp_path, **OBJECTS))
 
 
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("first", [2, 4, 5])
+def test_a_last_evaluation_off_the_schedule_stops_counting_when_the_run_goes_on(
+    kind, first, tmp_path
+):
+    words = f"{NOISY} {kind} evaluation.every=3 evaluation.select=loss evaluation.patience=1"
+    straight = run(words, "rounds=30", **OBJECTS)
+    short = run(words, f"rounds={first}", out=tmp_path, **OBJECTS)
+    name = "personal_validation_loss" if "personal" in kind else "validation_loss"
+    scored = {record[name]: record["round"] for record in short.history if name in record}
+    assert short.best_round == scored[min(scored)] and same_best(load(tmp_path, **OBJECTS), short)
+    extended = resume(tmp_path, ["rounds=30"], progress=False, **OBJECTS)
+    assert len(extended.history) == len(straight.history) < 30
+    assert extended.best_round == straight.best_round and same_best(extended, straight)
+    assert same_bits(load_file(tmp_path / "best.safetensors"), straight.best_model)
+
+
 def test_a_function_of_the_users_selects_in_the_direction_that_is_given():
     words = f"{NOISY} evaluation.metrics=[own_metrics:margin] evaluation.select=margin"
     for better, best_of in {"higher": max, "lower": min}.items():

@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 
 from auxfed.preparation import data
+from auxfed.reports.grouping import grouped
+from auxfed.reports.runs import Run
 from auxfed.storage.run_log import FolderLog
 from auxfed.sweeps import sweep
 from support import records, same_bits, weights
 
 QUICK = ["execution.backend=inline", "monitor.report=false", "rounds=3", "local.steps=2"]
+SMALL = [*QUICK, "model.name=linear", "partition.clients=2", "rounds=1"]
 SWEEP = """
 model: {name: linear}
+partition: {clients: 2}
 data: {validation_fraction: 0.2}
 sweep:
   seeds: [3, 4]
@@ -63,18 +67,18 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
             raise KeyboardInterrupt
 
     add, calls = FolderLog.add, itertools.count()
-    words = "sweep", *QUICK, "local.lr=0.1,0.2,0.3", "--out"
+    words = "sweep", *SMALL, "rounds=3", "local.lr=0.1,0.2,0.3", "--out"
     with monkeypatch.context() as patch:
         patch.setattr(FolderLog, "add", interrupt)
         assert cli(*words, "s")[0] == 130
-    assert "2 runs to play; 1 are done" in cli(*words, "s")[1]
+    assert "2 runs to do; 1 are done" in cli(*words, "s")[1]
     assert cli(*words, "whole")[0] == 0
     folders = [*Path("whole").glob("*seed=0")]
     assert len(folders) == 3
     for folder in folders:
         assert same_bits(weights(folder), weights(Path("s", folder.name)))
     status, output = cli(*words, "s", "local.batch_size=8")
-    assert status == 2 and "other settings" in output
+    assert status == 2 and "Arm auxmom: local.batch_size has changed" in output
 
 
 @pytest.mark.parametrize(
@@ -95,7 +99,7 @@ def test_a_bad_sweep_is_refused_before_any_run(cli, words, named):
 
 def test_a_fixed_partition_is_one_setting_and_engines_are_two(cli):
     words = "seed=0,1", "partition.seed=0", "execution.engine=loop,batched"
-    assert cli("sweep", *QUICK, *words, "data.validation_fraction=0.1", "--out", "s")[0] == 0
+    assert cli("sweep", *SMALL, *words, "data.validation_fraction=0.1", "--out", "s")[0] == 0
     rows = list(csv.reader(Path("s/summary.csv").read_text().splitlines()))[1:]
     assert [(row[0].rpartition("=")[2], row[1]) for row in rows] == [
         ("loop", "2"),
@@ -113,8 +117,74 @@ def test_runs_on_other_data_or_code_are_not_mixed_in(cli):
     words = "sweep", "e.yaml", *QUICK, "--out", "s"
     assert cli(*words)[0] == 0
     save(1)
-    assert "other settings or data" in cli(*words, "seed=0,1")[1]
+    assert "The data, or who holds it, has changed" in cli(*words, "seed=0,1")[1]
     save(0)
-    Path("net.py").write_text(Path("net.py").read_text() + "# edited\n")
-    assert "net.py has changed" in cli(*words, "seed=0,1")[1]
-    assert cli(*words, "seed=0,1", "--allow-changes")[0] == 0
+    Path("net.py").write_text(Path("net.py").read_text() + "# a comment changes nothing\n")
+    assert cli(*words, "seed=0,1")[0] == 0
+    Path("net.py").write_text(Path("net.py").read_text().replace("(2, 2)", "(2, 2, True)"))
+    assert "model.name (net:make) has changed" in cli(*words, "seed=0,1,2")[1]
+    assert "Arm fedavg is new, and model.name" in cli(*words, "algorithm.name=fedavg")[1]
+
+
+METHODS = """
+from aux_opt import Algorithm, Correction
+
+def pull(): return Correction(proximal=PULL)
+PULL = 0.25
+
+class First(Algorithm):
+    def correct(self, message, clients): return Correction(proximal=0.5)
+
+class Second(Algorithm):
+    def correct(self, message, clients): return pull()
+"""
+
+
+def summary():
+    return list(csv.DictReader(Path("s/summary.csv").read_text("utf-8-sig").splitlines()))
+
+
+def test_an_edit_to_one_method_names_its_arm_and_is_never_pooled(cli):
+    Path("methods.py").write_text(METHODS)
+    words = "sweep", *SMALL, "algorithm.name=fedavg,methods:First,methods:Second", "--out", "s"
+    assert cli(*words)[0] == 0
+    before = {folder.name: weights(folder) for folder in Path("s").glob("*seed=0")}
+    Path("methods.py").write_text(METHODS.replace("PULL = 0.25", "PULL = 3"))
+    status, output = cli(*words, "seed=1")
+    assert status == 2 and "Arm methods:Second: algorithm.name (methods:PULL) has" in output
+    status, output = cli(*words, "seed=0,1", "--allow-changes")
+    assert status == 0 and "4 runs to do; 2 are done" in output
+    assert [row["seeds"] for row in summary()] == ["2", "2", "2"]
+    (aside,) = Path("s").glob("replaced-*/*")
+    assert "Second" in aside.name and same_bits(weights(aside), before[aside.name])
+    assert cli("run", *SMALL, "algorithm.name=methods:Second", "--out", "alone")[0] == 0
+    assert same_bits(weights(Path("s", aside.name)), weights("alone"))
+    groups = grouped(map(Run.read, [aside, Path("s", aside.name.replace("=0", "=1"))]))
+    assert [len(group.runs) for group in groups] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("varied", "names"),
+    [
+        ("monitor.name=a,b", ["a", "b"]),
+        ("model.save=all,trainable", ["auxmom, model.save=all", "auxmom, model.save=trainable"]),
+    ],
+)
+def test_runs_with_one_seed_are_never_pooled_as_seeds(cli, varied, names):
+    assert cli("sweep", *SMALL, varied, "--out", "s")[0] == 0
+    assert [(row[""], row["seeds"]) for row in summary()] == [(name, "1") for name in names]
+
+
+def test_a_key_may_go_unused_in_an_arm_if_another_arm_chooses_its_feature(cli):
+    arms = "sweep: {arms: {clean: {}, noisy: {helper.kind: noisy_labels}}}"
+    Path("e.yaml").write_text(f"helper: {{noise: 0.3}}\n{arms}")
+    assert cli("sweep", "e.yaml", *SMALL, "--out", "s")[0] == 0
+    status, output = cli("sweep", *SMALL, "helper.noise=0.1,0.2", "--out", "t")
+    assert status == 2 and "helper.kind" in output
+
+
+def test_a_run_without_any_update_is_a_result_that_is_never_chosen(cli):
+    words = "system.dropout=1,0", "data.validation_fraction=0.2", "--out", "s"
+    status, output = cli("sweep", *SMALL, *words)
+    assert status == 0 and "auxmom: system.dropout=0 " in output
+    assert [row["status"] for row in summary()] == ["untrained", "finished"]

@@ -15,6 +15,7 @@ from auxfed_client.model.criterion import LossRecipe
 from auxfed_client.model.personal import Packing
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
+from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.pipeline import Pipeline, probe_name, residual_name
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.training import LocalSettings
@@ -32,8 +33,7 @@ class Job:
     """A run's data, model and settings, as each worker receives them."""
 
     seed: int
-    noise_key: str
-    """What privacy's noise and samples are derived from."""
+    privacy_seeds: PrivacySeeds
     data: Data
     partition: Partition
     """Of `data.train`."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
@@ -35,16 +34,14 @@ def private_batches(
     job, (client, round) = worker.job, visit
     kind, purpose = ("update", Purpose.STEPS) if point is None else ("probe", Purpose.PROBE)
     sampler = job.step_sampler if point is None else job.probe_sampler
-    held, seed = objective.partition.indices(client), derive(job.seed, purpose, round, client)
-    noise = derive(
-        job.seed, Purpose.NOISE, round, client, kind, f"{point}", objective is job.target
-    )
+    seeds, held = job.privacy_seeds, objective.partition.indices(client)
+    seed = derive(seeds.samples, purpose, round, client)
     gradients = PrivateGradients(
         worker.engine,
         job.pipeline.examples[kind],
         sampler.width(len(held)),
         model.buffers,
-        torch.Generator(worker.device).manual_seed(noise),
+        seeds.normal(worker.device, round, client, kind, f"{point}", objective is job.target),
     )
 
     drawn = sampler.draw_poisson(len(held), seed)
@@ -54,8 +51,8 @@ def private_batches(
     def batch(number: int, examples: Indices) -> Iterator[Step]:
         for start in range(0, len(examples), most):
             piece = examples[start : start + most]
-            seeds = [derive(seed, number, example) for example in piece.tolist()]
-            indices = BatchIndices(piece[None, :, None], np.ones((1, len(piece)), np.int64), seeds)
+            own = [derive(seed, number, example) for example in piece.tolist()]
+            indices = BatchIndices(piece[None, :, None], np.ones((1, len(piece)), np.int64), own)
             yield from worker.steps(objective, indices, model, broadcast.attacking)
 
     return gradients, [batch(number, held[places]) for number, places in enumerate(drawn)]

@@ -79,6 +79,11 @@ class Schedule(Settings):
     def _from_name(cls, value: Any) -> Any:
         return {"kind": value} if isinstance(value, str) else value
 
+    @property
+    def ends(self) -> bool:
+        """Whether the factor reaches `final` after `rounds`."""
+        return self.kind in ("cosine", "linear")
+
     def factor(self, round: int) -> float:
         if round <= self.warmup:
             return round / self.warmup

@@ -42,7 +42,7 @@ def ended_schedule(experiment: Experiment) -> str | None:
     """Returns the section whose schedule falls to 0 before the last round, if there is one."""
     for section in ("local", "outer"):
         schedule = getattr(experiment, section).schedule
-        if schedule.kind in ("cosine", "linear") and not schedule.factor(experiment.rounds):
+        if schedule.ends and not schedule.factor(experiment.rounds):
             return section
     return None
 

@@ -40,7 +40,7 @@ class Accounting(ABC):
 
 @dataclass(frozen=True)
 class ClientAccounting(Accounting):
-    """Every round is charged alike, whoever came: that nobody knows who did is the point."""
+    """Charges each round alike, since amplification assumes that its sample is secret."""
 
     each_round: Sequence[Release]
     """For each kind of client, what a round releases."""

@@ -89,7 +89,7 @@ class Receiver:
         return found
 
     def _noise(self, name: str, size: int) -> Tensor:
-        """Draws standard normals, which depend on the seed, the round and the channel alone."""
-        rng = generator(self._job.seed, Purpose.NOISE, self._round, name)
+        """Draws standard normals from the noise's seed, the round and the channel."""
+        rng = generator(self._job.privacy_seeds.noise, Purpose.NOISE, self._round, name)
         single = self._job.model.dtype == torch.float32
         return torch.from_numpy(rng.standard_normal(size, "float32" if single else "float64"))

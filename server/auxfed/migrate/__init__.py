@@ -7,8 +7,15 @@ run's folder, a checkpoint or a sweep's manifest may import this package.
 from auxfed.migrate.runs import (
     upgrade_checkpoint,
     upgrade_client_scores,
+    upgrade_clients,
     upgrade_manifest,
     upgrade_run,
 )
 
-__all__ = ["upgrade_checkpoint", "upgrade_client_scores", "upgrade_manifest", "upgrade_run"]
+__all__ = [
+    "upgrade_checkpoint",
+    "upgrade_client_scores",
+    "upgrade_clients",
+    "upgrade_manifest",
+    "upgrade_run",
+]

@@ -63,7 +63,7 @@ def _new_keys(experiment: Stored) -> Stored:
         "checkpoint_seconds": 0.0,
         "warnings": [],
         "privacy_seeds": {"noise": seed, "samples": seed, "narrow": True},
-        "earlier_privacy": None,
+        "earlier_privacy": [],
         # These three are derived from the model and the data when they are needed.
         "layout": None,
         "built_in": None,
@@ -74,6 +74,11 @@ def _new_keys(experiment: Stored) -> Stored:
 def _new_fingerprints() -> Stored:
     unknown = dict.fromkeys(("layers", "weights", "start"), "unknown")
     return unknown | dict.fromkeys(("trace", "loss", "algorithm", "definitions"))
+
+
+def upgrade_clients(clients: Stored) -> Stored:
+    """Returns a clients.json with today's keys. It has no version of its own."""
+    return {"names": None, "sizes": None} | clients
 
 
 def upgrade_client_scores(clients: Stored) -> list[Stored]:
@@ -92,8 +97,8 @@ def upgrade_checkpoint(header: Stored, tensors: Iterable[str]) -> Stored:
 
 
 def upgrade_manifest(manifest: Stored) -> Stored:
-    """Drops the digests of the runs' settings, which are now compared key by key."""
-    return manifest | {"runs": [*manifest["runs"]]}
+    """Drops the digests of the runs' settings. Each run's own folder has them in full."""
+    return manifest | {"runs": dict.fromkeys(manifest["runs"])}
 
 
 def _with(values: Stored, changes: Stored) -> Stored:

@@ -89,11 +89,11 @@ class ConsoleObserver(Observer):
         self._print(f"{ending}.  {summarise(self._latest)}".rstrip())
         if goal := (selection := run.log.selection).goal:
             name = goal.record.replace("_", " ")
-            if selection.round is None:
+            if selection.best is None:
                 self._print(f"No round is the best, since the {name} was never defined.")
             else:
                 waited = f", and {selection.waited} evaluations since have been no better"
-                best = f"Round {selection.round} has the best {name}, {selection.value:.4g}"
+                best = f"Round {selection.round} has the best {name}, {selection.best.value:.4g}"
                 self._print(f"{best}{waited if selection.exhausted else ''}.")
         if run.out:
             self._print(f"Results are in {run.out}")
@@ -110,6 +110,8 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
         lines["privacy"] = f"for each {privacy.level}, at δ = {privacy.delta:g}; z = {noise}"
         if privacy.noise_cohort or privacy.population:
             lines["privacy"] += "; ε is a deployment's, and not this run's"
+        if earlier := " and ".join(map(str, run.earlier_privacy)):
+            lines["privacy"] += f"; model.weights has spent {earlier}"
     if used := [f"{key}: {each.kind}" for key, each in experiment.compression if each.kind]:
         lines["compress"] = ", ".join(used)
     for defence in (r.defence for r in (pipeline.probe, *pipeline.channels.values()) if r.defence):

@@ -14,6 +14,8 @@ from auxfed.config.experiment import Experiment
 from auxfed.coordinator.accountant import Accountant
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import Record, State
+from auxfed.preparation.export import Exporter
+from auxfed.storage import model_files, spent_privacy
 from auxfed.storage.run_log import RunLog
 from auxfed_client.numerics import numerics
 from auxfed_client.workers.job import Job
@@ -32,8 +34,10 @@ class LiveRun:
     backend: Backend
     log: RunLog
     out: Path | None
-    model_file: Callable[[State], bytes]
+    exporter: Exporter
     state: State
+    earlier_privacy: list[spent_privacy.Spent]
+    """What the weights that it started from had spent."""
     status: str = "running"
     stop_requested: threading.Event = field(default_factory=threading.Event)
 
@@ -42,6 +46,12 @@ class LiveRun:
         """The run's label, with escapes for what UTF-8 can't hold."""
         name = self.experiment.monitor.name or (self.out.name if self.out else "run")
         return name.encode(errors="backslashreplace").decode()
+
+    def model_file(self, state: State) -> bytes:
+        """Returns the bytes of a state's model.safetensors, with the privacy spent so far."""
+        spent = spent_privacy.in_run(self.experiment, self.log.latest, self.earlier_privacy)
+        notes = self.exporter.notes | spent_privacy.as_notes(spent)
+        return model_files.as_bytes(self.exporter.tensors(state), notes)
 
 
 class Observer:

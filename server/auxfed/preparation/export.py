@@ -4,9 +4,9 @@ import copy
 from functools import cached_property
 
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 
+from aux_opt import Vectors
 from auxfed.coordinator.state import State
 from auxfed.preparation.model import LEFT_OUT, frozen_fingerprint
 from auxfed_client.model.frozen import NARROW, as_stored, replace_frozen
@@ -25,6 +25,7 @@ class Exporter:
         self._network, self._everything = network, everything
         self._frozen, self._first_buffers = job.frozen, job.first_buffers
         self._personal, self._own = job.personal, job.own_model
+        self.has_personal_models = job.has_personal_models
         self._cast = job.model.widened if job.precision == "full" else None
 
     def model(self, state: State) -> nn.Module:
@@ -44,8 +45,8 @@ class Exporter:
         network.lay_out(self._network.layout.names("personal"))
         return self._loaded(network, state, row)
 
-    def file(self, state: State, row: Tensor | None = None) -> bytes:
-        """Returns model.safetensors' bytes. It changes nothing, so any thread may call it."""
+    def tensors(self, state: State, row: Tensor | None = None) -> Vectors:
+        """Returns what a model's file holds. It changes nothing, so any thread may call it."""
         network, everything, whole = self._network, self._everything, self._whole(state, row)
         trained = dict(zip(map(id, network.parameters), network.views(whole.weights), strict=True))
         tensors, buffers = {}, whole.buffers
@@ -55,9 +56,12 @@ class Exporter:
                 tensor = trained.get(id(value), buffers.get(name, as_stored(value))).detach()
                 # Tied weights get a copy each.
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-        return save(
-            tensors, {"format": "pt"} | ({} if everything else {LEFT_OUT: self._frozen_fingerprint})
-        )
+        return tensors
+
+    @cached_property
+    def notes(self) -> dict[str, str]:
+        """The metadata of a model's file."""
+        return {} if self._everything else {LEFT_OUT: frozen_fingerprint(self._frozen.values())}
 
     def _loaded(self, network: Network, state: State, row: Tensor | None) -> nn.Module:
         whole = self._whole(state, row)
@@ -73,7 +77,3 @@ class Exporter:
             return ClientModels(state.x, state.buffers)
         personal = state.first_personal if row is None else row[:width]
         return self._personal.unpack(personal[None], state.x, state.buffers).of(0)
-
-    @cached_property
-    def _frozen_fingerprint(self) -> str:
-        return frozen_fingerprint(self._frozen.values())

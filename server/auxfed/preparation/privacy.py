@@ -40,6 +40,23 @@ def with_privacy(
     return job.pipeline, None
 
 
+def check_stopping(experiment: Experiment) -> None:
+    """Refuses an end, or a best round, that the clients' data would decide without noise."""
+    evaluation, level = experiment.evaluation, experiment.privacy.protects
+    if level == "client" and experiment.system.budget_seconds:
+        raise InputError(
+            "system.budget_seconds: one slow client would decide when the run ends, which "
+            "client-level privacy can't cover. Set rounds"
+        )
+    theirs = evaluation.by_client or experiment.partition.kind in ("natural", "file")
+    if theirs and (evaluation.select or evaluation.patience):
+        raise InputError(
+            f"evaluation.{'patience' if evaluation.patience else 'select'}: the validation "
+            "examples are the clients', so they would choose the weights without any noise. "
+            "Under privacy, take the last round's"
+        )
+
+
 def _for_clients(experiment: Experiment, job: Job, roles: Roles) -> tuple[Pipeline, Accounting]:
     settings, pipeline, probe = experiment.privacy, job.pipeline, job.algorithm.probe
     _check_clients(experiment, pipeline, roles)

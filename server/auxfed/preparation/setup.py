@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from auxfed.backends.base import Backend
+from auxfed.config.choices import check_choices, check_schedules
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
@@ -31,7 +32,8 @@ from auxfed.preparation.model import needs_pairs
 from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_pipeline
-from auxfed.preparation.privacy import with_privacy
+from auxfed.preparation.privacy import check_stopping, with_privacy
+from auxfed.preparation.privacy_seeds import privacy_seeds
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
 from auxfed.preparation.trace import read_trace
 from auxfed_client.data.examples import Data
@@ -43,6 +45,7 @@ from auxfed_client.data.stored import StoredData
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.traits import Traits
+from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers import trial
 from auxfed_client.workers.job import Job
 from auxfed_common.errors import InputError, attributed_errors
@@ -87,6 +90,7 @@ class Setup:
         helper = make_helper(experiment.helper, own, classes, job.scaling, seed)
         target = target_objective(job.data, own)
         job = replace(job, seed=seed, partition=partition, target=target, helper=helper)
+        job = replace(job, privacy_seeds=PrivacySeeds.plain(seed))
         roles = replace(
             self.roles,
             population=replace(self.roles.population, partition=partition, seed=seed),
@@ -113,9 +117,18 @@ def prepare(
     objects: Objects,
     data: Data | None = None,
     stored: StoredData | None = None,
+    seeds: PrivacySeeds | None = None,
 ) -> Setup:
-    """Reads the data, builds the model and tries them. `data` spares reading the source again."""
-    experiment = with_defaults(objects.named_in(experiment))
+    """Reads the data, builds the model and tries them. `data` spares reading the source again.
+
+    A run that goes on gives what it `stored` of its data, and its `seeds`. Its settings were
+    accepted when it began, so those that only a new run is refused for aren't checked again.
+    """
+    given, is_new = objects.named_in(experiment), seeds is None
+    experiment = with_defaults(given)
+    if is_new:
+        check_choices(given)
+        check_schedules(experiment)
     checks.check_factors(experiment)
     checks.check_auto_lr(experiment, objects.algorithm is not None)
     algorithm = build_algorithm(experiment, objects.algorithm)
@@ -128,9 +141,10 @@ def prepare(
         )
     personal = set_personal(experiment, algorithm, network)
     first, asynchrony = ClientModels(network.weights(), network.buffers()), experiment.asynchrony
+    seeds = seeds or privacy_seeds(experiment, objects, fitted)
     job = Job(
         seed=experiment.seed,
-        noise_key=str(experiment.seed),
+        privacy_seeds=seeds,
         data=data,
         partition=fitted.partition,
         target=target_objective(data, own),
@@ -153,11 +167,15 @@ def prepare(
     )
     checks.check_round_size(job.step_sampler, int(job.helper.partition.sizes.max()))
     roles = assign_roles(experiment, job, needs_pairs(network.module))
+    if experiment.privacy.protects == "client":
+        roles = replace(roles, population=replace(roles.population, seed=seeds.samples))
     roles = with_participation(experiment, job, roles)
     trace = read_trace(experiment, job, roles)
     job = replace(job, pipeline=build_pipeline(experiment, job, roles))
     pipeline, accounting = with_privacy(experiment, job, roles, needs_pairs(network.module))
     job = replace(job, pipeline=pipeline)
+    if accounting and is_new:
+        check_stopping(experiment)
     asked, ids = experiment.execution.engine, roles.population.ids
     tried = described(trial.trial_client(job, ids), data.names)
     with attributed_errors(f"on client {tried}, in a trial before round 1"):
@@ -165,7 +183,8 @@ def prepare(
     if accounting:
         kept = () if pipeline.examples else personal.buffers  # there they would pass on examples
         refuse_changing_buffers([name for name in job.traits.moving_buffers if name not in kept])
-    if asked == "auto" and not (job.traits.obstacle or job.traits.shapes):
+    job = replace(job, traits=replace(job.traits, must_be_batched=asked == "batched" and is_new))
+    if asked != "loop" and is_new and not (job.traits.obstacle or job.traits.shapes):
         job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
     job = replace(job, engine=_engine(asked, job.traits))
     experiment = experiment.override({"execution.engine": job.engine})

@@ -12,7 +12,7 @@ from auxfed.reports.runs import Group, Run, in_words, is_share, without_split
 from auxfed.reports.section import Section
 from auxfed.reports.table import Estimate, Table
 
-_FEW = 20
+_FEW, _MOST_DIVISIONS = 20, 10
 
 ByName = dict[str, list[float]]
 """Each client's score under each seed."""
@@ -21,9 +21,6 @@ ByName = dict[str, list[float]]
 def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator[Section]:
     """Yields a section for each of the `metrics` that clients were scored by, then the labels."""
     runs = [run for group in groups for run in group.runs]
-    if not (clients := (run := runs[0]).clients):
-        return
-    labels, counts, total = clients["labels"], clients["counts"], clients["clients"]
     names = dict.fromkeys(map(without_split, metrics))
     scored = [name for name in names if any(each.by_client(name) for each in runs)]
     for metric in [name for name in scored if name != "loss"] or scored:
@@ -32,50 +29,61 @@ def client_sections(groups: Sequence[Group], metrics: Sequence[str]) -> Iterator
         if max(each.clients.get("clients", 0) for each in runs) > _FEW:
             yield replace(summary, figure=_percentiles(groups, metric))
             continue
-        scores = [_by_name(group, run, metric) for group in groups]
-        yield replace(summary, figure=_dots(groups, scores, metric))
-        yield Section(
-            f"Each client's {in_words(metric)}",
-            table=_table(groups, scores, metric),
-            folded=True,
-        )
+        by_seed = len({*map(_division, runs)}) > 1
+        scores = [_by_name(group, metric, by_seed) for group in groups]
+        figure = _percentiles(groups, metric) if by_seed else _dots(groups, scores, metric)
+        yield replace(summary, figure=figure)
+        table = _table(groups, scores, metric)
+        yield Section(f"Each client's {in_words(metric)}", table=table, folded=True)
+    divisions = [*{_division(run): run for run in groups[0].runs if run.clients}.values()]
+    for run in divisions[:_MOST_DIVISIONS]:
+        yield _holdings(run, groups[0].name, by_seed=len(divisions) > 1)
+
+
+def _division(run: Run) -> int | None:
+    """Returns the seed that drew the run's clients, or None if the data itself has them."""
+    generated = run.settings["data.source"] == "synthetic"
+    given = run.settings["partition.kind"] in ("natural", "file") and not generated
+    return None if given else int(run.settings["partition.seed"])
+
+
+def _holdings(run: Run, name: str, by_seed: bool) -> Section:
+    labels, counts, total = (run.clients[key] for key in ("labels", "counts", "clients"))
     shown = [run.client_name(client) for client in range(len(counts))]
     held = Table(["client", *labels], [[n, *row] for n, row in zip(shown, counts, strict=True)])
-    bars, seed = min(len(counts), figures.MOST_BARS), run.settings["seed"]
-    note = f"{bars} of the {total:,} clients of {groups[0].name}, seed {seed}."
+    seed = run.settings["seed"]
+    note = f"{min(len(counts), figures.MOST_BARS)} of the {total:,} clients of {name}, seed {seed}."
     figure = figures.holdings(labels, counts, shown if total <= _FEW else None)
-    yield Section("Who holds which labels", note, figure, data=held)
+    title = f"Who holds which labels{f' with seed {seed}' if by_seed else ''}"
+    return Section(title, note, figure, data=held)
 
 
 def _note(runs: Sequence[Run]) -> str:
     best = any(run.client_scores.get("round", run.rounds) != run.rounds for run in runs)
     when = "best round's" if best else "final"
-    lines = [(run.client_scores, run.clients["clients"]) for run in runs if run.client_scores]
+    lines = [
+        (run.client_scores, run.clients.get("clients", 0)) for run in runs if run.client_scores
+    ]
     places = {
         "the test set reweighted to each client's labels"
         if "by_labels" in line
         else "each client's own test examples"
         for line, _ in lines
     }
-    note = f"The {when} weights, on {' or on '.join(sorted(places))}."
+    note = f"The {when} weights of every seed, on {' or on '.join(sorted(places))}."
     if any(len(line["client"]) == 500 < clients for line, clients in lines):
         note += " Only the first 500 clients were scored."
     return f"{note} A client is left out where the score is undefined."
 
 
-def _by_name(group: Group, first: Run, metric: str) -> ByName:
-    """Pools the seeds whose clients are the same as the `first` run's, or else takes one seed."""
-    seed = first.settings["partition.seed"]
-    alike = [
-        run
-        for run in group.runs
-        if run.settings["partition.kind"] == "natural" or run.settings["partition.seed"] == seed
-    ]
+def _by_name(group: Group, metric: str, by_seed: bool) -> ByName:
+    """Pools the seeds. With `by_seed` they drew other clients, which are then named apart."""
     scores: ByName = defaultdict(list)
-    for run in alike or group.runs[:1]:
-        values = run.by_client(metric)
+    for run in group.runs:
+        values, division = run.by_client(metric), _division(run)
+        prefix = f"seed {division}: " if by_seed and division is not None else ""
         for client in range(run.clients.get("clients", 0)):
-            scores[run.client_name(client)] += [values[client]] if client in values else []
+            scores[prefix + run.client_name(client)] += [values[client]] if client in values else []
     return scores
 
 

@@ -9,12 +9,12 @@ import jinja2
 
 from auxfed.reports import figures, tables
 from auxfed.reports.clients import client_sections
+from auxfed.reports.grouping import grouped
 from auxfed.reports.participation import participation_sections
 from auxfed.reports.runs import (
     Group,
     Run,
     all_metrics,
-    grouped,
     in_words,
     is_evaluated,
     is_share,
@@ -100,7 +100,9 @@ def _sections(
         note += " A personal score is that of each client's own model, on its own examples, pooled."
     if tried:
         note += " Each row has the settings that did best on the validation split."
-    yield Section("Results", note, table=tables.results(groups))
+    yield Section("Results", note, table=tables.results(groups, tried))
+    if (warnings := tables.warnings(groups)).rows:
+        yield Section("Warnings", table=warnings)
     large = [m for m in metrics if is_evaluated(m) and not is_validation(m)]
     for metric in large:
         title, first = in_words(metric), metric == large[0]

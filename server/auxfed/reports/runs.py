@@ -1,9 +1,8 @@
 """Run folders as numbers, and runs that differ only in their seed as groups."""
 
-import json
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,13 @@ import numpy as np
 
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
-from auxfed.coordinator.selection import Goal, Selection
+from auxfed.coordinator.selection import UNSCHEDULED, Goal, Selection
 from auxfed.coordinator.trace import Numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
 
 _SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
+_FAILURES = ("diverged", "untrained")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
 _SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
@@ -26,7 +26,7 @@ _SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
-    *("loss_queries", "loss_examples", "undone", "unmeasured", "bytes_saved"),
+    *("loss_queries", "loss_examples", "undone", "unmeasured", "bytes_saved", UNSCHEDULED),
     *("seconds", "probe_seconds", "steps_seconds", "evaluation_seconds"),
 }
 
@@ -52,6 +52,8 @@ class Run:
     """How many of each client's updates were used."""
     population: int
     """How many clients could train."""
+    fingerprints: dict[str, Any]
+    warnings: list[str]
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -72,7 +74,13 @@ class Run:
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
-        selection = Selection.of(Goal(**about["goal"]) if about.get("goal") else None, records)
+        # Neither another algorithm's keys nor what an upgrade says of the data tell runs apart.
+        unused = experiment.algorithm.unused_keys()
+        decisive = {key: value for key, value in decisive.items() if key not in unused}
+        for each in about["implied_settings"]:
+            if each["key"] == "data.normalize":  # each seed's statistics differ
+                decisive[each["key"]] = each["was"]
+        selection = Selection.of(about["goal"] and Goal(**about["goal"]), records)
         lines = {line["round"]: line for line in folder.client_scores()()}
         is_target = experiment.target.kind == "client"
         return cls(
@@ -84,9 +92,11 @@ class Run:
             clients,
             lines.get(selection.round) or lines.get(len(records), {}),
             selection,
-            about.get("higher_is_better", {}),
+            about["higher_is_better"],
             updates,
             clients.get("clients", 0) - len(about["excluded_clients"]) - is_target,
+            about["fingerprints"],
+            about["warnings"],
         )
 
     @property
@@ -131,7 +141,7 @@ class Run:
         if self.selection.round:
             tail = values[self.selection.round - 1 : self.selection.round]
         tail = tail[~np.isnan(tail)]
-        return float(tail.mean()) if len(tail) and self.status != "diverged" else math.nan
+        return float(tail.mean()) if len(tail) and self.status not in _FAILURES else math.nan
 
     def reaches(self, metric: str, target: float) -> int | None:
         """Returns the index of the first round at which the metric is as good as the target."""
@@ -236,46 +246,3 @@ def all_metrics(groups: Sequence[Group]) -> list[str]:
         return kind, not everywhere, *order, not name.startswith("personal_")
 
     return sorted(names, key=rank)
-
-
-def differing(settings: Sequence[dict[str, Any]]) -> list[str]:
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if len({show(each.get(key)) for each in settings}) > 1]
-
-
-def show(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def grouped(runs: Iterable[Run]) -> list[Group]:
-    """Groups runs. Each is named by `monitor.name` or its algorithm, and what tells it apart."""
-    groups = []
-    for namesakes in _split(runs, _name):
-        alike = _split(namesakes, lambda run: show(run.decisive))
-        found = [each for members in alike for each in _over_seeds(members)]
-        keys = differing([settings for settings, _ in found])
-        for settings, members in found:
-            parts = (f"{key}={show(settings.get(key))}" for key in keys)
-            groups.append(Group(", ".join([_name(members[0]), *parts]), members, settings))
-    return groups
-
-
-def _name(run: Run) -> str:
-    return str(run.settings["monitor.name"] or run.settings["algorithm.name"])
-
-
-def _split(runs: Iterable[Run], key: Callable[[Run], str]) -> list[list[Run]]:
-    parts = defaultdict(list)
-    for run in runs:
-        parts[key(run)].append(run)
-    return list(parts.values())
-
-
-def _over_seeds(runs: list[Run]) -> Iterator[tuple[dict[str, Any], list[Run]]]:
-    """Pools runs, unless they fix different partitions or repeat a seed on other machinery."""
-    each = [run.settings for run in runs]
-    keys = ["partition.seed"] if any(s["partition.seed"] != s["seed"] for s in each) else []
-    if len({(s["seed"], s["partition.seed"]) for s in each}) < len(runs):
-        keys += [key for key in differing(each) if key.startswith("execution.")]
-    for members in _split(runs, lambda run: show([run.settings[key] for key in keys])):
-        yield members[0].decisive | {key: members[0].settings[key] for key in keys}, members

@@ -1,19 +1,20 @@
 """What a report's tables hold."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from auxfed.reports.grouping import differing, show
 from auxfed.reports.runs import (
     Group,
+    Run,
     all_metrics,
-    differing,
     is_evaluated,
     is_share,
     repeats_personal,
-    show,
 )
 from auxfed.reports.table import Estimate, Table
 
@@ -37,7 +38,10 @@ def _status(group: Group) -> str:
     return ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
 
 
-def results(groups: Sequence[Group]) -> Table:
+def results(groups: Sequence[Group], tried: Sequence[Run] = ()) -> Table:
+    """Returns the final scores, and the values chosen for the settings that were `tried`."""
+    chosen = [_chosen(group, tried) for group in groups]
+    tuned = ["chosen settings"] if any(chosen) else []
     runs = [run for group in groups for run in group.runs]
     metrics = ["epsilon"] if any("epsilon" in run.columns for run in runs) else []
     evaluated = filter(is_evaluated, all_metrics(groups))
@@ -45,15 +49,37 @@ def results(groups: Sequence[Group]) -> Table:
     picked = ["best round"] if any(run.selection.goal for run in runs) else []
     rows = [
         [
-            *(group.name, len(group.runs), _status(group)),
+            group.name,
+            *(own for _ in tuned),
+            *(len(group.runs), _status(group)),
             Estimate.of([run.rounds for run in group.runs]),
             *(Estimate.of([run.selection.round or math.nan for run in group.runs]) for _ in picked),
             *(Estimate.of(group.finals(metric), is_share(metric)) for metric in metrics),
         ]
-        for group in groups
+        for group, own in zip(groups, chosen, strict=True)
     ]
     headings = (metric.replace("_", " ") for metric in metrics)
-    return Table(["", "seeds", "status", "rounds", *picked, *headings], rows)
+    return Table(["", *tuned, "seeds", "status", "rounds", *picked, *headings], rows)
+
+
+def _chosen(group: Group, tried: Sequence[Run]) -> str:
+    arm = group.runs[0].settings["monitor.name"]
+    sweep = group.runs[0].path.parent
+    rivals = [
+        r.decisive for r in tried if (r.path.parent, r.settings["monitor.name"]) == (sweep, arm)
+    ]
+    return ", ".join(f"{key}={show(group.settings.get(key))}" for key in differing(rivals))
+
+
+def warnings(groups: Sequence[Group]) -> Table:
+    """Returns each distinct warning, with the groups whose runs gave it."""
+    given: dict[str, dict[str, None]] = defaultdict(dict)
+    for group in groups:
+        for message in (message for run in group.runs for message in run.warnings):
+            given[message][group.name] = None
+    everywhere = len(groups)
+    rows = [[m, "all" if len(own) == everywhere else "; ".join(own)] for m, own in given.items()]
+    return Table(["warning", "runs"], rows)
 
 
 def costs(groups: Sequence[Group], metric: str, target: float) -> Table:

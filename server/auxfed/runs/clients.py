@@ -1,53 +1,55 @@
 """A run's clients: their names, who holds which labels, and how well the model serves each."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from auxfed.preparation.fitting import Fitted
 from auxfed.preparation.holdings import Holdings
 from auxfed.preparation.roles import client_weights
 from auxfed_client.data.names import number_of
 from auxfed_client.data.partition import Indices
 from auxfed_client.workers.job import Job
 
-_MOST_CLIENTS, _MOST_LABELS = 500, 100
+_MOST_CLIENTS, _MOST_LABELS, _MOST_SIZES = 500, 100, 100_000
 
 
 @dataclass(frozen=True)
 class Roster:
     """What the clients are called, and how many examples each has."""
 
-    sizes: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
-    names: list[str] | None = None
-    owners: dict[str, Indices] = field(default_factory=dict)
-    """Of the clients' own test and validation examples."""
+    count: int
+    names: list[str] | None
+    sizes: Callable[[], Mapping[str, Indices | list[int]]]
+    """Gives each client's number of training examples, and of its own held-out ones."""
 
     @classmethod
-    def of(cls, job: Job) -> "Roster":
-        owners = {kind: each for kind, (_, each) in job.data.own_held_out().items()}
-        return cls(job.partition.sizes, job.data.names, owners)
-
-    def all_names(self) -> list[str]:
-        """Returns the clients' names, which are their numbers if the data gives none."""
-        return self.names or [*map(str, range(len(self.sizes)))]
+    def of(cls, fitted: Fitted | Job) -> "Roster":
+        count, held = len(fitted.partition), fitted.data.own_held_out().items()
+        sizes = {f"{kind}_examples": np.bincount(own, minlength=count) for kind, (_, own) in held}
+        return cls(count, fitted.data.names, ({"examples": fitted.partition.sizes} | sizes).copy)
 
     def number(self, client: int | str) -> int:
-        return number_of(client, self.names, len(self.sizes))
+        return number_of(client, self.names, self.count)
 
     def columns(self) -> dict[str, Any]:
-        count = len(self.sizes)
-        held = {f"{k}_examples": np.bincount(o, minlength=count) for k, o in self.owners.items()}
-        return {"client": range(count), "name": self.all_names(), "examples": self.sizes} | held
+        """Returns a table's columns. Clients without names are called by their numbers."""
+        names = self.names or [*map(str, range(self.count))]
+        return {"client": range(self.count), "name": names, **self.sizes()}
 
 
 def holdings(job: Job) -> dict[str, Any]:
-    held = Holdings.of(job.data, job.partition, _MOST_CLIENTS)
+    """Returns a run's clients.json."""
+    held, roster = Holdings.of(job.data, job.partition, _MOST_CLIENTS), Roster.of(job)
     common = np.sort(np.argsort(-held.counts.sum(0), kind="stable")[:_MOST_LABELS])
+    sizes = roster.sizes() if roster.count <= _MOST_SIZES else {}
     return {
-        "clients": len(job.partition),
-        "names": job.data.names,
+        "clients": roster.count,
+        "names": roster.names,
+        "sizes": {name: np.asarray(each).tolist() for name, each in sizes.items()} or None,
         "labels": [str(held.labels[label]) for label in common],
         "counts": held.counts[:, common].tolist(),
     }

@@ -4,14 +4,13 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from auxfed import signals
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.config.resuming import ended_schedule
 from auxfed.coordinator.chunks import chunk_count
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.state import Record, State
@@ -19,20 +18,24 @@ from auxfed.coordinator.store import ClientStore
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.data import Objects
 from auxfed.preparation.export import Exporter
-from auxfed.preparation.setup import prepare
+from auxfed.preparation.setup import Setup, prepare
 from auxfed.preparation.store import memory_budget, open_store
-from auxfed.runs import clients, metadata
-from auxfed.runs.loop import keep_if_best, out_of_time, run_rounds
-from auxfed.runs.models import model_rows
+from auxfed.runs import advice, clients, metadata
+from auxfed.runs.loop import keep_if_best, out_of_time, run_rounds, unscheduled
+from auxfed.runs.models import LiveModels, model_rows
 from auxfed.runs.observers import make_observers
-from auxfed.runs.result import Result, result_of
-from auxfed.storage import data_files
+from auxfed.runs.result import Result
+from auxfed.storage import data_files, spent_privacy
 from auxfed.storage.folder import RunFolder, strict
+from auxfed.storage.kept_warnings import collecting
 from auxfed.storage.run_log import FolderLog, RunLog
+from auxfed.storage.spent_privacy import Spent
 from auxfed_client.data.examples import Data
+from auxfed_client.data.stored import StoredData
 from auxfed_client.numerics import numerics
+from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import DivergedError
+from auxfed_common.errors import DivergedError, NoUpdateError
 
 log = logging.getLogger("auxfed")
 
@@ -49,8 +52,14 @@ class Options:
     """The experiment's data, if it has been read already."""
     lock_seconds: float = 0
     """How long to wait for another process to let go of the folder."""
-    code: Mapping[str, str] = field(default_factory=dict)
+    code: Mapping[str, Any] = field(default_factory=dict)
     """Fingerprints of code whose source this process can't see, such as a script's on a worker."""
+    warnings: Sequence[str] = ()
+    """Those that were given while `data` was read."""
+    inherited: StoredData | None = None
+    """How the stored runs of its sweep read the data, which a new run then does too."""
+    implied: Sequence[Mapping[str, Any]] = ()
+    """The settings that it has taken from those runs, as their run.json lists them."""
 
 
 def run_experiment(
@@ -62,22 +71,29 @@ def run_experiment(
     """Runs an experiment. `earlier` is the run.json of one to resume, whose folder is locked."""
     out, objects = folder.path if folder else None, options.objects
     observers = make_observers(experiment.monitor, options.callbacks, options.progress)
-    with coordinating(experiment) as code, ExitStack() as stack:
+    given = [*(earlier["warnings"] if earlier else ()), *options.warnings]
+    with collecting(given) as warnings, coordinating(experiment) as code, ExitStack() as stack:
         # Settle everything, and refuse what can't run, before anything is written or started.
-        stored = data_files.read(folder) if folder and earlier else None
-        setup = prepare(experiment.override({"code": code}), objects, options.data, stored)
+        setup = _prepare(experiment.override({"code": code}), folder, options, earlier)
         stack.enter_context(numerics("cpu", 1, True))  # again, after the user's imports
         store = stack.enter_context(closing(open_store(experiment, setup.job, setup.roles, out)))
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
         setup = setup.with_kernels(backend.device).with_chunk_size(backend.device)
         experiment, job, roles = setup.experiment, setup.job, setup.roles
-        model = setup.network.module
-        if section := ended_schedule(experiment):
-            log.warning("%s.schedule.rounds: the last rounds have a step size of 0.", section)
-
-        exporter = Exporter(setup.network, job, experiment.model.save == "all")
-        run_log = RunLog(setup.first_state, setup.goal)
+        run = LiveRun(
+            experiment=experiment,
+            job=job,
+            model_name=type(setup.network.module).__name__,
+            roles=roles,
+            accountant=setup.accounting.accountant if setup.accounting else None,
+            backend=backend,
+            log=RunLog(setup.first_state, setup.goal),
+            out=out,
+            exporter=Exporter(setup.network, job, experiment.model.save == "all"),
+            state=setup.first_state,
+            earlier_privacy=_earlier_privacy(experiment, earlier),
+        )
         if folder:
             about = metadata.describe(setup, objects, backend.device, options.code)
             if earlier:
@@ -85,26 +101,18 @@ def run_experiment(
             else:
                 stack.enter_context(folder.locked(options.lock_seconds))
                 folder.check_unused()
-            kept = folder, store, experiment, about, exporter.file
-            run_log = FolderLog(setup.first_state, setup.goal, *kept)
+            about["implied_settings"] = earlier["implied_settings"] if earlier else options.implied
+            about["earlier_privacy"] = [*map(asdict, run.earlier_privacy)]
+            about["warnings"] = warnings
+            run.log = FolderLog(
+                setup.first_state, setup.goal, folder, store, experiment, about, run.model_file
+            )
         coordinator = setup.coordinator(store, backend, _measured(experiment))
         evaluate = Evaluator(job, experiment.evaluation, roles, setup.held_out, backend, store)
-        run = LiveRun(
-            experiment,
-            job,
-            type(model).__name__,
-            roles,
-            setup.accounting.accountant if setup.accounting else None,
-            backend,
-            run_log,
-            out,
-            exporter.file,
-            setup.first_state,
-        )
         for observer in observers:
             watching.enter_context(observer.watching(run))
         with signals.deferred():
-            run.state = run_log.open()
+            run.state = run.log.open()
 
         try:
             if folder:
@@ -112,44 +120,91 @@ def run_experiment(
                 folder.write_clients(clients.holdings(job))
             for observer in observers:
                 observer.started(run)
-            has_ended = run_log.selection.exhausted or out_of_time(run, run.state)
-            has_new_rounds = run_log.rounds < experiment.rounds and not has_ended
-            if has_new_rounds or run_log.replaying or (earlier or {}).get("status") != "finished":
+            has_ended = run.log.selection.exhausted or out_of_time(run, run.state)
+            has_new_rounds = run.log.rounds < experiment.rounds and not has_ended
+            status = "finished"
+            if has_new_rounds or run.log.replaying or not earlier or earlier["status"] != status:
                 useful = chunk_count(roles.cohort_size, coordinator.workers.chunk_size)
                 backend.start(partial(Worker, job), code, useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
                 if folder and status == "finished" and not has_new_rounds:
                     _evaluate_last_round(run, folder, store, evaluate, observers)
-                if status != "diverged" and run.state.round and not run_log.replaying:
+                if status != "diverged" and run.state.round and not run.log.replaying:
                     _score_clients(run, evaluate)
-                if run.state.round and not any(record["clients"] for record in run_log.records()):
-                    log.warning("No round had an update, so the model is as it began.")
-                run.status = status
+                if status == "finished" and not any(r["clients"] for r in run.log.records()):
+                    status = "untrained"
             else:
-                run.state, run.status = keep_if_best(run, run.state, store), "finished"
+                run.state = keep_if_best(run, run.state, store)
+            run.status = status
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise
         finally:
             with signals.deferred():
-                run_log.close(run.state, run.status)
-        rows = None
-        if job.has_personal_models and not run_log.replaying:
-            rows = model_rows(store, job.models_width, memory_budget(experiment))
-        result = result_of(
-            experiment,
-            job,
-            exporter,
-            run.state,
-            status=run.status,
-            out=out,
-            records=run_log.history(),
-            client_scores=run_log.client_history(),
-            rows=rows,
-        )
+                run.log.close(run.state, run.status)
+        result = _result(run, store, warnings)
     if run.status == "diverged":
-        raise DivergedError(_advice(experiment, run.state), result)
+        raise DivergedError(advice.on_divergence(experiment, run.state.round), result)
+    if run.status == "untrained":
+        raise NoUpdateError(advice.on_no_update(experiment, result.history))
     return result
+
+
+def _prepare(
+    experiment: Experiment,
+    folder: RunFolder | None,
+    options: Options,
+    earlier: dict[str, Any] | None,
+) -> Setup:
+    if folder and earlier:
+        return prepare_stored(experiment, options.objects, options.data, folder)
+    return prepare(experiment, options.objects, options.data, options.inherited)
+
+
+def prepare_stored(
+    experiment: Experiment, objects: Objects, data: Data | None, folder: RunFolder
+) -> Setup:
+    """Prepares a stored run to go on, with the division of the data and the seeds that it had."""
+    seeds = PrivacySeeds(**folder.metadata()["privacy_seeds"])
+    return prepare(experiment, objects, data, data_files.read(folder), seeds)
+
+
+def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> list[Spent]:
+    if earlier:
+        return [Spent(**each) for each in earlier["earlier_privacy"]]
+    weights = experiment.model.weights
+    spent = spent_privacy.in_file(weights) if weights and experiment.privacy.protects else []
+    for each in spent:
+        log.warning("model.weights has spent %s. This run's ε comes on top of that.", each)
+    return spent
+
+
+def _result(run: LiveRun, store: ClientStore, warnings: list[str]) -> Result:
+    job, state, rows = run.job, run.state, None
+    if job.has_personal_models and not run.log.replaying:
+        rows = model_rows(store, job.models_width, memory_budget(run.experiment))
+    best, scaling = run.log.selection.best_state(state), job.scaling
+    models = LiveModels(
+        round=state.round,
+        best_round=best.round if best else None,
+        rows=rows,
+        exporter=run.exporter,
+        module=run.exporter.model(state),
+        last=State(state.round, state.x, state.buffers, {}, personal=state.personal),
+        best=best,
+    )
+    return Result(
+        experiment=run.experiment,
+        status=run.status,
+        out=run.out,
+        classes=job.data.classes,
+        warnings=warnings,
+        _records=run.log.history(),
+        _client_scores=run.log.client_history(),
+        _roster=clients.Roster.of(job),
+        _scaling=partial(replace, scaling),
+        _models=models,
+    )
 
 
 def _measured(experiment: Experiment) -> tuple[str, ...]:
@@ -171,7 +226,7 @@ def _evaluate_last_round(
     if "train_loss" in record:
         return
     scores, by_client = evaluate(run.state)
-    scores = {name: strict(value) for name, value in scores.items()}
+    scores = {name: strict(value) for name, value in scores.items()} | unscheduled(run, run.state)
     with signals.deferred():
         if by_client:
             run.log.add_client_scores(by_client)
@@ -189,20 +244,3 @@ def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
         line = {"round": run.state.round, **clients.accuracies(run.job, by_example)}
     if line:
         run.log.set_client_scores(line)
-
-
-def _advice(experiment: Experiment, state: State) -> str:
-    lr = experiment.local.lr
-    knobs = ["give local.lr a small value" if lr == "auto" else f"lower local.lr (now {lr:g})"]
-    if experiment.algorithm.is_aux and experiment.algorithm.a != 1:
-        knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
-    knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
-    knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")
-    if experiment.local.clip is None:
-        knobs.append("set local.clip")
-    if not experiment.data.normalize:
-        knobs.append("set data.normalize=true")
-    return (
-        f"The run diverged in round {state.round + 1}; the weights of round {state.round} are "
-        "kept. To make it stable:\n" + "\n".join(f"  - {knob}" for knob in knobs)
-    )

@@ -1,96 +1,130 @@
-"""The result of a stored run. It takes no lock, starts no worker, and writes nothing."""
+"""The result of a stored run. It takes no lock, reads no data, and writes nothing."""
 
 from collections.abc import Iterable
-from contextlib import closing
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
-from safetensors.torch import load as load_tensors
+import torch
+from torch import nn
 
-from auxfed.backends.opening import coordinating
-from auxfed.coordinator.selection import Selection
+from aux_opt import Vectors
+from auxfed.coordinator.selection import Goal, Selection, is_model_key
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.data import Objects
-from auxfed.preparation.export import Exporter
-from auxfed.preparation.setup import Setup, prepare, state_of
 from auxfed.preparation.store import memory_budget
-from auxfed.runs import metadata
-from auxfed.runs.models import model_rows
-from auxfed.runs.result import Lines, Result, result_of
-from auxfed.storage import files
-from auxfed.storage.checkpoints import Checkpoints
+from auxfed.runs.models import Models
+from auxfed.runs.rebuilding import Rebuilder
+from auxfed.runs.result import Lines, Result
+from auxfed.storage import checkpoints, model_files
 from auxfed.storage.folder import RunFolder
-from auxfed_client.model.personal import ClientModels
-from auxfed_common.errors import InputError, reading
+from auxfed.storage.layout import StoredLayout, unpack
+from auxfed_common.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """A global model, in its file and in a checkpoint. Either may be missing."""
+
+    file: Vectors
+    state: State | None
+    file_is_current: bool
+
+
+@dataclass(frozen=True)
+class StoredModels(Models):
+    """The models in a run's files."""
+
+    rebuilder: Rebuilder
+    last: _Saved
+    best: _Saved
+
+    @property
+    def personal(self) -> bool:
+        by_client = self.rebuilder.experiment.evaluation.by_client
+        return bool(by_client and (self._layout.personal or self._layout.own))
+
+    def model(self, client: int | None, best: bool) -> nn.Module:
+        return self.rebuilder.module(self._tensors(client, best, with_state=True))
+
+    def weights(self, client: int | None, best: bool) -> Vectors:
+        stale = not (self.best if best else self.last).file_is_current
+        tensors = self._tensors(client, best, with_state=stale)
+        unsaved = self._layout.unsaved if stale or client is not None else ()
+        return {name: tensor.clone() for name, tensor in tensors.items() if name not in unsaved}
+
+    def _tensors(self, client: int | None, best: bool, with_state: bool) -> Vectors:
+        """A checkpoint also has the buffers that a model's file leaves out."""
+        row, saved = self._row(client, best), self.best if best else self.last
+        tensors = dict(saved.file)
+        if with_state and (state := saved.state):
+            tensors |= unpack(self._layout.shared, state.x) | state.buffers
+            if state.first_personal is not None:
+                tensors |= unpack(self._layout.personal, state.first_personal)
+        return tensors if row is None else tensors | self._layout.client(row)
+
+    @cached_property
+    def _layout(self) -> StoredLayout:
+        return self.rebuilder.layout(self.last.file)
 
 
 def load(folder: RunFolder, objects: Objects) -> Result:
     """Returns a run as of its last checkpoint, or of its model's file if that is later."""
     about, experiment = folder.metadata(), folder.experiment_as_run()
-    metadata.check_objects(about, objects, "load")
-    with coordinating(experiment):
-        setup = prepare(experiment.override({"execution.engine": "loop"}), objects)
-        job, budget = setup.job, memory_budget(experiment)
-        was = about["fingerprints"]
-        now = metadata.fingerprints(experiment, job, setup.network.module, objects)
-        metadata.check_inputs(was, now, "loaded")
-        if was["frozen"] != now["frozen"]:
-            raise InputError("The model's frozen weights aren't those that this run began with")
-        records, rows, best = [*folder.records()], None, None
-        with closing(ClientStore(job.state_width, job.model.dtype, budget)) as store:
-            checkpoints, personal = Checkpoints(folder.checkpoints, store), job.has_personal_models
-            state = checkpoints.load(lambda round: round <= len(records), clients=personal)
-            if state and state.round >= about["round"]:
-                selection = Selection.of(setup.goal, records[: state.round])
-                state = selection.kept_in(state, state, store if personal else None)
-                store.commit(state.round)
-                rows = model_rows(store, job.models_width, budget) if personal else None
-            else:
-                state = _read_model(setup, folder.model_file, about["round"])
-                if about.get("best_round"):
-                    best = _read_model(setup, folder.best_file, about["best_round"])
-        return result_of(
-            experiment,
-            job,
-            Exporter(setup.network, job, experiment.model.save == "all"),
-            state,
-            status=about["status"],
-            out=folder.path,
-            records=records[: state.round].copy,
-            client_scores=partial(_until, state.round, folder.client_scores()),
-            rows=rows,
-            best=best,
-        )
+    if extra := [name for name in objects.given() if name not in about["objects"]]:
+        raise InputError(f"{extra[0]}: this run wasn't given one, so leave it out")
+    rebuilder, records = Rebuilder(folder, about, experiment, objects), [*folder.records()]
+    layout = about["layout"]
+    personal = layout["personal"] or layout["own"] if layout else experiment.evaluation.by_client
+    state, segments = checkpoints.newest(
+        folder.checkpoints, lambda round: round <= len(records), with_clients=bool(personal)
+    )
+    if state and state.round < about["round"]:
+        state = None
+    round = state.round if state else about["round"]
+    selection = Selection.of(about["goal"] and Goal(**about["goal"]), records[:round])
+    current = state is None or (about["status"] != "running" and round == about["round"])
+    file = _read(folder, folder.model_file.name, needed=state is None)
+    best = _read(folder, folder.best_file.name, needed=bool(selection.round and not state))
+    rows = _rows(folder, segments, experiment.dtype, memory_budget(experiment)) if state else None
+    models = StoredModels(
+        round=round,
+        best_round=selection.round,
+        rows=rows,
+        rebuilder=rebuilder,
+        last=_Saved(file, state, current and bool(file)),
+        best=_Saved(best or file, state and selection.best_state(state), current and bool(best)),
+    )
+    return Result(
+        experiment=experiment,
+        status=about["status"],
+        out=folder.path,
+        classes=about["classes"],
+        warnings=about["warnings"],
+        _records=records[:round].copy,
+        _client_scores=partial(_until, round, folder.client_scores()),
+        _roster=rebuilder.roster(),
+        _scaling=rebuilder.scaling,
+        _models=models,
+    )
+
+
+def _read(folder: RunFolder, name: str, needed: bool) -> Vectors:
+    path = folder.path / name
+    return model_files.read(path)[0] if needed or path.exists() else {}
+
+
+def _rows(folder: RunFolder, segments: list[str], dtype: str, budget: float) -> ClientStore:
+    store = None
+    for name in segments:
+        ids, _, rows = checkpoints.read_segment(folder.checkpoints / name)
+        store = store or ClientStore(rows.shape[1], rows.dtype, budget)
+        kept = [place for place, key in enumerate(ids) if is_model_key(key)]
+        store.stage([ids[place] for place in kept], rows[kept])
+        store.commit(0)
+    return store or ClientStore(0, getattr(torch, dtype), budget)
 
 
 def _until(round: int, lines: Lines) -> Iterable[dict[str, Any]]:
     return (line for line in lines() if line["round"] <= round)
-
-
-def _read_model(setup: Setup, path: Path, round: int) -> State:
-    network, job = setup.network, setup.job
-    network.load_buffers(job.first_buffers)
-    with reading(path):
-        saved = load_tensors(path.read_bytes())
-        trained = {
-            name: saved[name] for name in (*network.names, *saved.keys() & job.first_buffers)
-        }
-        network.module.load_state_dict(trained, strict=False)
-    whole = ClientModels(network.weights(), network.buffers())
-    return state_of(job, whole, round)
-
-
-def export_clients(result: Result, out: Path, clients: list[str], best: bool) -> int:
-    """Writes a file for each of the named clients, or for all. Returns how many."""
-    roster, models = result._roster, result._models
-    if models is None or not models.personal:
-        raise InputError(f"{result.out}: all its clients have the model in model.safetensors")
-    numbers = [roster.number(name) for name in clients] or range(len(roster.sizes))
-    RunFolder(out).check_unused()
-    for number in numbers:
-        content = models.file(number, best)
-        out.mkdir(parents=True, exist_ok=True)
-        files.write_bytes(out / f"client-{number}.safetensors", content)
-    return len(numbers)

@@ -9,6 +9,7 @@ from auxfed.backends.base import StateLost
 from auxfed.coordinator.client_scores import ClientScores
 from auxfed.coordinator.evaluation import Evaluator
 from auxfed.coordinator.rounds import Coordinator
+from auxfed.coordinator.selection import UNSCHEDULED
 from auxfed.coordinator.state import Record, State, is_finite
 from auxfed.coordinator.store import ClientStore
 from auxfed.monitor.observer import LiveRun, Observer
@@ -61,7 +62,7 @@ def _run_from(
 
     Returns the run's status, or None if the replay went elsewhere, and must be recorded anew.
     """
-    experiment, worst, warned = run.experiment, _worst_loss(run.job), set[str]()
+    experiment, warned = run.experiment, set[str]()
     run.log.replaying = start.round < run.log.rounds
     models = coordinator.store if run.job.has_personal_models else None
     before = keep_if_best(run, start, coordinator.store)  # it may have been evaluated late
@@ -79,14 +80,14 @@ def _run_from(
                 coordinator.store.commit(state.round)
                 run.state, run.log.replaying = state, False
         elif state.round > run.log.rounds:
-            if not (is_finite(run.state, state) and abs(record["local_loss"] or 0) < worst):
+            if not is_finite(run.state, state) or _has_blown_up(run.job, record["local_loss"]):
                 return "diverged"
             by_client = None
             is_last = state.round == experiment.rounds or out_of_time(run, state)
             if is_last or state.round % experiment.evaluation.every == 0:
                 scores, by_client = evaluate(state)
-                record |= scores
-                if not math.isfinite(record["train_loss"]):
+                record |= scores | unscheduled(run, state)
+                if not (run.accountant or math.isfinite(record["train_loss"])):
                     return "diverged"
             record = {name: strict(value) for name, value in record.items()}
             before = state = run.log.selection.after(record).kept_in(state, before, models)
@@ -107,6 +108,12 @@ def keep_if_best(run: LiveRun, state: State, store: ClientStore) -> State:
         state = run.log.selection.kept_in(state, state, models)
         store.commit(state.round)
     return state
+
+
+def unscheduled(run: LiveRun, state: State) -> Record:
+    """Returns the mark for an evaluation that a longer run wouldn't have had to select from."""
+    off = state.round % run.experiment.evaluation.every
+    return {UNSCHEDULED: 1} if off and run.log.selection.goal else {}
 
 
 def out_of_time(run: LiveRun, state: State) -> bool:
@@ -152,9 +159,10 @@ def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
         observer.round_done(run, record)
 
 
-def _worst_loss(job: Job) -> float:
-    """Returns the local loss at which a run counts as diverged, though it is finite."""
-    if job.pipeline.bounds_clients:  # one client's loss may be anything
-        return math.inf
+def _has_blown_up(job: Job, local_loss: float | None) -> bool:
+    """Returns whether a local loss means divergence. Under privacy no loss may end the run."""
+    if job.pipeline.protects_clients or job.pipeline.examples:
+        return False
     growth = 1e4 if job.loss.built_in == "cross_entropy" else 1e15  # others may have no scale
-    return growth * max(1, abs(job.traits.first_loss))
+    growth = math.inf if job.pipeline.bounds_clients else growth  # one client's may be anything
+    return not abs(local_loss or 0) < growth * max(1, abs(job.traits.first_loss))

@@ -6,7 +6,6 @@ import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +13,49 @@ import numpy as np
 import torch
 from torch import nn
 
+from aux_opt import Vectors
 from auxfed.config.experiment import Experiment
 from auxfed.config.resuming import settings_affecting
+from auxfed.preparation import fingerprint
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
-from auxfed.runs import fingerprint
-from auxfed_client.data.examples import digest, digest_each
+from auxfed.runs import code
+from auxfed.storage.layout import StoredLayout
+from auxfed_client.data.examples import Data, digest, digest_each
+from auxfed_client.data.partition import Partition
+from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.metrics import load_metrics
-from auxfed_client.workers.job import Job
-from auxfed_common import usercode
+from auxfed_common.definitions import edited
 from auxfed_common.errors import InputError
-from auxfed_common.settings.base import Affects, is_reference
+from auxfed_common.settings.base import Affects
 
 log = logging.getLogger("auxfed")
 
+_ALLOWABLE = {
+    "frozen": "the frozen weights",
+    "layers": "the model's layers",
+    "loss": "the loss",
+    "algorithm": "the algorithm's attributes",
+}
+_LASTING = ("data_", "checkpoint_seconds")
+"""The beginnings of the keys that a resumed run keeps from its run.json."""
+
 
 def describe(
-    setup: Setup, objects: Objects, device: str, code: Mapping[str, str]
+    setup: Setup, objects: Objects, device: str, of_code: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the run.json of a run that is starting. `code` overrides fingerprints of code."""
+    """Returns the run.json of a run that is starting. `of_code` overrides fingerprints of code."""
     experiment, job, roles = setup.experiment, setup.job, setup.roles
-    found = fingerprints(experiment, job, setup.network.module, objects)
     scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids
     if roles.target == "client":
         included = np.append(included, roles.target_clients.ids)
+    own_model, built_in = job.algorithm.keeps_own_model, job.model.factory
+    layout = StoredLayout.of(setup.network, job.personal.buffers, own_model, job.model.widens)
     return {
         "status": "running",
         "round": 0,
+        "best_round": None,
         "engine": job.engine,
         "engine_reason": job.traits.obstacle,
         "kernels": experiment.execution.kernels,
@@ -49,69 +63,77 @@ def describe(
         "device": device,
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "versions": {"python": platform.python_version(), **_versions()},
+        "checkpoint_seconds": 0.0,
         "objects": objects.given(),
         "examples": {name: len(examples) for name, examples in splits.items()},
         "trainable_weights": job.layout.size,
         "personal_weights": job.personal.weights,
         "higher_is_better": {n: m.higher_is_better for n, m in load_metrics(job.metrics).items()},
         "goal": setup.goal and asdict(setup.goal),
+        "privacy_seeds": asdict(job.privacy_seeds),
         "classes": job.data.classes,
         "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
-        "implied_settings": [],
-        "fingerprints": found | {"code": {**found["code"], **code}},
+        "scaling": {
+            "shape": None if scaling.mean is None else [*scaling.mean.shape],
+            "keep_integers": scaling.keep_integers,
+            "keep_bytes": scaling.keep_bytes,
+        },
+        "built_in": {"shape": built_in.shape, "outputs": built_in.outputs}
+        if isinstance(built_in, BuiltIn)
+        else None,
+        "layout": asdict(layout),
+        "fingerprints": fingerprints(setup, objects) | dict(of_code),
         "settings": settings_affecting(
             experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
         ),
     }
 
 
-def fingerprints(
-    experiment: Experiment, job: Job, model: nn.Module, objects: Objects
-) -> dict[str, Any]:
+def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
-    splits, weights = job.data.splits().values(), experiment.model.weights
-    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
-    tested = job.data.own_held_out().values() if experiment.evaluation.by_client else ()
+    experiment, job, model = setup.experiment, setup.job, setup.network.module
+    weights, trace = experiment.model.weights, experiment.system.trace
     return {
-        "data": digest(
-            *(examples.fingerprint() for examples in splits),
-            *(job.partition.starts, job.partition.order),
-            *(owners for _, owners in tested),
-        ),
-        "model": digest(shapes),
+        "data": of_data(experiment, job.data, job.partition),
+        "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and _file_fingerprint(weights),
-        "trace": (trace := experiment.system.trace) and _file_fingerprint(trace),
+        "trace": trace and _file_fingerprint(trace),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
-        "frozen": digest_each(_widened(t, job.model.dtype) for t in job.frozen.values()),
+        "frozen": of_frozen(job.frozen, job.model.dtype),
         "loss": fingerprint.of_loss(job.loss.given),
         "algorithm": objects.algorithm and fingerprint.of_object(objects.algorithm),
-        "code": code_fingerprints(experiment, job, model, objects),
+        **code.fingerprints(setup, objects),
     }
 
 
-def code_fingerprints(
-    experiment: Experiment, job: Job, model: nn.Module, objects: Objects
-) -> dict[str, str]:
-    """Returns a fingerprint of each piece of the user's code, by name."""
-    collate = objects.collate_function(experiment)
-    used = [*model.modules(), job.loss.load(), job.algorithm, collate, objects.model, objects.train]
-    used += job.pipeline.parts()
-    for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
-        if given is None and is_reference(name := attrgetter(key)(experiment)):
-            used.append(usercode.Reference(key, name).load())
-    return {name: digest(text) for name, text in sorted(usercode.sources(used).items())}
+def of_data(experiment: Experiment, data: Data, partition: Partition) -> str:
+    tested = data.own_held_out().values() if experiment.evaluation.by_client else ()
+    return digest(
+        *(examples.fingerprint() for examples in data.splits().values()),
+        *(partition.starts, partition.order),
+        *(owners for _, owners in tested),
+    )
+
+
+def of_shapes(model: nn.Module) -> str:
+    return digest([(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()])
+
+
+def of_frozen(frozen: Vectors, dtype: torch.dtype) -> str:
+    return digest_each(t.to(dtype) if t.dtype in NARROW else t for t in frozen.values())
+
+
+def differs(was: Mapping[str, Any], now: Mapping[str, Any], key: str) -> bool:
+    """Returns whether a fingerprint is known to have changed."""
+    return was[key] not in (now[key], "unknown")
 
 
 def _file_fingerprint(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.dtype in NARROW else tensor
 
 
 def _versions() -> dict[str, str]:
@@ -124,13 +146,6 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def edited_modules(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """Returns the names in two fingerprints of code whose source differs."""
-    return [
-        name for name, fingerprint in before.items() if now.get(name, fingerprint) != fingerprint
-    ]
-
-
 def check_objects(before: dict[str, Any], objects: Objects, function: str) -> None:
     """Refuses other objects than those that a run.json lists."""
     if before["objects"] != objects.given():
@@ -140,41 +155,31 @@ def check_objects(before: dict[str, Any], objects: Objects, function: str) -> No
         )
 
 
-def check_inputs(was: dict[str, Any], now: dict[str, Any], done: str) -> None:
-    """Refuses fingerprints of other data, or of another model."""
-    if was["data"] != now["data"]:
-        raise InputError(f"The data has changed since this run began, so it can't be {done}")
-    if was["model"] != now["model"]:
-        raise InputError("The model's parameters aren't those that this run began with")
-
-
 def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> dict[str, Any]:
     """Returns a resumed run's run.json, from the stored one and the one that it would start with.
 
     It refuses other data or another model, and other code or rounding unless that is allowed.
     """
     was, is_now = before["fingerprints"], now["fingerprints"]
-    check_inputs(was, is_now, "resumed")
-    if was.get("trace") != is_now["trace"]:
-        raise InputError("system.trace has changed since this run began, so it can't be resumed")
-    others = {
-        "the frozen weights": was["frozen"] != is_now["frozen"],
-        "the model's layers": was["layers"] not in (is_now["layers"], "unknown"),
-        "the loss": was.get("loss") != is_now["loss"],
-        "the algorithm's attributes": was.get("algorithm") != is_now["algorithm"],
-        "execution.device": before["device"] != now["device"],
-    }
-    changed = [f"module {name}" for name in edited_modules(was["code"], is_now["code"])]
-    changed += [what for what, differs in others.items() if differs]
+    for key, what in {"data": "The data", "trace": "system.trace"}.items():
+        if differs(was, is_now, key):
+            raise InputError(f"{what} has changed since this run began, so it can't be resumed")
+    if differs(was, is_now, "model"):
+        raise InputError("The model's parameters aren't those that this run began with")
+    changed = [f"module {name}" for name in edited(was["code"], is_now["code"])]
+    changed += [what for key, what in _ALLOWABLE.items() if differs(was, is_now, key)]
+    changed += ["execution.device"] if before["device"] != now["device"] else []
     if changed and not allow_changes:
         raise InputError(
             f"Changed since this run began: {', '.join(changed)}. That may change the weights; "
             "to go on regardless, pass `allow_changes=True`"
         )
+    if changed:
+        message = "The run went on after round %s with changes to: %s."
+        log.warning(message, before["round"], ", ".join(changed))
     for key in ("versions", "processor"):
         if before[key] != now[key]:
             log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
-    kept = {key: was.get(key) for key in ("weights", "start") if key in was}
-    kept["code"] = was["code"] | is_now["code"]
-    lasting = {k: v for k, v in before.items() if k.startswith("data_") or k == "implied_settings"}
+    kept = {"weights": was["weights"], "start": was["start"], "code": was["code"] | is_now["code"]}
+    lasting = {key: value for key, value in before.items() if key.startswith(_LASTING)}
     return now | lasting | {"fingerprints": is_now | kept}

@@ -9,13 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.selection import best_state
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
-from auxfed.preparation.export import Exporter
 from auxfed.runs.clients import Roster
 from auxfed.runs.models import Models
-from auxfed_client.workers.job import Job
+from auxfed_client.data.scaling import Scaling
 from auxfed_common.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,30 +20,42 @@ if TYPE_CHECKING:
 Lines = Callable[[], Iterable[dict[str, Any]]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Result:
     """What a run gives back.
 
     Attributes:
-        model: The model at the slow weights, on the CPU, in evaluation mode. Any personal weights
-            in it are untrained: see `client_model`.
         experiment: The experiment, with every default filled in.
-        status: finished, or else stopped or diverged. `load` may also find running or failed.
+        status: finished, or else stopped or diverged. `load` may also find running, failed, or
+            untrained, which means that no round had an update.
         out: The run's folder, if it had one.
         classes: The label that each of a classifier's outputs stands for.
-        preprocess: Casts and normalises a batch of raw inputs as the run did.
+        warnings: Each warning that auxfed gave during the run.
     """
 
-    model: nn.Module = field(repr=False)
     experiment: Experiment = field(repr=False)
     status: str
     out: Path | None
     classes: list[Any] | None = field(repr=False)
-    preprocess: Callable[[Tensor], Tensor] = field(repr=False)
+    warnings: list[str] = field(repr=False)
     _records: Lines = field(repr=False)
-    _client_scores: Lines = field(default=list, repr=False, compare=False)
-    _roster: Roster = field(default_factory=Roster, repr=False, compare=False)
-    _models: Models | None = field(default=None, repr=False, compare=False)
+    _client_scores: Lines = field(repr=False)
+    _roster: Roster = field(repr=False)
+    _scaling: Callable[[], Scaling] = field(repr=False)
+    _models: Models = field(repr=False)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The global model, on the CPU, in evaluation mode.
+
+        Any personal weights in it are untrained: see `client_model`.
+        """
+        return self._models.model(None, best=False)
+
+    @cached_property
+    def preprocess(self) -> Callable[[Tensor], Tensor]:
+        """Casts and normalises a batch of raw inputs as the run did."""
+        return self._scaling()
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -57,12 +65,12 @@ class Result:
     @property
     def best_round(self) -> int | None:
         """The round that `evaluation.select` picked, if it picked any."""
-        return self._models.best.round if self._models and self._models.best else None
+        return self._models.best_round
 
     @cached_property
     def best_model(self) -> nn.Module | None:
         """`model`, as it was after `best_round`."""
-        return self._models.model(None, best=True) if self._models and self.best_round else None
+        return self._models.model(None, best=True) if self.best_round else None
 
     def client_model(self, client: int | str, best: bool = False) -> nn.Module:
         """Returns a client's own model, without any fine-tuning.
@@ -72,9 +80,18 @@ class Result:
             best: Whether to give the model of `best_round`, in place of the last.
         """
         number = self._roster.number(client)
-        if self._models is None and best:
-            raise InputError("evaluation.select: this run has picked no best round")
-        return self._models.model(number, best) if self._models else self.model
+        return self._models.model(number, best) if best or self._models.personal else self.model
+
+    def weights(self, client: int | str | None = None, best: bool = False) -> dict[str, Tensor]:
+        """Returns a model's tensors under their `state_dict` names, as `model.save` has them.
+
+        Unlike a module, they need none of the code or the objects that the run was given.
+
+        Args:
+            client: A client's number or name, for its own model in place of the global one.
+            best: Whether to give those of `best_round`, in place of the last.
+        """
+        return self._models.weights(None if client is None else self._roster.number(client), best)
 
     def frame(self) -> "pd.DataFrame":
         """Returns `history` as a table, with a row for each round."""
@@ -98,8 +115,8 @@ class Result:
         if not scored:
             return table
         line = scored[round or max(scored)]
-        scores = _numeric(pd.DataFrame(line), but=[]).drop(columns="round")
-        scores = scores.drop(columns="by_labels", errors="ignore")
+        lists = {name: values for name, values in line.items() if isinstance(values, list)}
+        scores = _numeric(pd.DataFrame(lists), but=[])
         return table.assign(round=line["round"]).merge(scores, how="left", on="client")
 
 
@@ -107,25 +124,3 @@ def _numeric(table: "pd.DataFrame", but: Sequence[str]) -> "pd.DataFrame":
     """Turns a column that holds only nulls into NaN, as the others' nulls are."""
     nulls = table.select_dtypes(object).columns.difference(but)
     return table.astype(dict.fromkeys(nulls, float))
-
-
-def result_of(
-    experiment: Experiment,
-    job: Job,
-    exporter: Exporter,
-    state: State,
-    *,
-    status: str,
-    out: Path | None,
-    records: Lines,
-    client_scores: Lines,
-    rows: ClientStore | None,
-    best: State | None = None,
-) -> Result:
-    """Returns the result of a run that has got to `state`. `rows` has the clients' models."""
-    model, best, models = exporter.model(state), best or best_state(state), None
-    if best or job.has_personal_models:
-        last = State(state.round, state.x, state.buffers, {}, personal=state.personal)
-        models = Models(exporter, last, best, job.has_personal_models, rows)
-    about = experiment, status, out, job.data.classes, job.scaling
-    return Result(model, *about, records, client_scores, Roster.of(job), models)

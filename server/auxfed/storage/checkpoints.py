@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import save
 
 from aux_opt import Vectors
 from auxfed import migrate
 from auxfed.config.stored import FORMAT_VERSION, is_outdated
 from auxfed.coordinator.state import State
 from auxfed.coordinator.store import ClientStore
-from auxfed.storage import files
+from auxfed.storage import files, model_files
 from auxfed_client.data.examples import digest
 from auxfed_common.errors import InputError
 
@@ -81,27 +81,13 @@ class Checkpoints:
             if path.name.startswith(("round-", "clients-")) and path.name not in needed:
                 path.unlink()
 
-    def load(self, usable: Callable[[int], bool], clients: bool = True) -> State | None:
-        """Returns the newest whole checkpoint, if any. Its `clients`' states go into the store."""
-        paths = sorted(self._folder.glob("round-*.safetensors"), reverse=True)
-        for path in paths:
-            try:
-                tensors, header = _read(path)
-                if not usable(header["round"]):
-                    raise _DamagedError(f"metrics.jsonl ends before round {header['round']}")
-                names = header["segments"] if clients else []
-                for name in names:  # all of them, before the store is touched
-                    _read(self._folder / name)
-            except _DamagedError as error:
-                log.warning("Checkpoint %s is damaged, so an earlier one is tried: %s", path, error)
-                continue
+    def load(self, usable: Callable[[int], bool]) -> State | None:
+        """Returns the newest whole checkpoint, if any. Its clients' states go into the store."""
+        state, names = newest(self._folder, usable, with_clients=True)
+        if state:
             segments = {name: self._load_segment(name) for name in names}
-            self._adopt(header["round"], segments, segments)
-            groups = {group: _group(group, tensors, header) for group in _GROUPS}
-            return State(header["round"], tensors["x"], **groups)
-        if paths:
-            raise InputError(f"{self._folder}: every checkpoint is damaged. {START_AGAIN}")
-        return None
+            self._adopt(state.round, segments, segments)
+        return state
 
     def _file(self, round: int) -> Path:
         return self._folder / f"round-{round:010d}.safetensors"
@@ -137,15 +123,14 @@ class Checkpoints:
         return written
 
     def _load_segment(self, name: str) -> list[int]:
-        tensors, _ = _read(self._folder / name)
-        ids: list[int] = tensors["ids"].tolist()
-        if tensors["rows"].shape[1] != self._store.width:
+        ids, rounds, rows = read_segment(self._folder / name)
+        if rows.shape[1] != self._store.width:
             raise InputError(
                 f"{self._folder}: its clients' states don't fit the algorithm and the local "
                 "optimizer in experiment.yaml. Was that edited?"
             )
-        self._store.stage(ids, tensors["rows"])
-        self._store.commit(tensors["rounds"].tolist())
+        self._store.stage(ids, rows)
+        self._store.commit(rounds)
         return ids
 
     def _adopt(self, round: int, segments: dict[str, list[int]], new: dict[str, list[int]]) -> None:
@@ -155,6 +140,35 @@ class Checkpoints:
             self._homes.update(dict.fromkeys(clients, name))
         self.round, self._segments, self._live = round, segments, +self._live
         self._store.unsaved.clear()
+
+
+def newest(
+    folder: Path, usable: Callable[[int], bool], with_clients: bool
+) -> tuple[State | None, list[str]]:
+    """Returns the newest whole checkpoint of a usable round, and perhaps its segments' names."""
+    paths = sorted(folder.glob("round-*.safetensors"), reverse=True)
+    for path in paths:
+        try:
+            tensors, header = _read(path)
+            if not usable(header["round"]):
+                raise _DamagedError(f"metrics.jsonl ends before round {header['round']}")
+            names = header["segments"] if with_clients else []
+            for name in names:
+                _read(folder / name)
+        except _DamagedError as error:
+            log.warning("Checkpoint %s is damaged, so an earlier one is tried: %s", path, error)
+            continue
+        groups = {group: _group(group, tensors, header) for group in _GROUPS}
+        return State(header["round"], tensors["x"], **groups), names
+    if paths:
+        raise InputError(f"{folder}: every checkpoint is damaged. {START_AGAIN}")
+    return None, []
+
+
+def read_segment(path: Path) -> tuple[list[int], list[int], torch.Tensor]:
+    """Returns the keys of a segment's states, the rounds that wrote them, and their rows."""
+    tensors, _ = _read(path)
+    return tensors["ids"].tolist(), tensors["rounds"].tolist(), tensors["rows"]
 
 
 def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
@@ -184,9 +198,7 @@ def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
 
 def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:
     try:
-        content = path.read_bytes()  # safetensors can't open a path that isn't UTF-8
-        tensors, length = load(content), int.from_bytes(content[:8], "little")
-        metadata = json.loads(content[8 : 8 + length])["__metadata__"]
+        tensors, metadata = model_files.parse(path.read_bytes())
         intact = _checksum(tensors, metadata["header"]) == metadata["checksum"]
     except Exception as error:
         raise _DamagedError(f"{path.name} can't be read ({error})") from error

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from auxfed.config import stored
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import as_yaml
 from auxfed.storage import files, lock
-from auxfed_common.errors import InputError, reading
+from auxfed_common.errors import InputError, advised, reading
 
 
 def strict(value: Any) -> Any:
@@ -100,8 +100,17 @@ class RunFolder:
                     yield None
 
     def clients(self) -> dict[str, Any]:
-        with reading(self.clients_file):
-            return json.loads(self.clients_file.read_bytes()) if self.clients_file.exists() else {}
+        """Returns clients.json, or nothing if the run was killed before it wrote that."""
+        if not self.clients_file.exists():
+            return {}
+        with advised("Resuming the run writes it again"), reading(self.clients_file):
+            return migrate.upgrade_clients(json.loads(self.clients_file.read_bytes()))
+
+    def has_clients(self) -> bool:
+        """Returns whether clients.json is whole."""
+        with suppress(InputError):
+            return bool(self.clients())
+        return False
 
     def write_clients(self, values: dict[str, Any]) -> None:
         files.write_text(self.clients_file, json.dumps(values, allow_nan=False) + "\n")

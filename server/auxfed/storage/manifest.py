@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from auxfed import migrate
 from auxfed.config.stored import FORMAT_VERSION, read_versioned
@@ -15,8 +16,8 @@ NAME = "sweep.json"
 class Manifest:
     """The content of sweep.json."""
 
-    runs: list[str] = field(default_factory=list)
-    """The runs' folders."""
+    runs: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    """Each run's folder, with the settings that it was given, if they are known."""
     best: dict[str, list[str]] = field(default_factory=dict)
     """For each arm, the runs of the settings that did best on the validation split."""
 

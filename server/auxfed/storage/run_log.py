@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ from safetensors.torch import load
 from auxfed.backends.base import StateLost
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.client_scores import ClientScores
-from auxfed.coordinator.selection import Goal, Selection, best_state
+from auxfed.coordinator.selection import Goal, Selection
 from auxfed.coordinator.state import Record, State
 from auxfed.coordinator.store import ClientStore
 from auxfed.storage import files
@@ -42,6 +43,8 @@ class RunLog:
 
     def __init__(self, first_state: State, goal: Goal | None = None) -> None:
         self._first_state, self.selection = first_state, Selection(goal)
+        self.latest: Record = {}
+        """The last record."""
         self._records: list[Record] = []
         self._client_scores: list[ClientScores] = []
 
@@ -60,6 +63,7 @@ class RunLog:
     def add(self, state: State, record: Record) -> None:
         """Records a round."""
         self._records.append(record)
+        self.latest = record
         self.rounds, self.selection = state.round, self.selection.after(record)
 
     def add_client_scores(self, line: ClientScores) -> None:
@@ -96,7 +100,10 @@ class RunLog:
 
 
 class FolderLog(RunLog):
-    """The progress of a run in its folder. `model_file` gives a state's model.safetensors."""
+    """The progress of a run in its folder. `model_file` gives a state's model.safetensors.
+
+    The list of warnings in `metadata` may grow meanwhile.
+    """
 
     def __init__(
         self,
@@ -112,7 +119,7 @@ class FolderLog(RunLog):
         self._folder, self._store, self._experiment = folder, store, experiment
         self._metadata, self._model_file = metadata, model_file
         self._checkpoints = Checkpoints(folder.checkpoints, store)
-        self._last_cost = 0.0
+        self._last_cost, self._warnings_written = 0.0, 0
         self._last_save = time.monotonic()
 
     def open(self) -> State:
@@ -121,8 +128,8 @@ class FolderLog(RunLog):
         The rounds that led to the saved model stand, even if the checkpoint is older than they.
         """
         folder, recorded = self._folder, self._folder.count_records()
-        earlier = folder.metadata() if folder.metadata_file.exists() else {"round": 0}
-        unwritten = 1 if earlier.get("status") == "failed" else 0  # a full disk loses its last
+        earlier = folder.metadata() if folder.metadata_file.exists() else self._metadata
+        unwritten = 1 if earlier["status"] == "failed" else 0  # a full disk loses its last
         if recorded < earlier["round"] - unwritten:
             raise InputError(
                 f"{folder.metrics_file} has {recorded} of the run's {earlier['round']} rounds. "
@@ -140,7 +147,7 @@ class FolderLog(RunLog):
             with suppress(InputError):
                 folder.write_client_scores(folder.client_scores()())
         folder.write_experiment(self._experiment)
-        folder.write_metadata(self._metadata | {"round": self.rounds})
+        self._write_metadata(round=self.rounds)
         folder.metrics_file.touch()
         self._keep_records()
         self._save(state)
@@ -161,16 +168,18 @@ class FolderLog(RunLog):
             "The earlier model and records are in %s.",
             *(self.rounds, kept),
         )
-        folder.write_metadata(self._metadata | {"round": self.rounds})
+        self._write_metadata(round=self.rounds)
         self._keep_records()
         return False
 
     def _keep_records(self) -> None:
         self._folder.keep_records(self.rounds)
         self.selection = Selection.of(self.selection.goal, self._folder.records())
+        (self.latest,) = deque(self._folder.records(), maxlen=1) or [{}]
 
     def add(self, state: State, record: Record) -> None:
         self._folder.append(record)
+        self.latest = record
         self.selection = self.selection.after(record)
         self.rounds, every = state.round, self._experiment.checkpoint.snapshot_every
         if every and state.round % every == 0:
@@ -187,6 +196,8 @@ class FolderLog(RunLog):
         interval = self._experiment.checkpoint.every_seconds
         if interval is None:
             interval = max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * self._last_cost)
+        if len(self._metadata["warnings"]) > self._warnings_written:
+            self._write_metadata()
         if time.monotonic() - self._last_save >= interval:
             self._save(state)
 
@@ -212,11 +223,10 @@ class FolderLog(RunLog):
             finally:
                 if state.round >= self.rounds:  # or else the folder has a later model
                     self._write_model(state, self._folder.model_file.name)
-                    if best := best_state(state):
+                    if best := self.selection.best_state(state):
                         self._write_model(best, self._folder.best_file.name)
-            ending = {"status": status, "round": max(state.round, self.rounds)}
-            ending |= {"best_round": self.selection.round} if self.selection.goal else {}
-            self._folder.write_metadata(self._metadata | ending)
+            round = max(state.round, self.rounds)
+            self._write_metadata(status=status, round=round, best_round=self.selection.round)
         except OSError as error:
             if status != "failed":
                 raise
@@ -231,8 +241,12 @@ class FolderLog(RunLog):
         self._checkpoints.save(state)
         self._last_save, self.saved_at = time.monotonic(), time.time()
         self._last_cost = self._last_save - started
-        spent = self._metadata.get("checkpoint_seconds", 0)
-        self._metadata["checkpoint_seconds"] = spent + self._last_cost
+        self._metadata["checkpoint_seconds"] += self._last_cost
+
+    def _write_metadata(self, **changes: Any) -> None:
+        self._metadata |= changes
+        self._warnings_written = len(self._metadata["warnings"])
+        self._folder.write_metadata(self._metadata)
 
     def _write_model(self, state: State, name: str) -> None:
         files.write_bytes(self._folder.path / name, self._model_file(state))

@@ -1,19 +1,27 @@
 """What a sweep checks first: that each of its runs can start, and is like those already stored."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from torch import nn
-
+from auxfed.config.choices import check_choices, check_schedules
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
+from auxfed.config.resuming import first_change, with_choices_of, with_implied
 from auxfed.preparation.checks import check_auto_lr, check_factors
-from auxfed.preparation.data import Datasets, Objects
+from auxfed.preparation.data import Datasets
 from auxfed.preparation.setup import prepare
 from auxfed.runs import metadata
+from auxfed.runs.driver import prepare_stored
+from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder
-from auxfed_client.data.examples import Data, digest
-from auxfed_client.workers.job import Job
+from auxfed.storage.manifest import Manifest
+from auxfed.sweeps.spec import Candidate, SweepSpec, stem_of
+from auxfed_client.data.examples import Data
+from auxfed_client.data.stored import StoredData
+from auxfed_common.definitions import first_edit
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
@@ -22,100 +30,168 @@ _INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
 _FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
 """Runs that differ only in these need preparing only once."""
 _FIXED = {"data": "The data, or who holds it,", "weights": "model.weights", "trace": "system.trace"}
-_ALLOWABLE = {
-    **dict.fromkeys(("model", "frozen"), "The model's shape or a frozen weight"),
-    "layers": "A layer of the model",
-    "start": "The first model, which a function would make from the seed,",
-    "loss": "The loss",
-    "algorithm": "An attribute of the algorithm",
+_OF_THE_PROBLEM = {
+    **dict.fromkeys(("model", "frozen"), "the model's shape or a frozen weight"),
+    "layers": "a layer of the model",
+    "start": "the first model, which a function would make from the seed,",
+    "loss": "the loss",
+    "algorithm": "an attribute of the algorithm",
 }
-"""Fingerprints that may differ from a stored run's, if that is allowed."""
+_DECISIVE = tuple(set(Affects) - {Affects.NOTHING})
+
+Fingerprints = dict[str, Any]
 
 
-def check_sweep(
-    experiments: list[Experiment],
-    stored: Iterable[RunFolder],
-    datasets: Datasets,
-    allow_changes: bool,
-) -> dict[str, str]:
-    """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'.
+@dataclass(frozen=True)
+class Plan:
+    """How a candidate's new runs are made, so that they are like the sweep's stored ones."""
 
-    Returns the fingerprints of the user's code.
-    """
-    code: dict[str, str] = {}
-    for experiment in experiments:
-        check_auto_lr(experiment, datasets.objects.algorithm is not None)
-        check_factors(experiment)
-    for experiment in {e.model_dump_json(exclude=_FACTORS): e for e in experiments}.values():
-        code |= metadata.code_fingerprints(*_prepared(experiment, datasets))
-    in_use, checked = {_sources(experiment) for experiment in experiments}, set()
-    for folder in stored:
-        metadata.check_objects(about := folder.metadata(), datasets.objects, "sweep")
-        before, experiment = about["fingerprints"], folder.experiment_as_run()
-        edited = metadata.edited_modules(before["code"], code)
-        changed = [name if name.startswith("__main__.") else f"{name}.py" for name in edited]
-        inputs = experiment.model_dump_json(include=_INPUTS, exclude={"partition": {"seed"}})
-        if _sources(experiment) in in_use and inputs not in checked:
-            checked.add(inputs)  # one stored run stands for all that read the same
-            changed += _changed_inputs(folder, before, experiment, datasets)
-        if changed and not allow_changes:
-            raise InputError(
-                f"{changed[0]} has changed since {folder.path} was run. To mix their results, "
-                "pass --allow-changes"
-            )
-    return code
+    inherited: StoredData | None
+    implied: list[dict[str, Any]]
+    """The settings of the data that stand for an earlier release's reading of it."""
+    code: Fingerprints
+    stale: list[RunFolder]
+    """Its stored runs, if they were made with other settings or code."""
 
 
-def settings_fingerprint(experiment: Experiment, data: Data) -> str:
+def given_settings(experiment: Experiment) -> dict[str, Any]:
     """Returns what sweep.json keeps of a run: not the defaults, to which a release may add."""
     idle = {leaf.key for leaf in experiment.leaves() if leaf.affects is Affects.NOTHING}
-    idle.remove("data.memory_gb")  # stored sweeps have it in theirs
     given = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
-    settings = {key: value for key, value in given if key not in idle}
-    return digest(settings, *(split.fingerprint() for split in data.splits().values()))
+    return {key: value for key, value in given if key not in idle}
+
+
+def has_own_readers(kept: StoredData | None) -> bool:
+    """Returns whether a run reads its data as an earlier release did."""
+    return bool(kept and getattr(getattr(kept, "readers", None), "name", None))  # TEMPORARY
+
+
+def shared_data(experiment: Experiment, datasets: Datasets, kept: StoredData | None) -> Data | None:
+    """Returns the sweep's one reading of the data, unless this run has readers of its own."""
+    return None if has_own_readers(kept) else datasets.read(experiment)
+
+
+class Checker:
+    """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'."""
+
+    def __init__(self, out: Path, manifest: Manifest, datasets: Datasets, allowed: bool) -> None:
+        self._manifest, self._datasets, self._allowed = manifest, datasets, allowed
+        self._stored: dict[str, list[RunFolder]] = defaultdict(list)
+        self._peers: dict[object, dict[str, RunFolder]] = defaultdict(dict)
+        """A stored run for each set of sources, and for each setting of the inputs."""
+        self._prepared: dict[str, tuple[Experiment, Fingerprints]] = {}
+        for folder in (RunFolder(out / name) for name in manifest.runs):
+            if folder.metadata_file.exists():
+                metadata.check_objects(folder.metadata(), datasets.objects, "sweep")
+                self._stored[stem_of(folder.path.name)].append(folder)
+                experiment = folder.experiment_as_run()
+                self._peers[_sources(experiment)].setdefault(_inputs(experiment), folder)
+
+    def plans(self, spec: SweepSpec) -> dict[str, Plan]:
+        """Returns each candidate's plan, by its `stem`."""
+        for candidate in spec.candidates:
+            if not self._stored[candidate.stem]:
+                given = self._datasets.objects.named_in(candidate.experiment)
+                check_choices(given)
+                check_schedules(with_defaults(given))
+            check_auto_lr(candidate.experiment, self._datasets.objects.algorithm is not None)
+            check_factors(candidate.experiment)
+        return {each.stem: self._plan(each, spec.seeds[0]) for each in spec.candidates}
+
+    def _plan(self, candidate: Candidate, seed: int) -> Plan:
+        own, experiment = self._stored[candidate.stem], candidate.seeded(seed)
+        peers = self._peers[_sources(experiment)]
+        plan = Plan(inherited=None, implied=[], code={}, stale=[])
+        if like := next(iter(own or peers.values()), None):
+            plan = replace(
+                plan, inherited=getattr(data_files.read(like), "inherited", lambda: None)()
+            )  # TEMPORARY
+            implied = () if experiment.privacy.protects else like.metadata()["implied_settings"]
+            plan.implied.extend(e for e in implied if e["key"].startswith(("data.", "partition.")))
+        if own:
+            change, now = self._change(candidate, own)
+            if not change:
+                return replace(plan, code=_of_code(now))
+            self._allow(
+                f"Arm {candidate.arm}: {change} has changed since {own[0].path} was run. Results "
+                "from before and after are never pooled. To set its runs aside and run them again"
+            )
+            plan = replace(plan, stale=own)
+        prepared, now = self._prepare_new(with_implied(experiment, plan.implied), plan)
+        if (peer := peers.get(_inputs(prepared))) and not own:
+            theirs = with_implied(candidate.seeded(peer.experiment_as_run().seed), plan.implied)
+            if change := _changed_inputs(peer, self._prepare_new(theirs, plan)[1]):
+                self._allow(
+                    f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was "
+                    "run. To compare them regardless"
+                )
+        return replace(plan, code=_of_code(now))
+
+    def _allow(self, refusal: str) -> None:
+        if not self._allowed:
+            raise InputError(f"{refusal}, pass `allow_changes=True`. Or choose another `out`")
+
+    def _change(
+        self, candidate: Candidate, own: list[RunFolder]
+    ) -> tuple[str | None, Fingerprints]:
+        """Names any change since a candidate's runs were stored, and fingerprints it as it is."""
+        now: Fingerprints = {}
+        for folder in own:
+            stored, about = folder.experiment_as_run(), folder.metadata()
+            asked = candidate.seeded(stored.seed)
+            was, given = self._manifest.runs[folder.path.name], given_settings(asked)
+            for key in (k for k in was | given if was.get(k) != given.get(k)) if was else ():
+                return key, now
+            asked = with_choices_of(stored, with_implied(asked, about["implied_settings"]))
+            if change := first_change(stored, asked, *_DECISIVE):
+                return change, now
+            if not now:  # one seed's run stands for the others
+                now = self._prepare_stored(asked, folder)
+                if change := _changed_inputs(folder, now):
+                    return change, now
+            if change := first_edit(about["fingerprints"], now):
+                return change, now
+        return None, now
+
+    def _prepare_new(self, experiment: Experiment, plan: Plan) -> tuple[Experiment, Fingerprints]:
+        if (key := experiment.model_dump_json(exclude=_FACTORS)) not in self._prepared:
+            data = shared_data(experiment, self._datasets, plan.inherited)
+            setup = prepare(experiment, self._datasets.objects, data, plan.inherited)
+            found = metadata.fingerprints(setup, self._datasets.objects)
+            self._prepared[key] = setup.experiment, found
+        return self._prepared[key]
+
+    def _prepare_stored(self, experiment: Experiment, folder: RunFolder) -> Fingerprints:
+        if (key := f"stored {experiment.model_dump_json(exclude=_FACTORS)}") not in self._prepared:
+            data = shared_data(experiment, self._datasets, data_files.read(folder))
+            setup = prepare_stored(experiment, self._datasets.objects, data, folder)
+            found = metadata.fingerprints(setup, self._datasets.objects)
+            self._prepared[key] = setup.experiment, found
+        return self._prepared[key][1]
+
+
+def _of_code(fingerprints: Fingerprints) -> Fingerprints:
+    return {key: fingerprints[key] for key in ("code", "definitions")}
 
 
 def _sources(experiment: Experiment) -> tuple[object, ...]:
-    """Returns the files and the code that it needs. A dropped arm's may be gone."""
-    data, model = experiment.data, experiment.model
-    files = (
-        data.path,
-        data.test_path,
-        experiment.partition.path,
-        model.weights,
-        experiment.system.trace,
-    )
-    return *files, data.source, model.name, experiment.loss
+    data = experiment.data
+    return data.source, data.path, data.test_path, experiment.partition.path
 
 
-def _changed_inputs(
-    folder: RunFolder, before: dict[str, Any], experiment: Experiment, datasets: Datasets
-) -> list[str]:
-    """Prepares a stored run from today's files, and compares it with what it began with.
+def _inputs(experiment: Experiment) -> str:
+    settings = experiment.model_dump_json(include=_INPUTS, exclude={"partition": {"seed"}})
+    return f"{settings}{experiment.evaluation.by_client}"
 
-    Refuses other data or first weights, and returns the changes that may be allowed.
-    """
-    quick = {
-        "algorithm": {"name": "fedavg"},
-        "cohort.sampling": None,
-        "cohort.args": {},
-        "local.lr": experiment.local.nominal_lr,
-        "evaluation": {"by_client": experiment.evaluation.by_client},
-        "execution.engine": "loop",
-    }
-    now = metadata.fingerprints(*_prepared(experiment.override(quick), datasets))
+
+def _changed_inputs(folder: RunFolder, now: Fingerprints) -> str | None:
+    """Refuses other data or first weights than a stored run's, and names any other change."""
+    was = folder.metadata()["fingerprints"]
     for key, what in _FIXED.items():
-        if before[key] not in (now[key], "unknown"):
+        if metadata.differs(was, now, key):
             raise InputError(
-                f"{what} has changed since {folder.path} was run. For other settings or data, "
-                "choose another --out"
+                f"{what} has changed since {folder.path} was run. For other data, choose "
+                "another `out`"
             )
-    return [what for key, what in _ALLOWABLE.items() if before[key] not in (now[key], "unknown")]
-
-
-def _prepared(
-    experiment: Experiment, datasets: Datasets
-) -> tuple[Experiment, Job, nn.Module, Objects]:
-    """Prepares a run, and returns what its fingerprints are taken of."""
-    setup = prepare(experiment, datasets.objects, datasets.read(experiment))
-    return setup.experiment, setup.job, setup.network.module, datasets.objects
+    changed = (what for key, what in _OF_THE_PROBLEM.items() if metadata.differs(was, now, key))
+    return first_edit(was, now) or next(changed, None)

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic import JsonValue
 from pydantic_core import to_jsonable_python
 
+from auxfed.config.choices import with_shared_choices
 from auxfed.config.experiment import Experiment
 from auxfed.config.grid import (
     MAX_COMBINATIONS,
@@ -27,6 +29,7 @@ from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Count, Seed, Settings
 
 _NAME_BYTES = 160
+_SEED = ",seed="
 _POOL = ("backend", "workers", "address", "device", "gpus_per_worker")
 _REPLACED = {
     "model": ("model.name.", "model.args."),
@@ -63,14 +66,22 @@ class Candidate:
         return separator.join(f"{key}={_text(value)}" for key, value in flatten(self.varied))
 
     def folder(self, seed: int) -> str:
-        """Returns its run's folder: readable where it can be, and always distinct and valid."""
+        return f"{self.stem}{_SEED}{seed}"
+
+    @cached_property
+    def stem(self) -> str:
+        """How its runs' folders begin: readable where it can be, and always distinct and valid."""
         name = f"{self.arm},{self.describe(',')}" if self.varied else self.arm
         safe = (
             re.sub(r"[^\w.,=+-]+|^[.-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
         )
         if safe != name.replace(" ", "_"):
             safe += f"-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
-        return f"{safe},seed={seed}"
+        return safe
+
+
+def stem_of(folder: str) -> str:
+    return folder.rpartition(_SEED)[0]
 
 
 def _text(value: Any) -> str:
@@ -139,14 +150,24 @@ def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Pat
                 chosen[key] = _anchored(key, chosen[key], source, folder)
             experiment = Experiment.from_dict(apply_overrides(values, chosen))
             varied = {key: value for key, value in chosen.items() if len(grid[key]) > 1}
-            if not arm:
-                varied.pop("algorithm.name", None)
-            candidates.append(Candidate(arm or experiment.algorithm.name, varied, experiment))
+            candidates.append(_candidate(arm, varied, experiment))
+    chosen_alike = with_shared_choices([candidate.experiment for candidate in candidates])
+    candidates = [replace(c, experiment=e) for c, e in zip(candidates, chosen_alike, strict=True)]
     first = candidates[0].experiment
     seeds = [first.override({"seed": seed}).seed for seed in seeds or [first.seed]]
     spec = SweepSpec(candidates, seeds, seeds[: sweep.tuning_seeds])
     _check(spec)
     return spec
+
+
+def _candidate(arm: str, varied: dict[str, Any], experiment: Experiment) -> Candidate:
+    """Puts an experiment in its arm. Without `arms`, each algorithm and each name has its own."""
+    names = [arm] if arm else []
+    if not arm and (varied.pop("algorithm.name", None) or "monitor.name" not in varied):
+        names.append(experiment.algorithm.name)
+    if varied.pop("monitor.name", None) is not None:
+        names.append(str(experiment.monitor.name))
+    return Candidate(" ".join(names) or experiment.algorithm.name, varied, experiment)
 
 
 def _anchored(key: str, value: Any, source: Any, folder: Path) -> Any:

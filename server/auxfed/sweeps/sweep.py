@@ -10,22 +10,26 @@ from pathlib import Path
 
 from auxfed.backends.base import Backend
 from auxfed.backends.opening import coordinating, open_pool
+from auxfed.config.resuming import with_implied
 from auxfed.monitor.wording import summarise
-from auxfed.preparation.data import Datasets, Objects
+from auxfed.preparation.data import Objects
 from auxfed.reports import tables
+from auxfed.reports.grouping import grouped
 from auxfed.reports.page import write_report
-from auxfed.reports.runs import Run, grouped, is_share, on_test
+from auxfed.reports.runs import Group, Run, is_share, on_test
 from auxfed.reports.table import Estimate
+from auxfed.runs.driver import Options
 from auxfed.storage import files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
-from auxfed.sweeps.checks import check_sweep
+from auxfed.sweeps.checks import Checker, Plan, given_settings, has_own_readers
+from auxfed.sweeps.readings import Readings
 from auxfed.sweeps.result import Entry, SweepResult
 from auxfed.sweeps.spec import Candidate, SweepSpec
 from auxfed.sweeps.tasks import Shared, SweepRun, run_on_worker
 from auxfed_common.terminal import say
 
-_OVER = ("finished", "diverged")
+_OVER = ("finished", "diverged", "untrained")
 
 
 def run_sweep(
@@ -37,18 +41,17 @@ def run_sweep(
 ) -> SweepResult:
     """Runs whatever `out` doesn't hold yet. Without it, the runs go in a temporary folder."""
     scratch = None if out else tempfile.TemporaryDirectory(prefix="auxfed-")
-    folder, datasets = RunFolder(scratch.name if scratch else str(out)), Datasets(objects)
+    folder, datasets = RunFolder(scratch.name if scratch else str(out)), Readings(objects)
     tell = say if progress else lambda _: None
     if not (earlier := Manifest.read(folder.path)):
         folder.check_unused()
-    planned = (RunFolder(folder.path / name) for name in (earlier.runs if earlier else ()))
-    stored = [each for each in planned if each.metadata_file.exists()]
     with coordinating(spec.candidates[0].experiment) as code, ExitStack() as stack:
-        experiments = [c.seeded(spec.seeds[0]) for c in spec.candidates]
-        fingerprints = check_sweep(experiments, stored, datasets, allow_changes)
+        checker = Checker(folder.path, earlier or Manifest(), datasets, allow_changes)
+        plans = checker.plans(spec)
         stack.enter_context(folder.locked())
-        shared = Shared({}, datasets.objects, allow_changes, fingerprints)
-        runner = _Runner(folder.path, spec, datasets, code, stack, shared, tell)
+        options = Options(allow_changes=allow_changes)
+        runner = _Runner(folder.path, spec, plans, datasets, options, code, stack, tell)
+        runner.set_aside([run for plan in plans.values() for run in plan.stale])
         runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
         best = _choose(spec, folder.path)
         runner.run((c, seed) for c in best.values() for seed in spec.seeds)
@@ -73,16 +76,33 @@ class _Runner:
         self,
         out: Path,
         spec: SweepSpec,
-        datasets: Datasets,
+        plans: dict[str, Plan],
+        datasets: Readings,
+        options: Options,
         code: Path,
         stack: ExitStack,
-        shared: Shared,
         tell: Callable[[str], object],
     ) -> None:
         self.manifest = Manifest.read(out) or Manifest()
-        self._out, self._spec, self._datasets = out, spec, datasets
-        self._code, self._stack, self._shared, self._tell = code, stack, shared, tell
+        self._out, self._spec, self._plans, self._datasets = out, spec, plans, datasets
+        self._options, self._code, self._stack, self._tell = options, code, stack, tell
         self._pool: Backend | None = None
+
+    def set_aside(self, stale: list[RunFolder]) -> None:
+        """Moves runs out of the sweep, into a new folder inside its own."""
+        if not stale:
+            return
+        kept, names = (
+            Path(tempfile.mkdtemp("", "replaced-", self._out)),
+            {r.path.name for r in stale},
+        )
+        for run in stale:
+            run.path.rename(kept / run.path.name)
+        manifest = self.manifest
+        manifest.runs = {name: each for name, each in manifest.runs.items() if name not in names}
+        manifest.best = {arm: own for arm, own in manifest.best.items() if names.isdisjoint(own)}
+        manifest.write(self._out)
+        self._tell(f"{len(stale)} runs had other settings or code, and are now in {kept}")
 
     def run(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
         """Runs those of these candidates and seeds that aren't over."""
@@ -92,13 +112,13 @@ class _Runner:
         if not due:
             return
         done = len(runs) - len(due)
-        self._tell(f"{len(due)} runs to play; {done} are done already, in {self._out}")
+        self._tell(f"{len(due)} runs to do; {done} are done already, in {self._out}")
         if self._pool is None:
             most = len(self._spec.candidates) * len(self._spec.seeds)
             pool = open_pool(due[0].experiment.execution, self._code, most)
             self._pool = self._stack.enter_context(pool)
-        datasets = {run.source: self._datasets.read(run.experiment) for run in due}
-        shared = replace(self._shared, datasets=datasets)
+        datasets = {run.source: self._datasets.read(run.experiment) for run in due if run.source}
+        shared = Shared(datasets, self._datasets.warnings, self._datasets.objects)
         outcomes = zip(due, self._pool.map(run_on_worker, shared, due), strict=True)
         for number, (run, sent) in enumerate(outcomes, 1):
             for name in sorted(sent, key="run.json".__eq__):  # last, as it says that a run is whole
@@ -111,11 +131,22 @@ class _Runner:
             self._tell(f"{number}/{len(due)}  {run.path.name}  {outcome}")
 
     def _enlist(self, candidate: Candidate, seed: int) -> SweepRun:
-        """Adds a run to the manifest, unless its folder holds another."""
-        experiment, name = candidate.seeded(seed), candidate.folder(seed)
-        if name not in self.manifest.runs:
-            self.manifest.runs.append(name)
-        return SweepRun(experiment, self._out / name, self._datasets.key(experiment))
+        """Adds a run to the manifest, and returns what a worker needs to start or resume it."""
+        asked, plan = candidate.seeded(seed), self._plans[candidate.stem]
+        folder, code, implied = (
+            RunFolder(self._out / candidate.folder(seed)),
+            plan.code,
+            plan.implied,
+        )
+        if folder.metadata_file.exists():  # any edit is known not to concern it
+            about = folder.metadata()
+            code = {key: about["fingerprints"][key] for key in code}
+            implied = about["implied_settings"]
+        self.manifest.runs[folder.path.name] = given_settings(asked)
+        experiment, inherited = with_implied(asked, implied), plan.inherited
+        options = replace(self._options, code=code, inherited=inherited, implied=implied)
+        source = None if has_own_readers(inherited) else self._datasets.key(experiment)
+        return SweepRun(experiment, folder.path, source, options)
 
 
 def _is_over(path: Path) -> bool:
@@ -155,12 +186,12 @@ def _conclude(
         "metric that is defined on those examples."
     )
     for arm, candidate in best.items():
-        (group,) = grouped(Run.read(folder.path / name) for name in manifest.best[arm])
+        group = Group(arm, [Run.read(folder.path / name) for name in manifest.best[arm]], {})
         judged_by = group.runs[0].judged_by
         shown = [m for m in (on_test(judged_by), judged_by) if group.has(m)]
         scores = (
             f"{m.replace('_', ' ')} {Estimate.of(group.finals(m), is_share(m))}" for m in shown
         )
-        diverged = any(run.status == "diverged" for run in group.runs)
-        tell(f"  {arm}: {candidate.describe()}  {'diverged' if diverged else ', '.join(scores)}")
+        failures = {run.status for run in group.runs} - {"finished"}
+        tell(f"  {arm}: {candidate.describe()}  {', '.join(sorted(failures) or scores)}")
     tell(f"The report is {folder.report_file}")

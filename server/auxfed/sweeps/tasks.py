@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from auxfed.backends import heartbeat
@@ -14,7 +14,7 @@ from auxfed.runs.driver import Options
 from auxfed.storage import manifest
 from auxfed.storage.folder import RunFolder
 from auxfed_client.data.examples import Data
-from auxfed_common.errors import DivergedError
+from auxfed_common.errors import DivergedError, NoUpdateError
 
 _LOCK_SECONDS = 60
 """A worker that hung keeps its run's lock until Ray has ended it."""
@@ -26,18 +26,19 @@ class SweepRun:
 
     experiment: Experiment
     path: Path
-    source: str
-    """Which of the sweep's datasets it reads."""
+    source: str | None
+    """Which of the sweep's datasets it takes, unless it reads its own."""
+    options: Options
 
 
 @dataclass(frozen=True)
 class Shared:
-    """What all of a sweep's runs are given. The last three are as in their `Options`."""
+    """What all of a sweep's runs are given."""
 
     datasets: dict[str, Data]
+    warnings: dict[str, list[str]]
+    """Those that reading each of the datasets gave."""
     objects: Objects
-    allow_changes: bool
-    code: dict[str, str]
 
 
 def run_on_worker(device: str, shared: Shared, run: SweepRun) -> dict[str, bytes]:
@@ -53,14 +54,14 @@ def run_on_worker(device: str, shared: Shared, run: SweepRun) -> dict[str, bytes
 
 
 def _run_in(folder: RunFolder, run: SweepRun, device: str, shared: Shared) -> None:
-    options = Options(
-        shared.objects,
+    options = replace(
+        run.options,
+        objects=shared.objects,
         callbacks=[lambda _: heartbeat.beat()],
         progress=False,
-        allow_changes=shared.allow_changes,
-        data=shared.datasets[run.source],
-        code=shared.code,
+        data=shared.datasets[run.source] if run.source else None,
+        warnings=shared.warnings[run.source] if run.source else (),
         lock_seconds=_LOCK_SECONDS,
     )
-    with suppress(DivergedError):  # that is a result, and the folder records it
+    with suppress(DivergedError, NoUpdateError):  # each is a result, and the folder records it
         launch.start_or_resume(on_one_worker(run.experiment, device), folder, options)

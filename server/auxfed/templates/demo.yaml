@@ -7,3 +7,4 @@ model: {name: mlp, args: {hidden: [64]}}
 algorithm: {name: auxmom, a: 0.7}
 local: {steps: 10, batch_size: 32, lr: 0.05}
 outer: {optimizer: nesterov, alpha: 0.5, beta: 0.9}
+execution: {backend: ray}

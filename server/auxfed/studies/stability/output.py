@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from auxfed.reports import figures
+from auxfed.reports.grouping import show
 from auxfed.reports.page import write_page
-from auxfed.reports.runs import show
 from auxfed.reports.section import Section
 from auxfed.reports.table import Estimate, Table
 from auxfed.storage import files

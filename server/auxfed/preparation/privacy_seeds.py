@@ -1,0 +1,42 @@
+"""The seeds of a private run's noise and samples.
+
+If two runs shared their noise, the difference of their weights would have none. So the noise
+depends on all that decides a run: its first model, its settings and its data. The samples leave
+out the data, since no example may decide who takes part.
+"""
+
+from auxfed.config.experiment import Experiment
+from auxfed.config.reading import flatten
+from auxfed.config.resuming import settings_affecting
+from auxfed.preparation import fingerprint
+from auxfed.preparation.data import Objects
+from auxfed.preparation.fitting import Fitted
+from auxfed_client.data.examples import digest, digest_each
+from auxfed_client.randomness import PrivacySeeds, derive
+from auxfed_common.settings.base import Affects
+
+
+def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> PrivacySeeds:
+    """Returns the seeds of a new run. One without noise has the samples of any other run."""
+    privacy, network, partition = experiment.privacy, fitted.network, fitted.partition
+    if not (privacy.epsilon or privacy.noise_multiplier or privacy.probe_noise_multiplier):
+        return PrivacySeeds.plain(experiment.seed)
+    samples = derive(
+        digest(_settings(experiment)),
+        digest_each([network.weights(), *network.frozen().values(), *network.buffers().values()]),
+        fingerprint.of_layers(network.module),
+        f"{fingerprint.of_loss(objects.loss)}",
+        fingerprint.of_object(objects.algorithm),
+    )
+    data = digest(fitted.data.train.fingerprint(), partition.starts, partition.order)
+    return PrivacySeeds(noise=derive(samples, data), samples=samples)
+
+
+def _settings(experiment: Experiment) -> dict[str, object]:
+    """Returns those that decide the weights. A default is left out, as a release may add some."""
+    decisive = dict(flatten(settings_affecting(experiment, Affects.RESULT, Affects.DRAWS)))
+    for section in ("local", "outer"):
+        if not getattr(experiment, section).schedule.ends:  # so an extended run is a straight one
+            del decisive[f"{section}.schedule.rounds"]
+    changed = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
+    return {k: v for k, v in sorted(changed) if k in decisive and not k.startswith("evaluation.")}

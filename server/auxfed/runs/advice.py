@@ -1,0 +1,39 @@
+"""What to tell the user of a run that diverged, or that never trained."""
+
+from collections.abc import Sequence
+
+from auxfed.config.experiment import Experiment
+from auxfed.coordinator.state import Record
+
+
+def on_divergence(experiment: Experiment, round: int) -> str:
+    lr = experiment.local.lr
+    knobs = ["give local.lr a small value" if lr == "auto" else f"lower local.lr (now {lr:g})"]
+    if experiment.algorithm.is_aux and experiment.algorithm.a != 1:
+        knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
+    knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
+    knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")
+    if experiment.local.clip is None:
+        knobs.append("set local.clip")
+    if not experiment.data.normalize:
+        knobs.append("set data.normalize=true")
+    return (
+        f"The run diverged in round {round + 1}; the weights of round {round} are "
+        "kept. To make it stable:\n" + "\n".join(f"  - {knob}" for knob in knobs)
+    )
+
+
+def on_no_update(experiment: Experiment, records: Sequence[Record]) -> str:
+    system, cohort = experiment.system, experiment.cohort
+    causes = {
+        "aggregation.rule needs more clients than answered": any("skipped" in r for r in records),
+        "local.lr: auto undid the rounds": any(record.get("undone") for record in records),
+        "system.dropout": system.dropout,
+        "system.late_dropout": system.late_dropout,
+        "system.deadline_seconds": system.deadline_seconds,
+        "the hours in system.trace": system.trace,
+        "asynchrony.max_staleness": experiment.asynchrony.max_staleness is not None,
+        "cohort.size, which is only a mean under poisson": cohort.sampling == "poisson",
+    }
+    found = [cause for cause, applies in causes.items() if applies] or ["cohort.sampling"]
+    return f"No round had an update, so the model has learnt nothing. Check: {'; '.join(found)}"

@@ -1,0 +1,25 @@
+"""Writes a stored run's models as safetensors files."""
+
+from pathlib import Path
+
+from auxfed.preparation.data import Objects
+from auxfed.runs.loading import load
+from auxfed.storage import files, model_files
+from auxfed.storage.folder import RunFolder
+
+
+def export(folder: RunFolder, out: Path, clients: list[str], best: bool) -> int:
+    """Writes the named clients' models, or else all the distinct ones. Returns how many."""
+    result = load(folder, Objects())
+    numbers = [result._roster.number(name) for name in clients]
+    if not clients and result._models.personal:
+        numbers = [*range(result._roster.count)]
+    names: dict[str, int | None] = {f"client-{number}": number for number in numbers}
+    names = names or {"model": None}
+    notes = model_files.read(folder.model_file)[1] if folder.model_file.exists() else {}
+    RunFolder(out).check_unused()
+    for name, number in names.items():
+        content = model_files.as_bytes(result.weights(number, best), notes)
+        out.mkdir(parents=True, exist_ok=True)
+        files.write_bytes(out / f"{name}.safetensors", content)
+    return len(names)

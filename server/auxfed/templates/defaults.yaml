@@ -1,0 +1,1 @@
+# What a command without a file reads: every key has its default.
