@@ -19,6 +19,7 @@ from auxfed import InputError
 from auxfed_client.data import holdout, limits, partition, sources
 from auxfed_client.data.examples import Stored
 from auxfed_client.data.scaling import Scaling
+from auxfed_client.data.choices import Choices
 from auxfed_common.settings.problem import DataSettings, PartitionSettings
 from support import clients, run, same_bits
 
@@ -122,7 +123,7 @@ def test_held_out_examples_are_disjoint_and_every_client_keeps_one(tmp_path):
         tmp_path / "d.npz", x=np.arange(100.0), y=np.zeros(100), client=np.arange(100).clip(max=9)
     )
     settings = DataSettings(test_fraction=0.5, validation_fraction=0.2)
-    data = holdout.hold_out(read("npz", tmp_path / "d.npz"), settings, 0, seed=0)
+    data = holdout.hold_out(read("npz", tmp_path / "d.npz"), settings, 0, 0, Choices())
     parts = [everything(split)[0].flatten() for split in data.splits().values()]
     assert [len(part) for part in parts] == [40, 10, 50]
     assert torch.cat(parts).sort().values.tolist() == list(range(100))

@@ -16,6 +16,7 @@ from torch import nn
 from auxfed import InputError
 from auxfed.studies.partition_view import partitioned
 from auxfed_client.data import holdout, limits, sources
+from auxfed_client.data.choices import Choices
 from auxfed_common.settings.problem import DataSettings
 from support import experiment, png, run
 
@@ -230,7 +231,7 @@ def test_missing_values_are_dropped_or_filled_and_counted(tmp_path, caplog):
     data = read(tmp_path, GAPS, args=args | {"missing": "drop"})
     assert (inputs(data), data.rows.tolist()) == ([[10, 0, 1], [30, 1, 0]], [0, 2])
     assert "Dropped 4 of 6 rows, for missing values: 4 in 'age', 2 in 'town', 1 in" in caplog.text
-    data = holdout.filled(read(tmp_path, GAPS, args=args | {"missing": "fill"}))
+    data = holdout.filled(read(tmp_path, GAPS, args=args | {"missing": "fill"}), Choices())
     rome, oslo, gap = [0, 1, 0], [1, 0, 0], [0, 0, 1]
     assert inputs(data) == [[10, *rome], [20, *gap], [30, *oslo], [20, *gap], [20, *rome]]
     assert (data.encoding.filled_cells, data.encoding.dropped_rows) == (5, 1)
@@ -253,7 +254,7 @@ def test_the_mean_that_fills_is_of_the_training_rows_alone(tmp_path):
 
 def test_a_column_without_any_training_value_is_named(tmp_path):
     with pytest.raises(InputError, match="column 'b' has no value"):
-        holdout.filled(read(tmp_path, "a,b,site,label\n1,?,s,0\n", args={"missing": "fill"}))
+        holdout.filled(read(tmp_path, "a,b,site,label\n1,?,s,0\n", args={"missing": "fill"}), Choices())
 
 
 def test_a_folder_has_a_client_in_each_file(tmp_path):
@@ -282,7 +283,7 @@ def test_a_column_that_one_client_left_empty_keeps_its_place(tmp_path):
             (tmp_path / split / f"{name}.gz").write_bytes(gzip.compress(content.encode()))
     args = {"header": False, "missing": "fill"}
     data = sources.read(DataSettings(source="csv", path=tmp_path, label="3", args=args), seed=0)
-    assert (inputs(holdout.filled(data)), data.test_owners.tolist()) == ([[1, 2], [3, 2]], [1])
+    assert (inputs(holdout.filled(data, Choices())), data.test_owners.tolist()) == ([[1, 2], [3, 2]], [1])
 
 
 class Ratings(nn.Module):

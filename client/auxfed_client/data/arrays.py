@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from auxfed_client.data.examples import Data, Stored
 from auxfed_client.data.files import Files
 from auxfed_common.errors import InputError, reading
+from auxfed_common.settings.problem import DataSettings
 
 Array = NDArray[Any]
 
@@ -81,31 +82,55 @@ def _tensor(origin: object, name: str, array: Array) -> torch.Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def read_npz(path: Path, /) -> Data:
-    """Reads a file, or a folder with one for each client."""
-    if not path.is_dir():
-        return from_arrays(path, **_arrays(path))
-    files = Files.at(path, None)
-    assert files.names is not None and files.owners is not None
-    parts: dict[str, list[tuple[Array, Array, int]]] = {"": [], "_test": []}
-    for file, owner in zip(files.train + files.test, files.owners, strict=True):
-        arrays = _arrays(file)
-        if "client" in arrays:
-            raise InputError(f"{file}: in a folder each file is a client, so it can't list others")
+def read_npz(files: Files, settings: DataSettings, /) -> Data:
+    """Reads a file, or a folder of them."""
+    path = files.train[0]
+    if path == settings.path:
+        return from_arrays(path, **_arrays(path, settings))
+    parts: dict[str, list[tuple[Array, Array, int]]] = {"": [], "_test": [], "_validation": []}
+    listed = files.train + files.test
+    clients: dict[str, list[Array]] = {suffix: [] for suffix in parts}
+    for file, owner in zip(listed, files.owners or [0] * len(listed), strict=True):
+        arrays = _arrays(file, settings)
+        if "client" in arrays and files.names and not settings.client:
+            raise InputError(
+                f"{file}: each file here is a client, and it lists others. For those, set "
+                "data.client: client"
+            )
         from_arrays(file, **arrays)  # so that an error names the file
         found = [(arrays[f"x{s}"], arrays[f"y{s}"], owner) for s in parts if f"x{s}" in arrays]
         forms = [_form(*each[:2]) for each in (*parts[""][:1], found[0])]
         if forms[0] != forms[-1]:
-            raise InputError(f"{file}: it has {forms[-1]}, but {files.train[0].name} {forms[0]}")
-        parts["_test" if file in files.test else ""] += found[:1]
+            raise InputError(f"{file}: it has {forms[-1]}, but {path.name} {forms[0]}")
+        split = "_validation" if file in files.validation_files else "_test" * (file in files.test)
+        parts[split] += found[:1]
         parts["_test"] += found[1:]
+        clients[split] += [arrays["client"]] if "client" in arrays else []
+    validation = parts.pop("_validation")
+    parts["_test"] += validation
     joined: dict[str, Any] = {
         f"{name}{suffix}": np.concatenate([part[side] for part in each])
         for suffix, each in parts.items()
         for side, name in enumerate("xy" if each else "")
     }
-    owners = [np.full(len(y), owner) for each in parts.values() for _, y, owner in each]
-    return from_arrays(path, **joined).owned_by(np.concatenate(owners), files.names)
+    data = from_arrays(settings.path, **joined)
+    if clients[""]:
+        data = with_ids(settings.path, data, [ids for each in clients.values() for ids in each])
+    elif files.names:
+        owners = [np.full(len(y), owner) for each in parts.values() for _, y, owner in each]
+        data = data.owned_by(np.concatenate(owners), files.names)
+    return data.with_validation(sum(len(y) for _, y, _ in validation))
+
+
+def with_ids(origin: object, data: Data, parts: list[Array]) -> Data:
+    """Gives the training examples the clients of these ids, and the test examples if they go on."""
+    ids, cut = np.concatenate(parts), len(data.train)
+    if len(ids) < cut:
+        raise InputError(f"{origin}: only some of the training examples have a client")
+    ids = ids if len(ids) == cut + len(data.test or ()) else ids[:cut]
+    names = np.unique(ids[:cut])
+    owners = np.where(np.isin(ids, names), names.searchsorted(ids), -1)
+    return data.owned_by(owners, names.astype(str).tolist())
 
 
 def _form(x: Array, y: Array) -> str:
@@ -116,9 +141,23 @@ def _form(x: Array, y: Array) -> str:
     return f"x as {inputs} of shape {shapes[0]} and y as {targets} of shape {shapes[1]}"
 
 
-def _arrays(path: Path) -> dict[str, Any]:
-    names = ("x", "y", "x_test", "y_test", "client")
+def _arrays(path: Path, settings: DataSettings) -> dict[str, Any]:
+    """Returns a file's arrays by their usual names. `data.label` and `data.client` rename two."""
+    label, client = one_label(settings) or "y", settings.client or "client"
+    names = {"x": "x", "y": label, "x_test": "x_test", "y_test": f"{label}_test", "client": client}
     with reading(path), np.load(path, allow_pickle=False) as file:
-        if not {"x", "y"} <= set(file):
-            raise InputError(f"{path}: needs arrays named x and y, and has {', '.join(file)}")
-        return {name: file[name] for name in names if name in file}
+        if not {"x", label} <= set(file):
+            raise InputError(f"{path}: needs arrays named x and {label}, and has {', '.join(file)}")
+        if settings.client and client not in file:
+            raise InputError(f"data.client: {path} has no array {client!r}, only {', '.join(file)}")
+        return {usual: file[name] for usual, name in names.items() if name in file}
+
+
+def one_label(settings: DataSettings) -> str | None:
+    """Returns `data.label`, for a source that can't join several columns."""
+    if isinstance(settings.label, list):
+        raise InputError(
+            "data.label: only a table of single values can have several. Join them in one array, "
+            "and name that"
+        )
+    return settings.label

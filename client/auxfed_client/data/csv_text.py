@@ -19,11 +19,12 @@ _NUMBER = re.compile(r"[-+−]?[\d.,]+([eE][-+]?\d+)?|\?")
 
 
 def read_cells(
-    path: Path, separator: str | None, encoding: str | None, headless: bool
+    path: Path, separator: str | None, encoding: str | None, headless: bool, row_names: bool = True
 ) -> tuple[pd.DataFrame, str]:
     """Returns the cells, stripped and without empty rows, and their separator.
 
     The index has the file's row numbers. If the table is `headless`, its first row may have gaps.
+    With `row_names`, a header that is one cell short has none for the first column, as R writes it.
     """
     with reading(f"{path} (as {f'{encoding}; see data.args.encoding' if encoding else 'UTF-8'})"):
         text = io.TextIOWrapper(io.BytesIO(contents(path)), encoding or "utf-8-sig").read()
@@ -50,7 +51,19 @@ def read_cells(
     cells = cells.loc[(cells != "").any(axis=1)]
     for row in cells.index[cells.iloc[:, -1] == ""][:1] if chosen == " " else ():
         raise InputError(f"{path}: row {row} is short, and spaces don't show which cell it lacks")
+    above = [cell.strip() for cell in heads[chosen][first - 1]] if first else []
+    if row_names and not headless and _is_short_header(above, cells):
+        header = pd.DataFrame([["", *above]], [first], cells.columns, dtype=str)
+        cells = pd.concat([header, cells])
     return cells, chosen
+
+
+def _is_short_header(above: list[str], cells: pd.DataFrame) -> bool:
+    """Returns whether the line above a table names all its columns but the first."""
+    if len(above) != cells.shape[1] - 1 or not all(above) or any(map(_NUMBER.fullmatch, above)):
+        return False
+    has_numbers = any(map(_NUMBER.fullmatch, cells.iloc[0]))  # and so is no header itself
+    return has_numbers and cells.iloc[0, 0] != "" and cells[0].is_unique
 
 
 def _head(lines: list[str], separator: str) -> list[list[str]]:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, TensorDataset
 
-from auxfed_client.data import huggingface
+from auxfed_client.data import huggingface, layout
+from auxfed_client.data.arrays import one_label
 from auxfed_client.data.examples import Data
 from auxfed_client.data.gathering import Reading, gather, length_of
 from auxfed_client.data.items import is_example
@@ -41,6 +42,7 @@ def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Da
         if len({isinstance(key, str) for key in train}) > 1:
             raise InputError("train: name the clients all by text, or all by numbers")
         keys = sorted(train)
+        _check_none_held_out(keys, settings)
         train = [train[key] for key in keys]
     if _has_clients(train):
         clients = Partition.of_sizes([length_of(part, "train") for part in train])
@@ -53,6 +55,7 @@ def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Da
     if all(map(huggingface.is_dataset, parts := train if clients else [train])):
         data = huggingface.from_parts(parts, tests, clients, owners, names, settings, reading)
         return replace(data, tests_given=owners is not None)
+    reading = replace(reading, label=one_label(settings))
     examples = gather(ConcatDataset(train) if clients else train, "train", reading)
     held = (
         None
@@ -61,6 +64,17 @@ def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Da
     )
     given = owners is not None
     return Data(examples, held, clients=clients, names=names, test_owners=owners, tests_given=given)
+
+
+def _check_none_held_out(keys: list[Any], settings: DataSettings) -> None:
+    """Refuses a mapping that may hold a test set under a name such as `test` or `north_test`."""
+    for key in (k for k in keys if isinstance(k, str) and layout.is_held_out(k)):
+        if settings.layout != "clients":
+            raise InputError(
+                f"train: {key!r} may be held out, or a client of that name. Give held-out examples "
+                "as test, under their clients' names if they have any. To train on it, set "
+                "data.layout: clients"
+            )
 
 
 def _is_arrays(item: Any) -> bool:

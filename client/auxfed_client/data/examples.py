@@ -1,6 +1,5 @@
 """Collections of examples, in memory or read on demand."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,6 @@ from torch import Tensor
 
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.trees import Tree
-
-log = logging.getLogger("auxfed")
 
 IGNORED = -100
 """PyTorch's label for a position in a sequence that has no target."""
@@ -90,6 +87,11 @@ class Examples(ABC):
     def device(self) -> torch.device:
         return torch.device("cpu")
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether the examples exist, in memory or not, rather than being drawn as they're read."""
+        return False
+
     def to(self, device: torch.device) -> "Examples":
         """Returns the same examples, kept on the device if they can be."""
         return self
@@ -121,6 +123,8 @@ class Stored(Examples):
 
     inputs: Tensor
     targets: Tensor
+
+    is_stored = True
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -160,6 +164,10 @@ class _Selection(Examples):
     def form(self) -> Form:
         return self._source.form
 
+    @property
+    def is_stored(self) -> bool:
+        return self._source.is_stored
+
     def __len__(self) -> int:
         return len(self._indices)
 
@@ -196,6 +204,11 @@ class Encoding:
     """Those of numbers are NaN until the training examples are known."""
     dropped_rows: int = 0
 
+    def categories(self, column: str) -> list[str]:
+        """Returns a column's categories, if it is one-hot or its codes were numbered."""
+        named = (feature.partition(f"{column}=") for feature in self.features)
+        return self.codes.get(column) or [word for other, its, word in named if its and not other]
+
 
 @dataclass(frozen=True)
 class Data:
@@ -209,7 +222,7 @@ class Data:
     clients: Partition | None = None
     """The data's own clients, if it has any."""
     test_owners: Indices | None = None
-    """The client of each test example, where the data says so."""
+    """The client of each test example, where the data says so, or −1 for one that has none."""
     validation_owners: Indices | None = None
     classes: list[Any] | None = None
     """What each class number stands for, once the targets are class numbers."""
@@ -218,7 +231,7 @@ class Data:
     tests_given: bool = False
     """Whether the user gave a test set for each client."""
     client_test: Examples | None = None
-    """Test examples that were held out of the clients, where the source has others."""
+    """The clients' own test examples, where `test` has others."""
     client_test_owners: Indices | None = None
     rows: Indices | None = None
     """Each training example's place among the source's, once some have been taken out."""
@@ -229,18 +242,33 @@ class Data:
     encoding: Encoding = field(default_factory=Encoding)
     by_position: bool = False
     """Whether a target has a class for each position of a sequence or an image."""
+    has_columns: bool = False
+    """Whether the examples were rows, from which `data.label` and `data.client` choose."""
+    classes_are_given: bool = False
+    """Whether `classes` follows from the settings, the model or a schema, and not from labels."""
     advice: str = ""
     """What to add to an error, where the data may have been meant another way."""
 
     def owned_by(self, owners: Indices, names: list[str]) -> "Data":
         """Gives the training and then the test examples their clients. −1 is for nobody's."""
         train, test = np.split(owners, [len(self.train)])
-        tests = test if len(test) and test.min() >= 0 else None
-        if tests is None and (test >= 0).any():
-            unowned = f"{(test < 0).sum():,} of the {len(test):,}"
-            log.warning("%s test examples are no training client's, so none has its own.", unowned)
+        tests = test if (test >= 0).any() else None
         clients = Partition.of_owners(train, len(names))
         return replace(self, clients=clients, names=names, test_owners=tests)
+
+    def with_validation(self, count: int) -> "Data":
+        """Makes the last so many test examples the validation set."""
+        if not count or self.test is None or count == len(self.test):
+            return self
+        test, validation = np.split(np.arange(len(self.test)), [-count])
+        owners = np.full(len(self.test), -1) if self.test_owners is None else self.test_owners
+        return replace(
+            self,
+            test=self.test.select(test),
+            test_owners=owners[test] if owners[test].max() >= 0 else None,
+            validation=self.test.select(validation),
+            validation_owners=owners[validation] if owners[validation].min() >= 0 else None,
+        )
 
     def keeping(self, kept: Indices) -> "Data":
         """Returns the data with only these training examples, which are in order."""

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from auxfed_client.data.arrays import Array
+from auxfed_client.data.categories import Categories
 from auxfed_client.data.examples import Encoding
+from auxfed_client.data.gathering import Reading
 from auxfed_client.data.limits import check_size
-from auxfed_client.data.partition import Indices
 from auxfed_client.data.rows import as_array, is_shaped
 from auxfed_client.data.table import Table
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.reading import TableOptions
 
-_MISSING = "(missing)"
 _EXACT = 2**24
 """Larger whole numbers round in float32."""
 
@@ -31,12 +31,18 @@ class Roles:
 
     categorical: list[str]
     codes: list[str]
+    categories: dict[str, list[str]]
+    """Those that the user lists, by column."""
 
     @classmethod
     def of(cls, table: Table, options: TableOptions) -> "Roles":
-        roles = cls(
-            named(table, "categorical", options.categorical), named(table, "codes", options.codes)
+        given = options.categories
+        listed = {c: given[name] for name in given for c in named(table, "categories", [name])}
+        categorical, codes = (
+            named(table, "categorical", options.categorical),
+            named(table, "codes", options.codes),
         )
+        roles = cls([*categorical, *(c for c in listed if c not in codes)], codes, listed)
         for name in set(roles.categorical) & set(roles.codes):
             raise InputError(f"data.args.codes: column {name!r} is in data.args.categorical too")
         return roles
@@ -69,7 +75,14 @@ def numbers(table: Table, name: str) -> Array:
     return values[:, None]
 
 
-def targets(table: Table, name: str) -> Array:
+def targets(table: Table, names: list[str]) -> Array:
+    """Returns the labels. Several columns make one row of numbers for each example."""
+    name, *others = names
+    if others:
+        for each in names:
+            if (wrong := table.parsed(each).isna()).any():
+                table.refuse(each, wrong, "isn't a number, as each of several labels must be")
+        return np.stack([table.parsed(each) for each in names], 1)
     if not is_shaped(first_cell(table, name)):
         return table.labels(name)
     if table.cells[name].map(len).nunique() > 1:
@@ -90,11 +103,13 @@ def encode(
     roles: Roles,
     shape: Sequence[int] | None,
     settings: DataSettings,
+    how: Reading,
 ) -> tuple[Array, Encoding]:
     """Joins the features. They are integers if all are codes, and a lone list keeps its shape."""
-    categories = {
-        n: _categories(table, n, settings.uncorrected) for n in chosen if n in roles.categorical
-    }
+    stored = {n: how.encoding.categories(n) for n in chosen if not roles.is_numeric(n)}
+    known = roles.categories | {name: words for name, words in stored.items() if words}
+    numbering = Categories(table, known, how.private)
+    categories = {n: numbering.numbered(n) for n in chosen if n in roles.categorical}
     _check_categories({n: len(each) for n, (_, each) in categories.items()}, table, settings)
     blocks, encoding = [], Encoding()
     names, codes, unscaled = encoding.features, encoding.codes, encoding.unscaled
@@ -105,7 +120,7 @@ def encode(
             names += [f"{name}={word}" for word in words]
             continue
         if name in roles.codes:
-            block, words = _codes(table, name)
+            block, words = _codes(table, name, numbering)
             codes |= {name: words} if words else {}
             unscaled += range(len(names), len(names) + block[0].size)
         else:
@@ -120,33 +135,13 @@ def encode(
     return x, encoding
 
 
-def _categories(table: Table, name: str, uncorrected: bool = False) -> tuple[Indices, list[str]]:
-    """Numbers a column's categories. Missing values are the last."""
-    if uncorrected:
-        values, places = np.unique(table.labels(name), return_inverse=True)
-        return places, values.astype(str).tolist()
-    absent = table.absent(name)
-    if absent.all():
-        return np.zeros(len(absent), np.int64), [_MISSING]
-    found, words = table.keeping(~absent).ids(name, across_files=True)
-    places = np.full(len(absent), len(words))
-    places[~absent] = found
-    return places, [*words, _MISSING] if absent.any() else words
-
-
-def _codes(table: Table, name: str) -> tuple[Array, list[str]]:
-    """Keeps whole numbers as they are, and numbers anything else. Returns what it numbered too."""
+def _codes(table: Table, name: str, numbering: Categories) -> tuple[Array, list[str]]:
     if is_shaped(first_cell(table, name)):
         table.check_present(name, "A list can't be filled, so set data.args.missing to drop")
         if (lists := _stacked(table, name)).dtype.kind not in "iu":
             raise InputError(f"data.args.codes: column {name!r} has lists of {lists.dtype}")
         return lists.astype(np.int64), []
-    places, words = _categories(table, name)
-    known = words[:-1] if words[-1] == _MISSING else words
-    if not all(word.isdecimal() and len(word) < 19 and word == str(int(word)) for word in known):
-        return places[:, None], words
-    values = [*map(int, known)]
-    return np.array([*values, max(values, default=-1) + 1])[places, None], []
+    return numbering.codes(name)
 
 
 def _check_mixed(codes: list[Array], shape: Sequence[int] | None) -> None:

@@ -1,18 +1,21 @@
 """Reading one PyTorch dataset through, into a collection of examples."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from auxfed_client.data.arrays import Array
 from auxfed_client.data.collated import Collate, Collated
 from auxfed_client.data.columns import Sequences, column
-from auxfed_client.data.examples import IGNORED, Examples, Form, Stored, digest
+from auxfed_client.data.examples import IGNORED, Encoding, Examples, Form, Stored, digest
 from auxfed_client.data.items import read_example, target_key
+from auxfed_client.data.snapshots import snapshot
 from auxfed_client.randomness import global_state, seed_globals
 from auxfed_client.trees import Tree, leaves, map_leaves, map_tensors, outline, with_leaves
 from auxfed_common.errors import InputError, user_errors
@@ -32,6 +35,10 @@ class Reading:
     """Whether a target that is a tuple becomes one tensor."""
     natural: bool = False
     """Whether a list of (X, y) arrays has a client in each pair."""
+    private: bool = False
+    """Whether no training example may decide how another is read."""
+    encoding: Encoding = field(default_factory=Encoding)
+    """The columns and categories of a run that goes on."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,10 @@ class _Items(Examples):
     def form(self) -> Form:
         return self.kind
 
+    @property
+    def is_stored(self) -> bool:
+        return not self.kind.random
+
     def __len__(self) -> int:
         return self.length
 
@@ -106,7 +117,7 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
         if reading.collate:
             first, how = Subset(dataset, [0]), (reading.collate, reading.label)
             _check_repeatable(name, lambda: Collated.of(first, *how).fingerprint())
-            return Collated.of(dataset, *how)
+            return Collated.of(snapshot(dataset), *how)
         if all(type(part) is TensorDataset and len(part.tensors) == 2 for part in parts):
             columns = list(zip(*(part.tensors for part in parts if len(part)), strict=True))
             if all(len({tensor.shape[1:] for tensor in each}) == 1 for each in columns):
@@ -142,6 +153,7 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
     fits = size * len(dataset) <= reading.budget and global_state() == undrawn
     shapes, lengths = _without_lengths(first), _lengths(first)
     kept, padded, fingerprint = [], [False] * len(lengths), ""
+    marks = np.zeros(len(dataset), np.uint32)
     for index in range(len(dataset)):
         example = read(index)
         if _without_lengths(example) != shapes:
@@ -152,6 +164,8 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
             )
         padded = [p or a != b for p, a, b in zip(padded, lengths, _lengths(example), strict=True)]
         fingerprint = digest(fingerprint, *leaves(example[0]))
+        if not fits:
+            marks[index] = _mark(example)
         # A dataset may hand out the same memory for every example.
         kept.append(map_tensors(Tensor.clone, example if fits else (None, example[1])))
     random = global_state() != undrawn
@@ -167,9 +181,27 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
         form = replace(form, stackable=len({part.shape for part in targets}) == 1)
     parts = [(c.values, c.starts) if isinstance(c, Sequences) else c for c in leaves(targets)]
     fingerprint = digest(fingerprint, *leaves(parts))
-    return _Items(
-        inputs, targets, len(dataset), join, form, fingerprint, read if inputs is None else None
-    )
+    if inputs is not None:
+        return _Items(inputs, targets, len(dataset), join, form, fingerprint, None)
+    read = partial(_read, snapshot(dataset), key, reading.stack_targets)
+    read = read if random else partial(_read_unchanged, read, marks, name)
+    return _Items(None, targets, len(dataset), join, form, fingerprint, read)
+
+
+def _mark(example: tuple[Tree, Tree]) -> int:
+    return int(digest(*leaves(example))[:8], 16)
+
+
+def _read_unchanged(
+    read: Callable[[int], tuple[Tree, Tree]], marks: Array, name: str, index: int
+) -> tuple[Tree, Tree]:
+    """Reads an example, and refuses one that differs from what memory would have kept."""
+    if _mark(example := read(index)) != marks[index]:
+        raise InputError(
+            f"{name}: example {index} has changed since the run began, so the run couldn't be "
+            "repeated. Leave the dataset, its files and what it refers to as they are"
+        )
+    return example
 
 
 def _check_masks(name: str, targets: Tree) -> None:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import ConcatDataset
 
+from auxfed_client.data.arrays import one_label
 from auxfed_client.data.examples import Data
-from auxfed_client.data.files import TEST_NAMES
+from auxfed_client.data.files import Files, is_hidden, is_in_pieces
 from auxfed_client.data.gathering import Reading, gather
 from auxfed_client.data.items import target_key
 from auxfed_client.data.partition import Indices, Partition
@@ -21,6 +22,10 @@ from auxfed_common.settings.reading import HubOptions
 
 if TYPE_CHECKING:
     from auxfed_client.data.table import Table
+
+_TEST_NAMES = ("test", "validation", "valid", "val")
+"""What the split that measures a model may be called, with the likeliest first."""
+_TABLES = (".csv", ".tsv", ".parquet", ".json", ".jsonl", ".arrow", ".txt")
 
 
 def is_dataset(given: Any) -> bool:
@@ -36,6 +41,8 @@ def read(settings: DataSettings, how: Reading) -> Data:
     """Reads a folder from `save_to_disk`, or whatever `load_dataset` finds under that name."""
     assert settings.path is not None
     options = HubOptions.of(settings.args)
+    if files := _clients_files(settings):
+        return _read_clients(files, settings, options, how)
     splits = _load(settings.path, options)
     train, test = _split(splits, options.split, "split"), None
     if settings.test_path:
@@ -46,6 +53,38 @@ def read(settings: DataSettings, how: Reading) -> Data:
     return from_parts([train], [] if test is None else [test], None, None, None, settings, how)
 
 
+def _is_saved(path: Path) -> bool:
+    return any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
+
+
+def _clients_files(settings: DataSettings) -> Files | None:
+    """Returns a folder's tables if they are several clients', which `load_dataset` would pool."""
+    path = settings.path
+    assert path is not None
+    if not path.is_dir() or _is_saved(path) or {"subset", "split", "test_split"} & {*settings.args}:
+        return None
+    shown = (f for f in path.rglob("*") if not any(map(is_hidden, f.relative_to(path).parts)))
+    if not all(file.is_dir() or file.suffix in _TABLES for file in shown):
+        return None  # it has images, or a README that names its splits
+
+    def whole(folder: Path) -> bool:
+        return (folder / "state.json").is_file() or is_in_pieces(folder, settings.layout)
+
+    files = Files.of(settings, whole=whole)
+    return files if len(files.names or ()) > 1 else None
+
+
+def _read_clients(files: Files, settings: DataSettings, options: HubOptions, how: Reading) -> Data:
+    """Reads each client's files. As in a `DatasetDict`, validation beside a test set is unused."""
+    assert files.names is not None
+    parts = [_load(file, options)["train"] for file in files.train + files.test]
+    owners, cut = files.row_owners([*map(len, parts)]), len(files.train)
+    train, tests = parts[:cut], parts[cut : len(parts) - files.validation]
+    own, tested = np.split(owners, np.cumsum([sum(map(len, side)) for side in (train, tests)]))[:2]
+    clients = Partition.of_owners(own, len(files.names))
+    return from_parts(train, tests, clients, tested, files.names, settings, how)
+
+
 def _load(path: Path, options: HubOptions) -> dict[str, Any]:
     try:
         import datasets
@@ -53,12 +92,13 @@ def _load(path: Path, options: HubOptions) -> dict[str, Any]:
         raise InputError(
             "data.source: huggingface needs the extra `datasets`: pip install datasets"
         ) from None
-    saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
     with reading(
         path if path.is_absolute() else f"{path}, which is no folder, as a name on the hub"
     ):
-        if saved:
+        if _is_saved(path):
             loaded = datasets.load_from_disk(path)
+        elif path.is_file():
+            loaded = datasets.load_dataset(path.parent.as_posix(), data_files=path.name)
         else:
             loaded = datasets.load_dataset(
                 path.as_posix(), options.subset, revision=options.revision
@@ -73,7 +113,7 @@ def _split(splits: Mapping[str, Any], name: str, key: str) -> Any:
 
 
 def _test_name(names: Any) -> str | None:
-    return next((name for name in TEST_NAMES if name in names), None)
+    return next((name for name in _TEST_NAMES if name in names), None)
 
 
 def unpacked(train: Any, test: Any) -> tuple[Any, Any]:
@@ -141,13 +181,15 @@ def from_parts(
     train, tests = ([part for part in parts if len(part)] for parts in (train, tests))
     with user_errors("while reading the train dataset"):
         first = train[0][0]
-    label, client = (_column(name, train[0], first) for name in (settings.label, settings.client))
+    several = settings.label if isinstance(settings.label, list) else []
+    named = several[0] if several else one_label(settings)
+    label, client = (_column(name, train[0], first) for name in (named, settings.client))
     label = label or target_key(first, None) or _only_class_column(train[0], first)
-    settings = settings.model_copy(update={"label": label, "client": client})
-    known, inputs = (
-        _class_names(label, train, tests),
-        _inputs(first, train[0], settings, options, how),
-    )
+    given, settings = settings, settings.model_copy(update={"label": label, "client": client})
+    known = None if several else _class_names(label, train, tests)
+    inputs = _inputs(first, train[0], settings, options, how)
+    if several and inputs is not None:
+        one_label(given)
     table = _table(train, tests, settings, everything=inputs is None)
     if clients:
         unowned = np.full(sum(map(len, tests)), -1)
@@ -155,7 +197,8 @@ def from_parts(
         table = table.owned_by(owners, names or [*map(str, range(len(clients)))])
     joined: list[Any] = [ConcatDataset(parts) if parts else [] for parts in (train, tests)]
     if inputs is None:
-        data = tables.from_table(table, settings, options, how)
+        chosen = settings.model_copy(update={"label": several or label})
+        data = tables.from_table(table, chosen, options, how)
     elif how.collate:
         held = gather(joined[1], "test", how) if tests else None
         return tables.with_clients(Data(gather(joined[0], "train", how), held), table, settings)
@@ -166,7 +209,9 @@ def from_parts(
             words = sorted(set(map(str, table.cells[column])))
         data = rows.from_rows(joined[0], joined[1], inputs, label, options, how, words)
         data = tables.with_clients(data, table, settings)
-    return replace(data, classes=known) if known and data.classes is None else data
+    if known and data.classes is None:
+        return replace(data, classes=known, classes_are_given=True)
+    return data
 
 
 def _is_transformed(dataset: Any) -> bool:
@@ -199,7 +244,7 @@ def _inputs(
         for name in (name for name in named[key] if name not in first):
             raise InputError(f"data.args.{key}: no column is {name!r}. {suggestion(name, first)}")
     others = {
-        settings.label,
+        one_label(settings),
         settings.client,
         *named["ignore"],
         *filter(rows.is_stored_index, first),
@@ -210,7 +255,7 @@ def _inputs(
         return None
     if options.missing != "error":
         raise InputError("data.args.missing: it is for tables. Filter this dataset's rows instead")
-    target_key(first, settings.label)
+    target_key(first, one_label(settings))
     inputs = (
         offered if options.features or is_plain else rows.input_columns(first, offered, options)
     )

@@ -1,4 +1,4 @@
-"""Decoding images, and folders of them: [train/ and test/] [client/] class/ image."""
+"""Decoding images, in cells or in files."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from auxfed_client.data.examples import Data, Examples, Stored, digest
-from auxfed_client.data.files import split_folders
+from auxfed_client.data.examples import Examples, Stored, digest
 from auxfed_common.errors import InputError, reading
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -77,6 +76,15 @@ class Pixels:
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
+def check_grey_is_given(grey: bool | None) -> None:
+    """Refuses to take the number of channels from a training image, under privacy."""
+    if grey is None:
+        raise InputError(
+            "data.args.grey: under privacy, the training images can't decide between one channel "
+            "and three. Set it to true or false"
+        )
+
+
 def _is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA")
 
@@ -89,6 +97,8 @@ class ImageFiles(Examples):
     names: list[str]
     targets: Tensor
     pixels: Pixels
+
+    is_stored = True
 
     def __len__(self) -> int:
         return len(self.names)
@@ -115,48 +125,3 @@ class ImageFiles(Examples):
         ):
             out.copy_(pixels)
         return Stored(inputs, self.targets)
-
-
-def read_image_folder(
-    path: Path,
-    test_path: Path | None,
-    budget: float,
-    /,
-    size: int | Sequence[int] | None = None,
-    grey: bool = False,
-) -> Data:
-    """Reads a folder of images.
-
-    `size` is a side, or a height and a width, to scale and crop the images to.
-    """
-    path, test_path = split_folders(path, test_path, "test", "val")
-    listings = {root: _list(root) for root in (path, test_path) if root}
-    classes = sorted({parts[-2] for listing in listings.values() for parts in listing})
-    numbers = {name: number for number, name in enumerate(classes)}
-    pixels = Pixels.like(path.joinpath(*listings[path][0]), size, bool(grey))
-    train, *test = (
-        ImageFiles(
-            root,
-            ["/".join(parts) for parts in listing],
-            torch.tensor([numbers[parts[-2]] for parts in listing]),
-            pixels,
-        ).kept_if_it_fits(budget)
-        for root, listing in listings.items()
-    )
-    data = Data(train, test[0] if test else None, classes=classes)
-    if len(listings[path][0]) == 2:
-        return data
-    ids, owners = np.unique([parts[0] for parts in listings[path]], return_inverse=True)
-    return data.owned_by(owners, ids.tolist())
-
-
-def _list(root: Path) -> list[tuple[str, ...]]:
-    """Lists the images' paths, without what editors and archivers hide beside them."""
-    files = (f for depth in ("*/*", "*/*/*") for f in root.glob(depth))
-    paths = (file.relative_to(root).parts for file in files if is_image_name(file.name))
-    found = sorted(path for path in paths if not any(p.startswith((".", "__MACOSX")) for p in path))
-    if len({len(parts) for parts in found}) != 1:
-        raise InputError(
-            f"data.path: {root} must hold either class/image or client/class/image, throughout"
-        )
-    return found

@@ -47,8 +47,25 @@ def as_classes(data: Data, own_outputs: int | None) -> Data:
                 f"loss: the label {IGNORED} marks examples to skip, and cross_entropy skips only "
                 "positions in a sequence. Drop those examples, or use torch.nn:CrossEntropyLoss"
             )
-        labels = torch.arange(own_outputs) if labels[0] >= 0 else labels
+        if labels[0] >= 0:
+            return replace(_numbered(data, torch.arange(own_outputs)), classes_are_given=True)
     return _numbered(data, labels)
+
+
+def as_listed(data: Data, classes: list[int | str]) -> Data:
+    """Numbers the labels in the order of `data.classes`, and refuses any other."""
+    if not (_labelled(data) and _one_each(data)):
+        raise InputError("data.classes: it needs one label for each example. Remove it")
+    values = _pooled(data).unique()
+    found = [
+        data.classes[v] if data.classes else int(v) if v % 1 == 0 else v for v in values.tolist()
+    ]
+    numbers = {str(name): number for number, name in enumerate(classes)}
+    for label in (label for label in found if str(label) not in numbers):
+        raise InputError(f"data.classes: an example has the label {label!r}, which isn't listed")
+    places = torch.tensor([numbers[str(label)] for label in found])
+    listed = _retarget(data, lambda y: places[torch.searchsorted(values, y.reshape(-1).to(values))])
+    return replace(listed, classes=[*classes], classes_are_given=True)
 
 
 def _are_one_hot(data: Data, outputs: int | None) -> bool:
@@ -75,7 +92,7 @@ def as_they_are(data: Data, own_outputs: int | None, ignored: int) -> Data:
         f"loss: it takes the label {outputs - 1:,} as a class number, and a list of that many",
         "Number the classes from 0, or set loss: cross_entropy, which does so",
     )
-    return _numbered(data, torch.arange(outputs))
+    return replace(_numbered(data, torch.arange(outputs)), classes_are_given=bool(own_outputs))
 
 
 def as_binary(data: Data) -> Data:
@@ -89,7 +106,7 @@ def as_binary(data: Data) -> Data:
         if outside and len(labels) == 2:
             return _numbered(data, labels.long())
         if not outside and not data.train.form.collated:
-            return _numbered(data, torch.arange(2))
+            return replace(_numbered(data, torch.arange(2)), classes_are_given=True)
     if outside:
         found = f"the classes are {data.classes[:9]}" if data.classes else f"one is {outside[0]}"
         raise InputError(
@@ -184,7 +201,17 @@ def check_single_label(data: Data) -> None:
         )
 
 
-def strata(data: Data, uncorrected: bool = False) -> tuple[Indices, list[Any]]:
+def check_shares(data: Data) -> None:
+    """Refuses several label columns that cross_entropy would take for classes' probabilities."""
+    rows = data.train.all_targets().double()
+    if rows.min() < 0 or ((rows.sum(1) - 1).abs() > _ROUNDING).any():
+        raise InputError(
+            "loss: cross_entropy needs the columns of data.label to add up to 1 in each row. For "
+            "other targets, set it to mse, binary_cross_entropy or a loss of your own"
+        )
+
+
+def strata(data: Data) -> tuple[Indices, list[Any]]:
     """Returns a group for each training example, and the groups' names, for partitions by label.
 
     They are the classes. One with several labels goes by its rarest. A regression's targets are cut
@@ -198,11 +225,15 @@ def strata(data: Data, uncorrected: bool = False) -> tuple[Indices, list[Any]]:
     targets = data.train.all_targets()
     if data.classes is not None:
         return targets.numpy(), data.classes
-    if not uncorrected and (rows := label_columns(data)) is not None:
+    if (rows := label_columns(data)) is not None:
         count, is_top = rows.shape[1], rows == rows.amax(1, keepdim=True)
         rarest = (is_top / rows.sum(0).clamp(min=1e-9)).argmax(1).where(rows.any(1), count)
         used, groups = np.unique(rarest, return_inverse=True)
         return groups, [label if label < count else "none" for label in used.tolist()]
+    return strata_by_mean(targets)
+
+
+def strata_by_mean(targets: Tensor) -> tuple[Indices, list[Any]]:
     values = targets.reshape(len(targets), -1).double()
     means = values.masked_fill(values == IGNORED, 0).mean(1).numpy()
     distinct, groups = np.unique(means, return_inverse=True)

@@ -66,13 +66,14 @@ class Partition:
         order = places[self.at(np.arange(self.starts[-1]))]
         return Partition(np.append(0, np.cumsum(order >= 0))[self.starts], order[order >= 0])
 
+    def in_order(self) -> "Partition":
+        """Returns the same holdings, with each client's examples sorted."""
+        held = self.at(np.arange(self.starts[-1]))
+        holders = np.repeat(np.arange(len(self)), self.sizes)
+        return Partition(self.starts, held[np.lexsort((held, holders))])
 
-def split(
-    settings: PartitionSettings,
-    examples: int,
-    labels: Callable[[], Indices],
-    uncorrected: bool = False,
-) -> Partition:
+
+def split(settings: PartitionSettings, examples: int, labels: Callable[[], Indices]) -> Partition:
     """Assigns every example to a client. `labels` is only called by the kinds that look at them."""
     clients, floor = settings.clients, settings.min_examples
     assert clients is not None and settings.seed is not None
@@ -94,10 +95,8 @@ def split(
     elif settings.over == "clients":
         owners = _each_class_over_clients(labels(), clients, settings.concentration, rng)
     else:
-        owners = _each_client_over_classes(
-            labels(), clients, settings.concentration, rng, uncorrected
-        )
-    return Partition.of_owners(_top_up(owners, clients, floor, rng), clients)
+        owners = _each_client_over_classes(labels(), clients, settings.concentration, rng)
+    return Partition.of_owners(top_up(owners, clients, floor, rng), clients)
 
 
 def _equal(total: int, parts: int) -> Indices:
@@ -143,7 +142,7 @@ def _each_class_over_clients(
 
 
 def _each_client_over_classes(
-    labels: Indices, clients: int, concentration: float, rng: np.random.Generator, uncorrected: bool
+    labels: Indices, clients: int, concentration: float, rng: np.random.Generator
 ) -> Indices:
     """Fills equal clients, each from its own label proportions, after Hsu et al. (2019).
 
@@ -157,15 +156,22 @@ def _each_client_over_classes(
         "Set it to clients, or use fewer clients or classes",
     )
     prior = left / left.sum() * np.count_nonzero(left)  # all ones when the classes are balanced
+    tastes = rng.dirichlet(concentration * prior, clients)
+    demands = np.cumsum(tastes[::-1], axis=0)[::-1].clip(min=1e-300)
+    return fill_in_turn(labels, clients, lambda c, left: tastes[c] / demands[c] * left, rng)
+
+
+def fill_in_turn(
+    labels: Indices,
+    clients: int,
+    taste_of: Callable[[int, Indices], NDArray[np.float64]],
+    rng: np.random.Generator,
+) -> Indices:
+    """Returns each example's client. A client's odds of each class follow from what is left."""
+    left = np.bincount(labels)
     taken = np.zeros((clients, len(left)), np.int64)
-    if not uncorrected:
-        tastes = rng.dirichlet(concentration * prior, clients)
-        demands = np.cumsum(tastes[::-1], axis=0)[::-1].clip(min=1e-300)
     for client, wanted in enumerate(_equal(len(labels), clients)):
-        if uncorrected:
-            taste = rng.dirichlet(concentration * prior)
-        else:
-            taste = tastes[client] / demands[client] * left
+        taste = taste_of(client, left)
         while wanted:  # each pass fills the client or empties a class
             odds = np.where(left > 0, taste, 0)
             odds = odds if odds.sum() > 1e-100 else left
@@ -179,7 +185,7 @@ def _each_client_over_classes(
     return owners
 
 
-def _top_up(owners: Indices, clients: int, floor: int, rng: np.random.Generator) -> Indices:
+def top_up(owners: Indices, clients: int, floor: int, rng: np.random.Generator) -> Indices:
     """Moves spare examples to clients below the floor. Drawing again instead might never end."""
     sizes = np.bincount(owners, minlength=clients)
     needy = np.repeat(np.arange(clients), (floor - sizes).clip(min=0))

@@ -12,8 +12,20 @@ import numpy as np
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data
 from auxfed_common.errors import InputError, reading
+from auxfed_common.settings.problem import Moments
 
 _TORCHVISION_NAMES = {"mnist": "MNIST", "fashion_mnist": "FashionMNIST", "emnist": "EMNIST"}
+
+MOMENTS: dict[str, Moments] = {
+    "digits": {"mean": 4.884, "std": 6.017},
+    "mnist": {"mean": 0.1307, "std": 0.3081},
+    "fashion_mnist": {"mean": 0.2860, "std": 0.3530},
+    "emnist": {"mean": 0.1751, "std": 0.3332},
+    "cifar10": {"mean": [0.4914, 0.4822, 0.4465], "std": [0.2470, 0.2435, 0.2616]},
+    "cifar100": {"mean": [0.5071, 0.4865, 0.4409], "std": [0.2673, 0.2564, 0.2762]},
+    "synthetic": {"mean": 0.0, "std": 1.0},
+}
+"""The constants that standardise each built-in source under privacy."""
 
 
 def read_digits() -> Data:

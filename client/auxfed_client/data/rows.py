@@ -126,9 +126,11 @@ def from_rows(
     first = train[0]
     if label and words is None and isinstance(first[label], str):
         words = sorted({each[i][label] for each in splits.values() for i in range(len(each))})
-    pixels = {
+    if how.private and not len(test) and any(images.is_image(first[name]) for name in inputs):
+        images.check_grey_is_given(options.grey)
+    pixels = {  # the last split decides, which under privacy is the test set
         name: images.Pixels.like(cell, options.size, options.grey)
-        for rows in reversed(splits.values())
+        for rows in (splits.values() if how.private else reversed(splits.values()))
         for name in inputs
         if images.is_image(cell := rows[0][name])
     }

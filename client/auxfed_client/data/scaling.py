@@ -1,5 +1,6 @@
 """From stored inputs to the model's: the cast, the division of bytes by 255, standardisation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from auxfed_client.data.examples import Examples, Stored
+from auxfed_client.data.examples import Examples
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
 from auxfed_client.trees import Tree, map_leaves, map_tensors
+from auxfed_common.errors import InputError
+from auxfed_common.settings.problem import Moments
 
 _SAMPLE = 10_000
-"""Examples that are read on demand are standardised by the statistics of this many."""
+"""Examples that are drawn as they are read are standardised by the statistics of this many."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,23 @@ class Scaling:
             return self
         return replace(self, mean=self.mean.to(device), std=self.std.to(device))
 
+    def given(self, moments: Moments, train: Examples, unscaled: Sequence[int] = ()) -> "Scaling":
+        """Returns a copy that standardises by these numbers, and not by the examples' own."""
+        seed_globals(0)
+        first = self.cast_(train.take(torch.zeros(1, dtype=torch.int64))[0])
+        if not first.is_floating_point():
+            raise InputError("data.normalize: the model takes its inputs as codes. Set it to false")
+        mean, std = (spread(moments[key], first).to(self.dtype) for key in ("mean", "std"))
+        mean[..., [*unscaled]], std[..., [*unscaled]] = 0, 1
+        return replace(self, mean=mean, std=std)
+
     def fitted(self, train: Examples, seed: int, unscaled: Sequence[int] = ()) -> "Scaling":
         """Returns a copy that standardises each channel of images, or each column of other data.
 
         The `unscaled` columns, which are codes, stay as they are.
         """
         indices = np.arange(min(len(train), _SAMPLE))
-        if isinstance(train, Stored):
+        if train.is_stored:
             indices = np.arange(len(train))
         elif len(train) > _SAMPLE:
             indices = np.sort(
@@ -99,8 +112,7 @@ class Scaling:
         first = exact.cast_(train.take(torch.from_numpy(indices[:1]))[0])
         if not first.is_floating_point() or len(unscaled) == first.numel():
             return self
-        kept = 1 if first.ndim >= 4 else first.ndim - 1
-        axes = [axis for axis in range(first.ndim) if axis != kept or axis == 0]
+        axes = _pooled_axes(first)
         # Measured from a value that occurs, the sums don't cancel, and a constant gives exactly 0.
         origin = first.amin(axes, keepdim=True)
         count, total, squares = 0, torch.zeros_like(origin), torch.zeros_like(origin)
@@ -113,3 +125,22 @@ class Scaling:
         mean, std = origin + total / count, std.masked_fill(std == 0, 1)
         mean[..., [*unscaled]], std[..., [*unscaled]] = 0, 1
         return replace(self, mean=mean[0].to(self.dtype), std=std[0].to(self.dtype))
+
+
+def _pooled_axes(batch: Tensor) -> list[int]:
+    """Returns the axes that share a mean: all but images' channels, or other data's last."""
+    kept = 1 if batch.ndim >= 4 else batch.ndim - 1
+    return [axis for axis in range(batch.ndim) if axis != kept or axis == 0]
+
+
+def spread(numbers: float | list[float], batch: Tensor) -> Tensor:
+    """Returns a number for each channel or column, in a shape that broadcasts over an example."""
+    axes = _pooled_axes(batch)
+    shape = [1 if axis in axes else size for axis, size in enumerate(batch.shape)][1:]
+    values, count = torch.tensor(numbers, dtype=torch.float64).reshape(-1), math.prod(shape)
+    if len(values) not in (1, count):
+        raise InputError(
+            f"data.normalize: it lists {len(values):,} numbers, and the inputs have {count:,} "
+            f"{'channels' if batch.ndim >= 4 else 'features'}. Give one for each, or one for all"
+        )
+    return values.expand(count).reshape(shape).clone()

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-import psutil
-
 from auxfed_client.data import arrays, huggingface, libsvm, public, synthetic
 from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import Data
+from auxfed_client.data.files import Files
 from auxfed_client.data.gathering import Reading
 from auxfed_client.data.limits import usable_memory
 from auxfed_client.randomness import Purpose, derive, seed_globals
@@ -19,10 +18,7 @@ from auxfed_common.usercode import Reference, check_arguments
 
 def memory_budget(settings: DataSettings) -> float:
     """Returns how many bytes of inputs to keep in memory. Larger datasets are read as needed."""
-    if settings.memory_gb:
-        return settings.memory_gb * 1e9
-    # Streamed data has another fingerprint, so a stored run keeps the budget that it had.
-    return (psutil.virtual_memory().total if settings.uncorrected else usable_memory()) / 8
+    return settings.memory_gb * 1e9 if settings.memory_gb else usable_memory() / 8
 
 
 def read(
@@ -32,9 +28,7 @@ def read(
 
     `clients` is how many a generator should make, and `reading` is for the user's datasets.
     """
-    for key, path in {"data.path": settings.path, "data.test_path": settings.test_path}.items():
-        if path and path.is_absolute() and not path.exists():
-            raise InputError(f"{key}: {path} doesn't exist")
+    check_paths(settings)
     reading = reading or Reading(memory_budget(settings))
     match settings.source:
         case source if is_reference(source):
@@ -48,13 +42,25 @@ def read(
         case "leaf":
             from auxfed_client.data.leaf import read_leaf
 
-            return read_leaf(settings, reading)
-    reader = _reader(settings, seed, clients)
+            return read_leaf(Files.of(settings, owned=False, suffix=".json"), settings, reading)
+    return with_args(_reader(settings, seed, clients, reading.budget), settings)
+
+
+def check_paths(settings: DataSettings) -> None:
+    for key, path in {"data.path": settings.path, "data.test_path": settings.test_path}.items():
+        if path and path.is_absolute() and not path.exists():
+            raise InputError(f"{key}: {path} doesn't exist")
+
+
+def with_args(reader: Callable[..., Data], settings: DataSettings) -> Data:
+    """Calls a reader with `data.args`, and refuses those that it doesn't take."""
     check_arguments("data", reader, settings.args)
     return reader(**settings.args)
 
 
-def _reader(settings: DataSettings, seed: int, clients: int | None) -> Callable[..., Data]:
+def _reader(
+    settings: DataSettings, seed: int, clients: int | None, budget: float
+) -> Callable[..., Data]:
     source, path = settings.source, settings.path
     match source:
         case "digits":
@@ -65,15 +71,13 @@ def _reader(settings: DataSettings, seed: int, clients: int | None) -> Callable[
             return partial(public.read_mnist, source, path)
         case "cifar10" | "cifar100":
             return partial(public.read_cifar, source, path)
-    assert path is not None
-    match source:
         case "npz":
-            return partial(arrays.read_npz, path)
+            return partial(arrays.read_npz, Files.of(settings), settings)
         case "libsvm":
-            return partial(libsvm.read_libsvm, settings, memory_budget(settings))
-    from auxfed_client.data.images import read_image_folder
+            return partial(libsvm.read_libsvm, Files.of(settings), settings, budget)
+    from auxfed_client.data.image_folders import list_images, read_images
 
-    return partial(read_image_folder, path, settings.test_path, memory_budget(settings))
+    return partial(read_images, list_images(settings), budget)
 
 
 def _read_own(settings: DataSettings, seed: int, reading: Reading) -> Data:

@@ -37,7 +37,10 @@ class Table:
     """Whether the user named the decimal mark, so that the other mark groups thousands."""
     missing_values: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The user's own marks, by column."""
-    uncorrected: bool = False
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The columns' names as the first file writes them. Elsewhere they are in lower case."""
+    validation: frozenset[str] = frozenset()
+    """The files, among the last, that are for validation."""
     repeated: Mapping[str, list[str]] = field(default_factory=dict)
     """The columns that share a name, by that name."""
     unlisted: frozenset[str] = frozenset()
@@ -63,7 +66,10 @@ class Table:
                     f"{origin}: only one of it and {first} has a column {min(differing)!r}"
                 )
         cells = pd.concat(renamed, keys=[*map(str, parts)])
-        return cls(cells, sum(map(len, renamed[:training])), repeated=repeated)
+        written = (str(name).strip() for name in next(iter(parts.values())))
+        spellings = dict(zip(renamed[0].columns, written, strict=True))
+        rows = sum(map(len, renamed[:training]))
+        return cls(cells, rows, repeated=repeated, spellings=spellings)
 
     @property
     def files(self) -> pd.Index:
@@ -106,12 +112,16 @@ class Table:
         elif pd.api.types.infer_dtype(cells) in ("string", "categorical"):
             text = cells.astype(str).str.lower()
             missing |= text.isin([*_MISSING, *map(str.lower, own)]) & (cells != "NA")
-            if (doubtful := (cells == "NA") | text.isin(_INFINITE)).any() and not self.uncorrected:
+            if (doubtful := self.doubtful(cells, text)).any():
                 others = self.parsed(name)[~missing & ~doubtful]
                 missing |= doubtful & ("NA" in own or not others.isna().mean() >= 0.5)
         if numbers := [*pd.to_numeric(pd.Series(own), errors="coerce").dropna()]:
             missing |= self.parsed(name).isin(numbers)
         return np.asarray(missing, bool)
+
+    def doubtful(self, cells: "pd.Series[Any]", lower_case: "pd.Series[str]") -> "pd.Series[bool]":
+        """Returns the cells that are missing values among numbers, and names among words."""
+        return (cells == "NA") | lower_case.isin(_INFINITE)
 
     def check_present(self, name: str, advice: str) -> None:
         if (missing := self.absent(name)).any():
@@ -146,7 +156,7 @@ class Table:
         numbers, since a program would have written 850.000, or else 1.25.
         """
         files = {f: s for f, s in self.separators.items() if s != "," and f not in self.commas}
-        if self.marks_given or self.uncorrected or not files:
+        if self.marks_given or not files:
             return
 
         def in_its_file(found: Any) -> Any:
@@ -185,9 +195,6 @@ class Table:
         if text.groupby([short.to_numpy(), self.files]).nunique().max() == 1:
             text = short
         if values.isna().any():
-            if values.notna().mean() > 0.5:
-                word = text[values.isna()].iloc[0]
-                log.warning("Column %r has %r among numbers, so it is sorted as text.", name, word)
             text, values = self._spelt_alike(name, text, across_files), values * np.nan
         elif text.str.fullmatch(r"-?\d{1,18}").all():
             values = text.astype("int64")

@@ -1,12 +1,11 @@
 """From a table to examples: the label, the client, the features, and missing values."""
 
 import logging
-import re
 from dataclasses import replace
 
 import numpy as np
 
-from auxfed_client.data import features, rows, table_files
+from auxfed_client.data import features, row_ids, rows, table_files
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data, Encoding
 from auxfed_client.data.gathering import Reading
@@ -19,7 +18,10 @@ from auxfed_common.settings.reading import CsvOptions, TableOptions
 log = logging.getLogger("auxfed")
 
 _LABEL_NAMES = ("label", "target", "class", "y")
-_ID_NAME = re.compile(r"(?i)|unnamed: \d+|#|no\.?|index|idx|row|(.*[ _-])?id")
+_NO_DROPPING = (
+    "is a missing value. Under privacy no row is dropped, as that would change which of the others "
+    "are held out. Remove the row from the file or, for a feature, set data.args.missing: fill"
+)
 
 
 def read(settings: DataSettings, how: Reading) -> Data:
@@ -31,38 +33,39 @@ def read(settings: DataSettings, how: Reading) -> Data:
 
 
 def from_table(table: Table, settings: DataSettings, options: TableOptions, how: Reading) -> Data:
-    table = replace(table, missing_values=_marks(table, options), uncorrected=settings.uncorrected)
-    label = table.column("data.label", settings.label or _usual_label(table))
+    table = replace(table, missing_values=_marks(table, options))
+    labels = label_columns(table, settings)
     client = table.column("data.client", settings.client) if settings.client else None
     roles = features.Roles.of(table, options)
-    chosen = _chosen(table, options, roles, {label, client})
+    chosen = _stored_columns(table, roles, how.encoding)
+    chosen = chosen or _chosen(table, options, roles, labels, client, how.private)
     if as_rows := _needs_rows(table, chosen, options):
         first = {name: features.first_cell(table, name) for name in chosen}
         inputs = chosen if options.features else rows.input_columns(first, chosen, options)
         rows.note_left_out(chosen, inputs)
         chosen = inputs
     numeric = [] if as_rows else [name for name in chosen if roles.is_numeric(name)]
-    table.check_points([*numeric, label], 'Set data.args.decimal to "." or ","')
+    table.check_points([*numeric, *labels], 'Set data.args.decimal to "." or ","')
     numbers = {name: features.numbers(table, name) for name in numeric}
     gaps = {
         name: table.absent(name)
-        for name in (*chosen, label, client)
+        for name in (*chosen, *labels, client)
         if name and name not in numbers
     }
     gaps |= {name: np.isnan(x.reshape(len(x), -1).sum(1)) for name, x in numbers.items()}
     fillable = [] if as_rows or options.missing != "fill" else chosen
-    kept = _kept_rows(table, gaps, fillable, options.missing)
+    kept = _kept_rows(table, gaps, fillable, options.missing, how.private)
     filled = sum(int(gaps[name][kept].sum()) for name in fillable)
     source_rows, dropped = table.training_rows, int((~kept).sum())
     if dropped:
         table, numbers = table.keeping(kept), {name: x[kept] for name, x in numbers.items()}
-    y, cut = features.targets(table, label), table.training_rows
+    y, label, cut = features.targets(table, labels), labels[0], table.training_rows
     if as_rows:
         records = table.cells[chosen].assign(**{label: [*y]}).to_dict("records")
         data = rows.from_rows(records[:cut], records[cut:], chosen, label, options, how)
         encoding = Encoding()
     else:
-        x, encoding = features.encode(table, chosen, numbers, roles, options.shape, settings)
+        x, encoding = features.encode(table, chosen, numbers, roles, options.shape, settings, how)
         test = (x[cut:], y[cut:]) if cut < len(x) else (None, None)
         data = from_arrays(table.files[0], x[:cut], y[:cut], test[0], test[1], has_gaps=True)
     encoding = replace(encoding, filled_cells=filled, dropped_rows=dropped)
@@ -74,18 +77,23 @@ def from_table(table: Table, settings: DataSettings, options: TableOptions, how:
 
 def with_clients(data: Data, table: Table, settings: DataSettings) -> Data:
     """Gives the examples their clients: those of `data.client`, or else the table's files."""
-    if not settings.client:
-        return data if table.owners is None else data.owned_by(table.owners, table.names)
-    column, cut = table.column("data.client", settings.client), table.training_rows
-    table.check_present(column, "Filter such rows out")
-    if settings.uncorrected:
-        ids, owners = np.unique(table.labels(column)[:cut], return_inverse=True)
-        return data.owned_by(owners, ids.astype(str).tolist())
-    owners, names = table.ids(column)
-    training = np.unique(owners[:cut])
-    numbers = np.full(len(names), -1)
-    numbers[training] = np.arange(len(training))
-    return data.owned_by(numbers[owners], [names[number] for number in training])
+    data = replace(data, has_columns=True)
+    if settings.client:
+        column, cut = table.column("data.client", settings.client), table.training_rows
+        table.check_present(column, "Filter such rows out")
+        owners, names = table.ids(column)
+        training = np.unique(owners[:cut])
+        numbers = np.full(len(names), -1)
+        numbers[training] = np.arange(len(training))
+        data = data.owned_by(numbers[owners], [names[number] for number in training])
+    elif table.owners is not None:
+        data = data.owned_by(table.owners, table.names)
+    return data.with_validation(int(table.files.isin(table.validation).sum()))
+
+
+def label_columns(table: Table, settings: DataSettings) -> list[str]:
+    named = settings.label or _usual_label(table)
+    return [table.column("data.label", n) for n in ([named] if isinstance(named, str) else named)]
 
 
 def _marks(table: Table, options: TableOptions) -> dict[str, list[str]]:
@@ -108,35 +116,53 @@ def _usual_label(table: Table) -> str:
     return found[0]
 
 
+def _stored_columns(table: Table, roles: features.Roles, encoding: Encoding) -> list[str]:
+    """Returns the features of a run that goes on, in their order."""
+    columns: list[str] = []
+    for place, feature in enumerate(encoding.features):
+        hot = [name for name in roles.categorical if feature.startswith(f"{name}=")]
+        column = feature if feature in table.cells or not hot else max(hot, key=len)
+        if column not in table.cells:
+            raise InputError(
+                f"The data has changed since this run began: {table.files[0]} has no {column!r}"
+            )
+        # A list or a one-hot column makes several features in a row.
+        is_wide = place and (
+            column != feature or rows.is_shaped(features.first_cell(table, column))
+        )
+        columns += [] if is_wide and columns[-1] == column else [column]
+    return columns
+
+
 def _chosen(
-    table: Table, options: TableOptions, roles: features.Roles, others: set[str | None]
+    table: Table,
+    options: TableOptions,
+    roles: features.Roles,
+    labels: list[str],
+    client: str | None,
+    private: bool,
 ) -> list[str]:
     """Returns the features: those that are listed, or else all that have no other use."""
-    chosen = features.named(table, "features", options.features)
-    others = others | {*features.named(table, "ignore", options.ignore)}
-    chosen = chosen or [
-        name
-        for name in table.cells.columns
-        if name not in others
-        and not rows.is_stored_index(name)
-        and (name in roles.codes or not (name in table.unlisted or _is_id(table, name)))
-    ]
+    listed, ignored = (
+        features.named(table, k, getattr(options, k)) for k in ("features", "ignore")
+    )
+    wanted = {"features": listed, "categorical": roles.categorical, "codes": roles.codes}
+    for key, name in ((key, name) for key, names in wanted.items() for name in names):
+        reasons = {
+            "is the label": name in labels,
+            "is in data.args.ignore": name in ignored,
+            "isn't in data.args.features": listed and name not in listed,
+        }
+        for reason in filter(reasons.get, reasons):
+            raise InputError(f"data.args.{key}: column {name!r} {reason}. Change one of the two")
+    unused = {*labels, client, *ignored, *table.unlisted}
+    offered = [n for n in table.cells.columns if n not in unused and not rows.is_stored_index(n)]
+    judged = [n for n in offered if roles.is_numeric(n) and not listed]
+    used = {n for n in judged if not row_ids.is_id(table, n, labels[0], private)}
+    chosen = listed or [n for n in table.cells.columns if n in used or not roles.is_numeric(n)]
     if not chosen:
         raise InputError(f"{table.files[0]}: no column is left to be a feature")
     return chosen
-
-
-def _is_id(table: Table, name: str) -> bool:
-    """Returns whether the column is an id, and warns if it is.
-
-    As a feature, a row number gives away the label of a sorted file.
-    """
-    if not _ID_NAME.fullmatch(name) or rows.is_shaped(features.first_cell(table, name)):
-        return False
-    by_file = table.cells[name].iloc[: table.training_rows].groupby(level=0)
-    if is_id := all(cells.is_unique for _, cells in by_file):
-        log.warning("Column %r is left out as an id. To use it, list data.args.features.", name)
-    return is_id
 
 
 def _needs_rows(table: Table, chosen: list[str], options: TableOptions) -> bool:
@@ -149,12 +175,16 @@ def _needs_rows(table: Table, chosen: list[str], options: TableOptions) -> bool:
     return bool(options.tokenizer)
 
 
-def _kept_rows(table: Table, gaps: dict[str, Array], fillable: list[str], missing: str) -> Array:
+def _kept_rows(
+    table: Table, gaps: dict[str, Array], fillable: list[str], missing: str, private: bool
+) -> Array:
     """Returns the rows that have every value that can't be filled, and says what was missing."""
     lost = np.zeros(len(table.cells), bool)
     for name, absent in gaps.items():
         if missing == "error" and absent.any():
             table.refuse(name, absent, "is a missing value. Set data.args.missing to drop or fill")
+        if private and absent.any() and name not in fillable:
+            table.refuse(name, absent, _NO_DROPPING)
         lost |= absent & (name not in fillable)
     if lost[: table.training_rows].all():
         worst = max(gaps, key=lambda name: gaps[name].sum())

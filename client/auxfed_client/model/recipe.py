@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from auxfed_client.model.criterion import call_model
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.randomness import Purpose, derive, seed_globals
-from auxfed_client.trees import Tree
+from auxfed_client.trees import Tree, map_leaves
 from auxfed_common.errors import InputError, user_errors
 
 
@@ -24,6 +25,8 @@ class ModelRecipe:
     dtype: torch.dtype
     widens: bool = True
     """Whether frozen 16-bit weights act as the run's type. If not, the model casts for itself."""
+    private: bool = False
+    """Whether the model may see no real example while it is built."""
 
     @property
     def widened(self) -> torch.dtype | None:
@@ -32,7 +35,7 @@ class ModelRecipe:
     def build(self, example: Tree = None) -> nn.Module:
         """Builds the model.
 
-        `example` is a batch of inputs, from which lazy layers take their sizes.
+        Lazy layers take their sizes from a made-up batch in the form of `example`.
         """
         seed_globals(derive(self.seed, Purpose.MODEL))
         with user_errors("while building the model"):
@@ -41,9 +44,43 @@ class ModelRecipe:
                 raise InputError(f"model: expected an nn.Module, not a {type(module).__name__}")
             self._cast(module.cpu())
             if example is not None and is_lazy(module):
-                with torch.no_grad():
-                    call_model(module.eval(), example)
+                self._size(module.eval(), example)
         return module
+
+    @torch.no_grad()
+    def _size(self, module: nn.Module, example: Tree) -> None:
+        """Sizes the lazy layers, and leaves the others as they were.
+
+        Some inputs can't be made up, such as a graph. Only without privacy does the real one serve.
+        """
+        tables = [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+        moving = [p for p in module.parameters() if p.requires_grad] + [*module.buffers()]
+        moving += [table.weight for table in tables if table.max_norm is not None]
+        before = [(t, t.clone()) for t in moving if not nn.parameter.is_lazy(t)]
+        try:
+            call_model(module, map_leaves(self._made_up, example))
+        except Exception as error:
+            if self.private:
+                raise InputError(
+                    "model: under privacy a lazy layer can't take its size from a real example, "
+                    f"and a made-up one fails ({error}). Give each layer its size"
+                ) from error
+            call_model(module, example)
+        for tensor, values in before:
+            if tensor.layout == torch.strided and not tensor.equal(values):
+                tensor.copy_(values)
+
+    def _made_up(self, part: Any) -> Any:
+        """Returns random numbers for floats, and else ones, which suit ids, masks and lengths."""
+        if isinstance(part, PackedSequence):
+            return part._replace(data=self._made_up(part.data))
+        if not isinstance(part, Tensor):
+            if part is None or not self.private:
+                return part
+            raise TypeError(f"an input is a {type(part).__name__}")
+        if not part.is_floating_point():
+            return torch.ones_like(part)
+        return torch.rand(part.shape, generator=torch.Generator().manual_seed(0)).to(part)
 
     def _cast(self, module: nn.Module) -> None:
         """Casts everything but frozen 16-bit weights, which would then take twice the memory."""

@@ -1,12 +1,14 @@
 """The sections that say what is learnt: the data, who holds it, the model, and f and h."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
     JsonValue,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -30,6 +32,10 @@ from auxfed_common.settings.base import (
 MAX_CLIENTS = 100_000_000
 SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "synthetic")
 SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder", "huggingface")
+SOURCES_WITH_COLUMNS = ("npz", "csv", "parquet", "huggingface")
+
+Moments = dict[Literal["mean", "std"], float | list[float]]
+"""What standardises inputs: one number for all, or one for each channel or column."""
 
 
 def is_hub_name(text: str, folder: Path) -> bool:
@@ -43,21 +49,55 @@ class DataSettings(Settings):
     source: Annotated[str, one_of(*SOURCES, *SOURCES_IN_FILES)] = "digits"
     path: Annotated[Path | None, Affects.LOCATION] = None
     test_path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
-    label: str | None = None
+    layout: Literal["clients", "splits", "classes"] | None = None
+    label: str | list[str] | None = None
+    classes: Annotated[list[int | str], Field(min_length=2)] | None = None
     client: str | None = None
     collate: str | None = None
     args: dict[str, JsonValue] = {}
-    normalize: Annotated[bool | None, CHOSEN_AT_START] = None
+    normalize: Annotated[bool | Moments | None, CHOSEN_AT_START] = None
     test_fraction: Fraction = 0.2
     validation_fraction: Fraction = 0.0
     augment: list[str | dict[str, dict[str, JsonValue] | None]] = []
     memory_gb: Annotated[Positive | None, Affects.NOTHING] = None
-    rules: Annotated[Annotated[int, Field(ge=1, le=2)] | None, CHOSEN_AT_START] = None
 
-    @property
-    def uncorrected(self) -> bool:
-        """Whether to read and partition as release 0.1 did, which its runs need."""
-        return self.rules == 1
+    @field_validator("source", mode="wrap")
+    @classmethod
+    def _or_own_code(cls, source: object, check: Callable[[object], str]) -> str:
+        try:
+            return check(source)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise ValueError(f"{problem} A function of your own is module:function.") from None
+
+    @field_validator("label")
+    @classmethod
+    def _one_or_several(cls, label: str | list[str] | None) -> str | list[str] | None:
+        return (
+            (label[0] if label else None) if isinstance(label, list) and len(label) < 2 else label
+        )
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, classes: list[int | str] | None) -> list[int | str] | None:
+        if classes and len({*map(str, classes)}) < len(classes):
+            raise ValueError("lists a class twice")
+        return classes
+
+    @field_validator("normalize", mode="wrap")
+    @classmethod
+    def _moments(cls, given: object, check: Callable[[object], Any]) -> Any:
+        form = "must be true, false or {mean: ..., std: ...}, each a number or a list of numbers"
+        try:
+            normalize = check(given)
+        except ValidationError:
+            raise ValueError(form) from None
+        if isinstance(normalize, dict):
+            if len(normalize) < 2 or [] in normalize.values():
+                raise ValueError(form)
+            if min(std if isinstance(std := normalize["std"], list) else [std]) <= 0:
+                raise ValueError("std must be above 0")
+        return normalize
 
     @field_validator("path")
     @classmethod

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.base import Count, Names, Settings
@@ -42,8 +42,17 @@ class TableOptions(Options):
     ignore: Names = []
     categorical: Names = []
     codes: Names = []
+    categories: dict[str, Names] = {}
     missing: Literal["error", "drop", "fill"] = "error"
     missing_values: dict[str, Names] | Names = []
+
+    @field_validator("categories", mode="before")
+    @classmethod
+    def _as_written(cls, given: Any) -> Any:
+        """Takes true and false, which YAML doesn't leave as text, for the words."""
+        if not isinstance(given, dict):
+            return given
+        return {k: [*map(str, v)] if isinstance(v, list) else v for k, v in given.items()}
 
 
 class CsvOptions(TableOptions):

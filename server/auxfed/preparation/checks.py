@@ -8,6 +8,7 @@ from auxfed.preparation import model as modelling
 from auxfed_client.data import labels
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import Data
+from auxfed_client.data.readers import Readers
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.model.criterion import Criterion, is_causal
 from auxfed_client.model.losses import unwrapped
@@ -84,7 +85,7 @@ def check_targets(criterion: Criterion, data: Data, batch: Batch) -> None:
 
 
 def check_labels(
-    criterion: Criterion, module: nn.Module, data: Data, batch: Batch, uncorrected: bool
+    criterion: Criterion, module: nn.Module, data: Data, batch: Batch, readers: Readers
 ) -> None:
     """Refuses labels out of range. A model's own loss may skip some of a sequence's."""
     targets, own_loss = batch.targets, criterion.built_in == "model"
@@ -94,13 +95,8 @@ def check_labels(
     if own_loss and (targets.ndim > 1 or not hasattr(output, "logits")):
         return
     by_column = targets.ndim > 1 and getattr(unwrapped(output), "shape", None) == targets.shape
-    if (
-        by_column
-        and criterion.built_in == "cross_entropy"
-        and data.train.form.labelled
-        and not uncorrected
-    ):
-        labels.check_single_label(data)
+    if by_column and criterion.built_in == "cross_entropy" and data.train.form.labelled:
+        readers.check_single_label(data)
     if (scores := modelling.count_scores(output, targets, criterion.class_axis) or 0) > 1:
         labels.check_range(data, scores, criterion.ignored)
     ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else batch.inputs

@@ -1,9 +1,10 @@
 """Reading an experiment's data, and dividing it among the clients."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,22 @@ import numpy as np
 from aux_opt import Algorithm
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
-from auxfed_client.data import holdout, index_files, labels, partition, sources
+from auxfed_client.data import holdout, labels
+from auxfed_client.data.choices import Choices
 from auxfed_client.data.collated import Collate, Collated
-from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import IGNORED, Data
 from auxfed_client.data.gathering import Reading
 from auxfed_client.data.partition import Partition
+from auxfed_client.data.stored import StoredData
 from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import SOURCES, PartitionSettings
 from auxfed_common.usercode import Reference
 
 log = logging.getLogger("auxfed")
 
 _DEFAULT_CLIENTS = 10
-_HELD_OUT = re.compile(r"(?i)(test|val|valid|validation)([-_. ].*)?")
 _IN_ROWS = ("huggingface", "csv", "parquet", "leaf")
 """The sources that may pad their targets, or feed a collate function, as they are read."""
 
@@ -66,23 +68,47 @@ class Objects:
         return self.collate or (Reference("data.collate", name).load() if name else None)
 
 
-def read(experiment: Experiment, objects: Objects, stack_targets: bool = False) -> Data:
-    settings = experiment.data
-    ignored = getattr(objects.loss_recipe(experiment).load(), "ignore_index", IGNORED)
-    collate = objects.collate_function(experiment)
-    budget, natural = sources.memory_budget(settings), experiment.partition.kind == "natural"
-    reading = Reading(budget, settings.label, collate, ignored, stack_targets, natural)
+def read(
+    experiment: Experiment,
+    objects: Objects,
+    stored: StoredData | None = None,
+    stack_targets: bool = False,
+) -> Data:
+    """Reads the source or the script's datasets, as a `stored` run did if there is one."""
+    settings, stored = experiment.data, stored or StoredData()
+    reading = Reading(
+        budget=stored.readers.budget(settings),
+        label=settings.label if isinstance(settings.label, str) else None,
+        collate=objects.collate_function(experiment),
+        ignored=_ignored(objects.loss_recipe(experiment).load()),
+        stack_targets=stack_targets,
+        natural=experiment.partition.kind == "natural",
+        private=is_private(experiment, stored),
+        encoding=stored.encoding,
+    )
     if objects.train is not None:
-        return from_datasets(objects.train, objects.test, settings, reading)
+        return stored.readers.from_datasets(objects.train, objects.test, settings, reading)
     if objects.test is not None:
         raise InputError("test: a test dataset needs train= beside it")
-    return sources.read(settings, data_seed(experiment), experiment.partition.clients, reading)
+    clients = experiment.partition.clients
+    return stored.readers.read(settings, data_seed(experiment), clients, reading)
 
 
-def assigned(experiment: Experiment, data: Data) -> Data:
+def is_private(experiment: Experiment, stored: StoredData) -> bool:
+    """Returns whether no training example may decide how others are read, or the model's shape."""
+    return bool(experiment.privacy.protects) and stored.readers.guarded
+
+
+def _ignored(loss: Any) -> int:
+    """Returns the label that a loss skips. Some have None, or a list, for `ignore_index`."""
+    index = getattr(loss, "ignore_index", None)
+    return int(index) if isinstance(index, Integral) else IGNORED
+
+
+def assigned(experiment: Experiment, data: Data, stored: StoredData) -> Data:
     """Gives the examples the clients in `partition.path`, if there is one."""
     path = experiment.partition.path
-    return index_files.assign(data, path) if path else data
+    return stored.readers.assign(data, path) if path else data
 
 
 def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
@@ -95,25 +121,26 @@ def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
 
 
 class Datasets:
-    """A cache that reads each source once, for many experiments."""
+    """A cache that reads each source once, for many experiments. `stored` has their readers."""
 
-    def __init__(self, objects: Objects | None = None) -> None:
-        self.objects = objects or Objects()
+    def __init__(self, objects: Objects | None = None, stored: StoredData | None = None) -> None:
+        self.objects, self.stored = objects or Objects(), stored
         self._read: dict[str, Data] = {}
 
     def key(self, experiment: Experiment) -> str:
         settings = experiment.data
         generated = settings.source == "synthetic" or is_reference(settings.source)
-        later = {"normalize", "augment", "test_fraction", "validation_fraction", "rules"}
+        later = {"normalize", "augment", "test_fraction", "validation_fraction", "classes"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
         own = from_code(experiment, self.objects)
         pads_for = experiment.loss if own or settings.source in _IN_ROWS else ""
-        how = settings.uncorrected, own and experiment.partition.kind == "natural", pads_for
+        private = bool(experiment.privacy.protects) and not is_built_in(experiment, self.objects)
+        how = private, own and experiment.partition.kind == "natural", pads_for
         return f"{settings.model_dump_json(exclude=later)}{seeds}{how}"
 
     def read(self, experiment: Experiment) -> Data:
         if (key := self.key(experiment)) not in self._read:
-            self._read[key] = read(experiment, self.objects)
+            self._read[key] = read(experiment, self.objects, self.stored)
         return self._read[key]
 
 
@@ -129,13 +156,10 @@ def with_data_defaults(
     )
     if normalize is None:
         normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
+        normalize &= is_built_in(experiment, objects) or not experiment.privacy.protects
     personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
     own_tests = settings.test_fraction or (data.tests_given and kind in ("natural", "file"))
     by_client = personal or own_tests or evaluation.fine_tune_steps or evaluation.by_client
-    if kind == "natural" and (held := [*filter(_HELD_OUT.fullmatch, data.names or ())]):
-        log.warning(
-            "A client named %r is trained on. A test set goes in data.test_path, or test=.", held[0]
-        )
     if (
         experiment.data.source == "synthetic"
         and objects.train is None
@@ -166,7 +190,10 @@ def _kind_and_clients(experiment: Experiment, objects: Objects, data: Data) -> t
         return "natural", len(own)  # a list of datasets is a list of clients
     # A folder of Parquet files is as often one table in pieces.
     in_pieces = (
-        own and source.source == "parquet" and not source.client and clients not in (None, len(own))
+        own
+        and source.source in ("parquet", "huggingface")
+        and not source.client
+        and clients not in (None, len(own))
     )
     if (kind := kind or ("natural" if own and not in_pieces else "iid")) != "natural":
         return kind, clients or _DEFAULT_CLIENTS
@@ -182,54 +209,93 @@ def from_code(experiment: Experiment, objects: Objects) -> bool:
     return objects.train is not None or is_reference(experiment.data.source)
 
 
-def partitioned(
-    experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
-) -> tuple[Data, Partition]:
-    """Numbers the classes, gives the examples to the clients, and holds some of each one's out."""
-    data, clients = divided(experiment, objects, data, own_outputs)
-    settings, by_client = experiment.partition, experiment.evaluation.by_client
-    fractions = settings.test_fraction, experiment.data.validation_fraction if by_client else 0
-    data, clients = holdout.hold_out_of_each(
-        data, clients, *fractions, settings.min_examples, data_seed(experiment)
-    )
-    return holdout.filled(data), clients
+def is_built_in(experiment: Experiment, objects: Objects) -> bool:
+    """Returns whether the data is a public dataset, or is generated."""
+    return objects.train is None and experiment.data.source in SOURCES
 
 
-def divided(
-    experiment: Experiment, objects: Objects, data: Data, own_outputs: int | None
-) -> tuple[Data, Partition]:
-    """Holds out the examples that are no client's, and gives the others to the clients."""
-    data = _labelled(objects.loss_recipe(experiment), data, own_outputs)
-    server = experiment.target.examples if experiment.target.kind == "server" else 0
-    settings, source = experiment.partition, experiment.data
-    if settings.test_fraction:
-        if settings.kind == "natural" and data.test_owners is not None:
-            raise InputError("partition.test_fraction: the clients already have test sets")
-        source = source.model_copy(update={"test_fraction": 0})
-    if experiment.evaluation.by_client:
-        source = source.model_copy(update={"validation_fraction": 0})
-    data = holdout.hold_out(data, source, server, data_seed(experiment))
-    if (
-        settings.path
-        and data.clients
-        and (unused := len(data.train) - int(data.clients.starts[-1]))
-    ):
-        log.warning(
-            "%s training rows aren't in %s, and are left out.", f"{unused:,}", settings.path
+@dataclass(frozen=True)
+class Division:
+    """The steps from a source's examples to the clients', and the choices that they make."""
+
+    experiment: Experiment
+    objects: Objects
+    stored: StoredData
+    choices: Choices
+
+    def partitioned(self, data: Data, own_outputs: int | None) -> tuple[Data, Partition]:
+        """Numbers the classes, gives the clients their examples, and holds some of each's out."""
+        experiment, settings = self.experiment, self.experiment.partition
+        data, clients = self.divided(data, own_outputs)
+        validation = experiment.data.validation_fraction if experiment.evaluation.by_client else 0
+        data, clients = holdout.hold_out_of_each(
+            data,
+            clients,
+            test=settings.test_fraction,
+            validation=validation,
+            least=settings.min_examples,
+            seed=data_seed(experiment),
+            choices=self.choices,
         )
-        data = data.keeping(np.flatnonzero(data.clients.owners(len(data.train)) >= 0))
-    if settings.kind in ("natural", "file"):
-        assert data.clients is not None
-        return data, data.clients
-    if data.by_position and settings.kind in ("shards", "dirichlet"):
-        log.warning(
-            "The targets have a class for each position, so %s goes by their mean.", settings.kind
+        means, normalize = None, experiment.data.normalize
+        if is_private(experiment, self.stored):
+            means = normalize["mean"] if isinstance(normalize, dict) else 0.0
+        return holdout.filled(holdout.with_own_tests(data), self.choices, means), clients
+
+    def divided(self, data: Data, own_outputs: int | None) -> tuple[Data, Partition]:
+        """Holds out the examples that are no client's, and gives the others to the clients."""
+        experiment, settings = self.experiment, self.experiment.partition
+        self.choices.check_sizes(data)
+        if has_clients := settings.kind in ("natural", "file"):
+            data = self.choices.own_clients(data)
+        if experiment.data.classes:
+            data = labels.as_listed(data, experiment.data.classes)
+        loss = self.objects.loss_recipe(experiment)
+        data = _labelled(loss, data, own_outputs)
+        if isinstance(experiment.data.label, list) and loss.built_in == "cross_entropy":
+            labels.check_shares(data)
+        data = self._held_out(data)
+        if has_clients:
+            data = _without_unlisted(data, settings)
+            assert data.clients is not None
+            return data, data.clients
+        if data.by_position and settings.kind in ("shards", "dirichlet"):
+            log.warning(
+                "The targets have a class for each position, so %s goes by their mean.",
+                settings.kind,
+            )
+        split = partial(self.stored.readers.split, settings, data)
+        pooled = replace(data, test_owners=None, validation_owners=None, clients=None, names=None)
+        return pooled, self.choices.partition("clients", split)
+
+    def _held_out(self, data: Data) -> Data:
+        experiment, settings, source = (
+            self.experiment,
+            self.experiment.partition,
+            self.experiment.data,
         )
-    old = source.uncorrected
-    clients = partition.split(settings, len(data.train), lambda: labels.strata(data, old)[0], old)
-    return replace(
-        data, test_owners=None, validation_owners=None, clients=None, names=None
-    ), clients
+        if settings.test_fraction:
+            listed = data.client_test is not None or (data.tests_given and data.rows is not None)
+            if (data.test_owners is not None and settings.kind == "natural") or listed:
+                raise InputError("partition.test_fraction: the clients already have test sets")
+            source = source.model_copy(update={"test_fraction": 0})
+        if source.validation_fraction and data.validation is not None:
+            raise InputError("data.validation_fraction: the data already has a validation set")
+        if experiment.evaluation.by_client:
+            source = source.model_copy(update={"validation_fraction": 0})
+        server = experiment.target.examples if experiment.target.kind == "server" else 0
+        return holdout.hold_out(data, source, server, data_seed(experiment), self.choices)
+
+
+def _without_unlisted(data: Data, settings: PartitionSettings) -> Data:
+    """Leaves out the training rows that a partition's file gives to nobody."""
+    if not (settings.path and data.clients):
+        return data
+    held = np.flatnonzero(data.clients.owners(len(data.train)) >= 0)
+    if not (unused := len(data.train) - len(held)):
+        return data
+    log.warning("%s training rows aren't in %s, and are left out.", f"{unused:,}", settings.path)
+    return data.keeping(held)
 
 
 def _labelled(loss: LossRecipe, data: Data, own_outputs: int | None) -> Data:
@@ -240,6 +306,5 @@ def _labelled(loss: LossRecipe, data: Data, own_outputs: int | None) -> Data:
     if loss.built_in == "binary_cross_entropy" or type(function) in BINARY_LOSSES:
         return labels.as_binary(data)
     if type(function) in CLASS_LOSSES or (loss.built_in == "model" and own_outputs):
-        ignored = getattr(function, "ignore_index", IGNORED)
-        return labels.with_positions(labels.as_they_are(data, own_outputs, ignored))
+        return labels.with_positions(labels.as_they_are(data, own_outputs, _ignored(function)))
     return data

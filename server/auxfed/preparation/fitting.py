@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment
-from auxfed.preparation import checks
+from auxfed.preparation import checks, public_statistics
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
-from auxfed.preparation.data import Objects
+from auxfed.preparation.data import Division, Objects
 from auxfed.preparation.first_pass import first_pass
 from auxfed.preparation.inspection import looks_up
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch
-from auxfed_client.data.examples import Data
+from auxfed_client.data.choices import Choices
+from auxfed_client.data.examples import Data, Encoding
 from auxfed_client.data.names import described
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import BatchIndices
@@ -36,6 +37,7 @@ from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_common.errors import InputError, UserCodeError, advised, user_errors
+from auxfed_common.settings.problem import Moments
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 6
@@ -67,39 +69,50 @@ def fit(
 
     `data` spares reading the source again. `stored` is what a run that goes on has kept.
     """
-    data = preparing.assigned(experiment, data or preparing.read(experiment, objects))
+    stored = stored or StoredData()
+    if data is None or stored.readers.name or stored.encoding not in (Encoding(), data.encoding):
+        data = preparing.read(experiment, objects, stored)
+    data = preparing.assigned(experiment, data, stored)
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
-    return experiment, _fit_targets(experiment, objects, data)
+    return experiment, _fit_targets(experiment, objects, data, stored)
 
 
-def _fit_targets(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
+def _fit_targets(
+    experiment: Experiment, objects: Objects, data: Data, stored: StoredData
+) -> Fitted:
     """Fits them. A target that is a tuple becomes one tensor, if the loss takes it only so."""
     try:
         with advised(data.advice):
-            return _fit(experiment, objects, data)
+            return _fit(experiment, objects, data, stored)
     except (InputError, UserCodeError):
         if data.train.form.stackable:
             with suppress(InputError, UserCodeError):
-                stacked = preparing.read(experiment, objects, stack_targets=True)
-                return _fit(experiment, objects, preparing.assigned(experiment, stacked))
+                stacked = preparing.read(experiment, objects, stored, stack_targets=True)
+                stacked = preparing.assigned(experiment, stacked, stored)
+                return _fit(experiment, objects, stacked, stored)
         raise
 
 
-def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
+def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredData) -> Fitted:
     """Reads the data as the user's model takes it, or sizes a built-in model from the data."""
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     factory, outputs = modelling.own_factory(experiment.model, objects.model), None
-    scaling = Scaling(dtype)
+    scaling, private = Scaling(dtype), preparing.is_private(experiment, stored)
     if factory:
-        recipe, network, scaling, outputs = _own_model(experiment, objects, factory, data)
-    data, partition = preparing.partitioned(experiment, objects, data, outputs)
+        recipe, network, scaling, outputs = _own_model(
+            experiment, objects, factory, source, private
+        )
+    division = Division(experiment, objects, stored, Choices(stored.choices))
+    data, partition = division.partitioned(source, outputs)
     checks.check_inputs(experiment, data)
     if experiment.data.normalize:
-        scaling = scaling.fitted(data.train, seed, data.encoding.unscaled)
+        scaling = _standardised(scaling, data, division)
     data = preparing.collated(experiment, objects, data)
     criterion = Criterion(objects.loss_recipe(experiment), data.train.form, dtype, _CPU)
     client, batch = _few_examples(experiment, data, partition, scaling)
     checks.check_targets(criterion, data, batch)
+    if private and _labels_decide(experiment, objects, criterion, data, bool(factory)):
+        public_statistics.check_classes(experiment, source, data, partition)
     if not factory:
         recipe = ModelRecipe(_built_in(experiment, criterion, data, batch), seed, dtype)
         network = modelling.as_network(recipe.build(), experiment.model.weights, recipe)
@@ -107,7 +120,7 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
     learner = Learner(network, criterion, experiment.execution.precision, Scratch())
     if not data.train.form.stacked:
         criterion.class_axis = _class_axis(network.module, data, scaling)
-    checks.check_labels(criterion, network.module, data, batch, experiment.data.uncorrected)
+    checks.check_labels(criterion, network.module, data, batch, stored.readers)
     try:
         with user_errors(f"on client {described(client, data.names)}, in a trial before round 1"):
             traits, output = first_pass(learner, batch)
@@ -119,21 +132,58 @@ def _fit(experiment: Experiment, objects: Objects, data: Data) -> Fitted:
             f"{list(batch.inputs.shape[1:])} and their targets: {str(error).splitlines()[-2]}"
         ) from None
     classifies = modelling.classifies(criterion, output, batch.targets)
-    stored = StoredData(data.encoding)
+    stored = replace(stored, encoding=data.encoding, choices=division.choices.made)
     return Fitted(data, partition, scaling, recipe, network, traits, classifies, stored)
+
+
+def _standardised(scaling: Scaling, data: Data, division: Division) -> Scaling:
+    """Takes the mean and deviation from the settings, a stored run, or the training examples."""
+    experiment, made, unscaled = division.experiment, division.choices.made, data.encoding.unscaled
+    private = preparing.is_private(experiment, division.stored)
+    if private or isinstance(experiment.data.normalize, dict):
+        built_in = preparing.is_built_in(experiment, division.objects)
+        return scaling.given(public_statistics.moments(experiment, built_in), data.train, unscaled)
+    if "mean" in made:
+        kept: Moments = {"mean": made["mean"].tolist(), "std": made["std"].tolist()}
+        return scaling.given(kept, data.train, unscaled)
+    scaling = scaling.fitted(data.train, experiment.seed, unscaled)
+    if moments := scaling.moments:
+        made["mean"], made["std"] = (each.flatten().numpy() for each in moments)
+    return scaling
+
+
+def _labels_decide(
+    experiment: Experiment, objects: Objects, criterion: Criterion, data: Data, own_model: bool
+) -> bool:
+    """Returns whether the labels that occur decide their numbers, or a model's outputs."""
+    if data.classes_are_given or preparing.is_built_in(experiment, objects):
+        return False
+    if data.classes is not None:
+        return True
+    if own_model or "outputs" in experiment.model.args or not data.train.form.labelled:
+        return False
+    targets = data.train.all_targets()
+    return _by_class(criterion) and targets.ndim == 1 and not targets.is_floating_point()
+
+
+def _by_class(criterion: Criterion) -> bool:
+    """Returns whether the loss may want an output for each class."""
+    return criterion.takes_classes or not (criterion.built_in or criterion.is_torchs)
 
 
 def own_outputs(experiment: Experiment, objects: Objects, data: Data) -> int | None:
     """Returns how many classes the user's own model scores, which decides how they are numbered."""
     factory = modelling.own_factory(experiment.model, objects.model)
-    return _own_model(experiment, objects, factory, data)[3] if factory else None
+    return _own_model(experiment, objects, factory, data, False)[3] if factory else None
 
 
 def _own_model(
-    experiment: Experiment, objects: Objects, factory: Any, data: Data
+    experiment: Experiment, objects: Objects, factory: Any, data: Data, private: bool
 ) -> tuple[ModelRecipe, Network, Scaling, int | None]:
     """Builds the user's model, and finds how it takes its inputs and how many classes it scores."""
-    recipe = ModelRecipe(factory, experiment.seed, getattr(torch, experiment.dtype))
+    recipe = ModelRecipe(
+        factory, experiment.seed, getattr(torch, experiment.dtype), private=private
+    )
     seed_globals(0)
     first = preparing.collated(experiment, objects, Data(data.train.select(np.zeros(2, int))))
     inputs, targets = first.train.take(torch.arange(2))
@@ -167,8 +217,7 @@ def _built_in(experiment: Experiment, criterion: Criterion, data: Data, batch: B
         raise InputError(
             f"loss: model is for a model that returns its own loss, and {name} doesn't"
         )
-    by_class = criterion.takes_classes or not (criterion.built_in or criterion.is_torchs)
-    outputs = labels.count_outputs(data, by_class)
+    outputs = labels.count_outputs(data, _by_class(criterion))
     return BuiltIn(name, tuple(batch.inputs.shape[1:]), outputs, experiment.model.args)
 
 

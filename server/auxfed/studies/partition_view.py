@@ -12,13 +12,15 @@ from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import data as preparing
 from auxfed.preparation.algorithm import build_algorithm
-from auxfed.preparation.data import Objects
+from auxfed.preparation.data import Division, Objects
 from auxfed.preparation.fitting import own_outputs
 from auxfed.preparation.holdings import Holdings
 from auxfed.storage import files
 from auxfed_client.data import index_files
+from auxfed_client.data.choices import Choices
 from auxfed_client.data.examples import Data
 from auxfed_client.data.partition import Partition
+from auxfed_client.data.stored import StoredData
 from auxfed_common import usercode
 from auxfed_common.errors import InputError, advised
 from auxfed_common.terminal import printable
@@ -26,31 +28,39 @@ from auxfed_common.terminal import printable
 _BARS, _PLAIN_BARS = "·▁▂▃▄▅▆▇█", ".12345678"
 
 
-def holdings(experiment: Experiment, most: int, out: Path | None) -> Holdings:
-    """Counts the first clients' labels. With `out`, it writes the partition there too."""
+def holdings(
+    experiment: Experiment, most: int, out: Path | None, stored: StoredData | None = None
+) -> Holdings:
+    """Counts the first clients' labels, as a `stored` run has them if there is one.
+
+    With `out`, it writes the partition there too.
+    """
     if out and (out.exists() or out.suffix.lower() != ".json" or not out.parent.is_dir()):
-        raise InputError(f"--out: {out} must be a new .json file, in a folder that exists")
-    with _read(experiment) as parts:
+        raise InputError(f"`out`: {out} must be a new .json file, in a folder that exists")
+    with _read(experiment, stored or StoredData()) as (division, data, outputs):
         if out:
-            files.write_text(out, index_files.as_json(*preparing.divided(*parts)))
-        return Holdings.of(*preparing.partitioned(*parts), most)
+            files.write_text(out, index_files.as_json(*division.divided(data, outputs)))
+        return Holdings.of(*division.partitioned(data, outputs), most)
 
 
 def partitioned(experiment: Experiment) -> tuple[Data, Partition]:
     """Returns the data and who holds it, without trying the model."""
-    with _read(experiment) as parts:
-        return preparing.partitioned(*parts)
+    with _read(experiment, StoredData()) as (division, data, outputs):
+        return division.partitioned(data, outputs)
 
 
 @contextmanager
-def _read(experiment: Experiment) -> Iterator[tuple[Experiment, Objects, Data, int | None]]:
+def _read(
+    experiment: Experiment, stored: StoredData
+) -> Iterator[tuple[Division, Data, int | None]]:
     with usercode.importable(experiment.code or Path.cwd()):
         experiment, objects = with_defaults(experiment), Objects()
-        data = preparing.assigned(experiment, preparing.read(experiment, objects))
+        data = preparing.assigned(experiment, preparing.read(experiment, objects, stored), stored)
         algorithm = build_algorithm(experiment)
         experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
+        division = Division(experiment, objects, stored, Choices(stored.choices))
         with advised(data.advice):
-            yield experiment, objects, data, own_outputs(experiment, objects, data)
+            yield division, data, own_outputs(experiment, objects, data)
 
 
 def table(held: Holdings, width: int) -> Table:

@@ -1,0 +1,176 @@
+"""What the names in a folder say: which entries are held out, and which client owns each.
+
+An entry is the names on the way to some data, such as ("north", "test") or ("north_test",).
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from auxfed_common.errors import InputError
+
+Entry = tuple[str, ...]
+
+_WORDS = {
+    "train": "train(ing)?|trn",
+    "test": "test(s|ing)?|tst|h[oe]ld[-_ ]?out",
+    "validation": "val(id(ate|ation)?)?|eval(uation)?|dev",
+}
+_CAMEL = "(?<=[a-z])(?=[A-Z])"
+_PATTERNS = {
+    split: re.compile(
+        rf"((?<![^\W\d_])|{_CAMEL})(?i:({words})([-_ ]?(set|data|split))?)((?![^\W\d_])|{_CAMEL})"
+    )
+    for split, words in _WORDS.items()
+}
+_ALSO_NAMES = ("val", "dev")
+"""Words for a split that a person or a place may be called too."""
+_NOBODY = ("", "all", "data", "global", "pooled", "central", "centralized", "server", "shared")
+"""What a test set that belongs to no client is called."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """An entry's split and its client. Data that is no client's has the client ""."""
+
+    split: str
+    client: str
+
+
+def split_of(name: str) -> str | None:
+    """Returns the split that a word in the name stands for, as `north_test` has "test"."""
+    found = [split for split, pattern in _PATTERNS.items() if pattern.search(name)]
+    return found[0] if len(found) == 1 else None
+
+
+def only_split(name: str) -> str | None:
+    """Returns the split that the whole name stands for, as `Training` does for "train"."""
+    return next((split for split, pattern in _PATTERNS.items() if pattern.fullmatch(name)), None)
+
+
+def is_held_out(name: str) -> bool:
+    return split_of(name) in ("test", "validation")
+
+
+def without_split(name: str, split: str | None) -> str:
+    """Returns a name less the word for this split."""
+    if split is None or not (word := _PATTERNS[split].search(name)):
+        return name
+    before, after = name[: word.start()].rstrip(" -_.=("), name[word.end() :].rstrip(")")
+    return before + after if before else after.lstrip(" -_.=")
+
+
+def arrange(
+    origin: object,
+    entries: Sequence[Entry],
+    tests: Sequence[Entry] | None,
+    layout: str | None,
+    owned: bool = True,
+) -> list[Place | None]:
+    """Returns the place of each of the entries, and then of the `tests` from `data.test_path`.
+
+    Those take over from the entries' own test set, whose place is then None. `layout` is
+    `data.layout`, and `owned` says whether the names are all there is to tell the clients by.
+    """
+    literal = layout in ("clients", "classes")
+    says = only_split if literal else split_of
+    # Under `clients`, a word counts only as a folder's name, and so never as an entry's last.
+    named = [[*filter(None, map(says, entry[:-1] if literal else entry))] for entry in entries]
+    splits = [(words or ["train"])[0] for words in named]
+    if "train" not in splits:
+        raise InputError(
+            f"{origin}: by their names, all its files are held out. If they are for training, set "
+            "data.layout: clients"
+        )
+    strip = not literal and (tests is not None or any(split != "train" for split in splits))
+    listed = [*zip(entries, splits, strict=True), *((entry, "test") for entry in tests or ())]
+    places = [Place(split, _client(entry, split, strip)) for entry, split in listed]
+    clients = {place.client for place in places if place.split == "train"}
+    loose = {_loosely(client): client for client in sorted(clients)}
+    loose = loose if len(loose) == len(clients) else {}
+    places = [
+        p if p.client in clients else replace(p, client=loose.get(_loosely(p.client), p.client))
+        for p in places
+    ]
+    if layout is None:
+        _check_splits(origin, entries, named, places, clients)
+    if layout is None and owned:
+        _check_owners(origin, [entry for entry, _ in listed], places, clients)
+    if "" in clients and len(clients) > 1 and owned:
+        raise InputError(
+            f"{origin}: it has training data of {max(clients)!r}, and some that is no client's. "
+            "Move one of them out or, if each file is a client, set data.layout: clients"
+        )
+    # A lone name around the words, as in mnist_train and mnist_test, is the dataset's own.
+    if len(clients) == 1 and any(p.client not in (*e, "") for p, e in zip(places, entries)):  # noqa: B905
+        clients = {""}
+    return [
+        None
+        if tests is not None and number < len(entries) and place.split == "test"
+        else Place(place.split, place.client if place.client in clients else "")
+        for number, place in enumerate(places)
+    ]
+
+
+def _client(entry: Entry, split: str, strip: bool) -> str:
+    """Returns the entry's first name that says more than its split."""
+    if strip:
+        return next(filter(None, (without_split(name, split) for name in entry)), "")
+    return next((name for name in entry[:-1] if only_split(name) != split), entry[-1])
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _shown(entry: Entry) -> str:
+    return "/".join(filter(None, entry))
+
+
+def _check_splits(
+    origin: object,
+    entries: Sequence[Entry],
+    named: list[list[str]],
+    places: list[Place],
+    clients: set[str],
+) -> None:
+    """Refuses a name such as `test_lab`, which may be a client's, unless the others settle it."""
+    both = zip(named, places, strict=False)
+    all_marked = all(words for words, place in both if place.split == "train")
+    for entry, words, place in zip(entries, named, places, strict=False):
+        if place.split == "train":
+            unclear = len(set(words)) > 1
+        elif place.client:
+            known = place.client in clients or place.client.lower() in _NOBODY
+            unclear = not (known or all_marked or any(map(only_split, entry)))
+        else:
+            unclear = not all_marked and _shown(entry).lower() in _ALSO_NAMES
+        if unclear:
+            held = "move it out of train/" if place.split == "train" else "set data.layout: splits"
+            raise InputError(
+                f"{origin}: {_shown(entry)!r} may be held out, or a client of that name. If it is "
+                f"held out, {held}. To train on it, set data.layout: clients"
+            )
+
+
+def _check_owners(
+    origin: object, entries: Sequence[Entry], places: list[Place], clients: set[str]
+) -> None:
+    """Refuses a client that may be several, and held-out data that may be a client's, renamed."""
+    distinct = dict(zip(zip(entries, places, strict=True), places, strict=True))
+    for place, count in Counter(distinct.values()).items():
+        if count > 1 and place.split == "train" and place.client:
+            raise InputError(
+                f"{origin}: {place.client!r} has {count:,} parts, and may be one client or "
+                "several. If it is one, set data.layout: clients"
+            )
+    for entry, place in distinct:
+        if len(clients) < 2 or place.client in clients or place.client.lower() in _NOBODY:
+            continue
+        if lacking := clients - {other.client for other in places if other.split == place.split}:
+            raise InputError(
+                f"{origin}: the held-out {_shown(entry)!r} matches no client's name, and client "
+                f"{min(lacking)!r} has no {place.split} set. Give each the name of its client or, "
+                "if it is no client's, set data.layout: splits"
+            )

@@ -1,0 +1,86 @@
+"""The steps from the `data` settings to examples and their clients, as one object."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from auxfed_client.data import index_files, labels, partition, sources
+from auxfed_client.data.datasets import from_datasets
+from auxfed_client.data.examples import Data
+from auxfed_client.data.gathering import Reading
+from auxfed_client.data.partition import Partition
+from auxfed_common.errors import InputError
+from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.problem import SOURCES_WITH_COLUMNS, DataSettings, PartitionSettings
+
+
+@dataclass(frozen=True)
+class Readers:
+    """Reads and divides data. A stored run may bring a subclass that does so as it first did."""
+
+    name: ClassVar[str | None] = None
+    """What a run's folder calls the subclass."""
+    guarded: bool = True
+    """Whether privacy keeps the training examples from deciding how others are read."""
+
+    def budget(self, settings: DataSettings) -> float:
+        return sources.memory_budget(settings)
+
+    def read(self, settings: DataSettings, seed: int, clients: int | None, how: Reading) -> Data:
+        """Reads the source that the settings name. `clients` is how many a generator makes."""
+        source = settings.source
+        if not (is_reference(source) or source in SOURCES_WITH_COLUMNS):
+            for key in (key for key in ("label", "client") if getattr(settings, key)):
+                raise InputError(
+                    f"data.{key}: data.source {source} has no columns to choose from. Remove it"
+                )
+        data = sources.read(settings, seed, clients, how)
+        if is_reference(source):
+            _check_named(settings, data)
+        elif data.has_columns:
+            _check_categories(settings, data)
+        return data
+
+    def from_datasets(self, train: Any, test: Any, settings: DataSettings, how: Reading) -> Data:
+        """Reads a script's datasets. The columns of a source that they replace may go unused."""
+        data = from_datasets(train, test, settings, how)
+        if settings.source not in SOURCES_WITH_COLUMNS:
+            _check_named(settings, data)
+        if data.has_columns and not is_reference(settings.source):
+            _check_categories(settings, data)
+        return data
+
+    def assign(self, data: Data, path: Path) -> Data:
+        return index_files.assign(data, path)
+
+    def split(self, settings: PartitionSettings, data: Data) -> Partition:
+        return partition.split(settings, len(data.train), lambda: labels.strata(data)[0])
+
+    def check_single_label(self, data: Data) -> None:
+        labels.check_single_label(data)
+
+
+def _check_categories(settings: DataSettings, data: Data) -> None:
+    """Refuses the keys for categories where the rows didn't become a block of features."""
+    for key in ("categorical", "codes", "categories"):
+        if settings.args.get(key) and not data.encoding.features:
+            raise InputError(
+                f"data.args.{key}: it is for a table of single values, and this data has images, "
+                "text or sequences. Remove it, and list the model's inputs in data.args.features"
+            )
+
+
+def _check_named(settings: DataSettings, data: Data) -> None:
+    """Refuses a column that is named for datasets that have none."""
+    if data.has_columns:
+        return
+    if settings.client:
+        raise InputError(
+            "data.client: only a table or a Hugging Face dataset has a column of clients. Give a "
+            "list or a mapping of datasets, with one for each client, and remove it"
+        )
+    if settings.label and data.train.form.target_key is None:
+        raise InputError(
+            f"data.label: the examples are (input, target) pairs, with no {settings.label!r} to "
+            "choose. Remove it, or make each example a mapping"
+        )

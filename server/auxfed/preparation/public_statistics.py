@@ -1,0 +1,44 @@
+"""What a private run uses in place of its training examples' statistics and classes."""
+
+import numpy as np
+import torch
+
+from auxfed.config.experiment import Experiment
+from auxfed_client.data import public
+from auxfed_client.data.examples import Data
+from auxfed_client.data.partition import Partition
+from auxfed_common.errors import InputError
+from auxfed_common.settings.problem import Moments
+
+
+def moments(experiment: Experiment, built_in: bool) -> Moments:
+    """Returns what standardises the inputs: the user's numbers, or a built-in source's."""
+    if isinstance(given := experiment.data.normalize, dict):
+        return given
+    if not built_in:
+        raise InputError(
+            "data.normalize: under privacy, no mean or deviation may come from the training "
+            "examples. Give public ones, as in {mean: 0.5, std: 0.25}, or set it to false"
+        )
+    return public.MOMENTS[experiment.data.source]
+
+
+def check_classes(experiment: Experiment, source: Data, data: Data, partition: Partition) -> None:
+    """Refuses classes that would be others without one client or, at that level, one example.
+
+    Where the labels decide the classes, each must be in the `source`'s own test set or be held
+    twice over. Two neighbouring datasets that both pass then have the same classes.
+    """
+    labels = data.train.all_targets()
+    owners = np.arange(len(labels))
+    if experiment.privacy.protects == "client":
+        owners = partition.owners(len(labels))
+    held, holders = np.unique(np.unique(np.stack([labels, owners]), axis=1)[0], return_counts=True)
+    known = [held[holders > 1], *([data.test.all_targets()] if source.test and data.test else [])]
+    present = torch.cat([split.all_targets() for split in data.splits().values()])
+    for label in np.setdiff1d(present, np.concatenate(known))[:1].tolist():
+        raise InputError(
+            "data.classes: under privacy, no single "
+            f"{experiment.privacy.protects} may decide which classes there are, and fewer than two "
+            f"train on {data.classes[label] if data.classes else label!r}. List all the classes"
+        )
