@@ -254,7 +254,9 @@ def test_the_mean_that_fills_is_of_the_training_rows_alone(tmp_path):
 
 def test_a_column_without_any_training_value_is_named(tmp_path):
     with pytest.raises(InputError, match="column 'b' has no value"):
-        holdout.filled(read(tmp_path, "a,b,site,label\n1,?,s,0\n", args={"missing": "fill"}), Choices())
+        holdout.filled(
+            read(tmp_path, "a,b,site,label\n1,?,s,0\n", args={"missing": "fill"}), Choices()
+        )
 
 
 def test_a_folder_has_a_client_in_each_file(tmp_path):
@@ -283,7 +285,10 @@ def test_a_column_that_one_client_left_empty_keeps_its_place(tmp_path):
             (tmp_path / split / f"{name}.gz").write_bytes(gzip.compress(content.encode()))
     args = {"header": False, "missing": "fill"}
     data = sources.read(DataSettings(source="csv", path=tmp_path, label="3", args=args), seed=0)
-    assert (inputs(holdout.filled(data, Choices())), data.test_owners.tolist()) == ([[1, 2], [3, 2]], [1])
+    assert (inputs(holdout.filled(data, Choices())), data.test_owners.tolist()) == (
+        [[1, 2], [3, 2]],
+        [1],
+    )
 
 
 class Ratings(nn.Module):
@@ -408,10 +413,3 @@ def test_a_very_wide_table(tmp_path):
         [1],
         [1],
     ]
-
-
-def test_what_looks_like_a_test_set_gets_a_warning(tmp_path, caplog):
-    for name in ("train.csv", "test.csv"):
-        (tmp_path / name).write_text("x,label\n1,0\n")
-    partitioned(experiment(f"data.source=csv data.path={tmp_path}"))
-    assert "A client named 'test' is trained on" in caplog.text

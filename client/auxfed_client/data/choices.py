@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from auxfed_client.data.arrays import Array
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, digest_each
+from auxfed_client.data.files import is_hidden
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_common.errors import InputError
 
@@ -46,6 +48,17 @@ class Choices:
                 "The data has changed since this run began, so it can't be resumed: it had "
                 f"{before.tolist()} training, test and validation examples, and now has "
                 f"{sizes.tolist()}"
+            )
+
+    def check_file(self, path: Path) -> None:
+        """Refuses a partition's file, or folder, that was edited: the run would pass that over."""
+        files = filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
+        shown = (file for file in files if file == path or not is_hidden(file.name))
+        now = np.frombuffer(digest_each(file.read_bytes() for file in shown).encode(), "u1")
+        if not np.array_equal(self.values("partition_file", lambda: now), now):
+            raise InputError(
+                f"partition.path: the data has changed since this run began, as {path} was "
+                "edited. Restore it, or start a new run"
             )
 
     def own_clients(self, data: Data) -> Data:
