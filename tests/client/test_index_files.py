@@ -167,12 +167,57 @@ def test_a_source_keeps_its_test_set_beside_the_clients_own(tmp_path, tests, exp
     assert splits(settings)["test"] == {None: [100, 101, 102], **expected}
 
 
+def test_a_file_may_divide_the_training_and_test_examples_anew(tmp_path):
+    content = {"data_indices": [{"train": [0, 7], "test": [1]}, {"train": [6, 2], "test": [8]}]}
+    assert splits(source(tmp_path, "p.pkl", content, tests=3)) == {
+        "train": {"0": [0, 101], "1": [100, 2]},
+        "test": {None: [1, 102], "0": [1], "1": [102]},
+    }
+    with pytest.raises(InputError, match="If they run on through the test examples"):
+        splits(source(tmp_path, "p.json", [[0, 7], [6, 2]], tests=3))
+
+
 def test_a_run_trains_as_if_the_held_out_rows_werent_there(tmp_path):
     base = "rounds=1 model.name=linear"
     held = run(base, source(tmp_path, "p.json", OWN))
     alone = run(base, source(tmp_path, "p.json", {"a": [0, 2], "b": [1]}, rows=3))
     assert same_bits(held.model, alone.model)
     assert {"test_loss", "validation_loss", "personal_loss"} <= held.history[-1].keys()
+
+
+@pytest.mark.parametrize("key", ["data.validation_fraction", "partition.test_fraction"])
+def test_a_fraction_cant_replace_the_files_held_out_rows(tmp_path, key):
+    with pytest.raises(InputError, match=key):
+        splits(source(tmp_path, "p.json", OWN), f"{key}=0.5")
+
+
+SHARED = [[*range(30)], [*range(10, 40)], [*range(0, 36, 2)]]
+
+
+@pytest.mark.parametrize("key", ["data.test_fraction", "partition.test_fraction"])
+def test_a_shared_row_that_is_held_out_leaves_every_client(tmp_path, key):
+    settings = source(tmp_path, "p.json", SHARED, rows=42)
+    found = splits(settings, f"{key}=0.3 data.validation_fraction=0.2")
+    tests, validation = set(found["test"][None]), set(found["validation"][None])
+    assert not tests & validation and tests & set(range(10, 30))
+    assert [*found["train"].values()] == [sorted(set(own) - tests - validation) for own in SHARED]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["privacy.clip=1 privacy.noise_multiplier=1", "helper.kind=coreset helper.method=kmeans"],
+)
+def test_what_needs_one_client_for_each_example_refuses_shared_rows(tmp_path, settings):
+    with pytest.raises(InputError, match="share (training )?examples"):
+        run(source(tmp_path, "p.json", SHARED, rows=40), "model.name=linear", settings)
+
+
+def test_a_run_with_shared_and_held_out_rows_resumes(tmp_path):
+    content = {"train": [[0, 1, 7], [1, 2, 6]], "val": [[3], [4]], "test": [[5], [8]]}
+    settings = source(tmp_path, "p.json", content, tests=3), "model.name=linear", QUIET
+    run(*settings, "rounds=1", out=tmp_path / "run")
+    resumed = resume(tmp_path / "run", ["rounds=2"], progress=False)
+    assert same_bits(resumed.model, run(*settings, "rounds=2").model)
 
 
 class RunsCode:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, Stored
 from auxfed_client.data.limits import check_listable
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.published.formats import read_listing
@@ -28,6 +29,8 @@ def assign(data: Data, path: Path) -> Data:
     names = [*dict.fromkeys(entry.client for entry in listing if entry.client is not None)]
     listing = [entry for entry in listing if len(entry.rows)]
     _check_entries(path, listing)
+    if joined := _joined(data, listing):
+        data, total = joined, len(joined.train)
     tests = [entry for entry in listing if entry.split == "test"]
     if of_test_set := _numbers_test_set(data, listing):
         listing = [entry for entry in listing if entry.split != "test"]
@@ -93,6 +96,22 @@ def _check_entries(path: Path, listing: Listing) -> None:
             raise InputError(f"{path}: row {row} is listed twice for {owner}")
 
 
+def _joined(data: Data, listing: Listing) -> Data | None:
+    """Appends the test examples to the others, if the file divides them all anew as FL-bench does.
+
+    Such a file has test rows of its own, and its numbers run on into the source's test set.
+    """
+    train, test, rows = data.train, data.test, _rows_of(listing)
+    if not (isinstance(train, Stored) and isinstance(test, Stored)) or data.source_rows:
+        return None
+    total = len(train)
+    runs_on = total < rows.max() < total + len(test) or (rows.min(), rows.max()) == (0, total)
+    if not (runs_on and len(_rows_of(listing, "test"))) or data.encoding.dropped_rows:
+        return None
+    both = Stored(torch.cat([train.inputs, test.inputs]), torch.cat([train.targets, test.targets]))
+    return replace(data, train=both, test=None, clients=None)
+
+
 def _numbers_test_set(data: Data, listing: Listing) -> bool:
     """Returns whether the file's test rows can only be those of the source's own test set."""
     tests = np.unique(_rows_of(listing, "test"))
@@ -112,8 +131,8 @@ def _check_range(path: Path, data: Data, listing: Listing, total: int) -> None:
         hint = " They may be numbered from 1."
     elif data.test is not None and rows.min() >= 0 and rows.max() < total + len(data.test):
         hint = (
-            " They may run on through the test examples, as FL-bench's do. Then give both sets as "
-            "the training data, one after the other, and no test set."
+            " If they run on through the test examples, give both sets as the training data, one "
+            "after the other, and no test set."
         )
     raise InputError(
         f"{path}: {owner} has row {entry.rows[(entry.rows < 0) | (entry.rows >= total)][0]}, and "
