@@ -208,7 +208,7 @@ def test_a_shared_row_that_is_held_out_leaves_every_client(tmp_path, key):
     ["privacy.clip=1 privacy.noise_multiplier=1", "helper.kind=coreset helper.method=kmeans"],
 )
 def test_what_needs_one_client_for_each_example_refuses_shared_rows(tmp_path, settings):
-    with pytest.raises(InputError, match="share (training )?examples"):
+    with pytest.raises(InputError, match=r"share (training )?examples"):
         run(source(tmp_path, "p.json", SHARED, rows=40), "model.name=linear", settings)
 
 
