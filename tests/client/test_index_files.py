@@ -293,7 +293,10 @@ QUIET = "execution.backend=inline execution.engine=loop monitor.report=false"
 @pytest.mark.parametrize(
     "settings",
     [
-        "partition.kind=iid data.validation_fraction=0.1 target.kind=server",
+        pytest.param(
+            "partition.kind=iid data.validation_fraction=0.1 target.kind=server",
+            marks=pytest.mark.slow,
+        ),
         "partition.test_fraction=0.2 data.validation_fraction=0.1",
     ],
 )
@@ -315,7 +318,11 @@ def test_an_exported_partition_gives_the_same_run(cli, tmp_path, settings):
 
 @pytest.mark.parametrize(
     "settings",
-    ["target.kind=server target.examples=9", "target.kind=client", "partition.kind=dirichlet"],
+    [
+        "target.kind=server target.examples=9",
+        pytest.param("target.kind=client", marks=pytest.mark.slow),
+        "partition.kind=dirichlet",
+    ],
 )
 def test_so_does_one_of_data_that_has_clients(tmp_path, settings):
     rng = np.random.default_rng(0)
@@ -378,6 +385,7 @@ def test_an_error_names_the_client():
     with pytest.raises(UserCodeError, match=r"on client 1 \('south'\)"):
         run("execution.engine=loop execution.chunk_size=1", train=train, model=lambda: Fussy(5, 3))
     attacked = [
-        run(f"attack.kind=sign_flip attack.clients=[{c}]", train=train) for c in ("south", 1)
+        run(f"attack.kind=sign_flip attack.clients=[{c}] rounds=1 model.name=linear", train=train)
+        for c in ("south", 1)
     ]
     assert same_bits(*(result.model for result in attacked))

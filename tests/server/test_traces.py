@@ -74,7 +74,8 @@ def test_a_client_that_goes_offline_loses_its_work(tmp_path):
 def test_visits_that_never_fit_end_the_run_with_the_reason(tmp_path, monkeypatch):
     monkeypatch.setattr("auxfed.coordinator.buffered._PATIENCE", 50)
     content = f"{HEADER}\n" + "".join(f"{client},7200,3,4\n" for client in range(3))
-    assert all(record["clients"] == [] for record in history(tmp_path, content))
+    with pytest.raises(InputError, match=r"No round had an update.*the hours in system\.trace"):
+        history(tmp_path, content)
     with pytest.raises(InputError, match="round 1 can't end"):
         history(tmp_path, content, "asynchrony.concurrency=2 asynchrony.buffer=1")
 
