@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from auxfed import InputError
 from auxfed_client.model.traits import Traits
 from auxfed_client.workers import gathering
+from auxfed_common import machine
 from support import run
 
 STILL = "rounds=1 algorithm.name=fedavg local.steps=1 local.lr=1e-30 execution.engine=loop"
@@ -150,6 +151,7 @@ MISREAD = {
     "masked examples": ((30, 4), lambda y: y, lambda z, y: cross_entropy(z[y > 0], y[y > 0])),
     "offset": ((30, 4), lambda y: y % 3 + 1, lambda z, y: cross_entropy(z, y - 1)),
     "signs": ((30, 2), lambda y: 2 * y - 1, lambda z, y: cross_entropy(z, (y + 1) // 2)),
+    "two heads": ((30, 4), lambda y: y % 3, lambda z, y: cross_entropy(z[:, :3], y) + z[0, 3]),
     "embeddings": ((30, 4), lambda y: y, contrastive),
 }
 
@@ -220,8 +222,9 @@ def test_regression_metrics_need_outputs_that_estimate_the_targets(loss, fits):
         found = scores(x, y, "evaluation.metrics=[mae]", loss=loss)["mae"]
         assert found == pytest.approx(sk.mean_absolute_error(y, x))
     else:
-        with pytest.raises(InputError, match=r"mae doesn't fit.*module:function"):
-            scores(x, y, "evaluation.metrics=[mae]", loss=loss)
+        for metric in ("mae", "torchmetrics:MeanSquaredError"):
+            with pytest.raises(InputError, match=r"doesn't fit.*module:function"):
+                scores(x, y, f"evaluation.metrics=[{metric}]", loss=loss)
 
 
 class SoftmaxDice(nn.Module):
@@ -319,6 +322,16 @@ def test_every_target_counts_once_however_many_its_example_has(objects):
     assert result.clients()["test_accuracy"].tolist() == pytest.approx([6 / 7, 1])
 
 
+def test_the_final_accuracy_of_each_client_counts_every_target_once():
+    data, words = [4 * own for own in uneven()], "data.test_fraction=0.9"
+    result = run(STILL, words, model=Fixed, train=data, collate=in_a_row)
+    held = result.clients()
+    # Client 0 holds out up to four examples of one wrong target, and four of six right ones.
+    count = held["test_examples"][0]
+    possible = [6 * (count - a) / (6 * (count - a) + a) for a in range(count - 4, 5)]
+    assert any(held["test_accuracy"][0] == pytest.approx(each) for each in possible)
+
+
 def test_a_split_too_large_to_join_is_taken_in_parts_only_if_its_loss_adds_up(monkeypatch):
     def whole_dice(output, truth):
         return 1 - 2 * (output.sigmoid() * truth).sum() / (output.sigmoid() + truth).sum()
@@ -328,3 +341,7 @@ def test_a_split_too_large_to_join_is_taken_in_parts_only_if_its_loss_adds_up(mo
     x, y = torch.randn(30, 6).double(), (torch.rand(30, 6) < torch.rand(30, 1)).double()
     for loss in (whole_dice, nn.BCEWithLogitsLoss()):
         assert scores(x, y, loss=loss)["loss"] == pytest.approx(loss(x, y).item(), rel=1e-12)
+    monkeypatch.setattr(machine, "memory", lambda: 50_000)
+    wide = {"x": x, "y": y.repeat(1, 10).bool(), "ending": lambda x: x.repeat(1, 10)}
+    with pytest.raises(InputError, match="it compares examples"):
+        scores(loss=whole_dice, **wide)

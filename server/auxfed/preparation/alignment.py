@@ -4,11 +4,14 @@ A loss may shift, renumber, transform or mask its targets. Each check gives it o
 metric would call perfect, and looks for others that the loss likes as well or better.
 """
 
+from math import inf, isclose
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from auxfed.preparation.tried_batch import TriedBatch
+from auxfed_client.model.metrics.calls import LossCalls
 from auxfed_client.model.metrics.predictions import SKIPPED, Predictions
 
 _MASKS = "the loss leaves out some targets by a mask of its own"
@@ -17,7 +20,7 @@ _SURE = 0.999
 
 
 def _same(a: float, b: float) -> bool:
-    return abs(a - b) <= 1e-6 * max(abs(a), abs(b))
+    return isclose(a, b, rel_tol=1e-6)
 
 
 def _lower(a: float, b: float) -> bool:
@@ -78,7 +81,11 @@ def misread_classes(tried: TriedBatch, scores: Tensor) -> str | None:
     counted, labels = model.labels != SKIPPED, model.labels.clamp(min=0)
     wished, pulled = model.wishes()
     wrong = (labels + 1) % model.classes
-    perfect, all_wrong = model.value(labels), model.value(wrong)
+    with LossCalls() as calls:
+        perfect, all_wrong = model.value(labels), model.value(wrong)
+    widths = [call.scores.shape[1] for call in calls.of_classes if call.scores.ndim > 1]
+    if model.exclusive and widths and max(widths) < model.classes:
+        return f"the loss takes only {max(widths)} of the {model.classes} outputs for classes"
     if not pulled.any() and _same(perfect, all_wrong):
         undecided = tried.value(scores)
         if _same(perfect, undecided):  # the loss doesn't go through this output
@@ -107,14 +114,18 @@ def _misread_by_model(tried: TriedBatch) -> str | None:
 
 def misread_numbers(tried: TriedBatch, scores: Tensor) -> str | None:
     """Returns why the outputs aren't estimates of the targets, if they aren't."""
-    targets = tried.batch.targets.reshape(scores.shape).to(scores)
+    targets = tried.batch.targets
+    if not isinstance(targets, Tensor) or targets.numel() != scores.numel():
+        return None  # the metric has accepted them as they are
+    targets = targets.reshape(scores.shape).to(scores)
     missing, targets = targets.isnan(), targets.nan_to_num(0)
     if missing.any():
         return "some targets are NaN"
     perfect, slopes = tried.value(targets), tried.slopes(targets)
     spread = (targets - targets.mean()).abs().mean().item() or 1
     # A step this long isn't won by a small penalty on the outputs, or by rounding.
-    if any(_lower(tried.value(targets - n * spread * slopes.sign()), perfect) for n in (0.1, 1)):
+    nearby = (targets - share * spread * slopes.sign() for share in (0.1, 1))
+    if perfect == inf or any(_lower(tried.value(each), perfect) for each in nearby):
         return _TRANSFORMS
     off = targets + spread * torch.linspace(0.5, 1, targets.numel()).view(targets.shape)
     flat = tried.slopes(off) == 0

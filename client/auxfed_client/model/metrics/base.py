@@ -87,9 +87,10 @@ class Scored:
             return self.weights.mean() * count
         call = self.calls[0]
         labels = call.labels[self._counted].long()
-        if call.weights is None or not call.reduced:
-            return self.weights.mean() * len(labels)
-        return torch.mul(self.weights.mean(), call.weights[labels].sum())
+        by_class = call.weights if call.reduced else None
+        total = torch.ones_like(labels) if by_class is None else by_class[labels]
+        mass: Tensor = self.weights.mean() * total.sum()
+        return mass
 
     @cached_property
     def _counted(self) -> Tensor:
@@ -124,7 +125,7 @@ class Metric(ABC):
     by_example = False
     """Whether it is a mean over examples, which may then have unequal weights."""
     reads: Literal["classes", "numbers", "tokens"] | None = None
-    """Whether it uses `Scored.predictions`, `Scored.paired` or `Scored.tokens`."""
+    """What it takes the outputs for: scores of classes, estimates, or the loss's own tokens."""
 
     @abstractmethod
     def update(self, batch: Scored) -> Tally:

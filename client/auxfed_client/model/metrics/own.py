@@ -21,6 +21,8 @@ from auxfed_common.usercode import Reference
 _UNDEFINED = re.compile("No (positive|negative) samples")
 """torchmetrics warns of these, and gives 0."""
 _OF_RANKS = re.compile("AUROC|AveragePrecision")
+_OF_ERRORS = re.compile("Error|R2Score|ExplainedVariance|Concordance|Deviance|Minkowski")
+"""The metrics of regression that need outputs on the targets' scale. A correlation doesn't."""
 _DIVISORS = {
     "BinaryRecall": ("tp", "fn"),
     "BinaryPrecision": ("tp", "fp"),
@@ -91,7 +93,11 @@ class _FromTorchmetrics(Metric):
         wrapped = next(filter(_classifier_names, metric.modules()), None)
         self._classifier = _classifier_names(wrapped)
         """The torchmetrics classes of the classifier that it is, or that it wraps."""
-        self.reads = "classes" if self._classifier else None
+        kind = type(metric)
+        if self._classifier:
+            self.reads = "classes"
+        elif kind.__module__.startswith("torchmetrics.regression"):
+            self.reads = "numbers" if _OF_ERRORS.search(kind.__name__) else None
         samplewise = getattr(wrapped, "multidim_average", "") == "samplewise"
         self._of_examples = samplewise or any(n.endswith("ExactMatch") for n in self._classifier)
         self._ignored = getattr(wrapped, "ignore_index", None)
