@@ -13,15 +13,17 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
-from auxfed import InputError
+from auxfed import InputError, UserCodeError, simulate
+from auxfed.studies.partition_view import partitioned
 from auxfed_client.data import holdout, limits, partition, sources
-from auxfed_client.data.examples import Stored
-from auxfed_client.data.scaling import Scaling
 from auxfed_client.data.choices import Choices
+from auxfed_client.data.examples import Stored
+from auxfed_client.data.gathering import Reading, gather
+from auxfed_client.data.scaling import Scaling
 from auxfed_common.settings.problem import DataSettings, PartitionSettings
-from support import clients, run, same_bits
+from support import clients, experiment, flat, run, same_bits
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(256, size=(6, 4, 5), dtype=np.uint8)
@@ -391,3 +393,98 @@ def test_a_source_of_ones_own_equals_the_same_objects(tmp_path):
     named = run(f"code={tmp_path} data.source=mine:load data.args.sizes=[4,7]")
     given = run(train=[Subset(part, range(len(part))) for part in clients([4, 7])])
     assert same_bits(named.model, given.model)
+
+
+def test_an_unknown_source_offers_a_function_of_ones_own():
+    with pytest.raises(InputError, match=r"data.source: 'mine' is unknown.* module:function"):
+        run("data.source=mine")
+
+
+@pytest.mark.parametrize("key", ["data.label", "data.client"])
+def test_a_column_of_data_that_has_none_is_refused(key):
+    for objects in ({}, {"train": clients([4])[0]}):
+        with pytest.raises(InputError, match=key):
+            run(f"{key}=site", **objects)
+
+
+def test_an_npz_files_arrays_may_be_named(tmp_path):
+    np.savez(tmp_path / "d.npz", x=np.zeros(3), y=[0, 0, 0], grade=[2, 1, 2], site=[*"bab"])
+    data = read("npz", tmp_path / "d.npz", label="grade", client="site")
+    assert (data.train.targets.tolist(), data.clients.owners().tolist()) == ([2, 1, 2], [1, 0, 1])
+
+
+def test_a_loss_may_have_no_label_to_ignore():
+    class Loss(nn.Module):
+        ignore_index = None
+
+        def forward(self, scores, labels):
+            return nn.functional.cross_entropy(scores, labels)
+
+    given = {"train": clients([6, 7]), "model": lambda: nn.Linear(5, 3)}
+    found, expected = run("rounds=1", loss=Loss(), **given), run("rounds=1", **given)
+    torch.testing.assert_close(flat(found.model), flat(expected.model))
+
+
+def test_given_moments_standardise_each_column():
+    (given,) = clients([9], shape=(2,))
+    x, y = given.tensors
+    ready = TensorDataset((x - torch.tensor([1, -2])) / 4, y)
+    found = run("rounds=1 data.normalize.mean=[1,-2] data.normalize.std=4", train=[given])
+    assert flat(found.model).equal(flat(run("rounds=1", train=[ready]).model))
+    for wrong, message in {
+        "{mean:[1,2,3],std:1}": "lists 3 numbers, and the inputs have 2 features",
+        "{mean:0,std:0}": "std must be above 0",
+        "{mean:0}": "must be true, false or",
+    }.items():
+        with pytest.raises(InputError, match=f"data.normalize: .*{message}"):
+            simulate(
+                experiment().override([f"data.normalize={wrong.replace(':', ': ')}"]), train=[given]
+            )
+
+
+def test_listed_classes_are_numbered_in_their_order(tmp_path):
+    np.savez(tmp_path / "d.npz", x=np.zeros(3), y=["low", "high", "low"])
+    settings = f"data.source=npz data.path={tmp_path / 'd.npz'} partition.clients=1"
+    data, _ = partitioned(experiment(settings, "data.classes=[low,middle,high]"))
+    assert (data.train.targets.tolist(), len(data.classes)) == ([0, 2, 0], 3)
+    with pytest.raises(InputError, match=r"data.classes: .* the label 'high'"):
+        partitioned(experiment(settings, "data.classes=[low,middle]"))
+
+
+class Shifted(Dataset):
+    everywhere = 0
+
+    def __init__(self, size=8):
+        self.shift, (self.x, self.y) = 0, clients([size])[0].tensors
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index] + self.shift + self.everywhere, self.y[index]
+
+
+def test_a_dataset_that_a_callback_changes_gives_the_same_whatever_the_memory(monkeypatch):
+    def trained(*settings, change=lambda dataset: None):
+        dataset = Shifted()
+        callbacks = [lambda record: change(dataset)]
+        return run("rounds=2", *settings, train=[dataset], callbacks=callbacks).model
+
+    def change(dataset):
+        dataset.shift += 1
+        dataset.x.mul_(2)
+
+    expected = trained()
+    assert same_bits(trained(change=change), expected)
+    assert same_bits(trained("data.memory_gb=1e-9", change=change), expected)
+    with pytest.raises((InputError, UserCodeError), match="has changed since the run began"):
+        trained(
+            "data.memory_gb=1e-9", change=lambda _: monkeypatch.setattr(Shifted, "everywhere", 1)
+        )
+
+
+def test_standardisation_doesnt_depend_on_the_memory():
+    dataset = Shifted(10_050)
+    streamed = gather(dataset, "train", Reading(budget=0))
+    assert not isinstance(streamed, Stored)
+    torch.testing.assert_close(Scaling(torch.float64).fitted(streamed, 0).mean, dataset.x.mean(0))

@@ -127,7 +127,7 @@ def test_memory_gb_raises_the_limit_on_categories(tmp_path, monkeypatch):
     [
         ([0, 10**9], "loss=torch.nn:CrossEntropyLoss", "the label 1,000,000,000 .* limit is 2 GB"),
         (range(6000), "model.args.hidden=[100000]", "model.args.hidden: .* 100,000 → 6,000"),
-        (range(60_000), "model.args.hidden=[10000]", "→ 60,000 .* limit is 2 GB.* data.label"),
+        (range(60_000), "model.args.hidden=[10000]", "→ 60,000.* limit is 2 GB.* data.label"),
     ],
 )
 def test_too_many_classes_are_refused(tmp_path, monkeypatch, labels, settings, message):
@@ -413,3 +413,104 @@ def test_a_very_wide_table(tmp_path):
         [1],
         [1],
     ]
+
+
+@pytest.mark.parametrize("separator", [" ", "\t", ";"])
+@pytest.mark.parametrize("names", ["123", ["Mazda", "Fiat", "Ford"]])
+def test_rs_row_names_have_no_header(tmp_path, separator, names):
+    header, *rows = CLEAN.splitlines()
+    lines = [header, *(f'"{name}",{row}' for name, row in zip(names, rows, strict=True))]
+    assert_clean(read(tmp_path, "\n".join(lines).replace(",", separator)))
+
+
+SHUFFLED = np.random.default_rng(0).permutation(40)
+
+
+def features_beside(tmp_path, name, values, labels=None, **args):
+    """The features of a file that is sorted by its label, unless others are given."""
+    labels = np.arange(40) // 20 if labels is None else labels
+    frame = pd.DataFrame({name: values, "noise": SHUFFLED / 7, "label": labels})
+    return read(tmp_path, frame.to_csv(index=False), client=None, args=args).encoding.features
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        *((name, range(40)) for name in ("PatientID", "patientid", "patient_id", "Nr", "Sample")),
+        ("RecordId", SHUFFLED * 977 % 1009),
+        ("uuid", [f"p{n}" for n in SHUFFLED]),
+        ("Unnamed: 0", np.arange(40) % 25),
+    ],
+)
+def test_an_id_is_left_out_however_it_is_spelt(tmp_path, name, values):
+    assert features_beside(tmp_path, name, values) == ["noise"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("index", 20 + SHUFFLED / 7),
+        ("id", SHUFFLED / 7),
+        ("NO", SHUFFLED**2),
+        ("lipid", SHUFFLED**2),
+        ("ward_id", SHUFFLED % 3),
+        ("age", SHUFFLED),
+    ],
+)
+def test_a_measurement_stays_whatever_its_name(tmp_path, name, values):
+    assert features_beside(tmp_path, name, values) == [name.lower(), "noise"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "labels"),
+    [
+        ("zeile", range(40), None),
+        ("zeile", range(40), np.arange(40) / 3),
+        ("patient_id", np.arange(40) // 2, None),
+    ],
+)
+def test_a_column_that_may_be_an_id_needs_the_user_to_say(tmp_path, name, values, labels):
+    with pytest.raises(InputError, match=f"column '{name}' .* may be an id.*data.args.ignore"):
+        features_beside(tmp_path, name, values, labels)
+    assert features_beside(tmp_path, name, values, labels, ignore=name) == ["noise"]
+    assert features_beside(tmp_path, name, values, labels, features=name) == [name]
+
+
+def test_sites_may_be_numbers_and_words(tmp_path):
+    assert ids(tmp_path, "1", "2", "north", "2") == (["1", "2", "north"], [0, 1, 2, 1])
+
+
+def test_the_clients_column_is_a_feature_too_where_it_is_listed(tmp_path):
+    one_hot, coded = (read(tmp_path, CLEAN, args={key: "site"}) for key in ("categorical", "codes"))
+    assert inputs(one_hot) == [[1.5, 2, 0, 1], [-0.25, 4, 1, 0], [3, 5.5, 0, 1]]
+    assert inputs(coded) == [[1.5, 2, 1], [-0.25, 4, 0], [3, 5.5, 1]]
+    assert one_hot.names == coded.names == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"features": ["width", "label"]}, "'label' is the label"),
+        ({"categorical": "width", "ignore": "width"}, "'width' is in data.args.ignore"),
+        ({"codes": "height", "features": "width"}, "'height' isn't in data.args.features"),
+        ({"categories": {"site": ["a", "c"]}}, "row 2, column 'site': 'b' isn't one of"),
+    ],
+)
+def test_a_named_column_that_cant_take_effect_is_refused(tmp_path, args, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, CLEAN, args=args)
+
+
+def test_listed_categories_keep_their_order(tmp_path):
+    data = read(tmp_path, CLEAN, args={"categories": {"Site": ["c", "b", "a"]}})
+    assert [row[2:] for row in inputs(data)] == [[0, 1, 0], [0, 0, 1], [0, 1, 0]]
+
+
+def test_two_label_columns_are_one_target(tmp_path):
+    (tmp_path / "t.csv").write_text("Time,x,event\n30,0.5,1\n7,1.5,0\n12,2.5,1\n")
+    settings = f"data.source=csv data.path={tmp_path / 't.csv'} data.label=[event,time]"
+    data, _ = partitioned(experiment(settings, "partition.clients=1 loss=mse"))
+    assert inputs(data) == [[0.5], [1.5], [2.5]]
+    assert data.train.targets.tolist() == [[1, 30], [0, 7], [1, 12]]
+    with pytest.raises(InputError, match=r"cross_entropy needs the columns of data.label to add"):
+        run(settings, "partition.clients=1")

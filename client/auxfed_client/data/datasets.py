@@ -39,9 +39,9 @@ def from_datasets(train: Any, test: Any, settings: DataSettings, reading: Readin
 def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Data:
     keys = clients = owners = None
     if isinstance(train, Mapping):
-        if len({isinstance(key, str) for key in train}) > 1:
-            raise InputError("train: name the clients all by text, or all by numbers")
-        keys = sorted(train)
+        if len({*map(str, train)}) < len(train):
+            raise InputError("train: two clients have one name, as a number and as text")
+        keys = sorted(train, key=str) if any(isinstance(k, str) for k in train) else sorted(train)
         _check_none_held_out(keys, settings)
         train = [train[key] for key in keys]
     if _has_clients(train):

@@ -75,7 +75,7 @@ def numbers(table: Table, name: str) -> Array:
     return values[:, None]
 
 
-def targets(table: Table, names: list[str]) -> Array:
+def targets(table: Table, names: list[str], private: bool) -> Array:
     """Returns the labels. Several columns make one row of numbers for each example."""
     name, *others = names
     if others:
@@ -84,7 +84,8 @@ def targets(table: Table, names: list[str]) -> Array:
                 table.refuse(each, wrong, "isn't a number, as each of several labels must be")
         return np.stack([table.parsed(each) for each in names], 1)
     if not is_shaped(first_cell(table, name)):
-        return table.labels(name)
+        # The first file's spelling of a class decides its place among the others.
+        return table.labels(name, across_files=not private)
     if table.cells[name].map(len).nunique() > 1:
         return np.asarray(table.cells[name])
     return _stacked(table, name)

@@ -74,7 +74,7 @@ def _folders(root: Path, besides: Path | None = None) -> dict[Path, list[str]]:
     # A train/ that holds images itself may be a class, beside car/ and plane/.
     if any(only_split(p.name) == "train" and any(map(Path.is_dir, visible(p))) for p in level):
         level = [path for path in branches(root) if path.is_dir()]
-    found = {}
+    found: dict[Path, list[str]] = {}
     for _ in range(_DEEPEST):
         inside = {
             folder: visible(folder) for folder in level if folder != besides or besides == root

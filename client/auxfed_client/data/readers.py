@@ -11,7 +11,12 @@ from auxfed_client.data.gathering import Reading
 from auxfed_client.data.partition import Partition
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
-from auxfed_common.settings.problem import SOURCES_WITH_COLUMNS, DataSettings, PartitionSettings
+from auxfed_common.settings.problem import (
+    SOURCES,
+    SOURCES_WITH_COLUMNS,
+    DataSettings,
+    PartitionSettings,
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Readers:
                 raise InputError(
                     f"data.{key}: data.source {source} has no columns to choose from. Remove it"
                 )
+        if settings.layout and source in SOURCES:
+            raise InputError(
+                f"data.layout: data.source {source} has a layout of its own. Remove it"
+            )
         data = sources.read(settings, seed, clients, how)
         if is_reference(source):
             _check_named(settings, data)

@@ -176,7 +176,7 @@ class Table:
                 problem = f"may have a decimal point, or thousands. {advice}"
                 replace(self, cells=cells).refuse(name, wrong, problem)
 
-    def labels(self, name: str) -> Array:
+    def labels(self, name: str, across_files: bool = True) -> Array:
         """Returns the column as numbers if every cell is one, and otherwise as text."""
         values, text = self.parsed(name), self.cells[name].astype(str)
         if values.notna().all():
@@ -184,7 +184,7 @@ class Table:
             return np.asarray(text.astype("int64") if whole else values)
         if values.notna().mean() > 0.5:
             self.refuse(name, values.isna(), "isn't a number, as most of the column is")
-        return np.asarray(self._spelt_alike(name, text, across_files=True), dtype=str)
+        return np.asarray(self._spelt_alike(name, text, across_files), dtype=str)
 
     def ids(self, name: str, across_files: bool = False) -> tuple[Indices, list[str]]:
         """Numbers the distinct cells: by value if all are numbers, and otherwise alphabetically."""

@@ -59,7 +59,7 @@ def from_table(table: Table, settings: DataSettings, options: TableOptions, how:
     source_rows, dropped = table.training_rows, int((~kept).sum())
     if dropped:
         table, numbers = table.keeping(kept), {name: x[kept] for name, x in numbers.items()}
-    y, label, cut = features.targets(table, labels), labels[0], table.training_rows
+    y, label, cut = features.targets(table, labels, how.private), labels[0], table.training_rows
     if as_rows:
         records = table.cells[chosen].assign(**{label: [*y]}).to_dict("records")
         data = rows.from_rows(records[:cut], records[cut:], chosen, label, options, how)

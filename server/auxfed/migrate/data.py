@@ -12,7 +12,8 @@ def upgrade_data(
     since that depends on the folder, and the `encoding` is used as any run's is.
     """
     data = dict(experiment["data"])
-    added = {"data_readers": "first release" if data.pop("rules", 1) == 1 else "second release"}
+    release = "first release" if data.pop("rules", 1) == 1 else "second release"
+    added: dict[str, Any] = {"data_readers": release}
     if run.get("input_mean") is not None:
         added["data_moments"] = {"mean": run["input_mean"], "std": run["input_std"]}
     return run | added, experiment | {"data": data}

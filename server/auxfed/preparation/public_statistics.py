@@ -34,9 +34,11 @@ def check_classes(experiment: Experiment, source: Data, data: Data, partition: P
     if experiment.privacy.protects == "client":
         owners = partition.owners(len(labels))
     held, holders = np.unique(np.unique(np.stack([labels, owners]), axis=1)[0], return_counts=True)
-    known = [held[holders > 1], *([data.test.all_targets()] if source.test and data.test else [])]
+    known = held[holders > 1]
+    if source.test and data.test:
+        known = np.union1d(known, data.test.all_targets())
     present = torch.cat([split.all_targets() for split in data.splits().values()])
-    for label in np.setdiff1d(present, np.concatenate(known))[:1].tolist():
+    for label in np.setdiff1d(present, known)[:1].tolist():
         raise InputError(
             "data.classes: under privacy, no single "
             f"{experiment.privacy.protects} may decide which classes there are, and fewer than two "
