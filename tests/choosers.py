@@ -12,6 +12,10 @@ def worst_served(candidates):
     return [candidates.clients[candidates.losses(candidates.clients).argmax()]]
 
 
+def in_turn(candidates):
+    return np.roll(candidates.clients, -candidates.size * (candidates.round - 1))[: candidates.size]
+
+
 def always(candidates, clients):
     return clients
 

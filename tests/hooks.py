@@ -77,13 +77,6 @@ class Fibonacci(Algorithm):
         return {"delta": delta}
 
 
-class Misspelt(Algorithm):
-    client_states = ("m",)
-
-    def aggregrate(self, state, received):
-        return state, -received["delta"]
-
-
 class Wrong(Algorithm):
     """Has one hook return something that can't be used."""
 
@@ -97,15 +90,6 @@ class Wrong(Algorithm):
         setattr(self, hook, wrong[hook])
 
 
-class Counting(Algorithm):
-    def __init__(self, mu=0.0):
-        self.calls = 0
-
-    def aggregate(self, state, received):
-        self.calls += 1
-        return state, received["delta"]
-
-
 class Clocked(Algorithm):
     """Moves every weight by the round times its η, after writing over `delta()`."""
 
@@ -116,6 +100,28 @@ class Clocked(Algorithm):
         return {"delta": unchanged + clients.weight.sum() * clients.round * clients.lr}
 
 
+class Pulled(Algorithm):
+    def __init__(self, mu=0.0):
+        self.mu = mu
+
+    def correct(self, message, clients):
+        return Correction(proximal=self.mu)
+
+
+class TellsClients(Algorithm):
+    """Passes a value to the clients through `self`, which they share only in one process."""
+
+    def __init__(self):
+        self.pull = 0.0
+
+    def broadcast(self, state, x, target):
+        self.pull = 0.5
+        return state, {}
+
+    def correct(self, message, clients):
+        return Correction(proximal=self.pull)
+
+
 class ThreeChannels(Algorithm):
     channels = {"delta": Channel(), "probe": Channel("probe"), "head": Channel(size=4)}
 
@@ -124,7 +130,16 @@ class ThreeChannels(Algorithm):
 
 
 class DeclaredCosts(ThreeChannels):
-    costs = Costs(uploads=1)
+    costs = Costs(uploads=4)
+
+
+class FreeUploads(Algorithm):
+    costs = Costs(uploads=0)
+
+
+class Mistyped(Attack):
+    def corupt(self, own, honest, attackers):
+        return -own
 
 
 class SendsASum(Algorithm):
@@ -153,10 +168,3 @@ class SendsNaN(Attack):
 class Uploads(Algorithm):
     def upload(self, message, clients, steps):
         return super().upload(message, clients, steps)
-
-
-class OldNames(Algorithm):
-    channels = 3
-
-    def send(self):
-        raise AssertionError("it isn't a hook")

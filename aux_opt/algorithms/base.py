@@ -42,7 +42,7 @@ class Channel:
 
     Attributes:
         kind: update or probe, whose clip, noise and compressor it then gets. Or number: a single
-            one, which like a client's weight is neither compressed nor billed.
+            one, which is never compressed.
         size: How many numbers it has, if not one for each shared weight.
     """
 
@@ -50,24 +50,24 @@ class Channel:
     size: int | None = None
 
 
-class Counted(float):
-    """A number of uploads that nobody has declared, and so is to be counted from the channels."""
-
-
 @dataclass(frozen=True)
 class Costs:
     """What the local steps would cost a real client, for the records and the virtual clock.
 
     Attributes:
-        uploads: Model-sized vectors sent back, in place of a count of the channels' encoded
-            bytes. At 0 there is no exchange, since a server could take the steps.
+        uploads: Model-sized vectors sent back, before any compression. By default the channels
+            are counted, and an `upload` is one vector. At 0 there is no exchange, since a server
+            could take the steps.
         gradients_per_step: Gradients of h_i that each step takes.
         free_steps: How many of the first steps need no gradient of h_i.
+        previous_point: The name of the probed point that is the last round's x, if there is one.
+            A compressed broadcast then needn't repeat it.
     """
 
-    uploads: float = Counted(1)
+    uploads: float | None = None
     gradients_per_step: int = 1
     free_steps: int = 0
+    previous_point: str | None = None
 
 
 @dataclass(frozen=True)
@@ -252,16 +252,16 @@ class Algorithm:
 
     They exchange `Vectors`: dictionaries of tensors, most of them flat, with a number for each of
     the P shared weights. The client hooks see C clients at once, one in each row. A hook may run
-    twice or on another machine, so none may keep anything on `self`, or write to `x`, `message` or
-    the coordinator's `state`. The global random generators are seeded before each, from the run's
-    seed, the round and the first of the hook's clients.
+    twice or on another machine, so none may depend on what a hook left on `self`, or write to `x`.
+    The global random generators are seeded before each, from the run's seed and the round. A client
+    hook that draws from them is given one client at a time, and a seed for that client.
 
     Attributes:
         probe: A `Probe`, if the algorithm needs g_f.
         client_state: Names of the vectors that each client keeps between rounds.
-        channels: What each client sends, by name, if that is more than its move, or other.
-        collected: Names in `upload` that have a row for each client. They are stacked, and all
-            others are summed.
+        channels: What each client sends, by name. By default it is one update, "delta".
+        collected: The channels, or the names in `upload`, whose rows all reach `aggregate`, in
+            the order of the clients' ids.
         costs: What its steps would cost a real client.
         steps: K, if the algorithm fixes it.
         needs_mean_gradient: Whether `send` or `upload` reads `steps.mean_gradient`.
@@ -309,7 +309,8 @@ class Algorithm:
 
         `aggregate` receives each channel's mean over the cohort, after whatever privacy,
         compression, attack and rule the run has. It also receives "share", the cohort's Σ q_i,
-        which turns such a mean into its part of a mean over the population.
+        which turns such a mean into its part of a mean over the population. Of a channel that is
+        `collected`, it receives the rows.
         """
         return {"delta": steps.moves}
 

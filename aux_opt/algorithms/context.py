@@ -18,14 +18,20 @@ class Context:
     Attributes:
         round: The round, from 1. It is 0 in `start`.
         layout: The model's `Layout`.
-        seed: Follows from the run's seed, the hook, the round and the first of its clients.
     """
 
     round: int
     layout: Layout
-    seed: int
+    _seed: int
     _losses: Callable[[], dict[int, float]] | None = None
     _recorded: dict[str, Tensor] = field(default_factory=dict)
+    _seed_used: bool = False
+
+    @property
+    def seed(self) -> int:
+        """A seed that follows from the run's, the hook, the round and a client hook's client."""
+        self._seed_used = True
+        return self._seed
 
     @cached_property
     def generator(self) -> torch.Generator:

@@ -6,7 +6,7 @@ Its state is `m` in the shared form, or `m_i` with a row for each helper, and Au
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -168,14 +168,6 @@ class _Auxiliary(TwoLoops, ABC):
         """Copies a point into the parameters."""
         for (parameter, _), value in zip(self._members(), point, strict=True):
             parameter.copy_(value.view(parameter.shape))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restores a pickled or loaded state, also from release 0.1's nested layout."""
-        super().__setstate__(state)
-        for own in self.state.values():
-            common, rows = own.pop("coordinator", {}), own.pop("helpers", {})
-            nested = {"m": common.get("m"), "x_prev": common.get("x"), "m_i": rows.get("m")}
-            own.update({name: value for name, value in nested.items() if value is not None})
 
 
 class AuxMOM(_Auxiliary):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from aux_opt.optim.saved import upgraded
+
 Group = dict[str, Any]
 """One of an optimizer's `param_groups`."""
 
@@ -59,6 +61,10 @@ class TwoLoops(Optimizer):
             self.register_load_state_dict_post_hook(restore_averages, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restores a pickled or loaded state."""
+        super().__setstate__(upgraded(state))
 
     def _setting(self, group: Group, name: str) -> Any:
         """Returns a group's `k`, `outer_alpha` or `average`."""

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from aux_opt.optim.base import Group, TwoLoops
+from aux_opt.optim.saved import upgraded
 from aux_opt.outer import lookahead
 
 _SPARE_KEYS = {"k": "outer_k", "outer_alpha": "lookahead_alpha", "average": "outer_average"}
@@ -97,7 +98,7 @@ class Lookahead(TwoLoops):
         """Loads what `state_dict` returned, into this optimizer and into `base`."""
         if "base" not in state_dict:
             raise ValueError("This isn't a Lookahead's state. Load it into the base optimizer")
-        keys = state_dict.get("keys", self._keys)  # release 0.1 saved none
+        keys = upgraded(state_dict, self._keys)["keys"]
         super().load_state_dict(state_dict)
         self.base.load_state_dict(state_dict["base"])
         self._share(self.base)
@@ -110,7 +111,6 @@ class Lookahead(TwoLoops):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "base" in state:  # unpickled, rather than loaded: the base has lost its hooks
-            self._keys = state.get("_keys", {name: name for name in _SPARE_KEYS})
             self._leave_to_base(_moved(self._keys))
             self.base.register_load_state_dict_post_hook(self._share)
 

@@ -2,11 +2,12 @@
 
 import torch
 
-from aux_opt import Algorithm, Correction
+from aux_opt import Algorithm, Channel, Correction
 
 
 class ClippedMedian(Algorithm):
-    collected = ("moves",)  # the coordinator gets every client's row, instead of their sum
+    channels = {"moves": Channel()}
+    collected = ("moves",)  # the coordinator gets every client's row, instead of their mean
 
     def __init__(self, radius: float = 1.0, mu: float = 0.0):
         self.radius, self.mu = radius, mu
@@ -15,7 +16,7 @@ class ClippedMedian(Algorithm):
         """On the clients, before their steps: add μ·(y − x) to every gradient."""
         return Correction(proximal=self.mu)
 
-    def upload(self, message, clients, steps):
+    def send(self, message, clients, steps):
         """On the clients, after their steps. There is one row for each."""
         moves = steps.delta()
         lengths = torch.linalg.vector_norm(moves, dim=1, keepdim=True)

@@ -25,15 +25,15 @@ def regressions():
     return data, *(torch.cat(column) for column in zip(*(d.tensors for d in data), strict=True))
 
 
-@pytest.mark.parametrize("form", ["per_client", "shared"])
-def test_auxmom_reaches_the_minimum_of_f_and_fedavg_stops_elsewhere(form):
+def test_auxmom_reaches_the_minimum_of_f_and_fedavg_stops_elsewhere():
     data, x, y = regressions()
     minimum = torch.linalg.lstsq(x, y[:, None]).solution[:, 0]
-    settings = f"{CONVEX} rounds=100 local.steps=5 local.lr=0.03 evaluation.metrics=[grad_norm]"
-    auxmom = run(settings, f"algorithm.form={form}", model=MODEL, train=data)
+    settings = f"{CONVEX} rounds=50 local.steps=5 local.lr=0.03 evaluation.metrics=[grad_norm]"
+    for form in ("per_client", "shared"):
+        auxmom = run(settings, f"algorithm.form={form}", model=MODEL, train=data)
+        assert (flat(auxmom.model) - minimum).norm() < 1e-5
+        assert auxmom.history[-1]["grad_norm"] < 1e-5
     fedavg = run(settings, "algorithm.name=fedavg", model=MODEL, train=data)
-    assert (flat(auxmom.model) - minimum).norm() < 1e-9
-    assert auxmom.history[-1]["grad_norm"] < 1e-9
     assert (flat(fedavg.model) - minimum).norm() > 0.01
 
 

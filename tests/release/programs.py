@@ -197,7 +197,11 @@ OWN_MODELS = {
 
 
 def on_digits(words):
-    return numbers(auxfed.simulate(experiment(DIGITS, words), progress=False))
+    result = auxfed.simulate(experiment(DIGITS, words), progress=False)
+    if "fednova" in words:  # the release didn't bill each client's τ
+        for record in result.history:
+            record["bytes_up"] -= 8 * len(record["clients"])
+    return numbers(result)
 
 
 def own_model(model, data, words):

@@ -33,7 +33,7 @@ def two_clients(folder):
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "feddyn"])
 def test_like_devices_with_a_buffer_for_all_take_synchronous_rounds(algorithm):
-    words = f"algorithm.name={algorithm} local.batch_size=4 system.latency_seconds=1"
+    words = f"algorithm.name={algorithm} local.batch_size=4 local.steps=2 system.latency_seconds=1"
     objects = {"model": batch_norm, "train": DATA}
     waiting = run(words, "system.link_spread=0", **objects)
     buffered = run(
@@ -102,19 +102,19 @@ def test_only_the_weights_that_someone_is_working_from_are_kept(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        "outer.optimizer=nesterov local.schedule.kind=step local.schedule.rate=0.9",
         "algorithm.name=auxmom algorithm.form=shared system.dropout=0.3 system.late_dropout=0.2",
-        "algorithm.name=scaffold asynchrony.max_staleness=2 system.deadline_seconds=2",
+        "algorithm.name=scaffold asynchrony.max_staleness=2 system.deadline_seconds=2 "
+        "outer.optimizer=nesterov local.schedule.kind=step local.schedule.rate=0.9",
         "model.personal=1.* cohort.sampling=by_size asynchrony.buffer=5 aggregation.rule=median",
         "compression.update.kind=sign compression.update.error_feedback=true "
         "compression.broadcast=sign",
     ],
 )
-def test_a_run_that_is_resumed_after_every_round_has_the_same_bits(settings, tmp_path):
+def test_a_run_that_is_resumed_again_and_again_has_the_same_bits(settings, tmp_path):
     objects = {"model": batch_norm, "train": DATA}
     whole = run(FEDBUFF, settings, "rounds=6", **objects)
     run(FEDBUFF, settings, "rounds=1", out=tmp_path, **objects)
-    for rounds in range(2, 7):
+    for rounds in (2, 4, 6):
         resumed = resume(tmp_path, {"rounds": rounds}, progress=False, **objects)
     assert max(record["most_staleness"] for record in whole.history) > 0
     assert same_bits(resumed.model, whole.model)
@@ -122,6 +122,7 @@ def test_a_run_that_is_resumed_after_every_round_has_the_same_bits(settings, tmp
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_two_workers_of_which_one_dies_give_the_same_bits(running_ray, tmp_path):
     def wide():  # so that its versions stay in the object store
         return nn.Sequential(nn.Linear(5, 3000), nn.Dropout(), nn.Linear(3000, 3))

@@ -59,8 +59,7 @@ def test_spilled_state_gives_the_same_weights():
     assert same_bits(run(settings, "execution.state_memory_gb=1e-5", train=data).model, in_memory)
 
 
-@pytest.mark.parametrize("every", [None, 0, 999])
-@pytest.mark.parametrize("losses", [[13], [19], [19, 23]])
+@pytest.mark.parametrize(("every", "losses"), [(None, [19]), (0, [19, 23]), (999, [13])])
 def test_lost_rows_are_replayed_and_each_round_is_seen_once(
     every, losses, tmp_path, monkeypatch, caplog
 ):
@@ -69,7 +68,8 @@ def test_lost_rows_are_replayed_and_each_round_is_seen_once(
             raise StateLost
         return place(store, client)
 
-    settings, data, seen = "rounds=6 cohort.size=4", clients([5] * 6), []
+    settings, data, seen = "rounds=6 cohort.size=4 local.steps=1", clients([5] * 6), []
+    settings += " model.args.hidden=[4]"
     expected, place, reads = run(settings, train=data), ClientStore.place, itertools.count()
     monkeypatch.setattr(ClientStore, "place", losing)
     out, saving = (None, "") if every is None else (tmp_path, f"checkpoint.every_seconds={every}")
@@ -82,6 +82,7 @@ def test_lost_rows_are_replayed_and_each_round_is_seen_once(
         assert same_bits(longer.model, run(settings, "rounds=8", train=data).model)
 
 
+@pytest.mark.slow
 def test_state_that_cannot_fit_the_disk_is_refused():
     huge = "data.source=synthetic data.args.clients=1000000 model.args.hidden=[3000,3000]"
     with pytest.raises(InputError, match=r"GB of disk.*form: shared"):

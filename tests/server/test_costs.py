@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
+from aux_opt import Algorithm, Channel, Probe, algorithms
 from auxfed import resume
-from support import clients, flat, run, same_bits, seeded, untimed
+from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 MODEL = seeded(lambda: nn.Linear(5, 3))
 VECTOR = 18 * 8
@@ -46,6 +48,111 @@ def test_the_clock_adds_latency_links_and_compute_for_each_exchange():
     words = [f"system.{word}" for word in [*system.split(), "speed_spread=0", "link_spread=0"]]
     seconds = run(BASE, *words, **OBJECTS).history[0]["simulated_seconds"]
     assert seconds == pytest.approx(2 * (1000 + VECTOR * 8e-6 * 1.5) + (6 + 12) / 3, rel=1e-12)
+
+
+LINKS = "system.latency_seconds=1 system.download_mbps=2 system.upload_mbps=1 system.link_spread=0"
+LINKS += " system.examples_per_second=3 system.speed_spread=0"
+
+
+def check_accounts(history):
+    """With two like clients, the seconds follow from the exchanges, the bytes and the examples."""
+    for r in history:
+        sending = (r["bytes_down"] / 2 + r["bytes_up"]) * 8e-6 / 2
+        computing = (r["f_examples"] + r["h_examples"]) / 3 / 2
+        assert r["simulated_seconds"] == pytest.approx(r["exchanges"] + sending + computing, 1e-12)
+        assert bool(r["exchanges"]) == bool(r["bytes_down"] + r["bytes_up"])
+
+
+@pytest.mark.parametrize("key", algorithms.ALGORITHMS)
+def test_every_algorithms_exchanges_bytes_and_seconds_agree(key):
+    name, _, form = key.partition("/")
+    words = f"algorithm.name={name} algorithm.form={form or 'shared'} execution.engine=loop"
+    words += " model.personal=bias" * (name == "fedrep")
+    check_accounts(run(BASE, LINKS, words, **OBJECTS).history)
+
+
+@pytest.mark.parametrize(
+    ("settings", "exchanges", "up"),
+    [
+        ("algorithm.name=local", 0, 0),
+        ("algorithm.name=local asynchrony.concurrency=2 asynchrony.buffer=2", 0, 0),
+        ("algorithm.name=scaffold model.personal=[weight,bias]", 0, 0),
+        ("algorithm.name=fednova model.personal=[weight,bias]", 1, 2 * 8),
+    ],
+)
+def test_with_no_shared_weight_an_exchange_is_counted_only_if_bytes_travel(settings, exchanges, up):
+    history = run(BASE, LINKS, settings, **OBJECTS).history
+    check_accounts(history)
+    assert [(r["exchanges"], r["bytes_up"]) for r in history] == [(exchanges, up)] * 2
+
+
+def test_a_channel_beside_personal_weights_is_an_exchange():
+    class Prototypes(Algorithm):
+        personal_patterns, channels = ("*",), {"mean": Channel(size=4)}
+
+        def send(self, message, clients, steps):
+            return {"mean": steps.loss[:, None].expand(-1, 4)}
+
+        def aggregate(self, state, received):
+            return state, received["mean"][:0]
+
+    history = run(BASE, LINKS, algorithm=Prototypes(), **OBJECTS).history
+    check_accounts(history)
+    assert (history[0]["exchanges"], history[0]["bytes_up"]) == (1, 2 * 4 * 8)
+
+
+def test_a_probe_away_from_x_is_billed_for_both_points():
+    class Ahead(Algorithm):
+        probe = Probe()
+
+        def probe_at(self, state, x):
+            return {"ahead": 2 * x}
+
+    assert run(BASE, algorithm=Ahead(), **OBJECTS).history[0]["bytes_down"] == 2 * 2 * VECTOR
+
+
+class Buffered(nn.Linear):
+    """Has a constant mask, and the largest input over 50 that it has seen."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("mask", torch.ones(64, 64).tril())
+        self.register_buffer("peak", torch.zeros(7))
+
+    def forward(self, x):
+        if self.training:
+            self.peak.copy_(self.peak.maximum(x.max() * (x.max() > 50)))
+        return super().forward(x) * self.mask[0, 0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "asynchrony.concurrency=3 asynchrony.buffer=2",
+        "attack.kind=static:Static attack.fraction=0.5",
+    ],
+)
+def test_a_constant_buffer_is_neither_billed_nor_attacked(settings):
+    words = f"{BASE} {LINKS} algorithm.name=fedavg code={ROOT}/examples/own_pipeline {settings}"
+    plain, masked = (run(words, **OBJECTS | {"model": m}) for m in (MODEL, seeded(Buffered)))
+    for name in ("bytes_up", "bytes_down", "simulated_seconds"):
+        assert [r[name] for r in masked.history] == [r[name] for r in plain.history]
+    assert masked.model.mask.equal(torch.ones(64, 64).tril().double())
+
+
+@pytest.mark.parametrize("engine", ["loop", "auto"])
+def test_a_buffer_that_first_changes_late_is_merged_and_billed_from_then_on(engine, tmp_path):
+    data = clients([10] * 4)
+    data[3].tensors[0][0, 0] = 80
+    objects = {"model": seeded(Buffered), "train": data}
+    words = f"algorithm.name=fedavg local.steps=1 local.batch_size=full execution.engine={engine}"
+    words += " cohort.size=2 cohort.sampling=choosers:in_turn"
+    first = run(words, "rounds=2", out=tmp_path, **objects)
+    assert first.model.peak.tolist() == [80 / 2] * 7
+    history = resume(tmp_path, ["rounds=3"], progress=False, **objects).history
+    extra = [(r["bytes_down"] - 2 * VECTOR, r["bytes_up"] - 2 * VECTOR) for r in history]
+    assert extra == [(0, 0), (0, 2 * 7 * 8), (2 * 7 * 8, 2 * 7 * 8)]
 
 
 def test_the_deadline_cuts_off_the_same_slow_clients_every_round():

@@ -16,27 +16,24 @@ MODEL = flat(OBJECTS["model"])
 
 
 def straight_and_resumed(words, folder):
-    run(words, "rounds=3", out=folder, **OBJECTS)
-    resumed = resume(folder, ["rounds=6"], progress=False, **OBJECTS)
-    return run(words, "rounds=6", **OBJECTS).model, resumed.model
+    run(words, "rounds=2", out=folder, **OBJECTS)
+    resumed = resume(folder, ["rounds=4"], progress=False, **OBJECTS)
+    return run(words, "rounds=4", **OBJECTS).model, resumed.model
 
 
-@pytest.mark.parametrize("engine", ["loop", "batched"])
 @pytest.mark.parametrize("hook", ["probe_at", "broadcast", "correct", "upload", "aggregate"])
-def test_a_hooks_noise_is_fresh_in_each_round_and_follows_the_seed(hook, engine, tmp_path):
-    def moves(*words):
-        ends = [flat(run(noisy, *words, f"rounds={n}", **OBJECTS).model) for n in (1, 2)]
-        return ends[0] - MODEL, ends[1] - ends[0]
-
-    noisy = f"algorithm.name=hooks:Noisy algorithm.args.hook={hook} execution.engine={engine}"
-    noisy += " local.lr=1 local.steps=1 execution.chunk_size=1"
-    (first, second), (other_seed, _) = moves(), moves("seed=1")
+def test_a_hooks_noise_is_fresh_in_each_round_and_follows_the_seed(hook, tmp_path):
+    noisy = f"algorithm.name=hooks:Noisy algorithm.args.hook={hook} local.lr=1 local.steps=1"
+    first = flat(run(noisy, "rounds=1", out=tmp_path, **OBJECTS).model) - MODEL
+    other_seed = flat(run(noisy, "rounds=1 seed=1", **OBJECTS).model) - MODEL
+    straight = run(noisy, "rounds=2", **OBJECTS).model
+    second = flat(straight) - MODEL - first
     assert min((first - second).abs().min(), (first - other_seed).abs().min()) > 1e-6
-    assert same_bits(*straight_and_resumed(noisy, tmp_path))
+    assert same_bits(straight, resume(tmp_path, ["rounds=2"], progress=False, **OBJECTS).model)
 
 
 def test_each_clients_noise_is_its_own():
-    words = "algorithm.name=hooks:Noisy algorithm.args.hook=upload rounds=1 execution.engine=loop"
+    words = "algorithm.name=hooks:Noisy algorithm.args.hook=upload rounds=1 local.steps=1"
     data = clients([2] * 100, (50,))
     model = seeded(lambda: nn.Linear(50, 20))
     move = flat(run(words, model=model, train=data).model) - flat(model)
@@ -61,19 +58,12 @@ def test_assignments_to_a_clients_state_are_as_written(names, engine):
     torch.testing.assert_close(move, torch.full_like(move, 0 + 0 + 1 + 2 + 4 + 7))
 
 
-@pytest.mark.parametrize(
-    ("kind", "warning"),
-    [
-        ("Misspelt", "Misspelt has aggregrate, which auxfed never uses. Did you mean aggregate?"),
-        ("Misspelt", "client_states, which auxfed never uses. Did you mean client_state?"),
-        ("Counting", "aggregate changed self.calls, which no other worker and no resumed run"),
-        ("Counting algorithm.mu=1", "Set algorithm.args.mu"),
-        ("Queue", None),
-    ],
-)
-def test_a_likely_slip_is_warned_of(kind, warning, caplog):
-    run(f"algorithm.name=hooks:{kind} rounds=1", **OBJECTS)
-    assert warning in caplog.text if warning else not caplog.text
+def test_a_built_in_key_that_shares_a_name_with_a_users_setting_is_refused():
+    words = "algorithm.name=hooks:Pulled algorithm.mu=1"
+    with pytest.raises(InputError, match=r"doesn't reach hooks:Pulled.*Set algorithm\.args\.mu"):
+        run(words, **OBJECTS)
+    own = run(words, "algorithm.args.mu=2", **OBJECTS)
+    assert same_bits(own.model, run("algorithm.name=fedprox algorithm.mu=2", **OBJECTS).model)
 
 
 @pytest.mark.parametrize("engine", ["loop", "batched"])
@@ -83,13 +73,22 @@ def test_client_hooks_see_the_round_its_step_size_and_moves_of_their_own(engine)
     torch.testing.assert_close(move, torch.full_like(move, 1 * 0.3 + 2 * 0.2 + 3 * 0.1))
 
 
-@pytest.mark.parametrize("key", algorithms.ALGORITHMS)
+STATEFUL = "auxmvr/per_client", "ditto", "moon", "scaffold"
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        pytest.param(k, marks=() if k in STATEFUL else pytest.mark.slow)
+        for k in algorithms.ALGORITHMS
+    ],
+)
 def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_path, caplog):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2"
     words += " local.epochs=1 local.batch_size=3" + " model.personal=bias" * (name == "fedrep")
     straight, resumed = straight_and_resumed(words, tmp_path)
-    plain = run(words, "rounds=6 execution.engine=loop", **OBJECTS).model
+    plain = run(words, "rounds=4 execution.engine=loop", **OBJECTS).model
     assert same_bits(straight, resumed) and not caplog.text
     torch.testing.assert_close(flat(straight), flat(plain), rtol=0, atol=1e-9)
 

@@ -16,7 +16,8 @@ from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
 from support import clients, experiment, flat, run, same_bits, seeded, untimed
 
-ENGINES = ["execution.engine=loop", "execution.kernels=pytorch", "execution.kernels=256-bit"]
+COMPILED = pytest.param("execution.kernels=256-bit", marks=pytest.mark.slow)
+ENGINES = ["execution.engine=loop", "execution.kernels=pytorch", COMPILED]
 IMAGES = clients([9, 4, 7], (2, 6, 6))
 TRAIN, TEST = clients([12, 7, 9]), clients([5, 3, 8], seed=1)
 MLP = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)))

@@ -23,14 +23,17 @@ ALL_SIGNS = "compression.update=sign compression.probe=sign compression.broadcas
     "settings, down, up",
     [
         ("algorithm.name=fedavg compression.probe=sign", VECTOR, VECTOR),
-        ("algorithm.name=fednova compression.update=sign", VECTOR, SIGNS),
+        ("algorithm.name=fednova compression.update=sign", VECTOR, SIGNS + 8),
         ("compression.probe=sign", VECTOR + SIGNS, VECTOR + SIGNS),
         ("algorithm.name=scaffold compression.probe=sign", VECTOR + SIGNS, VECTOR + SIGNS),
         (ALL_SIGNS, 2 * SIGNS, 2 * SIGNS),
         (f"{ALL_SIGNS} algorithm.name=target_only", SIGNS, SIGNS),
         (f"{OWN}:ThreeChannels", VECTOR, 2 * VECTOR + 4 * 8),
         (f"{OWN}:ThreeChannels compression.update=sign", VECTOR, SIGNS + VECTOR + 9),
-        (f"{OWN}:DeclaredCosts compression.update=sign", VECTOR, VECTOR),
+        (f"{OWN}:DeclaredCosts", VECTOR, 4 * VECTOR),
+        (f"{OWN}:DeclaredCosts compression.update=sign", VECTOR, 296),  # 4·144 × 164/320
+        ("algorithm.name=auxmvr algorithm.form=shared", 3 * VECTOR, 3 * VECTOR),
+        (f"{ALL_SIGNS} algorithm.name=auxmvr algorithm.form=shared", 2 * SIGNS, 3 * SIGNS),
     ],
 )
 def test_bytes_and_time_follow_the_encoded_size(settings, down, up):
@@ -47,6 +50,14 @@ def test_a_client_that_was_absent_needs_the_whole_model():
         now = set(record["clients"])
         assert record["bytes_down"] == SIGNS * len(now & before) + VECTOR * len(now - before)
         before = now
+
+
+def test_a_newcomer_gets_auxmvrs_last_weights_whole_and_their_change_compressed():
+    words = "algorithm.name=auxmvr algorithm.form=shared compression.broadcast=sign cohort.size=4"
+    first, second = run(words, "rounds=2", **OBJECTS).history
+    newcomers = len(set(second["clients"]) - set(first["clients"]))
+    assert 0 < newcomers < 4
+    assert second["bytes_down"] == 4 * (SIGNS + VECTOR) + newcomers * VECTOR  # with m
 
 
 @pytest.mark.parametrize(
@@ -162,6 +173,8 @@ def test_the_example_of_a_compressor_a_rule_and_an_attack():
         ("attack.kind=backdoor attack.fraction=1 attack.args.label=3", "0 to 2"),
         (f"{OWN}:Uploads compression.update=sign", "compression: hooks:Uploads overrides upload"),
         (f"{OWN}:Uploads aggregation.rule=median", "aggregation: hooks:Uploads overrides upload"),
+        (f"{OWN}:FreeUploads compression.update=sign", "say that its clients upload nothing"),
+        ("attack.kind=hooks:Mistyped attack.fraction=1", "has corupt.*Did you mean corrupt"),
     ],
 )
 def test_settings_that_make_no_sense_are_refused(settings, message):
@@ -186,8 +199,3 @@ def test_moves_can_be_scaled_without_forming_them():
     names = f"{OWN}:Halves", "algorithm.name=fedavg outer.alpha=0.5"
     halved, fedavg = (run(name, "compression.update=sign", **OBJECTS).model for name in names)
     torch.testing.assert_close(flat(halved), flat(fedavg))
-
-
-def test_an_older_algorithm_may_use_the_new_names():
-    older, fedavg = (run(name, **OBJECTS) for name in (f"{OWN}:OldNames", "algorithm.name=fedavg"))
-    assert same_bits(older.model, fedavg.model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -51,13 +52,18 @@ class MergedBuffers:
 
     values: Vectors = field(default_factory=dict)
     changed: Vectors = field(default_factory=dict)
+    untouched: Vectors = field(default_factory=dict)
+    """For each buffer, Σ p_i over the clients that never wrote to it, and so aren't in `values`."""
 
     @classmethod
     def of(cls, buffers: ClientBuffers, weights: Tensor) -> "MergedBuffers":
         """Returns the part of a group of clients, each with its weight."""
         merged = cls()
         for name, before in buffers.start.items():
-            rows = buffers.rows(name, slice(0, len(weights)))
+            if name not in buffers.own:
+                merged.untouched[name] = weights.sum()
+                continue
+            rows = buffers.own[name]
             merged.changed[name] = (rows != before).any()
             if _averaged(before):
                 merged.values[name] = (rows * weights.view(-1, *[1] * before.ndim)).sum(0)
@@ -66,22 +72,31 @@ class MergedBuffers:
         return merged
 
     def __add__(self, other: "MergedBuffers") -> "MergedBuffers":
-        merged = MergedBuffers(self.values | other.values, self.changed | other.changed)
+        merged = MergedBuffers(*map(or_, vars(self).values(), vars(other).values()))
         for name in self.values.keys() & other.values.keys():
             merge = torch.add if _averaged(self.values[name]) else torch.maximum
             merged.values[name] = merge(self.values[name], other.values[name])
             merged.changed[name] = self.changed[name] | other.changed[name]
+        for name in self.untouched.keys() & other.untouched.keys():
+            merged.untouched[name] = self.untouched[name] + other.untouched[name]
         return merged
+
+    def changed_names(self) -> set[str]:
+        """Returns the buffers that some client has changed."""
+        return {name for name, changed in self.changed.items() if changed}
 
     def result(self, before: Vectors) -> Vectors:
         """Returns the global model's new buffers.
 
         A buffer that no client changed stays as it was: a mean of equal values would round.
         """
-        return {
-            name: self.values[name].to(b.dtype, copy=True) if self.changed.get(name) else b
-            for name, b in before.items()
-        }
+        after = dict(before)
+        for name in self.changed_names():
+            value, old = self.values[name], before[name]
+            if name in self.untouched:
+                value = value + self.untouched[name] * old if _averaged(old) else value.maximum(old)
+            after[name] = value.to(old.dtype, copy=True)
+        return after
 
 
 def discounted(buffers: ClientBuffers, late: Tensor, discounts: Tensor | None) -> ClientBuffers:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from auxfed_client.engines.optimizers import LocalOptimizer, state_widths
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose
-from auxfed_client.workers.hooks import describe_place, errors_of
+from auxfed_client.workers.hook_draws import engines_turn, hooks_turn
+from auxfed_client.workers.hooks import describe_place, errors_of, shaped
 from auxfed_client.workers.job import descent_name
 from auxfed_client.workers.messages import Broadcast, Visit, clients_of, visit_seeds
 from auxfed_client.workers.oracle import StepOracle, checked_weights
@@ -74,6 +76,7 @@ class Descents:
     def _ids(self) -> list[int]:
         return clients_of(self._visits)
 
+    @engines_turn()
     def descend(
         self,
         correction: Correction | None = None,
@@ -125,7 +128,11 @@ class Descents:
     def batches(self, draw: int = 0) -> Iterator[Oracle]:
         worker, sent, attacking = self._worker, self.sent, self._broadcast.attacking
         steps = worker.steps(worker.job.helper, self._draw(draw, 1), sent.first, attacking)
-        for number, step in enumerate(steps):
+        for number in count():
+            with engines_turn():
+                step = next(steps, None)
+            if step is None:
+                return
             yield StepOracle(worker, sent.now(), sent.buffers, step, number)
 
     def optimizer(self) -> LocalOptimizer:
@@ -146,7 +153,7 @@ class Descents:
         job, sampler = self._worker.job, self._worker.job.step_sampler
         if passes < 1:
             raise ValueError("passes must be 1 or more")
-        steps, epochs = (count and count * passes for count in (sampler.steps, sampler.epochs))
+        steps, epochs = (n and n * passes for n in (sampler.steps, sampler.epochs))
         seeds = visit_seeds(job.seed, Purpose.STEPS, self._visits, *([draw] if draw else []))
         sampler = replace(sampler, steps=steps, epochs=epochs)
         return BatchIndices.seeded(sampler, job.helper.partition, self._ids, seeds)
@@ -164,6 +171,7 @@ class Descents:
             views[place].fill_(False)
         return Subset(places, still)
 
+    @hooks_turn()
     def _redirect(
         self,
         gradient: Callable[[Tensor, Tensor, Oracle], Tensor] | None,
@@ -178,21 +186,14 @@ class Descents:
         with errors_of(self._worker.job.algorithm, f"in one of the algorithm's steps, {place}"):
             batch = oracle(step, number)
             if gradient:
-                g = _shaped("gradient", gradient(y.clone(), g, batch), y.shape).detach()
+                g = shaped("gradient must return", gradient(y.clone(), g, batch), y.shape).detach()
                 g = g.to(y, memory_format=torch.contiguous_format, copy=True)
             if penalty:
                 with torch.enable_grad():
                     y = y.clone().requires_grad_()
-                    total = _shaped("penalty", penalty(y, batch), y.shape[:1]).sum()
+                    total = shaped("penalty must return", penalty(y, batch), y.shape[:1]).sum()
                 g += torch.autograd.grad(total, y)[0]
         return g
-
-
-def _shaped(name: str, returned: object, shape: torch.Size) -> Tensor:
-    if not isinstance(returned, Tensor) or returned.shape != shape:
-        found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
-        raise ValueError(f"{name} must return a tensor of shape {list(shape)}, not {found}")
-    return returned
 
 
 def fresh_optimizer(worker: Worker, lr: float, clients: int) -> LocalOptimizer:
@@ -210,9 +211,11 @@ def checked_correction(correction: Correction, clients: int, size: int) -> Corre
     if not isinstance(correction, Correction):
         raise TypeError(f"correct must return a Correction, not {type(correction).__name__}")
     offset, first = correction.offset, correction.first
-    if offset is not None and offset.shape not in ((size,), (clients, size)):
-        offset = offset.expand(clients, size).contiguous()
-    if first is not None and first.shape[-1:] != (size,):
-        first = first.expand(size).contiguous()
+    if offset is not None:
+        shapes = dict.fromkeys([(size,), (clients, size), (1, size)])
+        offset = shaped("a Correction's offset must be", offset, *shapes)
+        offset = offset[0] if offset.ndim == 2 and len(offset) != clients else offset
+    if first is not None:
+        shaped("a Correction's first must be", first, (size,), (clients, size), (1, size))
     factors: Any = {n: float(getattr(correction, n)) for n in ("scale", "anchor", "proximal")}
     return replace(correction, offset=offset, first=first, **factors)

@@ -47,10 +47,13 @@ def kinship(job: Job, broadcast: Broadcast, staleness: int) -> Hashable:
     return version.lr, *version.message
 
 
-def groups(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Iterator[Group]:
-    """Yields the chunk's groups. Kin are next to one another in it."""
+def groups(worker: Worker, broadcast: Broadcast, chunk: Chunk, alone: bool) -> Iterator[Group]:
+    """Splits a chunk into groups that can train in one engine call, or into single clients.
+
+    Clients with the same learning rate and message must be adjacent.
+    """
     job, visits, start = worker.job, chunk.visits(broadcast.round), 0
-    engine = worker.loop if job.pipeline.examples else worker.engine
+    engine = worker.loop if alone or job.pipeline.examples else worker.engine
     staleness = chunk.staleness or [0] * len(visits)
     received = cache(partial(_received, worker, broadcast))
     for _, kin in groupby(staleness, cache(partial(kinship, job, broadcast))):

@@ -1,26 +1,24 @@
 """The conditions under which an algorithm's hooks run, on the coordinator and on workers."""
 
-import logging
 import re
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm, Channel, Context, Layout, Vectors
+from aux_opt import Algorithm, Context, Layout, Vectors
 from aux_opt.algorithms.context import running
 from auxfed_client.data.names import Names, described
 from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.workers.hook_draws import DrawWatch
 from auxfed_common.errors import InputError, attributed_errors, user_errors
 
-log = logging.getLogger("auxfed")
-
-_warned: set[tuple[type, str]] = set()
 _HOOKS = ("start", "probe_at", "broadcast", "correct", "upload", "aggregate", "send", "take_steps")
 """A hook's place here is part of its seed: add new ones at the end."""
+CLIENT_HOOKS = ("correct", "take_steps", "send", "upload")
 _OUR_RECORDS = re.compile(
     r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
     r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down|saved)|[fh]_(calls|examples)"
@@ -42,6 +40,8 @@ class Hooks:
     visit: int = 0
     """Which of the first client's visits it is."""
     names: Names = None
+    draws: DrawWatch | None = None
+    """Given if their random draws are to be noted."""
     recorded: Vectors = field(default_factory=dict)
     """What they have added to the record, with a value for each client if there are any."""
 
@@ -49,7 +49,7 @@ class Hooks:
     def running(
         self, hook: str, losses: Callable[[], dict[int, float]] | None = None
     ) -> Iterator[None]:
-        """Gives a hook its seeds and context, names it in any error, and warns if it keeps state.
+        """Gives a hook its seeds and its context, and names it in any error.
 
         Whatever first uses its result belongs inside too, so that a wrong result is the hook's.
         """
@@ -58,21 +58,18 @@ class Hooks:
         seed = derive(self.seed, Purpose.HOOKS, *keys)
         seed_globals(seed, self.device)
         context = Context(self.round, self.layout, derive(seed), losses)
-        before, token = _attributes(algorithm), running.set(context)
+        token, draws = running.set(context), self.draws if overrides(algorithm, hook) else None
         try:
-            with errors_of(algorithm, f"by the algorithm's {hook}, {place}"):
+            with (
+                errors_of(algorithm, f"by the algorithm's {hook}, {place}"),
+                draws.watching() if draws else nullcontext(),
+            ):
                 yield
                 self._keep(context._recorded)
         finally:
             running.reset(token)
-        for name, _, _ in _attributes(algorithm) - before if self.round else ():
-            if (kind := (type(algorithm), name)) not in _warned:
-                _warned.add(kind)
-                log.warning(
-                    "The algorithm's %s changed self.%s, which no other worker and no resumed run "
-                    "will see. Keep it in the coordinator's state or in clients.state.",
-                    *(hook, name),
-                )
+        if draws and context._seed_used:
+            draws.drew = True
 
     def _keep(self, recorded: Vectors) -> None:
         for name, value in recorded.items():
@@ -92,10 +89,14 @@ def overrides(algorithm: Algorithm, hook: str) -> bool:
     return getattr(getattr(algorithm, hook), "__func__", None) is not getattr(Algorithm, hook)
 
 
-def declares_channels(algorithm: Algorithm) -> bool:
-    """Returns whether it has `Channel`s. One written for release 0.1 may use the name otherwise."""
-    channels = algorithm.channels
-    return isinstance(channels, Mapping) and any(isinstance(c, Channel) for c in channels.values())
+def has_users_client_hooks(algorithm: Algorithm) -> bool:
+    """Returns whether any hook that runs on the clients may be the user's code."""
+    return not is_built_in(algorithm) and any(overrides(algorithm, h) for h in CLIENT_HOOKS)
+
+
+def collected_names(algorithm: Algorithm) -> frozenset[str]:
+    names = algorithm.collected
+    return frozenset([names] if isinstance(names, str) else names)
 
 
 def errors_of(owner: object, place: str) -> AbstractContextManager[None]:
@@ -107,20 +108,34 @@ def is_built_in(part: object) -> bool:
     return type(part).__module__.startswith("aux_opt.")
 
 
+def shaped(what: str, returned: object, *shapes: Sequence[int]) -> Tensor:
+    """Returns a hook's result if it has one of these shapes. Broadcasting would hide another."""
+    if not isinstance(returned, Tensor) or [*returned.shape] not in map(list, shapes):
+        found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"{what} a tensor of shape {wanted}, not {found}")
+    return returned
+
+
 def checked_vector(returned: object, like: Tensor) -> Tensor:
     """Returns what a compressor, an attack or a rule returned, if it has the right shape."""
-    if not isinstance(returned, Tensor) or returned.shape != like.shape:
-        found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
-        raise ValueError(f"it must return a tensor of shape {list(like.shape)}, not {found}")
-    return returned.to(like)
+    return shaped("it must return", returned, like.shape).to(like)
 
 
-def _attributes(algorithm: Algorithm) -> set[tuple[str, int, int]]:
-    """Returns each attribute's name, identity and length, which is enough to see most changes."""
-    return {
-        (name, id(value), len(value) if isinstance(value, list | dict | set | deque) else 0)
-        for name, value in vars(algorithm).items()
-    }
+def named(what: str, returned: object) -> dict[Any, Any]:
+    """Returns a hook's result, if it is a dictionary."""
+    if not isinstance(returned, Mapping):
+        raise TypeError(f"{what} must be a dictionary, not a {type(returned).__name__}")
+    return returned if isinstance(returned, dict) else dict(returned)
+
+
+def named_tensors(what: str, returned: object) -> Vectors:
+    """Returns what a hook is to have sent, if that is a dictionary of tensors."""
+    vectors = named(what, returned)
+    for name, value in vectors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"only tensors can be sent, and {name!r} is a {type(value).__name__}")
+    return vectors
 
 
 def describe_place(clients: Sequence[int], round: int, names: Names) -> str:

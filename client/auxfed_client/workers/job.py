@@ -16,6 +16,7 @@ from auxfed_client.model.personal import Packing
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import PrivacySeeds
+from auxfed_client.workers.hook_memory import Attributes
 from auxfed_client.workers.pipeline import Pipeline, probe_name, residual_name
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.training import LocalSettings
@@ -60,6 +61,9 @@ class Job:
     pipeline: Pipeline = field(default_factory=Pipeline)
     staleness_exponent: float | None = None
     """Given if the rounds are asynchronous."""
+    hooks_by_chunk: bool = False
+    """Whether client hooks always see whole groups, though their results then follow the chunks."""
+    attributes: Attributes = field(default_factory=Attributes)
 
     @property
     def probes_with_steps(self) -> bool:

@@ -1,7 +1,7 @@
 """What goes to the workers in a round's exchanges, and what comes back."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from operator import add
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from auxfed_client.model.buffers import MergedBuffers
 from auxfed_client.randomness import Purpose, derive
+from auxfed_common.errors import InputError
 
 Visit = tuple[int, int]
 """A client, and which of its visits it is. Without asynchrony, that is the round."""
@@ -54,6 +55,8 @@ class Broadcast:
     """Who takes secants for `local.lr: auto`, beside their probe."""
     behind: Tensor | None = None
     """For those: x less the last Δ. Until there is one, they search for a step."""
+    changed_attributes: frozenset[str] = frozenset()
+    """What the coordinator's hooks have changed on the algorithm, which no client may read."""
 
     @property
     def attacking(self) -> bool:
@@ -62,6 +65,20 @@ class Broadcast:
     def version(self, staleness: int = 0) -> Version:
         now = Version(self.x, self.buffers, self.message, self.lr)
         return self.earlier[staleness] if staleness else now
+
+    def without(self, first: Vectors) -> "Broadcast":
+        """Leaves out the buffers that have their `first` values, which every worker holds."""
+        return self._with_buffers(
+            lambda now: {n: b for n, b in now.items() if not (b is first[n] or b.equal(first[n]))}
+        )
+
+    def completed(self, first: Vectors) -> "Broadcast":
+        """Puts back the buffers that `without` left out."""
+        return self._with_buffers(lambda sent: first | sent)
+
+    def _with_buffers(self, change: Callable[[Vectors], Vectors]) -> "Broadcast":
+        earlier = {n: v._replace(buffers=change(v.buffers)) for n, v in self.earlier.items()}
+        return replace(self, buffers=change(self.buffers), earlier=earlier)
 
 
 @dataclass(frozen=True)
@@ -89,20 +106,25 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Sums:
-    """Vectors that add up by name. The `collected` names keep every row instead."""
+    """Vectors that add up by name."""
 
     vectors: Vectors = field(default_factory=dict)
-    collected: Collection[str] = ()
 
     def __add__(self, other: "Sums") -> "Sums":
         joined = self.vectors | other.vectors
         for name in self.vectors.keys() & other.vectors.keys():
-            parts = self.vectors[name], other.vectors[name]
-            joined[name] = torch.cat(parts) if name in other.collected else torch.add(*parts)
-        return Sums(joined, other.collected or self.collected)
+            first, second = self.vectors[name], other.vectors[name]
+            if first.shape != second.shape:
+                raise InputError(
+                    f"algorithm: its uploads of {name!r} have the shapes {list(first.shape)} and "
+                    f"{list(second.shape)}, and can't be added. Sum over the clients in upload, or "
+                    "list the name in collected"
+                )
+            joined[name] = first + second
+        return Sums(joined)
 
     def on_host(self) -> "Sums":
-        return Sums(to_host(self.vectors), self.collected)
+        return Sums(to_host(self.vectors))
 
     def copied(self) -> Vectors:
         return {name: value.clone() for name, value in self.vectors.items()}
@@ -114,7 +136,7 @@ class Sent:
 
     sums: Sums = field(default_factory=Sums)
     rows: ClientRows = field(default_factory=dict)
-    """For the channels that have a rule, in place of their sums."""
+    """For the channels that have a rule or are collected, in place of their sums."""
     seen: ClientRows = field(default_factory=dict)
     """What an omniscient attack reads."""
     rows_within: int = 0
@@ -150,6 +172,8 @@ class Update:
     """Each visit, with its mean loss."""
     recorded: Sums = field(default_factory=Sums)
     """Σ p_i·value and Σ p_i, for each number that a hook has added to the record."""
+    changed_attributes: tuple[str, ...] = ()
+    """What the client hooks have changed on the algorithm, which the coordinator may not read."""
 
     def __add__(self, other: "Update") -> "Update":
         return Update(*map(add, vars(self).values(), vars(other).values()))

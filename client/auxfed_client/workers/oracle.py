@@ -14,6 +14,7 @@ from auxfed_client.model.losses import unwrapped
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import seed_globals
 from auxfed_client.trees import leaves
+from auxfed_client.workers.hook_draws import engines_turn
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, suggestion
 
@@ -49,6 +50,7 @@ class StepOracle:
         rows = checked_weights(self._worker, weights, self._buffers.clients, clients)
         return self._models.with_shared(rows)
 
+    @engines_turn()
     def _pass(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self._worker.engine.gradient(self._rows(weights.detach()), self._step, self._buffers)
 
@@ -61,6 +63,7 @@ class StepOracle:
         weighted = [m for m in module.modules() if next(m.parameters(False), None) is not None]
         watched = weighted if layer is None else [module.get_submodule(layer)]
 
+        @engines_turn()
         def run(weights: Tensor, slope: Tensor | None = None) -> Tensor:
             network, seen = learner.network, list[Tensor]()
             network.load(weights)

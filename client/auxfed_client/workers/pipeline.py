@@ -66,11 +66,14 @@ class Route:
     defence: Defence | None = None
     counted: bool = False
     """Whether it is the update whose norms give `clipped_fraction`, and steer an adaptive clip."""
+    collected: bool = False
+    """Whether the algorithm's `aggregate` gets its rows, and not their mean."""
 
     @property
     def only_sums(self) -> bool:
         """Whether nothing but the clip reads an honest client's row."""
-        return not (self.compression or self.defence or (self.attack and self.attack.omniscient))
+        watched = self.attack and self.attack.omniscient
+        return not (self.compression or self.defence or self.collected or watched)
 
     @property
     def keeps_residual(self) -> bool:

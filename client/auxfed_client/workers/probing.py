@@ -35,7 +35,7 @@ from auxfed_common.errors import attributed_errors
 def probe(worker: Worker, broadcast: Broadcast, chunk: Chunk) -> Sent:
     """Sends each g_i, at each of the broadcast's points, for clients that keep no residuals."""
     if chunk.gauging:
-        return Sent(secants=gauge(worker, broadcast, chunk))
+        return Sent(secants=gauge(worker, broadcast.completed(worker.job.shared_buffers), chunk))
     return probe_with_state(worker, broadcast, chunk, ())[0]
 
 
@@ -45,6 +45,7 @@ def probe_with_state(
     """Sends each g_i. Also returns the clients' new residuals, one in each row."""
     worker.begin(training=True)
     job, route, sent = worker.job, worker.job.pipeline.probe, Sent()
+    broadcast = broadcast.completed(job.shared_buffers)
     points, before = worker.receive(broadcast.points), worker.receive(broadcast.buffers)
     states, x = worker.stack_states(len(chunk.ids), stored), broadcast.x.to(worker.device)
     alone = route.privacy or broadcast.attacking or _is_private(worker, job.target)

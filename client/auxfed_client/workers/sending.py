@@ -44,7 +44,7 @@ class Sender:
             rows = rows.clipped(clip)[0] if clip else rows  # compressing can lengthen a row
         if self.discounts is not None and route.kind == "update":
             rows = rows.scaled(self.discounts)
-        if route.defence:
+        if route.defence or route.collected:
             return Sent(rows={name: self._by_visit(rows)}, seen=seen)
         counts = (int(within.sum()), len(within)) if route.counted else (0, 0)
         return Sent(Sums({name: rows.weighted_sum(self.weights)}), {}, seen, *counts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from auxfed_client.randomness import Purpose
 from auxfed_client.workers import uploading
 from auxfed_client.workers.descents import Descents, Trained, checked_correction
 from auxfed_client.workers.groups import Group, groups
-from auxfed_client.workers.hooks import Hooks, describe_place, overrides
+from auxfed_client.workers.hook_draws import DrawWatch
+from auxfed_client.workers.hook_memory import MemoryCheck, copied
+from auxfed_client.workers.hooks import Hooks, describe_place, has_users_client_hooks, overrides
 from auxfed_client.workers.job import OWN_MODEL, PERSONAL
 from auxfed_client.workers.messages import (
     Broadcast,
@@ -45,6 +48,39 @@ def train_with_state(
 
     A client's stored state is None on its first visit.
     """
+    job, broadcast = worker.job, broadcast.completed(worker.job.shared_buffers)
+    if not has_users_client_hooks(job.algorithm):
+        return _train_groups(worker, broadcast, chunk, stored)
+    memory = MemoryCheck(job.algorithm, job.attributes)
+    task = partial(_train_with_users_hooks, worker, broadcast, chunk, stored)
+    update, states = memory.run(task, elsewhere=broadcast.changed_attributes)
+    return replace(update, changed_attributes=tuple(memory.changed)), states
+
+
+def _train_with_users_hooks(
+    worker: Worker, broadcast: Broadcast, chunk: Chunk, stored: Sequence[Tensor | None]
+) -> tuple[Update, Tensor]:
+    """Gives the hooks one client at a time, where the others in a group could reach its result.
+
+    They would through shared random draws. Under client-level privacy no hook may even see them.
+    """
+    job, train = worker.job, partial(_train_groups, worker, broadcast, chunk, stored)
+    if job.hooks_by_chunk:
+        return train()
+    draws = DrawWatch(worker.device)
+    alone = job.pipeline.protects_clients or job.engine == "loop" or len(chunk.ids) == 1
+    outcome = train(draws=draws, alone=alone)
+    return train(draws=draws, alone=True) if draws.drew and not alone else outcome
+
+
+def _train_groups(
+    worker: Worker,
+    broadcast: Broadcast,
+    chunk: Chunk,
+    stored: Sequence[Tensor | None],
+    draws: DrawWatch | None = None,
+    alone: bool = False,
+) -> tuple[Update, Tensor]:
     worker.begin(training=True)
     job, algorithm, round = worker.job, worker.job.algorithm, broadcast.round
     states = worker.stack_states(len(chunk.ids), stored)
@@ -52,10 +88,13 @@ def train_with_state(
     parts = states[:, : sum(widths.values())].split([*widths.values()], 1)
     figures = states.new_zeros(4 + len(chunk.ids))
     (loss, loss_weight, squared_moves, squared_offsets), each_loss = figures[:4], figures[4:]
-    for group in groups(worker, broadcast, chunk):
+    for group in groups(worker, broadcast, chunk, alone):
         ids, place, message = group.ids, group.place, group.sent.message
+        message = copied(message) if has_users_client_hooks(algorithm) else message
         visit, names = group.visits[0][1], job.data.names
-        hooks = Hooks(algorithm, job.layout, job.seed, round, ids, worker.device, visit, names)
+        hooks = Hooks(
+            algorithm, job.layout, job.seed, round, ids, worker.device, visit, names, draws
+        )
         weights = worker.tensor(chunk.weights[place])
         sender = Sender(job.seed, group.sent, group.visits, weights, names, group.discounts)
         with attributed_errors(describe_place(ids, round, names)):
@@ -80,7 +119,7 @@ def train_with_state(
             if broadcast.measure:
                 squared_moves += steps.norms().square().sum()
                 squared_offsets += _squared_offsets(correction.offset, len(ids))
-            sent += probed + uploading.upload(job, hooks, sender, clients, steps, state)
+            sent += probed + uploading.upload(job, hooks, sender, message, clients, steps, state)
             buffers = trained.buffers.only(broadcast.buffers)
             if group.staleness is not None:
                 buffers = discounted(buffers, group.staleness > 0, group.discounts)
@@ -96,7 +135,7 @@ def train_with_state(
             losses = losses.nan_to_num(0, 0, 0)
         loss += weights @ losses
     sent, numbers = replace(sent, sums=sent.sums.on_host()), figures.tolist()
-    merged = MergedBuffers(to_host(merged.values), to_host(merged.changed))
+    merged = MergedBuffers(*map(to_host, vars(merged).values()))
     by_visit = tuple(zip(chunk.visits(round), numbers[4:], strict=True))
     return Update(sent, merged, *numbers[:4], by_visit, recorded), states.cpu()  # type: ignore[call-arg]
 
@@ -134,7 +173,9 @@ def _steps(hooks: Hooks, message: Vectors, clients: Clients, local: Descents) ->
     if not overrides(hooks.algorithm, "take_steps"):
         return local.descend()
     with hooks.running("take_steps"):
-        steps = hooks.algorithm.take_steps(message, clients, local)
+        writes, steps = local.x._version, hooks.algorithm.take_steps(message, clients, local)
+        if local.x._version != writes:
+            raise ValueError("it wrote to local.x. To start elsewhere, give descend a `start`")
         if not isinstance(steps, Moves):
             raise TypeError(f"it must return what descend did, not {type(steps).__name__}")
     return steps

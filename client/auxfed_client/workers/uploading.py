@@ -6,51 +6,64 @@ from torch import Tensor
 
 from aux_opt import Clients, Rows, Vectors
 from aux_opt.rows import DenseRows
-from auxfed_client.engines.base import Moves, Summary
-from auxfed_client.workers.hooks import Hooks, declares_channels, overrides
+from auxfed_client.engines.base import DenseSteps, Moves, Summary
+from auxfed_client.workers.hooks import (
+    Hooks,
+    collected_names,
+    named,
+    named_tensors,
+    overrides,
+    shaped,
+)
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Sent, Sums
 from auxfed_client.workers.pipeline import Route, residual_name
 from auxfed_client.workers.sending import Sender
 
 
-class _Discounted(Moves):
-    """Late moves as `upload` is shown them, since nothing can scale what it returns."""
-
-    def __init__(self, steps: Moves, discounts: Tensor) -> None:
-        self._rows, self.count = steps.scaled(discounts), steps.count
-        self.mean_gradient, self.known_loss = steps.mean_gradient, steps.known_loss
-
-    def dense(self) -> Tensor:
-        return self._rows.dense().contiguous()
-
-    def norms(self) -> Tensor:
-        return self._rows.norms()
-
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        return self._rows.weighted_sum(weights)
-
-
 def upload(
-    job: Job, hooks: Hooks, sender: Sender, clients: Clients, steps: Moves, state: Vectors
+    job: Job,
+    hooks: Hooks,
+    sender: Sender,
+    message: Vectors,
+    clients: Clients,
+    steps: Moves,
+    state: Vectors,
 ) -> Sent:
     """Returns what the algorithm has these clients send, and stores their new states."""
-    algorithm, routes, message = job.algorithm, job.pipeline.channels, sender.broadcast.message
-    rows: dict[str, Rows] = {"delta": steps}
+    algorithm, routes = job.algorithm, job.pipeline.channels
+    rows: dict[str, Rows] = {}
     sent = Sent()
     with hooks.running("send" if routes else "upload"):
-        if not routes:
-            shown = steps if sender.discounts is None else _Discounted(steps, sender.discounts)
-            parts = Sums(algorithm.upload(message, clients, shown)).copied()
-            sent = Sent(Sums(parts, algorithm.collected))
-        elif declares_channels(algorithm):
-            rows = _checked_rows(
-                algorithm.send(message, clients, steps), routes, clients.weight, job.size
-            )
+        if routes:
+            returned = named("what it returns", algorithm.send(message, clients, steps))
+            rows = _checked_rows(returned, routes, clients.weight, job.size)
+        else:
+            sent = _uploaded(job, sender, message, clients, steps)
         _keep_assigned(clients.state, state)
     for name, route in routes.items():
         sent += sender.send(name, route, rows[name], state.get(residual_name(name)))
     return sent
+
+
+def _uploaded(job: Job, sender: Sender, message: Vectors, clients: Clients, steps: Moves) -> Sent:
+    """Calls `upload`. Late moves are discounted first, since nothing can scale what it returns."""
+    if sender.discounts is not None:
+        moves, loss = steps.scaled(sender.discounts).dense().contiguous(), steps.known_loss
+        steps = DenseSteps(steps.count, steps.mean_gradient, moves)
+        steps.known_loss = loss
+    returned = named_tensors("what it returns", job.algorithm.upload(message, clients, steps))
+    sums, rows = Sums(returned).copied(), {}
+    for name in sorted(collected_names(job.algorithm)):
+        if name not in sums:
+            raise KeyError(f"collected has {name!r}, and upload gave only {sorted(returned)}")
+        if (value := sums.pop(name)).shape[:1] != (len(clients.ids),):
+            raise ValueError(
+                f"{name!r} is collected, so it must have a row for each of the {len(clients.ids)} "
+                f"clients, and not the shape {list(value.shape)}"
+            )
+        rows[name] = dict(zip(sender.visits, value.cpu(), strict=True))
+    return Sent(Sums(sums), rows)
 
 
 def _checked_rows(
@@ -58,18 +71,17 @@ def _checked_rows(
 ) -> dict[str, Rows]:
     """Returns what `send` returned, as rows that share no memory with the states, or raises."""
     if returned.keys() != routes.keys():
-        raise KeyError(f"send must give the channels {sorted(routes)}, not {sorted(returned)}")
+        raise KeyError(
+            f"send must give the channels {sorted(routes)}, not {sorted(returned)}. Declare what "
+            "it gives in the algorithm's `channels`"
+        )
     rows = {}
     for name, value in returned.items():
         if isinstance(value, Rows) and (routes[name].size != size or routes[name].kind == "number"):
             value = value.dense()  # to see its width
         if not isinstance(value, Rows):
             shape = [len(weights), routes[name].size][: 1 if routes[name].kind == "number" else 2]
-            if list(value.shape) != shape:
-                raise ValueError(
-                    f"send's {name!r} must have a row for each client, and so shape {shape}, not "
-                    f"{list(value.shape)}"
-                )
+            shaped(f"send's {name!r} must have a row for each client, and so be", value, shape)
             value = DenseRows(value.to(weights.dtype, copy=True).reshape(len(weights), -1))
         rows[name] = value
     return rows
@@ -77,16 +89,14 @@ def _checked_rows(
 
 def summary(job: Job, sender: Sender) -> Summary | None:
     """Returns a request for the sum of the moves, if nothing will look at any client's own."""
-    algorithm, route, broadcast = (
-        job.algorithm,
-        job.pipeline.channels.get("delta"),
-        sender.broadcast,
-    )
-    if declares_channels(algorithm) or algorithm.needs_mean_gradient or broadcast.attacking:
+    algorithm, routes, broadcast = job.algorithm, job.pipeline.channels, sender.broadcast
+    if overrides(algorithm, "send") or overrides(algorithm, "take_steps"):
         return None
-    if route is None or not route.only_sums or job.personal.weights:
+    if algorithm.needs_mean_gradient or broadcast.attacking or job.personal.weights:
         return None
-    if overrides(algorithm, "take_steps"):
+    if (route := routes.get("delta")) is None or route.size != job.size or not route.only_sums:
+        return None
+    if route.kind != "update":
         return None
     weights = sender.weights if sender.discounts is None else sender.weights * sender.discounts
     return Summary(weights, broadcast.measure, route.clip(broadcast.clip))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.coordinator.costs import COSTS, NOBODY, RECEIVED, CostModel
+from auxfed.coordinator.costs import COSTS, NOBODY, RECEIVED, CostModel, duration
 from auxfed.coordinator.participation import Cohort, Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import Record, State
@@ -81,11 +81,11 @@ class Buffered(Participation):
         """A heap."""
         self._visitors, self._versions = _Visitors(before.get("visitors")), _versions(before)
         self._staleness, self._failures = NOBODY, 0
-        self._totals.update(exchanges=int(bool(job.size or job.shared_buffers)), unused=0)
+        self._totals.update(unused=0)
 
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
         self._versions[self._round] = broadcast.version()
-        prices, used, senders = CostModel(self._job, broadcast, NOBODY), list[_Visit](), []
+        prices, used, senders = CostModel(self._job, broadcast, self.moving), list[_Visit](), []
         while len(used) < self._roles.cohort_size:
             if not self._at_work or self._at_work[0].ends > self._now:
                 self._start_idle(prices)
@@ -103,6 +103,9 @@ class Buffered(Participation):
                 self._totals["unused"] += 1
                 self._fail()
         self._used = len(used)
+        self._totals["exchanges"] = int(
+            bool(self._totals["bytes_down"] or self._totals["bytes_up"])
+        )
         _, ids, numbers, began, _ = map(np.array, zip(*used, strict=True))
         self.trained, self._staleness = np.array(senders), self._round - began
         self.probed = self.trained if self._job.probes_with_steps else NOBODY
@@ -144,7 +147,8 @@ class Buffered(Participation):
             [(cost.bytes_down, cost.f_examples + cost.h_examples, cost.bytes_up) for cost in costs]
         ).T
         present, staying = system.attendance(visits + 1, clients)
-        seconds, leaves = system.seconds(clients, down, examples, up), system.leaving(now, clients)
+        seconds = duration(system, clients, down, examples, up)
+        leaves = system.leaving(now, clients)
         answers = staying & (now + seconds <= leaves) & (seconds <= (deadline or np.inf))
         lost = now + deadline if deadline else np.minimum(now + seconds * present, leaves)
         ends, took = np.where(answers, now + seconds, lost), np.where(present, self._round, last)

@@ -4,14 +4,15 @@ There, each client keeps its own state, and keeps its probe's gradient for its s
 the state that the simulator moves nor the gradient that it takes again is counted.
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from aux_opt import Vectors
-from aux_opt.algorithms.base import Counted
+from auxfed.coordinator.system import System
 from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
@@ -65,37 +66,55 @@ def work(prices: Prices) -> tuple[Numbers, Numbers, Numbers]:
     )
 
 
+def duration(
+    system: System, clients: Indices, down: Numbers, examples: Numbers, up: Numbers
+) -> Numbers:
+    """Returns each client's seconds. If no byte travels there is no exchange, and so no latency."""
+    if down.any() or up.any():
+        return system.seconds(clients, down, examples, up)
+    return np.asarray(examples / system.speeds(clients)[:, 0])
+
+
 class CostModel:
     """Prices the exchanges in which `broadcast` is sent.
 
-    The `current` clients have the last x, and those `holding` have been sent this one.
+    The `current` clients have the last x, and those `holding` have been sent this one. Of the
+    buffers, only the `moving` ones travel: each client has the others with the model's code.
     """
 
     def __init__(
-        self, job: Job, broadcast: Broadcast, current: Indices, holding: Indices = NOBODY
+        self,
+        job: Job,
+        broadcast: Broadcast,
+        moving: Collection[str],
+        current: Indices = NOBODY,
+        holding: Indices = NOBODY,
     ) -> None:
         self._job, self._points = job, len(broadcast.points)
         self._current, self._holding = current, holding
         self._probe_sampler, self._step_sampler = job.probe_sampler, job.step_sampler
-        pipeline, x, uploads = job.pipeline, broadcast.x, job.algorithm.costs.uploads
+        pipeline, x, previous = job.pipeline, broadcast.x, job.algorithm.costs.previous_point
         encoded = partial(encoded_bytes, dtype=x.dtype)
-        self._x_bytes, self._point_bytes = x.nbytes, _bytes(broadcast.points)
+        self._x_bytes = x.nbytes
         self._saved_bytes = x.nbytes - encoded(pipeline.broadcast, len(x))
-        self._buffer_bytes = _bytes(broadcast.buffers)
+        points = broadcast.points
+        self._by_change = pipeline.broadcast is not None and previous in points
+        """Whether a point is the last x, which the compressed change links to this one."""
+        sends_x = any(p is x or p.equal(x) for name, p in points.items() if name != previous)
+        self._point_bytes = (len(points) - sends_x - self._by_change) * x.nbytes
+        self._buffer_bytes = sum(
+            b.nbytes for name, b in broadcast.buffers.items() if name in moving
+        )
         self._gradient_bytes = self._points * encoded(pipeline.probe.compression, len(x))
         self._message_bytes = sum(
             encoded(pipeline.message, len(x)) if pipeline.compresses(value, x) else value.nbytes
             for value in broadcast.message.values()
         )
-        self._update_bytes = uploads * x.nbytes
-        if pipeline.channels and isinstance(uploads, Counted):
-            billed = (route for route in pipeline.channels.values() if route.kind != "number")
-            self._update_bytes = sum(encoded(route.compression, route.size) for route in billed)
-        self._update_bytes += 1 if pipeline.adaptive else 0  # whether it was within the clip
+        self._update_bytes = _update_bytes(job)
         self._plain: CostModel | None = None
         if pipeline.compressions():
             plain = replace(job, pipeline=pipeline.uncompressed())
-            self._plain = CostModel(plain, broadcast, current, holding)
+            self._plain = CostModel(plain, broadcast, moving, current, holding)
 
     def costs(
         self, clients: Indices, probing: Indices, training: Indices, probed: Indices
@@ -162,10 +181,12 @@ class CostModel:
         job, cost = self._job, ClientCost()
         probe, declared = job.algorithm.probe, job.algorithm.costs
         needs_g_i = trains and probe is not None and probe.helpers
-        if not probed_before:
-            weights = self._point_bytes if probes or needs_g_i else self._x_bytes
-            x_bytes = self._x_bytes - (self._saved_bytes if current else 0) + self._buffer_bytes
-            cost.bytes_down += weights - self._x_bytes + (0 if holding else x_bytes)
+        if not (probed_before or holding):
+            cost.bytes_down += self._x_bytes - self._saved_bytes * current + self._buffer_bytes
+        if not probed_before and (probes or needs_g_i):
+            cost.bytes_down += self._point_bytes
+            if self._by_change and not current:
+                cost.bytes_down += self._x_bytes - self._saved_bytes
         if probes:
             _, batch = _batches(self._probe_sampler, f_held)
             cost.bytes_up += self._gradient_bytes
@@ -192,8 +213,15 @@ class CostModel:
         return cost
 
 
-def _bytes(vectors: Vectors) -> int:
-    return sum(value.nbytes for value in vectors.values())
+def _update_bytes(job: Job) -> float:
+    """Returns what a client sends after its steps, besides its buffers and any probe."""
+    routes, dtype, declared = job.pipeline.channels.values(), job.model.dtype, job.algorithm.costs
+    sent: float = sum(encoded_bytes(route.compression, route.size, dtype) for route in routes)
+    if declared.uploads is not None or not routes:
+        plain = sum(route.size for route in routes) * dtype.itemsize
+        whole = (1 if declared.uploads is None else declared.uploads) * job.size * dtype.itemsize
+        sent = whole if sent == plain else math.ceil(whole * sent / plain)
+    return sent + bool(job.pipeline.adaptive)  # one byte says whether it was within the clip
 
 
 @lru_cache(maxsize=2**16)

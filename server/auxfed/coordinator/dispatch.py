@@ -43,6 +43,7 @@ class Dispatcher:
         """Returns the clients' gradients at the broadcast's points, as they arrive."""
         store = self.store if self.job.probe_residuals else None
         task = probing.probe_with_state if store else probing.probe
+        broadcast = broadcast.without(self.job.first_buffers)
 
         def run(broadcast: Broadcast, some: Mask | slice) -> Any:
             chunks = self._probe_chunks(clients[some], clients)
@@ -77,7 +78,7 @@ class Dispatcher:
             turns = range(repeats[some].max() + 1)
             return reduce(add, (exchange(broadcast, some & (repeats == n), n > 0) for n in turns))
 
-        broadcast = replace(broadcast, earlier=cohort.earlier)
+        broadcast = replace(broadcast, earlier=cohort.earlier).without(self.job.first_buffers)
         for version in (broadcast.version(), *cohort.earlier.values()) if cohort.earlier else ():
             self.backend.will_resend([version.x, *version.message.values()])
         return self._in_turn(run, broadcast, cohort.ids, lambda update: update.sent) or Update()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aux_opt import Vectors
 from auxfed.coordinator.cohorts import Candidates, chosen
 from auxfed.coordinator.costs import COSTS, NOBODY, Gauging
 from auxfed.coordinator.population import Roles
@@ -22,6 +23,8 @@ from auxfed_client.workers.job import Job
 from auxfed_client.workers.messages import Broadcast, Version
 
 _SELECTOR = "selector/"
+MOVING = "moving/"
+"""Marks a buffer that first changed during the run, and has travelled since."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,9 @@ class Participation(ABC):
             if str(name).startswith(_SELECTOR)
         }
         self._used = 0
+        self._began_moving = {name for name in state.buffers if MOVING + name in self._before}
+        self.moving = self._began_moving | set(job.traits.moving_buffers)
+        """The buffers that training is known to change. No other is sent."""
         self.cohort = NOBODY
         """Who has been drawn for an update, and is still to be asked for it."""
         self.probed = self.trained = NOBODY
@@ -74,6 +80,14 @@ class Participation(ABC):
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
         """Returns whose updates arrive, and who sends a part of g_f with them."""
 
+    def add_moving(self, changed: Vectors) -> None:
+        """Notes the buffers that this round's clients changed. They sent any new one unasked."""
+        new = changed.keys() - self.moving
+        self._totals["bytes_up"] += self._used * sum(changed[name].nbytes for name in new)
+        self._totals["exchanges"] = self._totals["exchanges"] or int(bool(new))
+        self._began_moving |= new
+        self.moving |= new
+
     def discard(self) -> None:
         """Notes that the round has used none of its updates."""
         if self._used:
@@ -82,7 +96,10 @@ class Participation(ABC):
     def kept(self) -> dict[Any, Tensor]:
         """Returns what the next round must know of this one."""
         clock = {CLOCK: torch.tensor(self._now, dtype=torch.float64)} if self._now else {}
-        return clock | {_SELECTOR + name: t.detach() for name, t in self._selector_state.items()}
+        selector = {_SELECTOR + name: t.detach() for name, t in self._selector_state.items()}
+        return (
+            clock | selector | {MOVING + n: torch.tensor(True) for n in sorted(self._began_moving)}
+        )
 
     def record(self) -> Record:
         """Returns the round's totals."""

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from aux_opt.outer import OuterStep
 from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
+from auxfed.coordinator.algorithm import CoordinatorHooks, Received
 from auxfed.coordinator.buffered import Buffered
 from auxfed.coordinator.dispatch import Dispatcher
 from auxfed.coordinator.participation import Participation
@@ -31,14 +31,11 @@ from auxfed.coordinator.system import System
 from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import with_changes
-from auxfed_client.workers.hooks import Hooks, declares_channels
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.messages import Broadcast, Sent, Update
+from auxfed_client.workers.messages import Broadcast, Sent, Update, stacked
 from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
 from auxfed_common.errors import InputError
 from auxfed_common.settings.training import AsynchronySettings, OuterSettings
-
-Second = TypeVar("Second")
 
 
 class _Stopwatch:
@@ -108,14 +105,12 @@ class Coordinator:
         self, state: State, participation: Participation, step_size: StepSize, stopwatch: _Stopwatch
     ) -> tuple[State, Record]:
         """Runs the round after `state`, or raises `TooFewAnswers` or `BlownUp`."""
-        algorithm, round = self.job.algorithm, state.round + 1
-        probe, pipeline = algorithm.probe, self.job.pipeline
+        round, probe, pipeline = state.round + 1, self.job.algorithm.probe, self.job.pipeline
         receiver = Receiver(self.job, round, state.pipeline)
-        hooks = Hooks(algorithm, self.job.layout, self.job.seed, round)
+        hooks = CoordinatorHooks(self.job, round, state.x)
 
         # 1. Choose the cohort, and those whose gradients make g_f.
-        with hooks.running("probe_at"):
-            points = self._points(state) if probe else {}
+        points = hooks.probe_at(state.algorithm) if probe else {}
         broadcast = Broadcast(round, state.x, state.buffers, points, measure=bool(self.measured))
         broadcast = replace(broadcast, clip=receiver.clip, first_personal=state.first_personal)
         participation.draw(broadcast, partial(self._query, broadcast))
@@ -130,10 +125,13 @@ class Coordinator:
                 step_size.steer(participation, sent, g_f)
 
         # 3. Send the algorithm's message, and take the local steps.
-        with hooks.running("broadcast"):
-            algorithm_state, message = _pair(algorithm.broadcast(state.algorithm, state.x, g_f))
-            message = _tensors(message)
-        broadcast = replace(broadcast, message=receiver.message(message, state.x), lr=step_size.lr)
+        algorithm_state, message = hooks.broadcast(state.algorithm, g_f)
+        broadcast = replace(
+            broadcast,
+            message=receiver.message(message, state.x),
+            lr=step_size.lr,
+            changed_attributes=frozenset(self.job.attributes.coordinators),
+        )
         cohort, answered = participation.train(broadcast)
         _need_answers(cohort.ids, *pipeline.channels.values())
         if probe and probe.with_update:
@@ -141,7 +139,7 @@ class Coordinator:
         with stopwatch("steps_seconds"):
             update = self.workers.train(broadcast, cohort)
         received = self._received(update, cohort.ids, receiver)
-        buffers = self._buffers(update, state.buffers, receiver)
+        buffers = self._buffers(update, state.buffers, receiver, participation)
         if self.job.probes_with_steps:
             received["g_f"] = receiver.mean(probe_name("x"), pipeline.probe, update.sent, 0)
         elif probe and probe.with_update:  # their gradients travelled with the updates
@@ -149,9 +147,8 @@ class Coordinator:
                 received["g_f"] = self.probe(broadcast, answered, receiver)["x"]
 
         # 4. Aggregate, and move the slow weights.
-        with hooks.running("aggregate", partial(self._losses, update)):
-            algorithm_state, delta = _pair(algorithm.aggregate(algorithm_state, received))
-            outer_state, x = self._outer_step(state, delta)
+        algorithm_state, delta = hooks.aggregate(algorithm_state, received, update)
+        outer_state, x = self._outer_step(state, delta)
         step_size.check(delta, update.loss)
         x, record = receiver.weights(state.x, x), self._record(update, cohort.ids, hooks)
         record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
@@ -166,43 +163,38 @@ class Coordinator:
         route, size = self.job.pipeline.probe, self.roles.probe_size
         return {n: receiver.mean(probe_name(n), route, sent, size) for n in broadcast.points}
 
-    def _points(self, state: State) -> Vectors:
-        job, probe = self.job, self.job.algorithm.probe
-        points = _tensors(job.algorithm.probe_at(state.algorithm, state.x))
-        if probe and len(points) > probe.points and (self.accounting or job.probe_residuals):
-            raise InputError(
-                f"algorithm: it probes at {len(points)} points, which privacy and error feedback "
-                f"must know beforehand. Give its Probe points={len(points)}"
-            )
-        return points
-
     def _received(self, update: Update, cohort: Indices, receiver: Receiver) -> Vectors:
         """Returns what the algorithm's `aggregate` is given."""
         routes, population = self.job.pipeline.channels, self.roles.population
         if not routes:
-            return update.sent.sums.copied()
-        received, expected = {}, self.roles.cohort_size
+            rows = {name: stacked(each) for name, each in update.sent.rows.items()}
+            return update.sent.sums.copied() | rows
+        received, expected = Received(), self.roles.cohort_size
         for name, route in routes.items():
-            mean = receiver.mean(name, route, update.sent, expected)
-            received[name] = mean[0] if route.kind == "number" else mean
-        if declares_channels(self.job.algorithm) and not population.evenly:
+            if route.collected:
+                value = stacked(update.sent.rows[name])
+            else:
+                value = receiver.mean(name, route, update.sent, expected)
+            received[name] = value[..., 0] if route.kind == "number" else value
+        if not population.evenly:
             private = self.job.pipeline.protects_clients
             share = expected / len(population) if private else population.shares(cohort).sum()
             received["share"] = torch.tensor(share, dtype=self.job.model.dtype)
         return received
 
-    def _buffers(self, update: Update, before: Vectors, receiver: Receiver) -> Vectors:
+    def _buffers(
+        self, update: Update, before: Vectors, receiver: Receiver, participation: Participation
+    ) -> Vectors:
+        """Returns the new shared buffers. No attack reaches one that clients don't send."""
         buffers, pipeline = update.buffers.result(before), self.job.pipeline
+        changed = sorted(update.buffers.changed_names())
         if pipeline.protects_clients:
-            refuse_changing_buffers([name for name in before if buffers[name] is not before[name]])
+            refuse_changing_buffers(changed)
+        participation.add_moving({name: before[name] for name in changed})
         if route := pipeline.buffers:
-            buffers |= with_changes(before, receiver.mean(BUFFERS, route, update.sent, 0))
+            found = with_changes(before, receiver.mean(BUFFERS, route, update.sent, 0))
+            buffers |= {name: b for name, b in found.items() if name in participation.moving}
         return buffers
-
-    def _losses(self, update: Update) -> dict[int, float]:
-        if self.accounting:
-            raise InputError("privacy: the algorithm reads context.losses, which no noise covers")
-        return {client: loss for (client, _), loss in sorted(update.losses)}
 
     def _query(self, broadcast: Broadcast, clients: Indices) -> Numbers:
         if self.accounting:
@@ -211,7 +203,7 @@ class Coordinator:
             raise InputError("cohort.sampling: it asks for losses of f, which only the server has")
         return self.workers.losses(broadcast, clients)
 
-    def _record(self, update: Update, cohort: Indices, hooks: Hooks) -> Record:
+    def _record(self, update: Update, cohort: Indices, hooks: CoordinatorHooks) -> Record:
         weight = update.loss_weight if self.job.pipeline.bounds_clients else 1
         record = {
             "clients": cohort.tolist(),
@@ -229,12 +221,7 @@ class Coordinator:
         step = OuterStep(outer.optimizer, outer.beta, outer.beta2, outer.tau)
         alpha = outer.alpha * outer.schedule.factor(state.round + 1)
         outer_state, x = step(state.outer, state.x, delta, alpha)
-        if x.numel() != state.x.numel():
-            raise ValueError(
-                f"Δ must have shape {list(state.x.shape)}, not {list(delta.shape)}. `upload` sums "
-                "over its clients, or else `aggregate` does, for the names in `collected`"
-            )
-        return outer_state, x
+        return outer_state, x.to(state.x.dtype)
 
 
 def _need_answers(clients: Indices, *routes: Route) -> None:
@@ -242,18 +229,3 @@ def _need_answers(clients: Indices, *routes: Route) -> None:
     least = [r.defence.least_rows(r.defence.f) if r.defence else int(not r.privacy) for r in routes]
     if len(clients) < max(least, default=1):
         raise TooFewAnswers
-
-
-def _pair(returned: tuple[Vectors, Second]) -> tuple[Vectors, Second]:
-    """Returns what a hook returned, if that is the coordinator's state and one more thing."""
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
-        raise TypeError("the hook must return a pair, of which the first is the new state")
-    return returned
-
-
-def _tensors(vectors: Vectors) -> Vectors:
-    """Returns what a hook is to have sent, if that is a dictionary of tensors."""
-    for name, value in vectors.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"only tensors can be sent, and {name!r} is a {type(value).__name__}")
-    return vectors

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from auxfed.coordinator.costs import NOBODY, RECEIVED, CostModel, Gauging, Prices, work
+from auxfed.coordinator.costs import NOBODY, RECEIVED, CostModel, Gauging, Prices, duration, work
 from auxfed.coordinator.participation import Cohort, Participation
 from auxfed.coordinator.population import Roles
 from auxfed.coordinator.state import State
@@ -77,7 +77,7 @@ class Synchronous(Participation):
 
     def train(self, broadcast: Broadcast) -> tuple[Cohort, Indices]:
         cohort, probing = self.cohort, self._probing
-        if not self._job.algorithm.costs.uploads:
+        if self._job.algorithm.costs.uploads == 0:
             self.trained, self.probed = cohort, np.union1d(self.probed, probing)
         elif self._roles.target == "server" and len(probing):
             probing = self.probe(broadcast)
@@ -99,7 +99,7 @@ class Synchronous(Participation):
         return super().kept() | current
 
     def _prices(self, broadcast: Broadcast) -> CostModel:
-        return CostModel(self._job, broadcast, self._current, self._holding)
+        return CostModel(self._job, broadcast, self.moving, self._current, self._holding)
 
     def _ask(
         self, broadcast: Broadcast, losses: Callable[[Indices], Numbers], clients: Indices
@@ -121,7 +121,8 @@ class Synchronous(Participation):
         if not len(clients):
             return clients
         system, deadline = self._system, self._system.settings.deadline_seconds
-        seconds = system.seconds(clients, *work(costs))
+        seconds = duration(system, clients, *work(costs))
+        sends = bool(costs["bytes_down"].any() or costs["bytes_up"].any())
         online_for = system.leaving(self._now, clients) - self._now
         present, staying = system.attendance(self._round, clients)
         present = present & (online_for > 0)
@@ -133,11 +134,11 @@ class Synchronous(Participation):
         answered &= awaited
         waited = float(np.minimum(seconds, online_for)[answered | awaited & cut_off].max(initial=0))
         if deadline and (awaited & ~answered).any():
-            waited = deadline
+            waited = deadline if sends else min(deadline, float(seconds[present].max(initial=0)))
         self._now, self._seconds = self._now + waited, self._seconds + waited
         if self._job.pipeline.broadcast:
             self._reached = np.union1d(self._reached, clients[present])
-        self._totals["exchanges"] += bool(self._job.size or self._job.shared_buffers)
+        self._totals["exchanges"] += sends
         for name, each in costs.items():
             self._totals[name] += each[present if name in RECEIVED else answered].sum()
         return clients[answered]

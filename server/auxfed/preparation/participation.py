@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from aux_opt.algorithms.feddyn import FedDyn
+from aux_opt.algorithms.scaffold import Scaffold
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.cohorts import Selector, by_size, power_of_choice
 from auxfed.coordinator.population import Roles
@@ -63,7 +65,7 @@ def _selector(experiment: Experiment, roles: Roles) -> Selector | None:
 
 def _averaged_evenly(experiment: Experiment, job: Job, roles: Roles) -> Roles:
     name, sampling = experiment.algorithm.name, experiment.cohort.sampling
-    if name in ("scaffold", "feddyn"):
+    if type(job.algorithm).aggregate in (Scaffold.aggregate, FedDyn.aggregate):
         raise InputError(
             f"cohort.sampling: {sampling} averages its cohort equally, which can't keep {name}'s "
             "mean over all the clients' examples"

@@ -49,7 +49,7 @@ def _check(experiment: Experiment, algorithm: Algorithm, shared: int) -> None:
             f"target.kind: {target} can't go with personal weights, since whoever holds f takes no "
             "steps, and so would never train its own"
         )
-    if not algorithm.costs.uploads:
+    if algorithm.costs.uploads == 0:
         raise InputError(f"model.personal: {name} takes its steps on the coordinator")
     if algorithm.probe and not shared:
         raise InputError(

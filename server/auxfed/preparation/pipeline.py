@@ -1,7 +1,6 @@
 """Building an experiment's compressors, rule and attack, and routing each channel through them."""
 
 import inspect
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,26 +11,24 @@ import numpy as np
 import torch
 
 from aux_opt import Algorithm, Attack, Channel, Compressor, Rule
-from aux_opt.algorithms.base import Counted
 from aux_opt.pipeline import ATTACKS, COMPRESSORS, RULES, attacks, compressors, rules
 from aux_opt.pipeline.rules import Defence
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.population import Roles
+from auxfed.preparation.misspellings import refuse_misspellings
 from auxfed.preparation.roles import named_client
 from auxfed_client.data.limits import check_size
 from auxfed_client.data.names import described
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import float_buffers
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.workers.hooks import declares_channels, errors_of, overrides
+from auxfed_client.workers.hooks import collected_names, errors_of, overrides
 from auxfed_client.workers.job import Job
 from auxfed_client.workers.pipeline import Compression, Pipeline, Route, encoded_bytes
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.pipeline import AggregationSettings, AttackSettings, CompressorSettings
 from auxfed_common.usercode import Reference
-
-log = logging.getLogger("auxfed")
 
 Part = TypeVar("Part")
 
@@ -49,6 +46,7 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
     compressions = {key: _compression(key, each, job) for key, each in experiment.compression}
     if not job.size and (section := _in_use(experiment)):
         raise InputError(f"{section}: all the weights are personal, so no message is sent")
+    _check_unsent_steps(experiment, job)
     attack, defence = _attack(experiment.attack, job), _defence(experiment.aggregation)
 
     def route(kind: str, size: int, sent: bool = True) -> Route:
@@ -56,11 +54,12 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
         return Route(size, kind, **stages) if sent else Route(size, kind)  # type: ignore[arg-type]
 
     # Where a server could take the steps, the moves are no message.
-    sent, routes = bool(algorithm.costs.uploads), dict[str, Route]()
+    sent, routes = algorithm.costs.uploads != 0, dict[str, Route]()
     for name, channel in channels.items():
         size = 1 if channel.kind == "number" else channel.size or job.size
         first = channel.kind == "update" and not any(each.counted for each in routes.values())
-        routes[name] = replace(route(channel.kind, size, sent), counted=first)
+        collected = name in collected_names(algorithm)
+        routes[name] = replace(route(channel.kind, size, sent), counted=first, collected=collected)
     probe = route("probe", job.size, algorithm.probe is not None and roles.target != "server")
     if roles.target == "client":  # there is one row, and it is honest
         probe = replace(probe, attack=None, defence=None)
@@ -75,9 +74,6 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
         attack=attack,
         attackers=_attackers(experiment, job, roles),
     )
-    declared = not isinstance(algorithm.costs.uploads, Counted)
-    if declared and any(each.compression for each in routes.values()):
-        log.warning("The algorithm's Costs declare its uploads, so compression won't lower them.")
     updates = [*routes.values(), *filter(None, [pipeline.buffers])]
     _check_rows(experiment, job, roles, roles.cohort_size, updates)
     points = algorithm.probe.points if algorithm.probe else 0
@@ -87,31 +83,69 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
 
 def _channels(experiment: Experiment, algorithm: Algorithm) -> Mapping[str, Channel]:
     """Returns what the algorithm's clients send, or nothing if its `upload` hides that."""
-    name = experiment.algorithm.name
-    uploads = overrides(algorithm, "upload")
-    if declares_channels(algorithm):
-        for key, channel in algorithm.channels.items():
-            known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
-            if not known or key in ("share", "g_f") or not str(key).isidentifier():
-                raise InputError(
-                    f"algorithm: its channels[{key!r}] must be an aux_opt.Channel of kind update, "
-                    "probe or number, under an identifier other than share and g_f"
-                )
-        if uploads:
+    name, channels = experiment.algorithm.name, algorithm.channels
+    if not isinstance(channels, Mapping):
+        raise InputError(f"algorithm: {name}'s channels must be a dictionary of aux_opt.Channel")
+    if overrides(algorithm, "upload"):
+        if channels or overrides(algorithm, "send"):
             raise InputError(
-                f"algorithm: {name} has channels, so it must override send, not upload"
+                f"algorithm: {name} has {'channels' if channels else 'send'}, so it must override "
+                "send, not upload, which would take its place"
             )
-        return algorithm.channels
-    if not (uploads or algorithm.collected):
-        if type(algorithm).send is not Algorithm.send:
-            log.warning("%s has send, which auxfed calls only if it also has channels.", name)
-        return {"delta": Channel()}
-    if section := _in_use(experiment):
+        if section := _in_use(experiment):
+            raise InputError(
+                f"{section}: {name} overrides upload, which sums before anything can come between. "
+                "Declare its channels, and override send instead"
+            )
+        return {}
+    channels = channels or {"delta": Channel()}
+    for key, channel in channels.items():
+        known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
+        if not known or key in ("share", "g_f") or not str(key).isidentifier():
+            raise InputError(
+                f"algorithm: its channels[{key!r}] must be an aux_opt.Channel of kind update, "
+                "probe or number, under an identifier other than share and g_f"
+            )
+    _check_collected(experiment, collected_names(algorithm), channels)
+    return channels
+
+
+def _check_collected(
+    experiment: Experiment, collected: frozenset[str], channels: Mapping[str, Channel]
+) -> None:
+    name = experiment.algorithm.name
+    if unknown := collected - channels.keys():
         raise InputError(
-            f"{section}: {name} overrides upload, which sums before anything can come between. "
-            "Declare its channels, and override send instead"
+            f"algorithm: {name} collects {min(unknown)!r}, which isn't one of its channels, "
+            f"{sorted(channels)}. Declare it in `channels`"
         )
-    return {}
+    if collected and experiment.privacy.protects == "client":
+        raise InputError(
+            f"privacy: {name} collects each client's row of {min(collected)!r}, and client-level "
+            "noise covers only their sum. Use privacy.level: example"
+        )
+    if collected and experiment.aggregation.is_robust:
+        raise InputError(
+            f"aggregation.rule: {name} collects the rows of {min(collected)!r} and combines them "
+            "itself, so the rule would never see them. Set it to mean"
+        )
+
+
+def _check_unsent_steps(experiment: Experiment, job: Job) -> None:
+    """Refuses `Costs(uploads=0)` where it would spare real updates their compressor or rule."""
+    costs, steps = job.algorithm.costs, job.algorithm.steps
+    if costs.uploads != 0 or (steps and steps <= costs.free_steps):
+        return
+    used = {
+        "compression.update": experiment.compression.update.kind,
+        "aggregation.rule": experiment.aggregation.is_robust,
+        "attack.kind": experiment.attack.kind,
+    }
+    if key := next((key for key, value in used.items() if value), None):
+        raise InputError(
+            f"{key}: the costs of {experiment.algorithm.name} say that its clients upload nothing, "
+            "so there is no update to apply it to. Leave `uploads` out of its Costs"
+        )
 
 
 def _in_use(experiment: Experiment) -> str | None:
@@ -146,7 +180,9 @@ def _build(base: type[Part], key: str, name: str, args: Mapping[str, Any], **key
     except (TypeError, ValueError) as error:
         raise InputError(f"{section}: {name}: {error}") from None
     with user_errors(f"by {name}"):
-        return kind(**values)
+        made = kind(**values)
+    refuse_misspellings(key, made, base)
+    return made
 
 
 def _as_declared(parameter: inspect.Parameter, value: Any) -> Any:
@@ -170,8 +206,6 @@ def _compression(key: str, settings: CompressorSettings, job: Job) -> Compressio
 
 def _defence(settings: AggregationSettings) -> Defence | None:
     if not settings.is_robust:
-        if settings.tolerate or settings.args:
-            log.warning("aggregation.rule is mean, which tolerates no bad client, and has no args.")
         return None
     rule = _build(Rule, "aggregation.rule", settings.rule, settings.args)  # type: ignore[type-abstract]
     f = settings.tolerate
@@ -182,8 +216,6 @@ def _defence(settings: AggregationSettings) -> Defence | None:
 
 def _attack(settings: AttackSettings, job: Job) -> Attack | None:
     if settings.kind is None:
-        if settings.fraction or settings.clients:
-            log.warning("attack.kind isn't set, so every client is honest.")
         return None
     attack = _build(Attack, "attack.kind", settings.kind, settings.args)
     if settings.scale is not None:
@@ -238,11 +270,11 @@ def _check_rows(
             )
     if roles.population.poisson:
         size = min(len(roles.population), math.ceil(size + 6 * math.sqrt(size)))
-    ruled = sum(route.size for route in routes if route.defence)
+    ruled = sum(route.size for route in routes if route.defence or route.collected)
     seen = sum(route.size for route in routes if route.attack and route.attack.omniscient)
     if ruled or seen:
         distances = 8 * size**2 if settings.before == "nnm" or "krum" in settings.rule else 0
-        key = "aggregation.rule" if ruled else "attack.kind"
+        key = "aggregation.rule" if settings.is_robust else "algorithm" if ruled else "attack.kind"
         check_size(
             size * (ruled + seen) * job.model.dtype.itemsize + distances,
             f"{key}: it needs every client's message at once, and {size:,} of them",

@@ -71,16 +71,15 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
 
 
 def named_client(key: str, client: int | str, job: Job) -> int:
-    """Returns the number of the client in a setting, and warns if that is another's name."""
-    names = job.data.names
+    """Returns the number of the client in a setting, unless it is also another client's name."""
+    names = job.data.names or ()
     number = number_of(client, names, len(job.partition), key)
-    for name in (name for name in names or () if name.isdecimal() and int(name) == client):
-        if names and names[number] != name:
-            found = described(number, names)
-            log.warning(
-                "%s: that is client %s. For the one named %s, put it in quotes.", key, found, name
-            )
-            break
+    namesakes = [name for name in names if name.isdecimal() and int(name) == client]
+    if namesakes and names[number] not in namesakes:
+        raise InputError(
+            f"{key}: {client} is the number of the client named {names[number]!r}, and another is "
+            f"named {namesakes[0]!r}. Give the name of the one that you mean, in quotes"
+        )
     return number
 
 

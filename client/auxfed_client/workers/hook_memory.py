@@ -1,0 +1,123 @@
+"""Refuses an algorithm whose results depend on what its hooks have left on `self`.
+
+No other machine and no resumed run would see those values. A cache or a log on `self` is harmless,
+and looks the same. So once an attribute has changed, each hook runs again with the first
+attributes, and the two results must be equal.
+"""
+
+import copy
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aux_opt import Algorithm
+from auxfed_common.errors import InputError, UserCodeError
+
+Value = TypeVar("Value")
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+@dataclass
+class Attributes:
+    """What a run knows of its algorithm's attributes."""
+
+    first: dict[str, Any] | None = None
+    """A copy of them before round 1. None for a built-in algorithm, which changes none."""
+    coordinators: set[str] = field(default_factory=set)
+    """The names that the coordinator's hooks have changed."""
+
+
+class MemoryCheck:
+    """Runs hooks that always share one process: the coordinator's in a round, or one chunk's."""
+
+    def __init__(self, algorithm: Algorithm, attributes: Attributes) -> None:
+        self._live, self._first = vars(algorithm), attributes.first
+        self._earlier = set[str]() if self._first is None else _differing(self._first, self._live)
+        self._fresh = copied(self._first) if self._earlier else None
+        self.changed = set[str]()
+        """The attributes that these hooks have changed."""
+
+    def run(self, hooks: Callable[[], Value], elsewhere: Collection[str] = ()) -> Value:
+        """Returns what `hooks` does. It may not read what other machines change, `elsewhere`."""
+        if self._first is None:
+            return hooks()
+        before, result = copied(self._live), hooks()
+        self.changed |= _differing(before, self._live)
+        if self._fresh is not None or elsewhere:
+            fresh = before if self._fresh is None else self._fresh
+            self._fresh = {name: value for name, value in fresh.items() if name not in elsewhere}
+            if not self._repeats(hooks, result, self._fresh):
+                names = ", ".join(f"self.{name}" for name in sorted({*self._earlier, *elsewhere}))
+                raise InputError(
+                    f"algorithm: its result depends on what a hook left in {names}, which no other "
+                    "worker and no resumed run would see. Keep it in the coordinator's state, the "
+                    "message or clients.state"
+                )
+        return result
+
+    def _repeats(self, hooks: Callable[[], Value], result: Value, fresh: dict[str, Any]) -> bool:
+        _swap(self._live, fresh)
+        try:
+            return same(result, hooks())
+        except UserCodeError:
+            return False
+        finally:
+            _swap(self._live, fresh)
+
+
+def copied(value: Value) -> Value:
+    """Returns a copy of nested containers, tensors and generators. It shares other objects."""
+    made: Any = value
+    if isinstance(value, Tensor):
+        made = value.detach().clone().requires_grad_(value.requires_grad)
+    elif isinstance(value, (torch.Generator, *_GENERATORS)):
+        made = copy.deepcopy(value)
+    elif isinstance(value, np.ndarray | set):
+        made = value.copy()
+    elif isinstance(value, dict | list | deque):
+        made = copy.copy(value)
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            made[key] = copied(each)
+    elif type(value) is tuple:
+        made = tuple(map(copied, value))
+    return made  # type: ignore[no-any-return]
+
+
+def same(a: Any, b: Any) -> bool:
+    """Returns whether two nested values are equal, where NaN equals NaN."""
+    if a is b or (type(a) is not type(b) and not isinstance(a, Tensor)):
+        return a is b
+    if isinstance(a, Tensor):
+        alike = isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
+        return alike and torch.allclose(a.to_dense(), b.to_dense(), 0, 0, equal_nan=True)
+    if isinstance(a, torch.Generator):
+        return a.get_state().equal(b.get_state())
+    if isinstance(a, _GENERATORS):
+        return pickle.dumps(a) == pickle.dumps(b)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple | deque):
+        return len(a) == len(b) and all(map(same, a, b))
+    if is_dataclass(a):
+        return same(vars(a), vars(b))
+    return bool(np.all((a == b) | ((a != a) & (b != b)))) if np.shape(a) == np.shape(b) else False
+
+
+def _differing(before: dict[str, Any], after: dict[str, Any]) -> set[str]:
+    both = before.keys() & after.keys()
+    return (before.keys() ^ after.keys()) | {n for n in both if not same(before[n], after[n])}
+
+
+def _swap(first: dict[str, Any], second: dict[str, Any]) -> None:
+    held = dict(first), dict(second)
+    for each, values in zip((second, first), held, strict=True):
+        each.clear()
+        each.update(values)
