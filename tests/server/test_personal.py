@@ -97,7 +97,7 @@ def test_each_client_is_scored_with_its_own_model_and_pooled_over_examples():
     assert last["grad_norm"] == pytest.approx(slope.norm().item())
 
 
-@pytest.mark.parametrize("words", [f"algorithm.name=ditto {ENGINES[2]}", "model.personal=0.*"])
+@pytest.mark.parametrize("words", [f"algorithm.name=ditto {COMPILED.values[0]}", "model.personal=0.*"])
 def test_fine_tuning_is_plain_steps_and_leaves_no_trace(words):
     words += " local.batch_size=full"
     tuned, usual = run(words, "evaluation.fine_tune_steps=2", **OBJECTS), run(words, **OBJECTS)
