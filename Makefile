@@ -3,15 +3,20 @@ BIN := .venv/bin
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lowest install lint format generated bench scale traffic frozen gpu-bench soak
+.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen gpu-bench soak
 
 demo: install
-	$(BIN)/auxfed run
+	$(BIN)/auxfed demo
 
 # With PYTHONDONTWRITEBYTECODE set, each of the tests' many processes would compile the packages.
 test: install
 	$(BIN)/python -m compileall -q aux_opt common client server
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not slow"
+
+# Adds the clusters, and the full products of algorithms, engines and features.
+test-all: install
+	$(BIN)/python -m compileall -q aux_opt common client server
+	$(BIN)/$(PYTEST) $(ARGS)
 
 # The tests, with each of pyproject.toml's lower bounds. It downloads about 3 GB, and isn't in CI.
 # The two generators stay as they are pinned, since tests compare their output with our files.

@@ -75,12 +75,14 @@ def reference_for(result):
     if result.experiment.privacy.protects:
         seeds = prepare(result.experiment, Objects(MODEL, DATA)).job.privacy_seeds
 
+    sampled = seeds.samples if result.experiment.privacy.level == "example" else 0
+
     def batches(purpose, round, client):
         passes, draw = (2, [1]) if purpose == "head" else (1, [])
         counts = (count and count * passes for count in (local.steps, local.epochs))
         sampler = Sampler(probe_size) if purpose == "probe" else Sampler(local.batch_size, *counts)
         seed = derive(
-            seeds.samples if result.experiment.privacy.level == "example" else 0,
+            sampled,
             Purpose.PROBE if purpose == "probe" else Purpose.STEPS,
             round,
             *draw,

@@ -220,6 +220,12 @@ def test_a_run_with_shared_and_held_out_rows_resumes(tmp_path):
     assert same_bits(resumed.model, run(*settings, "rounds=2").model)
 
 
+def test_an_exported_partition_keeps_its_files_held_out_rows(tmp_path):
+    settings = source(tmp_path, "p.json", OWN | {"test": [6]}, rows=7)
+    holdings(experiment(settings), 1, tmp_path / "again.json")
+    assert splits(settings, f"partition.path={tmp_path / 'again.json'}") == splits(settings)
+
+
 class RunsCode:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -239,6 +239,8 @@ class Data:
     """Each training example's client in the source, where a file has given it another or none."""
     source_rows: int | None = None
     """How many training rows the source has, if the reader dropped any."""
+    file_splits: tuple[tuple[str, str | None, Indices], ...] = ()
+    """The rows that a partition's file held out, each list with its split and its client."""
     encoding: Encoding = field(default_factory=Encoding)
     by_position: bool = False
     """Whether a target has a class for each position of a sequence or an image."""

@@ -32,6 +32,8 @@ def assign(data: Data, path: Path) -> Data:
     if joined := _joined(data, listing):
         data, total = joined, len(joined.train)
     tests = [entry for entry in listing if entry.split == "test"]
+    held_out = tuple((e.split, e.client, e.rows) for e in listing if e.split != "train")
+    data = replace(data, file_splits=held_out)
     if of_test_set := _numbers_test_set(data, listing):
         listing = [entry for entry in listing if entry.split != "test"]
     _check_range(path, data, listing, total)
@@ -55,7 +57,21 @@ def with_clients(data: Data, names: list[str], rows: list[Indices]) -> Data:
 
 
 def as_json(data: Data, clients: Partition) -> str:
-    """Returns the file that gives these clients again, with a line for each."""
+    """Returns the file that gives these clients again, and any rows that their file held out."""
+    if not data.file_splits:
+        return _clients_json(data, clients)
+    held_out: dict[str, list[object]] = {}
+    for split, client, rows in data.file_splits:
+        if client is None:
+            held_out.setdefault(f"global_{split}", []).extend(rows.tolist())
+        else:
+            held_out.setdefault(split, []).append({"client": client, "rows": rows.tolist()})
+    lines = "".join(f',\n"{key}": {json.dumps(rows)}' for key, rows in held_out.items())
+    return f'{{"train": {_clients_json(data, clients).rstrip()}{lines}}}\n'
+
+
+def _clients_json(data: Data, clients: Partition) -> str:
+    """Returns the clients' training rows, with a line for each."""
     places = (clients.indices(client) for client in range(len(clients)))
     lines = [json.dumps((own if data.rows is None else data.rows[own]).tolist()) for own in places]
     if not data.names:

@@ -40,6 +40,7 @@ class ExecutionSettings(Settings):
     precision: Annotated[Literal["full", "bfloat16"], Affects.RESULT] = "full"
     chunk_size: Annotated[Count | None, Affects.ROUNDING, CHOSEN_AT_START] = None
     deterministic: Annotated[bool, Affects.ROUNDING] = True
+    hooks: Annotated[Literal["by_client", "by_chunk"], Affects.RESULT] = "by_client"
     state_memory_gb: NonNegative | None = None
     retries: Annotated[int, Field(ge=0)] = 5
     timeout_seconds: Positive | None = None

@@ -74,6 +74,8 @@ def first_change(stored: Experiment, asked: Experiment, *affects: Affects) -> st
     ignored = stored.algorithm.unused_keys() & asked.algorithm.unused_keys()
     if stored.evaluation.outputs is None:  # it can only supply what the run wasn't told
         ignored.add("evaluation.outputs")
+    if {*asked.evaluation.metrics} <= {*stored.evaluation.metrics}:  # a metric may be dropped
+        ignored.add("evaluation.metrics")
     changed = [k for k in before | after if before.get(k) != after.get(k) and k not in ignored]
     # Where empty `args` gained or lost a key, that key says more.
     return min(changed, key=lambda key: {} in (before.get(key), after.get(key)), default=None)

@@ -48,7 +48,8 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 def _upgraded(
     folder: Path, run: dict[str, Any], experiment: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    inputs = folder / "inputs.json"
+    clients = {}
+    with suppress(OSError, ValueError):  # a resume writes it again
+        clients = json.loads((folder / "clients.json").read_bytes())
     with reading(folder):
-        encoding = json.loads(inputs.read_bytes()) if inputs.exists() else None
-        return migrate.upgrade_run(run, experiment, encoding)
+        return migrate.upgrade_run(run, experiment, clients)

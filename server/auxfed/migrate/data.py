@@ -4,12 +4,12 @@ from typing import Any
 
 
 def upgrade_data(
-    run: dict[str, Any], experiment: dict[str, Any], encoding: dict[str, Any] | None
+    run: dict[str, Any], experiment: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns a run.json and an experiment that give a run of format 1 the data that it had.
 
     `data_readers` names a class in `readers.py`. What a folder's names meant can't be a setting,
-    since that depends on the folder, and the `encoding` is used as any run's is.
+    since that depends on the folder, and inputs.json is used as any run's is.
     """
     data = dict(experiment["data"])
     release = "first release" if data.pop("rules", 1) == 1 else "second release"

@@ -4,7 +4,7 @@ Two releases wrote format 1. The second added keys to it, among them run.json's 
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from auxfed.migrate.data import upgrade_data
@@ -15,17 +15,19 @@ _GROUPS = (
     *("buffers", "algorithm", "outer", "pipeline"),
     *("personal", "best", "participation", "step_size"),
 )
+_FOR_ANY_ALGORITHM = ("name", "args", "probe_clients")
+_UNREAD = {"a": None, "form": "per_client", "probe_batch_size": 256, "mu": 0.01, "beta": 0.9}
 
 
-def upgrade_run(run: Stored, experiment: Stored, encoding: Stored | None) -> tuple[Stored, Stored]:
-    """Returns today's run.json and experiment. `encoding` is the run's inputs.json, if it has one.
+def upgrade_run(run: Stored, experiment: Stored, clients: Stored) -> tuple[Stored, Stored]:
+    """Returns today's run.json and experiment. `clients` is the run's clients.json, or empty.
 
     The experiment may be upgraded already, since a resume writes it before run.json.
     """
     settings = run.get("settings", {})
     rules = {"data.rules": settings.get("data.rules", 1)}
     as_run = _with(experiment, settings | rules)
-    upgraded, as_run_now = _upgrade_settings(run, as_run, encoding)
+    upgraded, as_run_now = _upgrade_settings(run, as_run, clients)
     was, now = dict(_leaves(as_run)), dict(_leaves(as_run_now))
     implied = [
         {"key": key, "was": was.get(key), "now": value}
@@ -35,12 +37,10 @@ def upgrade_run(run: Stored, experiment: Stored, encoding: Stored | None) -> tup
     kept = {key: _at(as_run_now, key) for key in settings if _has(as_run_now, key)}
     upgraded = _new_keys(as_run) | upgraded | {"settings": kept, "implied_settings": implied}
     upgraded["fingerprints"] = _new_fingerprints() | run["fingerprints"]
-    return upgraded, _upgrade_settings(run, _with(experiment, rules), encoding)[1]
+    return upgraded, _upgrade_settings(run, _with(experiment, rules), clients)[1]
 
 
-def _upgrade_settings(
-    run: Stored, experiment: Stored, encoding: Stored | None
-) -> tuple[Stored, Stored]:
+def _upgrade_settings(run: Stored, experiment: Stored, clients: Stored) -> tuple[Stored, Stored]:
     """Expresses what a release did without being asked as settings."""
     if "settings" not in run:
         # The first release had one sampler and PyTorch's kernels alone. It also batched models
@@ -48,7 +48,34 @@ def _upgrade_settings(
         engine = "auto" if run["engine"] == "batched" else run["engine"]
         first = {"cohort.sampling": "uniform", "execution.kernels": "pytorch"}
         experiment = _with(experiment, first | {"execution.engine": engine})
-    return upgrade_data(copy.deepcopy(run), copy.deepcopy(experiment), encoding)
+    if ":" in experiment["algorithm"]["name"]:
+        # A user's class got only its `args`, and its hooks drew for a whole chunk at once.
+        used = {k: v for k, v in experiment["algorithm"].items() if k in _FOR_ANY_ALGORITHM}
+        changes = {"algorithm": used | _UNREAD, "execution.hooks": "by_chunk"}
+        experiment = _with(experiment, changes)
+    if experiment["data"]["source"] == "synthetic":  # 0 stood for the default
+        args = experiment["data"]["args"].items()
+        given = {k: v for k, v in args if v != 0 or k not in ("clients", "examples")}
+        experiment = _with(experiment, {"data.args": given})
+    if names := clients.get("names"):
+        experiment = _with(experiment, _clients_by_name(experiment, names))
+    return upgrade_data(run, experiment)
+
+
+def _clients_by_name(experiment: Stored, names: list[str]) -> Stored:
+    """Names each client whose number is another's name, which is now refused as ambiguous."""
+
+    def named(client: int | str) -> int | str:
+        if isinstance(client, str) or client >= len(names) or names[client] == str(client):
+            return client
+        return names[client] if any(n.isdecimal() and int(n) == client for n in names) else client
+
+    changes: Stored = {}
+    if experiment["target"]["kind"] == "client":
+        changes["target.client"] = named(experiment["target"]["client"])
+    if attackers := experiment.get("attack", {}).get("clients"):
+        changes["attack.clients"] = [*map(named, attackers)]
+    return changes
 
 
 def _new_keys(experiment: Stored) -> Stored:
@@ -89,11 +116,17 @@ def upgrade_client_scores(clients: Stored) -> list[Stored]:
     return [line | ({"by_labels": True} if clients["scored_on"] == "labels" else {})]
 
 
-def upgrade_checkpoint(header: Stored, tensors: Iterable[str]) -> Stored:
-    """Returns a checkpoint's header with the keys of every group. `tensors` are their names."""
+def upgrade_checkpoint(tensors: Stored, header: Stored) -> tuple[Stored, Stored]:
+    """Returns a checkpoint's tensors, and a header that has the keys of every group."""
+    import torch
+
     parts = sorted(name.partition("/") for name in tensors)
-    found = {g: [(f"{g}/{key}", key) for first, _, key in parts if first == g] for g in _GROUPS}
-    return header | {"keys": found | header.get("keys", {})}
+    keys = {g: [(f"{g}/{key}", key) for first, _, key in parts if first == g] for g in _GROUPS}
+    keys |= header.get("keys", {})
+    # Every buffer travelled, constant or not. On a simulated clock, that decides who is in time.
+    moving = {f"participation/moving/{name}": f"moving/{name}" for _, name in keys["buffers"]}
+    keys["participation"] = [*keys["participation"], *moving.items()]
+    return tensors | {name: torch.tensor(True) for name in moving}, header | {"keys": keys}
 
 
 def upgrade_manifest(manifest: Stored) -> Stored:
@@ -124,10 +157,7 @@ def _at(values: Any, key: str) -> Any:
 
 
 def _leaves(experiment: Stored) -> Iterator[tuple[str, Any]]:
-    """Yields each section's settings, and each key of `data.args` by itself."""
+    """Yields each key of each section, with its value."""
     for name, section in experiment.items():
-        for key, value in section.items() if isinstance(section, dict) else ():
-            if (name, key) == ("data", "args"):
-                yield from ((f"data.args.{option}", each) for option, each in value.items())
-            else:
-                yield f"{name}.{key}", value
+        if isinstance(section, dict):
+            yield from ((f"{name}.{key}", value) for key, value in section.items())

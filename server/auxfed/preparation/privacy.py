@@ -49,10 +49,12 @@ def check_stopping(experiment: Experiment) -> None:
             "client-level privacy can't cover. Set rounds"
         )
     theirs = evaluation.by_client or experiment.partition.kind in ("natural", "file")
+    theirs |= experiment.target.kind == "client"  # its labels weigh the validation examples
     if theirs and (evaluation.select or evaluation.patience):
         raise InputError(
             f"evaluation.{'patience' if evaluation.patience else 'select'}: the validation "
-            "examples are the clients', so they would choose the weights without any noise. "
+            "examples are the clients', or are weighed by them, so those would choose the weights "
+            "without any noise. "
             "Under privacy, take the last round's"
         )
 

@@ -74,12 +74,8 @@ class Run:
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
-        # Neither another algorithm's keys nor what an upgrade says of the data tell runs apart.
         unused = experiment.algorithm.unused_keys()
         decisive = {key: value for key, value in decisive.items() if key not in unused}
-        for each in about["implied_settings"]:
-            if each["key"] == "data.normalize":  # each seed's statistics differ
-                decisive[each["key"]] = each["was"]
         selection = Selection.of(about["goal"] and Goal(**about["goal"]), records)
         lines = {line["round"]: line for line in folder.client_scores()()}
         is_target = experiment.target.kind == "client"

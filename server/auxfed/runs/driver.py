@@ -156,17 +156,11 @@ def _prepare(
     options: Options,
     earlier: dict[str, Any] | None,
 ) -> Setup:
+    """Prepares a new run, or a stored one with the division and the seeds that it had."""
     if folder and earlier:
-        return prepare_stored(experiment, options.objects, options.data, folder)
+        stored, seeds = data_files.read(folder), PrivacySeeds(**earlier["privacy_seeds"])
+        return prepare(experiment, options.objects, options.data, stored, seeds)
     return prepare(experiment, options.objects, options.data, options.inherited)
-
-
-def prepare_stored(
-    experiment: Experiment, objects: Objects, data: Data | None, folder: RunFolder
-) -> Setup:
-    """Prepares a stored run to go on, with the division of the data and the seeds that it had."""
-    seeds = PrivacySeeds(**folder.metadata()["privacy_seeds"])
-    return prepare(experiment, objects, data, data_files.read(folder), seeds)
 
 
 def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> list[Spent]:

@@ -206,5 +206,5 @@ def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:
         raise _DamagedError(f"{path.name} fails its checksum")
     header: dict[str, Any] = json.loads(metadata["header"])
     if is_outdated(header["format_version"], path):
-        header = migrate.upgrade_checkpoint(header, tensors)
+        return migrate.upgrade_checkpoint(tensors, header)
     return tensors, header

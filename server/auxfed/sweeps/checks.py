@@ -14,13 +14,13 @@ from auxfed.preparation.checks import check_auto_lr, check_factors
 from auxfed.preparation.data import Datasets
 from auxfed.preparation.setup import prepare
 from auxfed.runs import metadata
-from auxfed.runs.driver import prepare_stored
 from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
 from auxfed.sweeps.spec import Candidate, SweepSpec, stem_of
 from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
+from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.definitions import first_edit
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
@@ -48,7 +48,7 @@ class Plan:
 
     inherited: StoredData | None
     implied: list[dict[str, Any]]
-    """The settings of the data that stand for an earlier release's reading of it."""
+    """The settings that stand for what the release of its stored runs did unasked."""
     code: Fingerprints
     stale: list[RunFolder]
     """Its stored runs, if they were made with other settings or code."""
@@ -63,7 +63,7 @@ def given_settings(experiment: Experiment) -> dict[str, Any]:
 
 def has_own_readers(kept: StoredData | None) -> bool:
     """Returns whether a run reads its data as an earlier release did."""
-    return bool(kept and getattr(getattr(kept, "readers", None), "name", None))  # TEMPORARY
+    return bool(kept and kept.readers.name)
 
 
 def shared_data(experiment: Experiment, datasets: Datasets, kept: StoredData | None) -> Data | None:
@@ -96,30 +96,35 @@ class Checker:
                 check_schedules(with_defaults(given))
             check_auto_lr(candidate.experiment, self._datasets.objects.algorithm is not None)
             check_factors(candidate.experiment)
-        return {each.stem: self._plan(each, spec.seeds[0]) for each in spec.candidates}
+        return {each.stem: self._plan(each, spec) for each in spec.candidates}
 
-    def _plan(self, candidate: Candidate, seed: int) -> Plan:
-        own, experiment = self._stored[candidate.stem], candidate.seeded(seed)
+    def _plan(self, candidate: Candidate, spec: SweepSpec) -> Plan:
+        own, experiment = self._stored[candidate.stem], candidate.seeded(spec.seeds[0])
         peers = self._peers[_sources(experiment)]
-        plan = Plan(inherited=None, implied=[], code={}, stale=[])
-        if like := next(iter(own or peers.values()), None):
-            plan = replace(
-                plan, inherited=getattr(data_files.read(like), "inherited", lambda: None)()
-            )  # TEMPORARY
-            implied = () if experiment.privacy.protects else like.metadata()["implied_settings"]
-            plan.implied.extend(e for e in implied if e["key"].startswith(("data.", "partition.")))
+        like = next(iter(own or peers.values()), None)
+        plan = Plan(
+            inherited=like and data_files.read(like).inherited(),
+            implied=own[0].metadata()["implied_settings"] if own else [],
+            code={},
+            stale=[],
+        )
         if own:
             change, now = self._change(candidate, own)
+            if experiment.privacy.protects and has_own_readers(plan.inherited):
+                chosen = any(own[0].path.name in names for names in self._manifest.best.values())
+                seeds = spec.seeds if chosen or not self._manifest.best else spec.tuning_seeds
+                if {*map(candidate.folder, seeds)} - {folder.path.name for folder in own}:
+                    change = change or "what a private run may take from its training examples"
             if not change:
                 return replace(plan, code=_of_code(now))
             self._allow(
                 f"Arm {candidate.arm}: {change} has changed since {own[0].path} was run. Results "
                 "from before and after are never pooled. To set its runs aside and run them again"
             )
-            plan = replace(plan, stale=own)
-        prepared, now = self._prepare_new(with_implied(experiment, plan.implied), plan)
+            plan = replace(plan, implied=[], stale=own)
+        prepared, now = self._prepare_new(experiment, plan)
         if (peer := peers.get(_inputs(prepared))) and not own:
-            theirs = with_implied(candidate.seeded(peer.experiment_as_run().seed), plan.implied)
+            theirs = candidate.seeded(peer.experiment_as_run().seed)
             if change := _changed_inputs(peer, self._prepare_new(theirs, plan)[1]):
                 self._allow(
                     f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was "
@@ -163,8 +168,11 @@ class Checker:
 
     def _prepare_stored(self, experiment: Experiment, folder: RunFolder) -> Fingerprints:
         if (key := f"stored {experiment.model_dump_json(exclude=_FACTORS)}") not in self._prepared:
-            data = shared_data(experiment, self._datasets, data_files.read(folder))
-            setup = prepare_stored(experiment, self._datasets.objects, data, folder)
+            # Its stored indices would hide a change to who holds what, which new seeds would see.
+            readers = StoredData(readers=data_files.read(folder).readers)
+            seeds = PrivacySeeds(**folder.metadata()["privacy_seeds"])
+            data = shared_data(experiment, self._datasets, readers)
+            setup = prepare(experiment, self._datasets.objects, data, readers, seeds)
             found = metadata.fingerprints(setup, self._datasets.objects)
             self._prepared[key] = setup.experiment, found
         return self._prepared[key][1]
