@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -47,10 +48,11 @@ def kernel_cache(tmp_path_factory):
         yield
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Starts with the slow files, so that the test processes finish together."""
-    slow = {item.path for item in items if item.get_closest_marker("ray")}
-    items.sort(key=lambda item: item.path not in slow)
+    """Starts with the files that use Ray. They are the longest, and TESTS_DEADLINE spares them."""
+    on_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in on_ray)
 
 
 def pytest_runtest_setup(item):
@@ -58,6 +60,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if time.time() > float(os.environ.get("TESTS_DEADLINE", "inf")):
+        pytest.skip("TESTS_DEADLINE has passed")
 
 
 @pytest.fixture

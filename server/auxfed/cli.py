@@ -188,15 +188,20 @@ def partition(
     from auxfed.storage.folder import RunFolder
 
     config, overrides = _split(arguments)
+    stored = None
     if config.is_dir():
+        from auxfed.storage import data_files
+
         experiment = RunFolder(config).experiment_as_run().override(overrides)
+        stored = data_files.read(RunFolder(config))
+        stored = stored.inherited() if overrides else stored
     else:
         experiment = _load(config, overrides)
     from rich.console import Console
 
     from auxfed.studies import partition_view
 
-    console, held = Console(), partition_view.holdings(experiment, clients, out)
+    console, held = Console(), partition_view.holdings(experiment, clients, out, stored)
     console.print(partition_view.table(held, console.width))
     if out:
         say(f"Use it with partition.kind=file {shlex.quote(f'partition.path={out}')}")

@@ -352,15 +352,16 @@ def test_generated_data_resumes_under_another_number_of_clients(cli):
 BY_NAME = dict(zip(map(str, range(12)), clients([8] * 12), strict=True))
 
 
-def test_a_target_is_a_number_or_a_name(tmp_path, caplog):
+def test_a_target_is_a_number_or_a_name(tmp_path):
     def targeting(client, out=None):
         settings = experiment("target.kind=client model.name=linear local.steps=1", QUIET).override(
             {"target.client": client}
         )
         return simulate(settings, out, train=BY_NAME, progress=False).model
 
-    assert same_bits(targeting("10", tmp_path), targeting(2))
-    assert "that is client 2 ('10'). For the one named 2" in caplog.text
+    targeting("10", tmp_path)
+    with pytest.raises(InputError, match="2 is the number of the client named '10'"):
+        targeting(2)
     assert json.loads((tmp_path / "clients.json").read_text())["names"][:3] == ["0", "1", "10"]
     assert (
         resume(tmp_path, ["rounds=4"], train=BY_NAME, progress=False).experiment.target.client

@@ -163,6 +163,7 @@ def prepare(
         metrics=metric_names(experiment.evaluation, fitted.classifies),
         algorithm=algorithm,
         local=experiment.local,
+        hooks_by_chunk=experiment.execution.hooks == "by_chunk",
         staleness_exponent=asynchrony.staleness_exponent if asynchrony.is_on else None,
     )
     checks.check_round_size(job.step_sampler, int(job.helper.partition.sizes.max()))

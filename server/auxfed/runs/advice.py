@@ -16,7 +16,8 @@ def on_divergence(experiment: Experiment, round: int) -> str:
     if experiment.local.clip is None:
         knobs.append("set local.clip")
     if not experiment.data.normalize:
-        knobs.append("set data.normalize=true")
+        how = "to a {mean, std} that is public" if experiment.privacy.protects else "to true"
+        knobs.append(f"set data.normalize {how}")
     return (
         f"The run diverged in round {round + 1}; the weights of round {round} are "
         "kept. To make it stable:\n" + "\n".join(f"  - {knob}" for knob in knobs)
