@@ -104,7 +104,7 @@ class Scored:
         if not loss.requires_grad:
             return counted
         (slopes,) = torch.autograd.grad(loss, calls.stand_ins, materialize_grads=True)
-        return counted & (slopes != 0)
+        return torch.logical_and(counted, slopes != 0)
 
 
 def _is_one(calls: list[ClassCall]) -> bool:
