@@ -16,7 +16,7 @@ from auxfed import InputError, resume
 from auxfed.control import remote
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
-from support import clients, free_port, run, same_bits, tool
+from support import clients, free_port, run, same_bits, tool, weights
 
 DATA = clients([5, 6])
 
@@ -75,6 +75,7 @@ def test_watch_prints_until_the_end(cli, monkeypatch):
     assert status == 0 and "round 1/5" in output and "finished, after round 5" in output
 
 
+@pytest.mark.slow
 def test_a_50_mb_model_arrives_and_a_stalled_caller_holds_nothing_up(cli):
     objects = {"model": lambda: nn.Linear(2500, 2500), "train": clients([2], (2500,))}
     with live("rounds=2 algorithm.name=fedavg local.steps=1", pause_at=2, **objects) as held:
@@ -117,6 +118,7 @@ def test_a_token_and_tls(cli, monkeypatch, tmp_path):
             monkeypatch.setenv("AUXFED_TOKEN", token)
             for words in (["stop", address], ["watch", address], ["pull", address, "stolen"]):
                 assert cli(*words, "--ca", "c")[0] == 2
+    assert same_bits(load_file("w"), weights(tmp_path / "a"))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "c", "k", "w"]
     assert "right" not in (tmp_path / "a/experiment.yaml").read_text()
 
@@ -127,6 +129,7 @@ def test_a_port_in_use_is_refused(key):
         run(f"monitor.{key}={address.partition(':')[2]}", train=DATA)
 
 
+@pytest.mark.slow
 def test_64_watchers_each_get_every_round_and_a_65th_is_told_why_not(cli):
     with live("rounds=40 local.steps=1") as (address, go_on, _):
         stub = stubs.CoordinatorStub(channel(address))
@@ -141,6 +144,7 @@ def test_64_watchers_each_get_every_round_and_a_65th_is_told_why_not(cli):
             assert last.ended.status == "finished"
 
 
+@pytest.mark.slow
 def test_watch_ends_when_the_host_vanishes_and_not_when_a_round_is_long(cli, monkeypatch):
     monkeypatch.setattr(remote, "PING_MILLISECONDS", 400)
     vanishes = time.monotonic()

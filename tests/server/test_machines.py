@@ -168,6 +168,7 @@ for choose in (
 """
 
 
+@pytest.mark.slow
 def test_either_of_torchs_interfaces_for_precision_is_overruled_and_restored():
     subprocess.run([sys.executable, "-c", SWITCHES], check=True)
 
@@ -233,7 +234,7 @@ def test_the_current_gpu_is_the_one_that_is_seeded(monkeypatch):
     assert [each.initial_seed() for each in generators] == [1, 7]
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("code", [errno.ENOSYS, pytest.param(errno.ENOLCK, marks=pytest.mark.slow)])
 def test_without_flock_a_dead_jobs_lease_runs_out_and_a_live_ones_doesnt(
     tmp_path, monkeypatch, code
 ):

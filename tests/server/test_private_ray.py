@@ -33,7 +33,7 @@ def test_the_demo_learns_on_loopback_alone_and_leaves_nothing(processes, tmp_pat
     trace = [tool("strace"), "-f", "--seccomp-bpf", "-qq", "-o", tmp_path / "trace"]
     trace += ["-e", "trace=bind,connect,sendto,listen", "-yy"]
     environment = {"TMPDIR": str(scratch), "HOME": str(home)}
-    assert processes.start([*trace, *AUXFED, "run"], environment, cwd=work).wait() == 0
+    assert processes.start([*trace, *AUXFED, "demo"], environment, cwd=work).wait() == 0
 
     (folder,) = (work / "runs").iterdir()
     assert records(folder)[-1]["test_accuracy"] >= 0.95
@@ -47,6 +47,7 @@ def test_the_demo_learns_on_loopback_alone_and_leaves_nothing(processes, tmp_pat
     assert not processes.family() and not (home / ".ray").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signalled_run_leaves_no_process_and_resumes_exactly(number, processes, cli, tmp_path):
     settings = ["local.steps=2", "cohort.size=6", "monitor.report=false", "execution.workers=1"]
@@ -74,6 +75,7 @@ def test_a_signalled_run_leaves_no_process_and_resumes_exactly(number, processes
     assert same_bits(weights(out), weights("b"))
 
 
+@pytest.mark.slow
 def test_the_cross_device_config_learns_fashion_mnist(cli, tmp_path):
     require(FASHION_MNIST.exists(), "Fashion-MNIST")
     config = ROOT / "configs/cross-device.yaml"

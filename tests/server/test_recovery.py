@@ -37,6 +37,7 @@ def is_actor(process):
         return False
 
 
+@pytest.mark.slow
 def test_three_workers_merge_large_sums_to_the_same_bits_in_any_order(monkeypatch):
     def wide():
         return nn.Sequential(nn.Linear(5, 3000), nn.Dropout(), nn.Linear(3000, 3))
@@ -55,7 +56,12 @@ def test_three_workers_merge_large_sums_to_the_same_bits_in_any_order(monkeypatc
     ("fault", "settings", "said"),
     [
         ("die", "execution.workers=1", "was lost"),  # its replacement must finish the run
-        ("hang", f"execution.timeout_seconds=3 {UNEVEN_PACE}", "was silent"),
+        pytest.param(
+            "hang",
+            f"execution.timeout_seconds=3 {UNEVEN_PACE}",
+            "was silent",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["die", "hang"],
 )
@@ -69,12 +75,14 @@ def test_a_lost_worker_costs_only_time(fault, settings, said, tmp_path, caplog):
     wait_for(lambda: not actors())
 
 
+@pytest.mark.slow
 def test_retries_are_bounded_and_the_run_is_saved(tmp_path):
     with pytest.raises(RunError, match="failed 2 times"):
         run(FAULTY, RAY, "algorithm.args.fault=die execution.retries=1", out=tmp_path, **OBJECTS)
     assert (tmp_path / "checkpoint/round-0000000001.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_users_exception_is_shown_at_once(tmp_path):
     settings = f"algorithm.args.fault=raise algorithm.args.once={tmp_path}/once"
     settings += " execution.workers=1"
@@ -84,6 +92,7 @@ def test_the_users_exception_is_shown_at_once(tmp_path):
     assert same_bits(resumed.model, run(FAULTY, **OBJECTS).model)
 
 
+@pytest.mark.slow
 def test_a_module_that_workers_cannot_import_is_named(tmp_path):
     (tmp_path / "shy.py").write_text(
         "import sys, torch\n"
@@ -94,6 +103,7 @@ def test_a_module_that_workers_cannot_import_is_named(tmp_path):
         run(RAY, f"execution.workers=1 code={tmp_path} model.name=shy:make", train=clients([4]))
 
 
+@pytest.mark.slow
 def test_ten_runs_leave_nothing_behind_and_the_callers_ray_up():
     port, registered = free_port(), len(list(REGISTRY.collect()))
     for number in range(10):
@@ -121,6 +131,7 @@ def megabytes_in_use(worker):
     }
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_the_rounds_of_a_5_mb_model(monkeypatch):
     """Ray frees objects late, so each reading is the least of several, with the run held still."""
 
