@@ -79,6 +79,19 @@ def test_the_users_folder_wins(folders, words):
     assert folders("my e.yaml", *words, "seed=1") == [Path("my run")]
 
 
+def test_a_node_that_cant_join_ends_the_job_before_the_run(tmp_path):
+    tool("openssl")
+    head = "r=${3#*=}; mkdir $r; echo 127.0.0.1:1 > $r/ray_current_cluster; exec sleep 60"
+    write_program(tmp_path / "ray", f'case "$*" in *--head*) {head};; esac; echo no room; exit 1')
+    write_program(tmp_path / "srun", 'while [ "$1" != bash ]; do shift; done; exec "$@"')
+    write_program(tmp_path / "auxfed", "echo trained")
+    job = {"SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "n1"}
+    job["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    ended = subprocess.run([SCRIPT], env=job, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert "no room" in ended.stderr and "not every node" in ended.stderr
+
+
 class Slurm:
     """A controller and two nodes on this machine, which share nothing with an installed SLURM."""
 
@@ -152,43 +165,44 @@ class Slurm:
         return {s.laddr.port for s in sockets if s.status == "LISTEN" and s.pid in jobs}
 
 
+@pytest.fixture
+def slurm(processes, short_path, tmp_path):
+    cluster = Slurm(processes, short_path, tmp_path)
+    yield cluster
+    cluster.call("scancel", "--partition=all")  # or a job's slurmstepd would outlive its slurmd
+    wait_for(lambda: not cluster.call("squeue", "--noheader"))
+
+
 @pytest.mark.slow
 @pytest.mark.ray
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_jobs_share_nodes_and_go_on_after_their_time_limit(
-    nodes, processes, tmp_path, short_path, cli
-):
+def test_jobs_share_a_node_and_go_on_after_their_time_limit(slurm, tmp_path, cli):
     def default():
         return next(tmp_path.glob("auxfed-e-*"), tmp_path / "not yet")
 
     (tmp_path / "e.yaml").write_text(EXPERIMENT)
     late = f'[ "$SLURMD_NODENAME" = n1 ] || sleep 8; exec {Path(sys.executable).parent}/ray "$@"'
     write_program(tmp_path / "bin/ray", late)
-    slurm = Slurm(processes, short_path, tmp_path)
-    size, workers = f"--nodes={nodes} --nodelist=n[1-{nodes}]", f"execution.workers={nodes}"
-    first, second = slurm.submit(size, workers), slurm.submit(size, workers, "--out", "mine")
+    first = slurm.submit("--nodes=2", "execution.workers=2")  # refused, unless both nodes are up
+    second = slurm.submit("--nodes=1", "--out", "mine")
     slurm.await_rounds(first, default, 3)
     slurm.await_rounds(second, lambda: tmp_path / "mine", 3)
 
     raylets = slurm.raylets()
     temporary = {Path(each["--temp_dir"]).parent for each in raylets}
-    assert len(raylets) == len(temporary) == 2 * nodes
+    assert len(raylets) == len(temporary) == 3
     assert all(folder.stat().st_mode & 0o077 == 0 for folder in temporary)
     assert all(int(each["--object_store_memory"]) <= 0.3 * 1500 * 2**20 for each in raylets)
     ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
     assert min(slurm.ports()) >= ephemeral  # the kernel chose each one
     assert all("--listen-port=0" in each["--dashboard_agent_command"] for each in raylets)
 
-    slurm.call("scancel", "--batch", "--signal=TERM", second)
-    if nodes == 1:
-        slurm.call("scancel", "--batch", "--signal=TERM", first)  # the warning, without the wait
-    else:
-        slurm.call("scontrol", "update", f"JobId={first}", "EndTime=now+150")
+    slurm.call("scancel", "--batch", "--signal=TERM", second)  # the warning, without the wait
+    slurm.call("scontrol", "update", f"JobId={first}", "EndTime=now+150")
     assert slurm.await_status(first) == 143, slurm.output(first)
     metadata, done = json.loads((default() / "run.json").read_text()), rounds_done(default())
     assert (metadata["status"], metadata["round"]) == ("stopped", done)
 
-    again = slurm.submit(size, workers, f"rounds={done + 2}")
+    again = slurm.submit("--nodes=1", f"rounds={done + 2}")
     assert slurm.await_status(again) == 0, slurm.output(again)
     assert f"resuming after round {done}" in slurm.output(again)
     assert "Replaying" not in slurm.output(again)
