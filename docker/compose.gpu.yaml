@@ -2,7 +2,7 @@
 name: auxfed-gpu  # volumes of its own, since a run on CPUs can't go on exactly on GPUs
 
 x-cuda: &cuda
-  image: auxfed:0.1.0-cuda
+  image: auxfed:0.2.0-cuda
 
 x-coordinator: &coordinator
   <<: *cuda

@@ -2,7 +2,7 @@
 name: auxfed
 
 x-node: &node
-  image: auxfed:0.1.0
+  image: auxfed:0.2.0
   pull_policy: never
   init: true
   shm_size: 1gb  # Ray's object store
@@ -41,7 +41,7 @@ x-coordinator: &coordinator
 
 services:
   secrets:  # builds the image, and makes the two tokens on the first start
-    image: auxfed:0.1.0
+    image: auxfed:0.2.0
     pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile}
     command:

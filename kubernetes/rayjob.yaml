@@ -31,7 +31,7 @@ spec:
           securityContext: &unprivileged {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
           containers:
             - name: head
-              image: &image auxfed:0.1.0-cuda  # put your registry in front
+              image: &image auxfed:0.2.0-cuda  # put your registry in front
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
