@@ -10,8 +10,9 @@ from auxfed.preparation.setup import prepare
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import PrivacySeeds, Purpose, derive, generator, torch_generator
 from event_loop import EventLoop
+from paths import covering, traced_run
 from reference import Reference, mlp_contrast, mlp_gradient
-from support import clients, flat, run, seeded, write_trace
+from support import clients, flat, seeded, write_trace
 
 ALGORITHMS = [
     "algorithm.name=fedavg",
@@ -37,6 +38,7 @@ OWN_STEPS = [
 HEAD = "model.personal=2.*"
 FEDREP = f"algorithm.name=fedrep algorithm.head_passes=2 {HEAD}"
 ENGINES = ["execution.engine=loop", "execution.engine=batched"]
+KERNELS = "execution.engine=batched execution.kernels=256-bit"
 FULL = "local.steps=3 local.batch_size=full algorithm.probe_batch_size=full"
 # The first layer is wide enough for the batched engine to keep it in low rank; the second isn't.
 DATA = clients([2, 7, 4, 5, 1, 3], shape=(100,))
@@ -108,10 +110,19 @@ def reference_for(result):
     )
 
 
+def run_as_asked(*words):
+    """Runs, and checks that the rounds took the engine and the kernels that the words name."""
+    result, taken = traced_run(*words, model=MODEL, train=DATA)
+    asked = " ".join(words)
+    if KERNELS in asked:
+        assert taken["kernels"] or taken["in turn"]
+    elif "execution.engine=batched" in asked and "backend=ray" not in asked:
+        assert taken["graph"] and not taken["loop"]
+    return result
+
+
 def assert_exact(*overrides):
-    result = run(
-        "rounds=5 cohort.size=4 execution.chunk_size=3", *overrides, model=MODEL, train=DATA
-    )
+    result = run_as_asked("rounds=4 cohort.size=4 execution.chunk_size=3", *overrides)
     assert not any(record.get("skipped") for record in result.history)
     reference = reference_for(result)
     for record in result.history:
@@ -128,34 +139,36 @@ def assert_same_models(result, reference):
         np.testing.assert_allclose(flat(result.client_model(client)), weights, rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *OWN_STEPS, FEDREP, "algorithm.name=local"])
+LOCAL_STEPS = [
+    FULL,
+    f"{FULL} local.weight_decay=0.1 cohort.weighting=uniform algorithm.probe_clients=all",
+    "local.epochs=2 local.batch_size=2 algorithm.probe_batch_size=3 local.weight_decay=0.1",
+    "local.epochs=2 local.batch_size=2 local.momentum=0.8 local.clip=2 local.weight_decay=0.1",
+]
+
+
 @pytest.mark.parametrize(
-    "setting",
-    [
-        FULL,
-        f"{FULL} local.weight_decay=0.1 cohort.weighting=uniform algorithm.probe_clients=all",
-        "local.epochs=2 local.batch_size=2 algorithm.probe_batch_size=3 local.weight_decay=0.1",
-        "local.epochs=2 local.batch_size=2 local.momentum=0.8 local.clip=2 local.weight_decay=0.1",
-    ],
+    "algorithm, engine, setting",
+    covering([*ALGORITHMS, *OWN_STEPS, FEDREP, "algorithm.name=local"], ENGINES, LOCAL_STEPS),
 )
 def test_algorithms(algorithm, engine, setting):
     assert_exact(algorithm, engine, setting)
 
 
-KERNELS = "execution.engine=batched execution.kernels=256-bit"
-
-
-@pytest.mark.parametrize("engine", [*ENGINES, KERNELS])
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS[:-1], *OWN_STEPS, FEDREP])
+@pytest.mark.parametrize(
+    "algorithm, engine", covering([*ALGORITHMS[:-1], *OWN_STEPS, FEDREP], [KERNELS, *ENGINES])
+)
 def test_every_algorithm_with_a_personal_head(algorithm, engine):
     steps = "rounds=3 local.epochs=2 local.batch_size=2 algorithm.probe_batch_size=2"
     assert_exact(algorithm, engine, HEAD, steps, "local.weight_decay=0.1")
 
 
-@pytest.mark.parametrize("algorithm", [ALGORITHMS[0], ALGORITHMS[2], OWN_STEPS[2], FEDREP])
-@pytest.mark.parametrize("engine", [ENGINES[1], KERNELS])
-@pytest.mark.parametrize("personal", ["", HEAD])
+@pytest.mark.parametrize(
+    "algorithm, engine, personal",
+    covering(
+        [ALGORITHMS[0], ALGORITHMS[2], OWN_STEPS[2], FEDREP], [ENGINES[1], KERNELS], ["", HEAD]
+    ),
+)
 def test_personal_models_without_decay(algorithm, engine, personal):
     assert_exact(algorithm, engine, personal, "rounds=3 local.steps=3 local.batch_size=2")
 
@@ -171,9 +184,10 @@ def test_outer_steps(name):
     assert_exact(FULL, f"outer.optimizer={name} outer.alpha=0.05 outer.beta=0.7")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("state", ["reset", "keep"])
-@pytest.mark.parametrize("optimizer", ["sgd local.momentum=0.9", "adam", "adamw"])
+@pytest.mark.parametrize(
+    "optimizer, state, engine",
+    covering(["sgd local.momentum=0.9", "adam", "adamw"], ["keep", "reset"], ENGINES),
+)
 def test_local_optimizers(optimizer, state, engine):
     settings = (
         "local.epochs=1 local.batch_size=2 local.weight_decay=0.1 local.lr=0.01 local.eps=1e-4"
@@ -199,7 +213,7 @@ PIPELINES = {
 
 @pytest.mark.parametrize(
     "algorithm, pipeline",
-    [(a, p) for a in ALGORITHMS for p in PIPELINES if (a, p) != (ALGORITHMS[8], "clients")],
+    [c for c in covering(ALGORITHMS, [*PIPELINES]) if c.values != (ALGORITHMS[8], "clients")],
 )
 def test_every_algorithm_through_the_pipeline(algorithm, pipeline):
     engine = ENGINES[ALGORITHMS.index(algorithm) % 4 > 0]
@@ -250,6 +264,7 @@ def test_rules_and_attacks(rule, attack):
     assert_exact(FULL, common, f"aggregation.rule={rule} attack.kind={attack}")
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 @pytest.mark.parametrize(
     "setting",
@@ -279,7 +294,7 @@ def assert_exact_without_waiting(folder, *overrides, hours=None):
     words = "rounds=7 asynchrony.concurrency=5 asynchrony.buffer=4 execution.chunk_size=3"
     words += " local.epochs=1 local.batch_size=2 algorithm.probe_batch_size=3"
     words += f" system.trace={write_trace(folder, rows)} system.trace_hours=0.01"
-    result = run(words, *overrides, model=MODEL, train=DATA)
+    result = run_as_asked(words, *overrides)
     reference = reference_for(result)
     loop = EventLoop(reference, reference.draws, SECONDS, hours, 36 if hours else np.inf)
     for record in result.history:
@@ -290,29 +305,30 @@ def assert_exact_without_waiting(folder, *overrides, hours=None):
     return result.history
 
 
-@pytest.mark.parametrize("engine", [*ENGINES, KERNELS])
-@pytest.mark.parametrize("algorithm", ASYNCHRONOUS)
-@pytest.mark.parametrize("setting", ["", f"{HEAD} local.weight_decay=0.1"])
+@pytest.mark.parametrize(
+    "algorithm, engine, setting",
+    covering(ASYNCHRONOUS, [*ENGINES, KERNELS], ["", f"{HEAD} local.weight_decay=0.1"]),
+)
 def test_asynchronous_rounds(tmp_path, algorithm, engine, setting):
     history = assert_exact_without_waiting(tmp_path, algorithm, engine, setting)
     assert any(len(set(record["clients"])) < 4 for record in history)
     assert max(record["most_staleness"] for record in history) > 1
 
 
-@pytest.mark.parametrize("algorithm", [ALGORITHMS[0], ALGORITHMS[3]])
+WITHOUT_WAITING = [
+    f"{KERNELS} local.epochs=null local.steps=2 local.batch_size=1 local.weight_decay=0.1",
+    f"{HEAD} asynchrony.max_staleness=1 local.momentum=0.5 local.state=keep",
+    "local.schedule=cosine outer.optimizer=nesterov asynchrony.staleness_exponent=2",
+    "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",
+    "compression.update.kind=sign compression.update.error_feedback=true "
+    "compression.broadcast=sign",
+    "aggregation.rule=trimmed_mean aggregation.tolerate=1 attack.kind=sign_flip attack.clients=[0]",
+    f"{CLIPS} privacy.level=example local.epochs=null",
+]
+
+
 @pytest.mark.parametrize(
-    "setting",
-    [
-        f"{KERNELS} local.epochs=null local.steps=2 local.batch_size=1 local.weight_decay=0.1",
-        f"{HEAD} asynchrony.max_staleness=1 local.momentum=0.5 local.state=keep",
-        "local.schedule=cosine outer.optimizer=nesterov asynchrony.staleness_exponent=2",
-        "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",
-        "compression.update.kind=sign compression.update.error_feedback=true "
-        "compression.broadcast=sign",
-        "aggregation.rule=trimmed_mean aggregation.tolerate=1 "
-        "attack.kind=sign_flip attack.clients=[0]",
-        f"{CLIPS} privacy.level=example local.epochs=null",
-    ],
+    "algorithm, setting", covering([ALGORITHMS[3], ALGORITHMS[0]], WITHOUT_WAITING)
 )
 def test_asynchronous_settings(tmp_path, algorithm, setting):
     assert_exact_without_waiting(tmp_path, algorithm, setting)
@@ -329,6 +345,7 @@ def test_asynchronous_clients_that_come_and_go(tmp_path):
     assert sum(record["simulated_seconds"] for record in history) > 72  # through two empty nights
 
 
+@pytest.mark.slow
 @pytest.mark.ray
 def test_asynchronous_rounds_on_ray(running_ray, tmp_path):
     assert_exact_without_waiting(

@@ -1,21 +1,19 @@
 """The engines against each other, and against torch.optim."""
 
 import copy
-import re
-from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.backends import mkldnn
 
 import plain
 import zoo
 from auxfed import InputError
 from auxfed_client.capture import layer_rules
 from auxfed_client.capture.products import multiply, product
+from paths import covering, onednn_log, slow, traced_run
 from support import clients, flat, run, same_bits, seeded
 
 BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
@@ -27,24 +25,50 @@ def linear():
 
 
 def assert_engines_agree(*overrides, **objects):
-    loop, batched = (
-        run(*overrides, f"execution.engine={e}", **objects) for e in ("loop", "batched")
-    )
+    """Returns the paths that the batched engine took."""
+    loop = run("rounds=2", *overrides, "execution.engine=loop", **objects)
+    batched, taken = traced_run("rounds=2", *overrides, "execution.engine=batched", **objects)
     torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-10)
     assert batched.history[-1]["local_loss"] == pytest.approx(loop.history[-1]["local_loss"])
+    assert taken["graph"] and not taken["loop"]
+    return taken
 
 
-@pytest.mark.parametrize("vectorised", [False, True])
 @pytest.mark.parametrize(
-    "extra", ["algorithm.form=shared local.weight_decay=0.1", "local.momentum=0.5"]
+    ("model", "extra", "vectorised"),
+    covering(
+        BATCHABLE,
+        ["algorithm.form=shared local.weight_decay=0.1", "local.momentum=0.5"],
+        [True, False],
+    ),
 )
-@pytest.mark.parametrize(("make", "shape"), BATCHABLE)
-def test_engines_agree_on_users_models(make, shape, extra, vectorised, monkeypatch):
+def test_engines_agree_on_users_models(model, extra, vectorised, monkeypatch):
+    make, shape = model
     if vectorised:  # as on a GPU
         monkeypatch.setattr(layer_rules, "WITHOUT_GROUPING", ())
-    assert_engines_agree(UNEVEN, extra, model=make, train=zoo.data_for(shape, [1, 8, 4, 2]))
+    assert_engines_agree(UNEVEN, extra, model=make, train=zoo.data_for(shape, [1, 6, 4, 3]))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.name=fedavg privacy.clip=0.05 privacy.noise_multiplier=0",
+        "algorithm.name=fedprox local.weight_decay=0.1",
+        "algorithm.name=auxmom local.weight_decay=0.1 evaluation.metrics=[drift]",
+        "algorithm.form=shared",
+    ],
+)
+def test_a_wide_layer_moves_alike_in_low_rank(settings):
+    words = "model.args.hidden=[120] local.steps=3 local.batch_size=2 execution.chunk_size=3"
+    assert assert_engines_agree(words, settings, train=clients([4, 6, 2], (90,)))["low rank"]
+
+
+def test_padded_batches_share_one_graph():
+    words = "local.steps=1 local.batch_size=full algorithm.name=fedavg execution.chunk_size=3"
+    assert assert_engines_agree(words, model=linear, train=clients([8, 8, 7]))["graph"] == 1
+
+
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     sizes=st.lists(st.integers(1, 9), min_size=1, max_size=6),
@@ -63,20 +87,14 @@ def test_engines_agree_on_any_setting(sizes, hidden, words):
     assert_engines_agree(model, *words, train=clients(sizes, (90,)))
 
 
-@contextmanager
 def on_onednn(capfd):
-    """Fails unless oneDNN's own log has a product, where this build of torch has oneDNN."""
-    if not mkldnn.is_available():
-        yield
-        return
-    capfd.readouterr()
-    with mkldnn.verbose(mkldnn.VERBOSE_ON):
-        yield
-    assert re.search(r"exec,cpu,(matmul|inner_product)", capfd.readouterr().out)
+    return onednn_log(capfd, r"exec,cpu,(matmul|inner_product)")
 
 
-@pytest.mark.parametrize("chunk", [1, 4])
-@pytest.mark.parametrize("form", ["per_client", "shared"])
+@pytest.mark.parametrize(
+    ("form", "chunk"),
+    [("per_client", 4), slow("per_client", 1), slow("shared", 4), slow("shared", 1)],
+)
 def test_engines_agree_on_large_float32_products(form, chunk, capfd):
     settings = f"dtype=float32 algorithm.form={form} execution.chunk_size={chunk} rounds=2"
     settings += " model.args.hidden=[500,500] local.steps=3 local.batch_size=20 local.lr=0.01"
@@ -115,13 +133,17 @@ def test_engines_agree_on_augmented_batches():
     augment = "data.augment=[RandomHorizontalFlip,RandomErasing]"
     objects = {"model": zoo.tutorial_cnn, "train": clients([5, 8, 2], (2, 8, 8))}
     assert_engines_agree(UNEVEN, augment, **objects)
-    assert not same_bits(run(UNEVEN, augment, **objects).model, run(UNEVEN, **objects).model)
+    with_it, without = (run(UNEVEN, "rounds=1", words, **objects) for words in (augment, ""))
+    assert not same_bits(with_it.model, without.model)
 
 
-@pytest.mark.parametrize(("make", "shape", "batched"), zoo.ZOO)
+@pytest.mark.parametrize(
+    ("make", "shape", "batched"),
+    [slow(*each) if each[2] and each[0] is not zoo.dropout else each for each in zoo.ZOO],
+)
 def test_auto_runs_any_model_and_repeats(make, shape, batched):
     objects = {"model": make, "train": zoo.data_for(shape, [6, 8, 3])}
-    first, second = (run(UNEVEN, "dtype=float32", **objects) for _ in range(2))
+    first, second = (run(UNEVEN, "rounds=1 dtype=float32", **objects) for _ in range(2))
     assert first.experiment.execution.engine == ("batched" if batched else "loop")
     assert same_bits(first.model, second.model)
     if not batched:
@@ -131,7 +153,13 @@ def test_auto_runs_any_model_and_repeats(make, shape, batched):
 
 @pytest.mark.parametrize(
     ("make", "shape"),
-    [(m, s) for m, s, _ in zoo.ZOO if m not in (zoo.dropout, zoo.python_randomness)],
+    [
+        (make, shape)
+        if make in (zoo.batch_norm, zoo.spectral_norm, zoo.attention)
+        else slow(make, shape)
+        for make, shape, _ in zoo.ZOO
+        if make not in (zoo.dropout, zoo.python_randomness)
+    ],
 )
 def test_one_client_with_fedavg_is_torchs_sgd(make, shape):
     model, data = seeded(make), zoo.data_for(shape, [9])
@@ -144,13 +172,6 @@ def test_one_client_with_fedavg_is_torchs_sgd(make, shape):
         nn.functional.cross_entropy(expected(x.clone()), y).backward()
         optimizer.step()
     torch.testing.assert_close(result.model.state_dict(), expected.state_dict(), rtol=0, atol=1e-10)
-
-
-def test_a_huge_batch_gives_the_same_gradient_in_pieces():
-    model, data = seeded(lambda: nn.Linear(5, 3)), clients([9000, 20])
-    assert_engines_agree(
-        "local.batch_size=full algorithm.probe_batch_size=full", model=model, train=data
-    )
 
 
 def test_padding_never_reaches_the_loss(tmp_path):

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import plain
 from auxfed import InputError
+from paths import covering
 from support import clients, run, seeded
 from zoo import Lambda
 
@@ -258,8 +259,7 @@ HARMLESS = [
 ]
 
 
-@pytest.mark.parametrize("engine", ["auto", "loop"])
-@pytest.mark.parametrize("make", HARMLESS)
+@pytest.mark.parametrize(("make", "engine"), covering(HARMLESS, ["auto", "loop"]))
 def test_caches_and_logs_give_plain_pytorchs_result(make, engine, caplog):
     data, test = with_an_outlier(), clients([7], seed=1)[0]
     words = ONE_ROUND, f"rounds=2 local.steps=2 execution.engine={engine}"

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from auxfed_client.kernels.nests import Nest, VectorUnit
 from auxfed_client.kernels.routine import Workspace
 from auxfed_client.kernels.script import Script
 from auxfed_client.kernels.translation import Translation
+from paths import slow
 
 TARGETS = [
     VectorUnit(8, 16, False),
@@ -60,7 +62,10 @@ def compiled(function, clients, target):
     return [[rows[client] for rows in found] for client in range(len(clients))], code.exports
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KERNEL_SEEDS", 6))))
+SEEDS = [0, 1, *map(slow, range(2, int(os.environ.get("KERNEL_SEEDS", 6))))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", random_operations.KINDS)
 def test_an_operation_and_its_gradients_on_random_shapes(kind, seed, monkeypatch):
     rng = random.Random(f"{kind.__name__} {seed}")
@@ -164,3 +169,14 @@ def test_a_kernel_is_compiled_once_and_a_damaged_file_is_replaced(tmp_path, monk
     assert [compilations(), compilations()] == [1, 0]
     monkeypatch.setenv("AUXFED_KERNEL_CACHE", str(file / "not a folder"))
     assert [compilations(), compilations()] == [2, 2]
+
+
+def test_a_full_disk_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUXFED_KERNEL_CACHE", str(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        address = library.Library().address(a_product(SINGLE))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert address and not list(tmp_path.iterdir())

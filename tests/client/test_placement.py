@@ -20,6 +20,7 @@ from auxfed_client.workers.client_scores import Scoring, score_clients
 from auxfed_client.workers.messages import Broadcast, Chunk
 from auxfed_client.workers.pipeline import probe_name
 from auxfed_client.workers.worker import Worker
+from paths import covering
 from support import clients, experiment, seeded
 
 aten = torch.ops.aten
@@ -106,22 +107,22 @@ def run_a_round(settings, make, monkeypatch):
     return tree_leaves(sent), len(set(waits)) - 1
 
 
-@pytest.mark.parametrize("engine", ["loop", "batched"])
-@pytest.mark.parametrize(
-    ("settings", "make"),
-    [
-        ("algorithm.form=per_client local.weight_decay=0.1", normalised),
-        ("algorithm.name=auxmvr algorithm.form=shared", zoo.tutorial_cnn),
-        ("algorithm.name=scaffold local.optimizer=adam local.clip=1 local.state=keep", normalised),
-        ("model.personal=[1.*,4.*] local.weight_decay=0.1", normalised),
-        ("algorithm.name=fedrep algorithm.head_passes=1 model.personal=4.*", normalised),
-        ("algorithm.name=ditto", normalised),
-        ("algorithm.name=fedsam", normalised),
-        ("algorithm.name=feddyn", zoo.tutorial_cnn),
-        ("algorithm.name=fednova helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
-    ],
-)
-def test_a_round_keeps_to_the_device_and_sends_host_tensors(engine, settings, make, monkeypatch):
+ROUNDS = [
+    ("algorithm.form=per_client local.weight_decay=0.1", normalised),
+    ("algorithm.name=auxmvr algorithm.form=shared", zoo.tutorial_cnn),
+    ("algorithm.name=scaffold local.optimizer=adam local.clip=1 local.state=keep", normalised),
+    ("model.personal=[1.*,4.*] local.weight_decay=0.1", normalised),
+    ("algorithm.name=fedrep algorithm.head_passes=1 model.personal=4.*", normalised),
+    ("algorithm.name=ditto", normalised),
+    ("algorithm.name=fedsam", normalised),
+    ("algorithm.name=feddyn", zoo.tutorial_cnn),
+    ("algorithm.name=fednova helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
+]
+
+
+@pytest.mark.parametrize(("case", "engine"), covering(ROUNDS, ["batched", "loop"]))
+def test_a_round_keeps_to_the_device_and_sends_host_tensors(case, engine, monkeypatch):
+    settings, make = case
     sent, waits = run_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
     assert sent and all(tensor.is_cpu for tensor in sent)
     assert engine == "loop" or waits <= (
@@ -142,6 +143,7 @@ def on_gpus(*words):
     )
 
 
+@pytest.mark.slow
 def test_a_gpus_chunks_make_room_for_the_probe_and_the_optimizers_state():
     wide = "model.args.hidden=[2000,2000] local.steps=1 local.batch_size=2 algorithm.a=1"
     extras = "algorithm.name=fedavg", "algorithm.probe_batch_size=2", "", "local.optimizer=adam"

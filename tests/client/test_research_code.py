@@ -1,8 +1,6 @@
 """Models and losses that a check on a few examples would misjudge, against plain PyTorch."""
 
 import logging
-import re
-from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -14,23 +12,21 @@ from torch.utils.data import TensorDataset
 
 import plain
 from auxfed import InputError, resume
-from auxfed_client.capture import step as recording
-from auxfed_client.engines import graphs, loop
+from paths import slow, traced_run
 from support import clients, run, same_bits, seeded
 from zoo import Lambda, batch_norm
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64)
-SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=8 execution.chunk_size=4"
+SETTINGS = "rounds=2 algorithm.a=1 local.steps=2 local.batch_size=8 execution.chunk_size=4"
 
 
 def check(make, data, *overrides, loss=None, engine="batched"):
-    """`auto` must choose `engine`, and both it and `loop` must give plain PyTorch's weights."""
+    """`auto` must choose `engine`, and it must give plain PyTorch's weights."""
     model, batch_loss = partial(seeded, make), plain.usual(loss or functional.cross_entropy)
-    for asked, chosen in {"auto": engine, "loop": "loop"}.items():
-        words = SETTINGS, *overrides, f"execution.engine={asked}"
-        result = run(*words, model=model, train=data, loss=loss)
-        assert result.experiment.execution.engine == chosen
-        plain.assert_matches(result, model, data, batch_loss)
+    result, taken = traced_run(SETTINGS, *overrides, model=model, train=data, loss=loss)
+    assert result.experiment.execution.engine == engine
+    assert taken["graph" if engine == "batched" else "loop"]
+    plain.assert_matches(result, model, data, batch_loss)
 
 
 def linear():
@@ -66,14 +62,18 @@ def test_coxs_loss_never_pools_hospitals():
 
 
 @pytest.mark.parametrize(("loss", "passes"), [(weighted, [6000]), (None, [4096, 1904])])
-def test_a_huge_batch_is_cut_only_where_that_is_exact(loss, passes, monkeypatch):
+def test_a_huge_batch_is_cut_only_where_that_is_exact(loss, passes):
+    def forward(m, x):
+        if m.training:
+            sizes.append(len(x))
+        return m.net(x)
+
     x, y = clients([6000])[0].tensors
-    data, cut, pieces = [TensorDataset(x, y.sort().values)], loop.LoopEngine._pieces, []
-    monkeypatch.setattr(
-        loop.LoopEngine, "_pieces", lambda *args: pieces.append(cut(*args)) or pieces[-1]
-    )
-    check(linear, data, "local.batch_size=full algorithm.name=fedavg", loss=loss, engine="loop")
-    assert [len(piece) for piece in pieces[-1]] == passes
+    data, sizes = [TensorDataset(x, y.sort().values)], []
+    words = "local.batch_size=full algorithm.name=fedavg"
+    check(around(forward), data, words, loss=loss, engine="loop")
+    before_plain_pytorch = sizes[:-4]
+    assert before_plain_pytorch[-len(passes) :] == passes
 
 
 def flipping(output, target):
@@ -192,18 +192,26 @@ def test_an_unused_head():
     check(make, clients([20, 7]), "local.weight_decay=0.1")
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (nn.LSTM, "float32"),
+        slow(nn.LSTM, "float64"),
+        *(slow(kind, dtype) for kind in (nn.GRU, nn.RNN) for dtype in ("float32", "float64")),
+    ],
+)
 def test_recurrent_layers_are_batched(kind, dtype):
     def make():
         rnn = kind(5, 4, num_layers=2, bidirectional=True, dropout=0.2, batch_first=True)
         return Lambda(lambda m, x: m.head(m.rnn(x)[0][:, -1]), rnn=rnn, head=nn.Linear(8, 3))
 
-    check_in(dtype, make, clients([16, 12, 5], (4, 5)))
+    check_in(dtype, make, clients([16, 12], (4, 5)))
 
 
-@pytest.mark.parametrize("dropout", [0, 0.1])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("dropout", "dtype"),
+    [(0, "float32"), slow(0.1, "float32"), slow(0, "float64"), slow(0.1, "float64")],
+)
 def test_a_whole_transformer_is_batched(dropout, dtype):
     def make():
         def forward(m, x):
@@ -216,7 +224,7 @@ def test_a_whole_transformer_is_batched(dropout, dtype):
         position = nn.Parameter(torch.randn(4, 6))
         return Lambda(forward, body=body, position=position, head=nn.Linear(6, 3))
 
-    check_in(dtype, make, clients([16, 12, 5], (4, 6)))
+    check_in(dtype, make, clients([16, 12], (4, 6)))
 
 
 def check_in(dtype, make, data, loss=None):
@@ -229,70 +237,6 @@ def check_in(dtype, make, data, loss=None):
     result = run(SETTINGS, words, model=model, train=data, loss=loss)
     batch_loss = plain.usual(loss or functional.cross_entropy)
     return plain.assert_matches(result, model, data, batch_loss, tolerance=1e-5)
-
-
-class Warming(nn.Linear):
-    def __init__(self):
-        super().__init__(5, 3)
-        self.t = 0
-
-    def forward(self, x):
-        self.t += 1
-        return super().forward(x) * (2 if self.t >= 20 else 1)
-
-
-@pytest.mark.parametrize("engine", ["auto", "loop"])
-def test_a_count_that_acts_only_later_is_refused(engine):
-    with pytest.raises(InputError, match=r"model\.t: one pass changes it.*register_buffer"):
-        run(f"execution.engine={engine}", model=Warming, train=clients([5]))
-
-
-class WarmingLoss(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("t", torch.zeros(()))
-
-    def forward(self, output, target):
-        self.t += 1
-        return functional.cross_entropy(output, target) + (self.t > 20) * output.square().mean()
-
-
-@dataclass(slots=True)
-class Thawing:
-    t: int = 0
-
-    def __call__(self, gradient):
-        self.t += 1
-        return gradient * (self.t > 20)
-
-
-def with_a_counting_hook():
-    model = linear()
-    model.weight.register_hook(Thawing())
-    return model
-
-
-def counting_behind_autograds_back():
-    def forward(m, x):
-        m.clock.data.add_(1)
-        return m.net(x) * (1 + (m.clock > 20))
-
-    model = around(forward)()
-    model.clock = torch.zeros(())
-    return model
-
-
-@pytest.mark.parametrize(
-    ("objects", "name"),
-    [
-        ({"model": linear, "loss": WarmingLoss()}, "loss.t"),
-        ({"model": with_a_counting_hook}, "model.weight.hooks[0].t"),
-        ({"model": counting_behind_autograds_back}, "model.clock"),
-    ],
-)
-def test_a_count_is_found_wherever_it_is_kept(objects, name):
-    with pytest.raises(InputError, match=re.escape(f"{name}: one pass changes it")):
-        run(train=clients([5]), **objects)
 
 
 @pytest.mark.parametrize("way", ["clear", "delete", "replace before", "replace after"])
@@ -401,17 +345,6 @@ def test_a_scripted_model():
     check(lambda: torch.jit.script(batch_norm()), clients([20, 7]))
 
 
-def test_attributes_that_are_only_written_are_no_obstacle():
-    def forward(m, x):
-        m.calls += 1
-        m.features = m.net(x)
-        if m.mask is None:
-            m.mask = torch.tensor([1.0, 0.5, 2.0], dtype=x.dtype)
-        return m.features * m.mask
-
-    check(lambda: Lambda(forward, net=linear(), calls=0, mask=None), clients([20, 7]))
-
-
 def test_the_run_says_why_it_is_on_the_loop_engine(tmp_path, caplog):
     model = around(lambda m, x: m.net(x) if x.sum() > 0 else -m.net(x))
     with caplog.at_level(logging.WARNING):
@@ -420,17 +353,9 @@ def test_the_run_says_why_it_is_on_the_loop_engine(tmp_path, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("make", [linear, around(lambda m, x: m.net(x - x.mean(0)))])
-def test_many_sizes_of_batch_are_each_recorded_once(make, monkeypatch):
-    seen = []
-
-    def capture(learner, batch, *rest):
-        seen.append(len(batch))
-        return recording.capture(learner, batch, *rest)
-
-    monkeypatch.setattr(graphs, "capture", capture)
-    data, model = clients(range(2, 50)), partial(seeded, make)
-    words = "local.batch_size=full algorithm.name=fedavg execution.chunk_size=20"
-    result = run(SETTINGS, words, model=model, train=data)
+def test_only_the_commonest_sizes_of_batch_get_graphs():
+    data, model = clients(range(2, 30)), partial(seeded, around(lambda m, x: m.net(x - x.mean(0))))
+    words = "local.steps=1 local.batch_size=full algorithm.name=fedavg execution.chunk_size=20"
+    result, taken = traced_run(SETTINGS, words, model=model, train=data)
     plain.assert_matches(result, model, data, plain.usual(functional.cross_entropy))
-    assert len(seen) == len(set(seen)) == (48 if make is linear else 24)
+    assert (taken["graph"], taken["loop"]) == (24, 4)

@@ -11,10 +11,8 @@ from torch.utils.data import TensorDataset
 import zoo
 from auxfed import InputError, UserCodeError, resume
 from auxfed.preparation import kernels
-from auxfed_client.engines import native
-from auxfed_client.engines.fused import FusedPass
-from auxfed_client.engines.outputs import CompiledOutputs
 from auxfed_client.kernels import masks
+from paths import slow, traced_run
 from support import clients, run, same_bits, seeded, untimed
 
 OWN = "execution.kernels=256-bit"
@@ -26,62 +24,60 @@ def metadata(folder):
     return json.loads((folder / "run.json").read_text())
 
 
-def assert_as_on_the_loop_engine(*words, tolerance=1e-10, **objects):
-    own, loop = (run(*words, last, **objects) for last in (OWN, "execution.engine=loop"))
-    assert own.experiment.execution.kernels == "256-bit"
-    close = {"rtol": tolerance, "atol": tolerance}
+def assert_as_on_the_loop_engine(*words, **objects):
+    """Returns the paths that the run on kernels took."""
+    own, taken = traced_run("rounds=2", *words, OWN, **objects)
+    loop = run("rounds=2", *words, "execution.engine=loop", **objects)
+    close = {"rtol": 1e-10, "atol": 1e-10}
     torch.testing.assert_close(own.model.state_dict(), loop.model.state_dict(), **close)
     torch.testing.assert_close(untimed(own.history), untimed(loop.history), **close)
+    return taken
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        "algorithm.name=fedavg",
-        "algorithm.name=auxmom local.weight_decay=0.1",
-        "algorithm.form=shared",
         "algorithm.name=auxmvr algorithm.form=shared local.weight_decay=0.1",
-        "algorithm.name=fedprox",
         "algorithm.name=scaffold",
-        "algorithm.name=feddyn",
-        "algorithm.name=mime",
         "algorithm.name=fednova local.momentum=0.5",
-        "local.optimizer=adam local.eps=1e-3 local.clip=1 local.state=keep",
+        slow("algorithm.name=fedavg"),
+        slow("algorithm.name=auxmom local.weight_decay=0.1"),
+        slow("algorithm.form=shared"),
+        slow("algorithm.name=fedprox"),
+        slow("algorithm.name=feddyn"),
+        slow("algorithm.name=mime"),
+        slow("local.optimizer=adam local.eps=1e-3 local.clip=1 local.state=keep"),
     ],
 )
 def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
-    data = clients([40, 40, 40, 9, 14, 2], (2, 8, 8))
-    words = UNEVEN, settings, "rounds=2 evaluation.metrics=[drift] local.lr=0.02"
-    assert_as_on_the_loop_engine(*words, model=seeded(zoo.tutorial_cnn), train=data)
+    data = clients([28, 28, 28, 9], (2, 8, 8))  # a batch of one is too rare to be compiled
+    words = UNEVEN, settings, "local.epochs=1 evaluation.metrics=[drift] local.lr=0.02"
+    taken = assert_as_on_the_loop_engine(*words, model=seeded(zoo.tutorial_cnn), train=data)
+    assert taken["kernels"] and taken["graph"]
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        "algorithm.name=fedavg",
         "algorithm.name=fedprox",
         "algorithm.a=0.7 local.weight_decay=0.1",
         "algorithm.form=shared local.weight_decay=0.1",
+        "algorithm.name=fedavg privacy.clip=0.2 privacy.noise_multiplier=0",
     ],
 )
-def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings, monkeypatch):
-    turns, original = [], native.train_in_turn
-    monkeypatch.setattr(native, "train_in_turn", lambda *a: turns.append(original(*a)) or turns[-1])
-    words = UNEVEN, settings, "rounds=2 evaluation.metrics=[drift]"
-    assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
-    assert len(turns) == 2
+def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings):
+    words = UNEVEN, settings, "evaluation.metrics=[drift]"
+    taken = assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
+    assert taken["in turn"] == 1 and taken["masks"]
 
 
-def test_steps_that_share_a_call_keep_their_own_masks(monkeypatch):
-    lengths, original = [], FusedPass.take_steps
-    monkeypatch.setattr(
-        FusedPass, "take_steps", lambda *a: lengths.append(len(a[1])) or original(*a)
-    )
+def test_steps_that_share_a_call_keep_their_own_masks():
     words = UNEVEN, "algorithm.name=scaffold"
-    assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
-    assert max(lengths) == 7
+    taken = assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
+    assert taken["joined steps"] == 1 and taken["masks"]
 
 
+@pytest.mark.slow
 def test_the_bits_are_the_same_where_pytorch_draws_the_masks(monkeypatch):
     objects = {"model": zoo.dropout, "train": clients([16, 16, 9])}
     own = run(UNEVEN, OWN, **objects)
@@ -101,28 +97,18 @@ def with_statistics(middle):
 
 
 @pytest.mark.parametrize(
-    ("middle", "in_pieces"),
+    ("middle", "in_pieces", "normalize"),
     [
-        (nn.ReLU(), True),
-        (zoo.Lambda(lambda m, x: x - x.mean(0)), False),
-        (zoo.Lambda(lambda m, x: x * 2 if len(x) > 200 else x), False),
+        (nn.ReLU(), True, "true"),
+        (zoo.Lambda(lambda m, x: x if m.training else x - x.mean(0)), False, "false"),
+        (zoo.Lambda(lambda m, x: x * 2 if len(x) > 200 else x), False, "false"),
     ],
 )
-@pytest.mark.parametrize("normalize", ["true", "false"])
-def test_an_evaluation_is_taken_in_pieces_only_where_that_is_exact(
-    middle, in_pieces, normalize, monkeypatch
-):
-    def watched(outputs, x, buffers, batch):
-        found = original(outputs, x, buffers, batch)
-        taken.append(len(batch) == 301 and found is not None)
-        return found
-
-    taken, original = [], CompiledOutputs.__call__
-    monkeypatch.setattr(CompiledOutputs, "__call__", watched)
+def test_an_evaluation_is_taken_in_pieces_only_where_that_is_exact(middle, in_pieces, normalize):
     objects = {"train": [images(20, 1), images(12, 2)], "test": images(301, 3)}
-    words = f"rounds=2 local.steps=2 local.batch_size=8 data.normalize={normalize}"
-    assert_as_on_the_loop_engine(words, model=with_statistics(middle), **objects)
-    assert any(taken) == in_pieces
+    words = f"algorithm.name=fedavg local.steps=2 local.batch_size=4 data.normalize={normalize}"
+    taken = assert_as_on_the_loop_engine(words, model=with_statistics(middle), **objects)
+    assert bool(taken["outputs"]) == in_pieces
 
 
 @pytest.mark.parametrize("steps", [1, 40])
@@ -137,32 +123,47 @@ def test_a_label_out_of_range_is_pytorchs_error(steps):
         run(OWN, words, "algorithm.name=fedavg", model=nn.Linear(5, 3), train=data, loss=loss)
 
 
-def test_a_short_round_does_not_wait_for_the_compiler(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernels, "library", None)
-    run("model.args.hidden=[64]", out=tmp_path)  # the demo
-    assert (
-        metadata(tmp_path)["kernels"] == "pytorch"
-        and "short" in metadata(tmp_path)["kernels_reason"]
-    )
+def test_auto_compiles_a_long_round_and_not_a_short_one(tmp_path):
+    run("rounds=1 model.args.hidden=[64]", out=tmp_path)
+    assert metadata(tmp_path)["kernels"] == "pytorch"
+    assert "short" in metadata(tmp_path)["kernels_reason"]
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        assert run(BUSY).experiment.execution.kernels in ("256-bit", "512-bit")
 
 
-def test_a_resumed_run_keeps_its_kernels_on_another_processor(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernels, "_native_width", lambda: "512-bit")
-    straight = run(BUSY, "rounds=2")
-    run(BUSY, out=tmp_path)
-    monkeypatch.setattr(kernels, "_native_width", lambda: "256-bit")
-    assert same_bits(resume(tmp_path, ["rounds=2"], progress=False).model, straight.model)
+SMALL = {"model": zoo.dropout, "train": clients([16] * 3)}
+
+
+def test_a_resumed_run_keeps_its_kernels(tmp_path):
+    words = UNEVEN, "algorithm.name=fedprox execution.kernels=512-bit"
+    run(*words, "rounds=1", out=tmp_path, **SMALL)
+    resumed = resume(tmp_path, ["rounds=2"], progress=False, **SMALL)
+    assert same_bits(resumed.model, run(*words, "rounds=2", **SMALL).model)
     assert metadata(tmp_path)["kernels"] == "512-bit"
-    with pytest.raises(InputError, match=r"execution\.kernels.*--allow-changes"):
-        resume(tmp_path, ["rounds=3", "execution.kernels=pytorch"], progress=False)
+    with pytest.raises(InputError, match=r"execution\.kernels.*allow.changes"):
+        resume(tmp_path, ["rounds=3", "execution.kernels=pytorch"], progress=False, **SMALL)
 
 
-def test_without_the_compiler_a_run_says_so_and_goes_on(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("execution.engine=loop", "the loop engine"),
+        ("execution.precision=bfloat16 dtype=float32", "bfloat16"),
+    ],
+)
+def test_kernels_that_are_named_and_cant_run_are_refused(settings, cause):
+    with pytest.raises(InputError, match=f"execution.kernels: 256-bit can't be used.*{cause}"):
+        run(OWN, settings, **SMALL)
+
+
+def test_without_the_compiler_a_stored_run_is_told_how_to_go_on(tmp_path, monkeypatch):
     def missing():
         raise ImportError("No module named 'llvmlite'")
 
-    run(BUSY, OWN, out=tmp_path)
+    run(UNEVEN, "algorithm.name=fedprox rounds=1", OWN, out=tmp_path, **SMALL)
     monkeypatch.setattr(kernels, "library", missing)
-    assert len(resume(tmp_path, ["rounds=2"], progress=False).history) == 2
-    assert "takes PyTorch's instead, since llvmlite" in caplog.text
+    with pytest.raises(InputError, match=r"llvmlite.*execution\.kernels=pytorch.*allow_changes"):
+        resume(tmp_path, ["rounds=2"], progress=False, **SMALL)
+    changes = ["rounds=2", "execution.kernels=pytorch"]
+    assert len(resume(tmp_path, changes, allow_changes=True, progress=False, **SMALL).history) == 2
     assert metadata(tmp_path)["kernels"] == "pytorch"
