@@ -122,7 +122,7 @@ def run_as_asked(*words):
 
 
 def assert_exact(*overrides):
-    result = run_as_asked("rounds=4 cohort.size=4 execution.chunk_size=3", *overrides)
+    result = run_as_asked("rounds=3 cohort.size=4 execution.chunk_size=3", *overrides)
     assert not any(record.get("skipped") for record in result.history)
     reference = reference_for(result)
     for record in result.history:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import zoo
-from auxfed import UserCodeError
+from auxfed import InputError, UserCodeError
 from auxfed.coordinator.chunks import chunk_count, client_bytes
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
@@ -134,6 +134,21 @@ def test_a_tensor_left_on_the_host_is_caught(monkeypatch):
     monkeypatch.setattr(Worker, "tensor", lambda _, values: torch.tensor(values).double())
     with pytest.raises(UserCodeError, match="two devices"):
         run_a_round("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
+
+
+def unrecordable_on_the_device():
+    def forward(m, x):
+        return m.net(x) * (1 if x.is_cpu else 1 + x.sum().item())
+
+    return zoo.Lambda(forward, net=zoo.tutorial_cnn())
+
+
+def test_a_device_that_cant_batch_is_refused_if_the_engine_was_named(monkeypatch, caplog):
+    run_a_round("algorithm.name=fedavg", unrecordable_on_the_device, monkeypatch)
+    assert caplog.text.count("The loop engine takes over") == 1
+    with pytest.raises(InputError, match=r"batched can't run this model.*meta device"):
+        words = "algorithm.name=fedavg execution.engine=batched"
+        run_a_round(words, unrecordable_on_the_device, monkeypatch)
 
 
 def on_gpus(*words):

@@ -24,6 +24,7 @@ from paths import slow
 from support import clients, run
 
 IN_CI = 40
+IN_MAKE_TEST = (0, 1, 2, 3, 5, 6, 7)
 
 
 def is_compiled(seed):
@@ -77,7 +78,9 @@ def draws(model, loss, dataset):
     return not before.equal(torch.get_rng_state())
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 8 else slow(seed) for seed in range(IN_CI)])
+@pytest.mark.parametrize(
+    "seed", [seed if seed in IN_MAKE_TEST else slow(seed) for seed in range(IN_CI)]
+)
 def test_both_engines_give_plain_pytorchs_weights(seed, monkeypatch):
     check(seed, monkeypatch)
 

@@ -345,6 +345,23 @@ def test_a_scripted_model():
     check(lambda: torch.jit.script(batch_norm()), clients([20, 7]))
 
 
+def test_a_buffer_that_first_changes_late_takes_the_run_from_the_batched_engine(caplog):
+    def forward(m, x):
+        if m.training and len(x) == 3:
+            m.gain.mul_(0.5)
+        return m.net(x) * m.gain.clone()
+
+    def make():
+        return Lambda(forward, net=linear(), gain=torch.ones(3))
+
+    data, model = clients([20, 8, 3]), partial(seeded, make)
+    result = run(SETTINGS, model=model, train=data)
+    plain.assert_matches(result, model, data, plain.usual(functional.cross_entropy))
+    assert "The loop engine takes over" in caplog.text
+    with pytest.raises(InputError, match="batched can't run this model, because a buffer"):
+        run(SETTINGS, "execution.engine=batched", model=model, train=data)
+
+
 def test_the_run_says_why_it_is_on_the_loop_engine(tmp_path, caplog):
     model = around(lambda m, x: m.net(x) if x.sum() > 0 else -m.net(x))
     with caplog.at_level(logging.WARNING):

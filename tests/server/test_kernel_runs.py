@@ -50,10 +50,10 @@ def assert_as_on_the_loop_engine(*words, **objects):
     ],
 )
 def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
-    data = clients([28, 28, 28, 9], (2, 8, 8))  # a batch of one is too rare to be compiled
+    data = clients([28, 28, 28, 10], (2, 8, 8))
     words = UNEVEN, settings, "local.epochs=1 evaluation.metrics=[drift] local.lr=0.02"
     taken = assert_as_on_the_loop_engine(*words, model=seeded(zoo.tutorial_cnn), train=data)
-    assert taken["kernels"] and taken["graph"]
+    assert taken["kernels"] and not taken["loop"]
 
 
 @pytest.mark.parametrize(

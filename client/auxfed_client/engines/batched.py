@@ -3,6 +3,7 @@
 It replays the graph of one client's pass. A batch that has no graph goes to the loop engine.
 """
 
+import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -20,6 +21,9 @@ from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank, Terms
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
+from auxfed_common.errors import InputError
+
+log = logging.getLogger("auxfed")
 
 
 @dataclass
@@ -82,14 +86,26 @@ class BatchedEngine(Engine):
 
     def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph] | None = None) -> None:
         super().__init__(loop.learner, loop.decay, loop.traits)
-        self._loop, self._graphs = loop, Graphs(loop, known or {})
+        self._loop, self._graphs = loop, Graphs(loop, known or {}, self._give_up)
+        self._warned = False
 
     def groups(self, clients: int) -> list[slice]:
         return [slice(0, clients)]
 
     def forget(self) -> None:
         self._loop.forget()
-        self._graphs = Graphs(self._loop, {})
+        self._graphs = Graphs(self._loop, {}, self._give_up)
+
+    def _give_up(self, reason: str) -> None:
+        """Refuses to leave a run to the loop engine or, if the engine wasn't named, says so."""
+        if self.traits.must_be_batched:
+            raise InputError(
+                f"execution.engine: batched can't run this model, because {reason}. "
+                "Use auto or loop"
+            )
+        if not self._warned:
+            log.warning("The loop engine takes over from the batched one, because %s.", reason)
+            self._warned = True
 
     def data_gradient(
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
@@ -190,6 +206,7 @@ class BatchedEngine(Engine):
     def _runs(self, step: Step, x: Tensor, buffers: ClientBuffers) -> list[Run]:
         if self._loop.fixed_buffers_hold(buffers):
             return list(self._graphs.runs(step, x))
+        self._give_up("a buffer has changed that stayed the same in the trial before round 1")
         return [Run(slice(client, client + 1), None) for client in range(len(step.sizes))]
 
     def _at(self, weights: Tensor, clients: int) -> list[FastWeights]:

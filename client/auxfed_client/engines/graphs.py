@@ -4,8 +4,7 @@ The answer follows from the step and the traits alone. The graphs are only a cac
 that has just started gives the same bits as one that has seen every shape.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -37,10 +36,15 @@ def paddable_form(graph: Graph) -> str | None:
 
 
 class Graphs:
-    """A cache of compiled graphs by shape, which also says which clients run on which."""
+    """A cache of compiled graphs by shape, which also says which clients run on which.
 
-    def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph]) -> None:
-        self._loop, self._traits = loop, loop.traits
+    `give_up` is told why, if the run's main shape can't be recorded here.
+    """
+
+    def __init__(
+        self, loop: LoopEngine, known: Mapping[Hashable, Graph], give_up: Callable[[str], None]
+    ) -> None:
+        self._loop, self._traits, self._give_up = loop, loop.traits, give_up
         sizes = (shape for shape in self._traits.shapes if isinstance(shape, int))
         self._widths = sorted(sizes) if self._traits.paddable else []
         self._compiled: dict[Hashable, Compiled | None] = {}
@@ -84,16 +88,19 @@ class Graphs:
 
     def _see(self, shape: Hashable, step: Step, client: int, width: int, x: Tensor) -> None:
         if shape not in self._forms:
-            self._learn(shape, self._capture(step.batch(client).padded(width), x))
+            self._learn(shape, self._capture(shape, step.batch(client).padded(width), x))
 
     def _learn(self, shape: Hashable, graph: Graph | None) -> None:
         self._forms[shape] = paddable_form(graph) if graph and self._widths else None
         if shape in self._traits.shapes:
             self._compiled[shape] = Compiled(graph, shape) if graph else None
 
-    def _capture(self, batch: Batch, x: Tensor) -> Graph | None:
+    def _capture(self, shape: Hashable, batch: Batch, x: Tensor) -> Graph | None:
         loop = self._loop
         loop.network.load(x)
-        with suppress(Uncapturable):
+        try:
             return capture(loop.learner, batch, loop.first_buffers, self._traits.moving_buffers)
-        return None
+        except Uncapturable as error:
+            if shape == self._traits.main_shape:
+                self._give_up(f"on a worker's {x.device.type} device {error}")
+            return None

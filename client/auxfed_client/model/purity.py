@@ -1,5 +1,7 @@
 """Keeps each pass independent of the passes before it, or says what makes that impossible."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +14,9 @@ from auxfed_client.data.examples import digest
 from auxfed_client.model.attributes import Slot, Snapshot
 from auxfed_client.model.contents import summary
 from auxfed_client.model.unreadable import unreadable
+
+_ALWAYS_EXAMINED = 64
+"""After this many new values of some slots, only the 128th, the 256th and so on are examined."""
 
 
 class Uncapturable(Exception):
@@ -57,6 +62,7 @@ class Purity:
         self._latest, self._examining = self._start, False
         self._moves: dict[frozenset[str], Move] = {}
         self._known_moves: set[str] = set()
+        self._move_counts = Counter[str]()
 
     def snapshot(self) -> Snapshot:
         """Returns a record of everything but the notes."""
@@ -77,13 +83,22 @@ class Purity:
 
     def _undo(self, slots: dict[str, Slot]) -> None:
         """Undoes a pass's changes. Those outside the model stay, since other code may use them."""
-        values = digest(*sorted((name, summary(slot.get())) for name, slot in slots.items()))
-        if values not in self._known_moves:  # a cache is filled alike again and again
-            self._known_moves.add(values)
+        if self._is_due(slots):
             earlier = self._moves.get(frozenset(slots))
             before = earlier.before if earlier else self._latest
             self._moves[frozenset(slots)] = Move(slots, before, self.snapshot())
         self._latest.restore(_own(slots))
+
+    def _is_due(self, slots: dict[str, Slot]) -> bool:
+        """Returns whether a change is to be examined. A cache is filled alike again and again."""
+        values = digest(*sorted((name, summary(slot.get())) for name, slot in slots.items()))
+        if values in self._known_moves:
+            return False
+        self._known_moves.add(values)
+        kind = re.sub(r"\d+", "", " ".join(sorted(slots)))  # the entries of one table count as one
+        self._move_counts[kind] += 1
+        count = self._move_counts[kind]
+        return count <= _ALWAYS_EXAMINED or count.bit_count() == 1
 
     def take_moves(self) -> list[Move]:
         """Returns the new moves since the last call."""
@@ -128,7 +143,7 @@ class Purity:
         finally:
             changed = before.changes()
             before.restore(changed.values())
-        if unforeseen := changed.keys() - self._trial_writes:
+        if not self._examining and (unforeseen := changed.keys() - self._trial_writes):
             raise Uncapturable(f"it changes {min(unforeseen)}")
 
     def reset(self) -> bool:

@@ -169,7 +169,8 @@ def _choose_graphs(
     counts = _count_sizes(worker.job, clients) if stacked else _count_shapes(worker, clients)
     shapes = _choose(counts, traits)
     common = _worth_compiling(shapes, counts, traits.paddable)
-    return replace(traits, shapes=frozenset(shapes), compiled_shapes=common)
+    main = steps[0].shapes[0] if steps[0].shapes[0] in shapes else next(iter(shapes), None)
+    return replace(traits, shapes=frozenset(shapes), main_shape=main, compiled_shapes=common)
 
 
 def try_kernels(job: Job, network: Network, clients: Indices) -> Traits:

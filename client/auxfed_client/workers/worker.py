@@ -24,6 +24,7 @@ from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import logits
 from auxfed_client.model.metrics import load_metrics
 from auxfed_client.model.metrics.base import Metric
+from auxfed_client.model.metrics.predictions import THRESHOLDS
 from auxfed_client.model.moves import Replay, examine_moves
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
@@ -200,5 +201,6 @@ class Worker:
         self.check_state()
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
-        labels = (scores.reshape(-1) > 0).long() if one_logit else scores.argmax(1)
+        threshold = THRESHOLDS[self.job.traits.meaning.outputs or "logits"]
+        labels = (scores.reshape(-1) > threshold).long() if one_logit else scores.argmax(1)
         return replace(batch, targets=labels)
