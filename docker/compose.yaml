@@ -25,7 +25,7 @@ x-coordinator: &coordinator
     - >-
       ray start --address=head:6379 --num-cpus=0 --num-gpus=0 --object-store-memory=500000000 &&
       exec auxfed run /opt/auxfed/docker/$$EXPERIMENT --out /runs/$$RUN --resume
-      execution.address=head:6379 monitor.host=0.0.0.0
+      execution.address=head:6379 monitor.host=0.0.0.0 monitor.linger_seconds=3600
       monitor.metrics_port=$$METRICS_PORT monitor.control_port=$$CONTROL_PORT $$OVERRIDES
   restart: on-failure:10  # a run that is refused, or that diverges, would restart for ever
   stop_grace_period: 1m  # to write a checkpoint

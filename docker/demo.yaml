@@ -10,5 +10,3 @@ evaluation: {every: 5}
 execution:
   chunk_size: 8       # eight chunks a round, so that added workers have something to do
   cluster_share: 0.34 # three runs share the cluster
-monitor:
-  linger_seconds: 3600

@@ -10,4 +10,3 @@ privacy: {level: example, clip: 1, noise_multiplier: 1}
 compression: {update: {kind: qsgd, bits: 4}}
 evaluation: {every: 5, metrics: ["scores:confidence"]}
 execution: {chunk_size: 8, cluster_share: 0.34}
-monitor: {linger_seconds: 3600}

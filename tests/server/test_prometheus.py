@@ -12,10 +12,10 @@ def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
     port, scrapes, data = free_port(), [], clients([5, 6])
     private = "privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=1"
     private += " evaluation.metrics=[perplexity,own_metrics:margin]"
-    run("monitor.linger_seconds=0", private, out=tmp_path / 'a "b"', train=data, test=data[0])
+    run(private, out=tmp_path / 'a "b"', train=data, test=data[0])
     history = resume(
         tmp_path / 'a "b"',
-        {"rounds": 5, "monitor.metrics_port": port},
+        {"rounds": 5, "monitor.metrics_port": port, "monitor.linger_seconds": 0},
         train=data,
         test=data[0],
         progress=False,
