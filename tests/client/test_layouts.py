@@ -80,7 +80,9 @@ def test_every_source_of_files_reads_names_alike(tmp_path, monkeypatch, source, 
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / ".cache")
         monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     files = "north.* north_test.* south.* south_test.*".replace("*", suffix)
-    assert found(tmp_path, files, source) == SITES
+    assert found(tmp_path / "sites", files, source) == SITES
+    pooled = "partition.kind=iid partition.clients=1"
+    assert found(tmp_path / "one", f"all.{suffix} holdout.{suffix}", source, pooled) == "train test"
 
 
 @pytest.mark.parametrize(
@@ -125,6 +127,7 @@ def test_splits_that_are_no_clients(tmp_path, source, files, expected):
             "contest.csv train_station.csv VALENCIA.csv",
             "train:contest train:train_station train:VALENCIA",
         ),
+        ("train/a.csv train/b.csv test_a/1.csv", "train:a train:b test:a"),
         ("north/data.csv south/data.csv", "train:north train:south"),
     ],
 )

@@ -53,10 +53,11 @@ def branches(folder: Path) -> list[Path]:
     splits = {path: only_split(path.name) for path in entries if path.is_dir()}
     if not (train := [path for path, split in splits.items() if split == "train"]):
         return entries
-    for other in (path for path, split in splits.items() if not split):
-        log.warning("%s isn't read, as it is neither train/ nor a held-out split.", other)
-    suffixes = {path.suffix for path in visible(train[0]) if path.is_file()}
     lacking = {"test", "validation"} - {*splits.values()}
+    splits |= {path: split for path in splits if (split := split_of(path.name)) in lacking}
+    for other in (path for path, split in splits.items() if not split):
+        log.warning("%s isn't read, as it is beside train/ and is no split of its own.", other)
+    suffixes = {path.suffix for path in visible(train[0]) if path.is_file()}
     return [
         path
         for path in entries
@@ -173,10 +174,10 @@ def _name(file: Path) -> str:
 
 def _check_depths(path: Path, found: dict[Path, Entry]) -> None:
     """Refuses a folder among the clients' files, which may be a client or something set aside."""
-    depths = {f: sum(not only_split(name) for name in entry[:-1]) for f, entry in found.items()}
-    loose = any(not depths[f] and not is_held_out("/".join(found[f])) for f in found)
-    for file in (file for file in found if depths[file] and loose):
+    training = {f: entry for f, entry in found.items() if not any(map(is_held_out, entry))}
+    nested = [f for f, entry in training.items() if not all(map(only_split, entry[:-1]))]
+    if 0 < len(nested) < len(training):
         raise InputError(
-            f"{path}: its files are clients, and {file.parent.name} is a folder. Move it out or, "
+            f"{path}: its files are clients, and {nested[0].parent.name} is a folder. Move it out or, "
             "if it is a client too, set data.layout: clients"
         )

@@ -1,5 +1,6 @@
 """Hugging Face's datasets, by name, from disk or as objects, and Flower's partitions of them."""
 
+import glob
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -41,8 +42,8 @@ def read(settings: DataSettings, how: Reading) -> Data:
     """Reads a folder from `save_to_disk`, or whatever `load_dataset` finds under that name."""
     assert settings.path is not None
     options = HubOptions.of(settings.args)
-    if files := _clients_files(settings):
-        return _read_clients(files, settings, options, how)
+    if files := _named_files(settings):
+        return _read_files(files, settings, options, how)
     splits = _load(settings.path, options)
     train, test = _split(splits, options.split, "split"), None
     if settings.test_path:
@@ -57,8 +58,8 @@ def _is_saved(path: Path) -> bool:
     return any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
 
 
-def _clients_files(settings: DataSettings) -> Files | None:
-    """Returns a folder's tables if they are several clients', which `load_dataset` would pool."""
+def _named_files(settings: DataSettings) -> Files | None:
+    """Returns a folder's tables, if their names say more than `load_dataset` would heed."""
     path = settings.path
     assert path is not None
     if not path.is_dir() or _is_saved(path) or {"subset", "split", "test_split"} & {*settings.args}:
@@ -70,17 +71,22 @@ def _clients_files(settings: DataSettings) -> Files | None:
     def whole(folder: Path) -> bool:
         return (folder / "state.json").is_file() or is_in_pieces(folder, settings.layout)
 
+    if settings.test_path and (settings.test_path / "dataset_dict.json").is_file():
+        return None
     files = Files.of(settings, whole=whole)
-    return files if len(files.names or ()) > 1 else None
+    has_own_tests = files.test and not settings.test_path
+    return files if len(files.names or ()) > 1 or has_own_tests else None
 
 
-def _read_clients(files: Files, settings: DataSettings, options: HubOptions, how: Reading) -> Data:
-    """Reads each client's files. As in a `DatasetDict`, validation beside a test set is unused."""
-    assert files.names is not None
+def _read_files(files: Files, settings: DataSettings, options: HubOptions, how: Reading) -> Data:
+    """Reads each file by itself. As in a `DatasetDict`, validation beside a test set is unused."""
     parts = [_load(file, options)["train"] for file in files.train + files.test]
-    owners, cut = files.row_owners([*map(len, parts)]), len(files.train)
+    cut = len(files.train)
     train, tests = parts[:cut], parts[cut : len(parts) - files.validation]
-    own, tested = np.split(owners, np.cumsum([sum(map(len, side)) for side in (train, tests)]))[:2]
+    if files.names is None or len(files.names) < 2:
+        return from_parts(train, tests, None, None, None, settings, how)
+    ends = np.cumsum([sum(map(len, side)) for side in (train, tests)])
+    own, tested, _ = np.split(files.row_owners([*map(len, parts)]), ends)
     clients = Partition.of_owners(own, len(files.names))
     return from_parts(train, tests, clients, tested, files.names, settings, how)
 
@@ -98,7 +104,9 @@ def _load(path: Path, options: HubOptions) -> dict[str, Any]:
         if _is_saved(path):
             loaded = datasets.load_from_disk(path)
         elif path.is_file():
-            loaded = datasets.load_dataset(path.parent.as_posix(), data_files=path.name)
+            loaded = datasets.load_dataset(
+                path.parent.as_posix(), data_files=glob.escape(path.name)
+            )
         else:
             loaded = datasets.load_dataset(
                 path.as_posix(), options.subset, revision=options.revision

@@ -83,6 +83,11 @@ def arrange(
             f"{origin}: by their names, all its files are held out. If they are for training, set "
             "data.layout: clients"
         )
+    for entry in (e for e in tests or () if "train" in map(only_split, e[:-1])):
+        raise InputError(
+            f"data.test_path: it holds {_shown(entry)!r}, which is for training by its name. Name "
+            "the folder that has only the test set"
+        )
     strip = not literal and (tests is not None or any(split != "train" for split in splits))
     listed = [*zip(entries, splits, strict=True), *((entry, "test") for entry in tests or ())]
     places = [Place(split, _client(entry, split, strip)) for entry, split in listed]
