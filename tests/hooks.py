@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from aux_opt import Algorithm, Attack, Channel, Correction, Costs, Probe
+from aux_opt import Algorithm, Attack, Channel, Compressor, Correction, Costs, Probe, Rule
 
 
 class Noisy(Algorithm):
@@ -158,6 +158,29 @@ class Halves(Algorithm):
 
     def send(self, message, clients, steps):
         return {"delta": steps.moves.scaled(0.25).scaled(2 + clients.last_seen)}
+
+
+class Smooths(Rule, Attack, Compressor):
+    """Mixes in its last result, which it keeps on `self`, or with no `weight` only logs it."""
+
+    def __init__(self, weight):
+        self.weight, self.last = weight, 0
+
+    def _mixed(self, vector):
+        self.last = vector + self.weight * self.last + 1e-3 * torch.rand(())
+        return self.last
+
+    def combine(self, rows, f, previous):
+        return self._mixed(rows.mean(0))
+
+    def corrupt(self, own, honest, attackers):
+        return self._mixed(own)
+
+    def compress(self, v, generator):
+        return self._mixed(v + torch.rand((), generator=generator))
+
+    def encoded_bits(self, size, word):
+        return size * word
 
 
 class SendsNaN(Attack):

@@ -133,6 +133,7 @@ def test_a_helper_that_runs_out_leaves_the_slow_weights():
     assert w.tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_the_package_needs_only_torch():
     check = "import sys; from aux_opt import *; "
     check += "print({'auxfed', 'ray', 'pydantic', 'grpc'} & set(sys.modules))"

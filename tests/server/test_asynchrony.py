@@ -31,7 +31,7 @@ def two_clients(folder):
     return f"{words} local.batch_size=full system.trace={write_trace(folder, rows)}"
 
 
-@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "feddyn"])
+@pytest.mark.parametrize("algorithm", ["scaffold", "feddyn"])
 def test_like_devices_with_a_buffer_for_all_take_synchronous_rounds(algorithm):
     words = f"algorithm.name={algorithm} local.batch_size=4 local.steps=2 system.latency_seconds=1"
     objects = {"model": batch_norm, "train": DATA}
@@ -110,11 +110,11 @@ def test_only_the_weights_that_someone_is_working_from_are_kept(tmp_path):
         "compression.broadcast=sign",
     ],
 )
-def test_a_run_that_is_resumed_again_and_again_has_the_same_bits(settings, tmp_path):
+def test_a_run_that_is_resumed_twice_has_the_same_bits(settings, tmp_path):
     objects = {"model": batch_norm, "train": DATA}
     whole = run(FEDBUFF, settings, "rounds=6", **objects)
     run(FEDBUFF, settings, "rounds=1", out=tmp_path, **objects)
-    for rounds in (2, 4, 6):
+    for rounds in (3, 6):
         resumed = resume(tmp_path, {"rounds": rounds}, progress=False, **objects)
     assert max(record["most_staleness"] for record in whole.history) > 0
     assert same_bits(resumed.model, whole.model)

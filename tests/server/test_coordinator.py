@@ -12,12 +12,16 @@ from auxfed.coordinator.store import ClientStore
 from auxfed_client.data.partition import Partition
 from support import clients, run, same_bits, untimed
 
+LINEAR = "model.name=linear local.steps=1"
+
 
 def test_every_algorithm_sees_the_same_cohorts():
     first, second = (
         [
             r["clients"]
-            for r in run(f"cohort.size=3 algorithm.name={name}", train=clients([4] * 9)).history
+            for r in run(
+                f"{LINEAR} cohort.size=3 algorithm.name={name}", train=clients([4] * 9)
+            ).history
         ]
         for name in ("auxmom", "fedavg")
     )
@@ -35,7 +39,7 @@ def test_probed_clients_include_the_cohort():
 
 def test_uniform_weighting_reaches_the_train_loss():
     data = clients([2, 30])
-    result = run("cohort.weighting=uniform", train=data)
+    result = run(LINEAR, "cohort.weighting=uniform", train=data)
     each = [
         torch.nn.functional.cross_entropy(result.model(d.tensors[0]), d.tensors[1]) for d in data
     ]
@@ -54,7 +58,7 @@ def test_the_store_shows_rows_only_once_they_are_committed(budget):
 
 
 def test_spilled_state_gives_the_same_weights():
-    settings, data = "rounds=6 cohort.size=4 model.args.hidden=[50]", clients([5] * 9)
+    settings, data = "rounds=6 cohort.size=4 local.steps=1 model.args.hidden=[50]", clients([5] * 9)
     in_memory = run(settings, train=data).model
     assert same_bits(run(settings, "execution.state_memory_gb=1e-5", train=data).model, in_memory)
 
@@ -99,7 +103,7 @@ def test_a_run_leaves_the_callers_generators_and_threads_alone():
     seed()
     expected = observe()
     seed()
-    run("execution.threads=2", train=clients([4]))
+    run("execution.threads=2 rounds=1 local.steps=1 model.name=linear", train=clients([4]))
     assert observe() == expected
 
 

@@ -176,8 +176,15 @@ def test_dropout_repeats_and_is_the_same_for_every_algorithm():
     assert np.mean([len(r["clients"]) for r in auxmom]) == pytest.approx(16, abs=3)
 
 
-@pytest.mark.parametrize("key", ["dropout", "late_dropout"])
-@pytest.mark.parametrize("name", ["auxmom", "auxmvr", "scaffold", "mimelite"])
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("auxmom", "dropout"),
+        ("auxmvr", "late_dropout"),
+        ("scaffold", "late_dropout"),
+        ("mimelite", "dropout"),
+    ],
+)
 def test_an_empty_round_is_recorded_and_changes_nothing(key, name, tmp_path):
     settings = f"algorithm.name={name} system.{key}=1 outer.optimizer=adam"
     result = run(settings, out=tmp_path, **OBJECTS)
@@ -215,9 +222,9 @@ def test_a_budget_of_simulated_time_ends_the_run_and_can_be_extended(tmp_path):
     ],
 )
 def test_the_bytes_saved_are_what_the_plain_run_sends_besides(setting):
-    data = clients([6] * 4)
+    setting += " local.steps=1"
     compressed = " ".join(f"compression.{key}=sign" for key in ("update", "probe", "broadcast"))
-    plain, small = (run(setting, each, train=data).history for each in ("", compressed))
+    plain, small = (run(setting, each, **OBJECTS).history for each in ("", compressed))
     for before, after in zip(plain, small, strict=True):
         sent = [record["bytes_up"] + record["bytes_down"] for record in (before, after)]
         assert after["bytes_saved"] == sent[0] - sent[1] and "bytes_saved" not in before

@@ -206,10 +206,10 @@ class Draws(Algorithm):
 def test_a_client_hooks_draws_follow_neither_the_engine_nor_the_chunks(place):
     model = seeded(lambda: nn.Sequential(nn.Dropout(0.2), nn.Linear(5, 3)))
     loop, batched, quiet = (
-        flat(run("rounds=1 local.steps=2", words, algorithm=own, model=model, train=DATA).model)
+        flat(run("rounds=1 local.steps=2", words, algorithm=own, model=model, train=DATA[:2]).model)
         for words, own in [
             ("execution.engine=loop", Draws(place)),
-            ("execution.engine=batched execution.chunk_size=4", Draws(place)),
+            ("execution.engine=batched execution.chunk_size=2", Draws(place)),
             ("execution.engine=loop", Draws(None)),
         ]
     )

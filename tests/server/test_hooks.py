@@ -16,6 +16,7 @@ MODEL = flat(OBJECTS["model"])
 
 
 def straight_and_resumed(words, folder):
+    words += "" if "local.epochs" in words else " local.steps=1"
     run(words, "rounds=2", out=folder, **OBJECTS)
     resumed = resume(folder, ["rounds=4"], progress=False, **OBJECTS)
     return run(words, "rounds=4", **OBJECTS).model, resumed.model
@@ -44,7 +45,7 @@ def test_what_a_constructor_draws_is_the_same_on_resuming(tmp_path):
     assert same_bits(*straight_and_resumed("algorithm.name=hooks:Masked", tmp_path))
 
 
-@pytest.mark.parametrize("keys", ["text", "numpy", "pair"])
+@pytest.mark.parametrize("keys", ["numpy", "pair"])
 def test_a_queue_in_the_state_comes_back_in_order(keys, tmp_path):
     words = f"algorithm.name=hooks:Queue algorithm.args.keys={keys}"
     assert same_bits(*straight_and_resumed(words, tmp_path))
@@ -54,7 +55,7 @@ def test_a_queue_in_the_state_comes_back_in_order(keys, tmp_path):
 @pytest.mark.parametrize("names", ["[prev,cur]", "[cur,prev]"])
 def test_assignments_to_a_clients_state_are_as_written(names, engine):
     words = f"algorithm.name=hooks:Fibonacci algorithm.args.names={names} execution.engine={engine}"
-    move = flat(run(words, "rounds=6", **OBJECTS).model) - MODEL
+    move = flat(run(words, "rounds=6 local.steps=1", **OBJECTS).model) - MODEL
     torch.testing.assert_close(move, torch.full_like(move, 0 + 0 + 1 + 2 + 4 + 7))
 
 

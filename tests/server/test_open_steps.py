@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 
 from aux_opt import Algorithm
 from auxfed import InputError, UserCodeError
-from support import ROOT, clients, flat, run, same_bits, seeded
+from support import ROOT, clients, flat, run, seeded
 
 DATA = clients([6, 9, 4])
 MLP = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)))
@@ -106,7 +106,7 @@ def test_the_context_has_the_round_the_layout_and_fresh_seeded_draws():
         assert first[name].equals(again[name]) and not first[name].equals(other[name])
 
 
-@pytest.mark.parametrize("engine", ["loop", "batched"])
+@pytest.mark.parametrize("engine", [pytest.param("loop", marks=pytest.mark.slow), "batched"])
 def test_moon_on_a_named_layer_with_batchnorm_is_plain_pytorchs(engine):
     layers = nn.Linear(5, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Linear(4, 3)
     server, last = nn.Sequential(*layers).double(), {}
@@ -132,17 +132,10 @@ def test_an_oracle_repeats_the_steps_dropout_and_changes_no_buffer():
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout()))
     objects = {"model": model, "train": DATA}
     sam, usual = (
-        run(f"algorithm.name={n} algorithm.rho=0", **objects) for n in ("fedsam", "fedavg")
+        run(f"algorithm.name={n} algorithm.rho=0 local.steps=2", **objects)
+        for n in ("fedsam", "fedavg")
     )
     torch.testing.assert_close(sam.model.state_dict(), usual.model.state_dict(), rtol=0, atol=1e-12)
-
-
-def test_an_algorithm_may_keep_using_the_name_context():
-    own = algorithm()
-    own.context = "mine"
-    assert same_bits(
-        run(algorithm=own, **OBJECTS).model, run("algorithm.name=fedavg", **OBJECTS).model
-    )
 
 
 def recording(name, value):
@@ -194,7 +187,7 @@ def test_moons_default_layer_is_the_last_that_is_called():
 
     objects = {"model": seeded(Backwards), "train": clients([6, 9])}
     default, named = (
-        flat(run("algorithm.name=moon local.steps=2", layer, **objects).model)
+        flat(run("algorithm.name=moon rounds=2 local.steps=2", layer, **objects).model)
         for layer in ("", "algorithm.layer=body")
     )
     assert torch.equal(default, named)

@@ -38,7 +38,12 @@ def loss_on(model, dataset):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
     ("name", "patterns"),
-    [("fedavg", "1."), ("auxmom", "0. 1."), ("auxmom", "1.running_ 1.num"), ("local", "")],
+    [
+        pytest.param("fedavg", "1.", marks=pytest.mark.slow),
+        ("auxmom", "0. 1."),
+        ("auxmom", "1.running_ 1.num"),
+        pytest.param("local", "", marks=pytest.mark.slow),
+    ],
 )
 def test_personal_weights_and_buffers_are_plain_pytorchs(name, patterns, engine):
     starts = tuple(patterns.split() or [""])
@@ -97,7 +102,9 @@ def test_each_client_is_scored_with_its_own_model_and_pooled_over_examples():
     assert last["grad_norm"] == pytest.approx(slope.norm().item())
 
 
-@pytest.mark.parametrize("words", [f"algorithm.name=ditto {COMPILED.values[0]}", "model.personal=0.*"])
+@pytest.mark.parametrize(
+    "words", [f"algorithm.name=ditto {COMPILED.values[0]}", "model.personal=0.*"]
+)
 def test_fine_tuning_is_plain_steps_and_leaves_no_trace(words):
     words += " local.batch_size=full"
     tuned, usual = run(words, "evaluation.fine_tune_steps=2", **OBJECTS), run(words, **OBJECTS)

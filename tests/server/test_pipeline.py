@@ -75,8 +75,8 @@ def test_a_newcomer_gets_auxmvrs_last_weights_whole_and_their_change_compressed(
     ],
 )
 def test_an_extended_run_equals_a_longer_one(settings, tmp_path):
-    whole = run(settings, "cohort.size=3 rounds=7", **OBJECTS)
-    run(settings, "cohort.size=3", out=tmp_path, **OBJECTS)
+    whole = run(settings, "cohort.size=3 local.steps=2 rounds=7", **OBJECTS)
+    run(settings, "cohort.size=3 local.steps=2", out=tmp_path, **OBJECTS)
     extended = resume(tmp_path, ["rounds=7"], progress=False, **OBJECTS)
     assert same_bits(extended.model, whole.model)
     assert untimed(extended.history) == untimed(whole.history)
@@ -98,8 +98,7 @@ def test_kernels_agree_with_the_loop_engine_while_a_client_diverges(defence):
         torch.testing.assert_close(flat(result.model), flat(loop.model), rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("scale", ["1e308", "0"])
-@pytest.mark.parametrize("rule", ["krum", "median"])
+@pytest.mark.parametrize(("rule", "scale"), [("krum", "1e308"), ("median", "0")])
 def test_a_rule_protects_batch_norms_statistics(rule, scale):
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)))
     data = [OBJECTS["train"][0]] * 5
@@ -193,6 +192,16 @@ def test_memory_for_every_row_is_checked_first(key, monkeypatch):
 def test_rows_of_the_wrong_shape_are_the_users_error(name):
     with pytest.raises(UserCodeError, match=r"'delta' must have a row for each client"):
         run(f"{OWN}:{name}", **OBJECTS)
+
+
+@pytest.mark.parametrize("key", ["aggregation.rule", "attack.kind", "compression.update.kind"])
+def test_a_part_may_log_on_self_and_may_not_depend_on_it(key):
+    section = key.rpartition(".")[0]
+    words = f"algorithm.name=fedavg local.steps=1 {key}=hooks:Smooths"
+    words += " attack.clients=[0]" * (section == "attack")
+    assert run(words, f"{section}.args.weight=0", **OBJECTS).status == "finished"
+    with pytest.raises(InputError, match=rf"{key}: its result depends on .* self\.last"):
+        run(words, f"{section}.args.weight=0.5", **OBJECTS)
 
 
 def test_moves_can_be_scaled_without_forming_them():

@@ -24,9 +24,11 @@ def job(settings, train, model=MODEL):
     "settings",
     [
         "target.kind=client target.client=1",
-        "target.kind=server target.examples=20 helper.kind=unlabeled",
+        pytest.param(
+            "target.kind=server target.examples=20 helper.kind=unlabeled", marks=pytest.mark.slow
+        ),
         "target.kind=server target.examples=20 helper.kind=unlabeled helper.labels=predicted",
-        "helper.kind=coreset helper.fraction=0.5",
+        pytest.param("helper.kind=coreset helper.fraction=0.5", marks=pytest.mark.slow),
         "helper.kind=coreset helper.fraction=0.3 helper.method=kmeans",
         "helper.kind=noisy_labels helper.noise=1",
     ],

@@ -1,4 +1,4 @@
-"""Refuses an algorithm whose results depend on what its hooks have left on `self`.
+"""Refuses a user's class whose results depend on what its hooks have left on `self`.
 
 No other machine and no resumed run would see those values. A cache or a log on `self` is harmless,
 and looks the same. So once an attribute has changed, each hook runs again with the first
@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm
-from auxfed_common.errors import InputError, UserCodeError
+from auxfed_client.randomness import preserved_globals
+from auxfed_common.errors import InputError, RunError
 
 Value = TypeVar("Value")
 
@@ -27,19 +27,35 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 @dataclass
 class Attributes:
-    """What a run knows of its algorithm's attributes."""
+    """What a run knows of the attributes of an algorithm, a compressor, a rule or an attack."""
 
+    key: str = "algorithm"
+    advice: str = "Keep it in the coordinator's state, the message or clients.state"
     first: dict[str, Any] | None = None
-    """A copy of them before round 1. None for a built-in algorithm, which changes none."""
+    """A copy of them before round 1. None for a built-in class, which changes none."""
     coordinators: set[str] = field(default_factory=set)
     """The names that the coordinator's hooks have changed."""
+
+
+def checked_call(
+    owner: object, attributes: Attributes, function: Callable[..., Value], *arguments: Any
+) -> Value:
+    """Calls a function that runs a compressor, a rule or an attack, under a `MemoryCheck`."""
+    if attributes.first is None:
+        return function(*arguments)
+
+    def call() -> Value:
+        with preserved_globals():
+            return function(*copied(arguments))
+
+    return MemoryCheck(owner, attributes).run(call)
 
 
 class MemoryCheck:
     """Runs hooks that always share one process: the coordinator's in a round, or one chunk's."""
 
-    def __init__(self, algorithm: Algorithm, attributes: Attributes) -> None:
-        self._live, self._first = vars(algorithm), attributes.first
+    def __init__(self, owner: object, attributes: Attributes) -> None:
+        self._live, self._first, self._attributes = vars(owner), attributes.first, attributes
         self._earlier = set[str]() if self._first is None else _differing(self._first, self._live)
         self._fresh = copied(self._first) if self._earlier else None
         self.changed = set[str]()
@@ -57,9 +73,8 @@ class MemoryCheck:
             if not self._repeats(hooks, result, self._fresh):
                 names = ", ".join(f"self.{name}" for name in sorted({*self._earlier, *elsewhere}))
                 raise InputError(
-                    f"algorithm: its result depends on what a hook left in {names}, which no other "
-                    "worker and no resumed run would see. Keep it in the coordinator's state, the "
-                    "message or clients.state"
+                    f"{self._attributes.key}: its result depends on what a hook left in {names}, "
+                    f"which no other worker and no resumed run would see. {self._attributes.advice}"
                 )
         return result
 
@@ -67,7 +82,9 @@ class MemoryCheck:
         _swap(self._live, fresh)
         try:
             return same(result, hooks())
-        except UserCodeError:
+        except RunError:
+            raise
+        except Exception:  # it needed an attribute that it had left
             return False
         finally:
             _swap(self._live, fresh)
@@ -87,7 +104,7 @@ def copied(value: Value) -> Value:
         for key, each in value.items() if isinstance(value, dict) else enumerate(value):
             made[key] = copied(each)
     elif type(value) is tuple:
-        made = tuple(map(copied, value))
+        made = tuple(map(copied, made))
     return made  # type: ignore[no-any-return]
 
 
@@ -96,7 +113,11 @@ def same(a: Any, b: Any) -> bool:
     if a is b or (type(a) is not type(b) and not isinstance(a, Tensor)):
         return a is b
     if isinstance(a, Tensor):
-        alike = isinstance(b, Tensor) and (a.shape, a.dtype) == (b.shape, b.dtype)
+        alike = isinstance(b, Tensor) and (a.shape, a.dtype, a.device) == (
+            b.shape,
+            b.dtype,
+            b.device,
+        )
         return alike and torch.allclose(a.to_dense(), b.to_dense(), 0, 0, equal_nan=True)
     if isinstance(a, torch.Generator):
         return a.get_state().equal(b.get_state())

@@ -17,6 +17,7 @@ from aux_opt.pipeline.privacy import AdaptiveClip, Gaussian
 from aux_opt.pipeline.rules import Defence
 from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import Purpose, derive, seed_globals, torch_generator
+from auxfed_client.workers.hook_memory import Attributes, checked_call
 from auxfed_client.workers.hooks import checked_vector, errors_of
 
 BUFFERS = "/buffers"
@@ -29,6 +30,7 @@ class Compression:
 
     compressor: Compressor
     error_feedback: bool
+    attributes: Attributes = field(default_factory=Attributes)
 
     def __call__(self, v: Tensor, residual: Tensor | None, seed: int, *keys: int | str) -> Tensor:
         """Returns what the receiver decodes. Under error feedback, it updates `residual`."""
@@ -36,12 +38,24 @@ class Compression:
         whole, compressor = v if residual is None else v + residual, self.compressor
         seed_globals(derive(seed), v.device)
         with errors_of(compressor, f"by the compressor, in round {keys[0]}"):
-            sent = checked_vector(compressor.compress(whole.clone(), torch_generator(seed)), v)
+            arguments = whole.clone(), torch_generator(seed)
+            sent = checked_call(compressor, self.attributes, compressor.compress, *arguments)
+            sent = checked_vector(sent, v)
             if residual is None:
                 return sent
             sent = sent / (1 + compressor.variance(len(v)))
         torch.sub(whole, sent, out=residual).nan_to_num_(0, 0, 0)
         return sent
+
+
+@dataclass(frozen=True)
+class CheckedDefence(Defence):
+    """A defence whose rule may not depend on what it leaves on `self`."""
+
+    attributes: Attributes = field(default_factory=Attributes)
+
+    def combine(self, rows: Tensor, previous: Tensor, generator: torch.Generator) -> Tensor | None:
+        return checked_call(self.rule, self.attributes, super().combine, rows, previous, generator)
 
 
 def encoded_bytes(compression: Compression | None, size: int, dtype: torch.dtype) -> int:
@@ -68,6 +82,7 @@ class Route:
     """Whether it is the update whose norms give `clipped_fraction`, and steer an adaptive clip."""
     collected: bool = False
     """Whether the algorithm's `aggregate` gets its rows, and not their mean."""
+    attack_attributes: Attributes = field(default_factory=Attributes)
 
     @property
     def only_sums(self) -> bool:

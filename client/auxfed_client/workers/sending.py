@@ -9,6 +9,7 @@ from aux_opt import Attack, Rows
 from aux_opt.rows import DenseRows
 from auxfed_client.data.names import Names
 from auxfed_client.randomness import Purpose, seed_globals
+from auxfed_client.workers.hook_memory import Attributes, checked_call
 from auxfed_client.workers.hooks import checked_vector, describe_place, errors_of
 from auxfed_client.workers.messages import Broadcast, Sent, Sums, Visit, visit_seeds
 from auxfed_client.workers.pipeline import Route
@@ -30,7 +31,7 @@ class Sender:
         """Takes the rows along their route. It updates `residuals`, which has a row for each."""
         broadcast, seen, within = self.broadcast, {}, torch.zeros(0)
         if route.attack and broadcast.attacking:
-            rows = self._corrupted(name, route.attack, rows.dense())
+            rows = self._corrupted(name, route.attack, route.attack_attributes, rows.dense())
         elif route.attack and route.attack.omniscient and broadcast.attackers:
             rows = DenseRows(rows.dense())
             seen = {name: self._by_visit(rows)}
@@ -49,7 +50,7 @@ class Sender:
         counts = (int(within.sum()), len(within)) if route.counted else (0, 0)
         return Sent(Sums({name: rows.weighted_sum(self.weights)}), {}, seen, *counts)
 
-    def _corrupted(self, name: str, attack: Attack, rows: Tensor) -> Rows:
+    def _corrupted(self, name: str, attack: Attack, attributes: Attributes, rows: Tensor) -> Rows:
         broadcast, sent = self.broadcast, []
         honest = (broadcast.honest or {}).get(name, rows[:0]).to(rows.device, copy=True)
         if attack.omniscient and not len(honest):
@@ -59,7 +60,10 @@ class Sender:
             seed_globals(seed, rows.device)
             place = describe_place([client], broadcast.round, self.names)
             with errors_of(attack, f"by the attack, {place}"):
-                sent.append(checked_vector(attack.corrupt(own, honest, broadcast.attackers), own))
+                row = checked_call(
+                    attack, attributes, attack.corrupt, own, honest, broadcast.attackers
+                )
+                sent.append(checked_vector(row, own))
         return DenseRows(torch.stack(sent))
 
     def _by_visit(self, rows: Rows) -> dict[Visit, Tensor]:

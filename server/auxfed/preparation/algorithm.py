@@ -20,8 +20,13 @@ from auxfed_common.settings.base import is_reference
 from auxfed_common.usercode import Reference
 
 
-def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> Algorithm:
-    """Returns the algorithm. Whatever its constructor draws at random follows from the seed."""
+def build_algorithm(
+    experiment: Experiment, given: Algorithm | None = None, is_new: bool = True
+) -> Algorithm:
+    """Returns the algorithm. Whatever its constructor draws at random follows from the seed.
+
+    Only a run that `is_new` is refused for a hook that would never be called.
+    """
     settings, local = experiment.algorithm, experiment.local
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
     if given is not None:
@@ -45,8 +50,9 @@ def build_algorithm(experiment: Experiment, given: Algorithm | None = None) -> A
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
     _check_declarations(algorithm)
-    refuse_misspellings("algorithm", algorithm, Algorithm)
-    _refuse_idle_hooks(algorithm)
+    if is_new:
+        refuse_misspellings("algorithm", algorithm, Algorithm)
+        _refuse_idle_hooks(algorithm)
     if isinstance(algorithm, FedNova) and (local.optimizer, local.momentum) != (
         "sgd",
         algorithm.rho,

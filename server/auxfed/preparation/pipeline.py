@@ -22,9 +22,16 @@ from auxfed_client.data.names import described
 from auxfed_client.data.partition import Indices
 from auxfed_client.model.buffers import float_buffers
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.workers.hooks import collected_names, errors_of, overrides
+from auxfed_client.workers.hook_memory import Attributes, copied
+from auxfed_client.workers.hooks import collected_names, errors_of, is_built_in, overrides
 from auxfed_client.workers.job import Job
-from auxfed_client.workers.pipeline import Compression, Pipeline, Route, encoded_bytes
+from auxfed_client.workers.pipeline import (
+    CheckedDefence,
+    Compression,
+    Pipeline,
+    Route,
+    encoded_bytes,
+)
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.pipeline import AggregationSettings, AttackSettings, CompressorSettings
@@ -50,8 +57,16 @@ def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
     attack, defence = _attack(experiment.attack, job), _defence(experiment.aggregation)
 
     def route(kind: str, size: int, sent: bool = True) -> Route:
-        stages = {"attack": attack, "compression": compressions.get(kind), "defence": defence}
-        return Route(size, kind, **stages) if sent else Route(size, kind)  # type: ignore[arg-type]
+        if not sent:
+            return Route(size, kind)
+        return Route(
+            size,
+            kind,
+            attack=attack,
+            attack_attributes=_attributes("attack.kind", attack, "Use only corrupt's arguments"),
+            compression=compressions.get(kind),
+            defence=defence,
+        )
 
     # Where a server could take the steps, the moves are no message.
     sent, routes = algorithm.costs.uploads != 0, dict[str, Route]()
@@ -185,6 +200,13 @@ def _build(base: type[Part], key: str, name: str, args: Mapping[str, Any], **key
     return made
 
 
+def _attributes(key: str, part: object, advice: str) -> Attributes:
+    """Notes a user's part's attributes, as the rounds will find them."""
+    return Attributes(
+        key, advice, None if part is None or is_built_in(part) else copied(vars(part))
+    )
+
+
 def _as_declared(parameter: inspect.Parameter, value: Any) -> Any:
     """Returns a built-in class's setting, if it is the kind of number that the class declares."""
     if type(value) not in (int, parameter.annotation) or not math.isfinite(value):
@@ -198,7 +220,9 @@ def _compression(key: str, settings: CompressorSettings, job: Job) -> Compressio
         return None
     keys = {"fraction": settings.fraction, "bits": settings.bits}
     made = _build(Compressor, f"compression.{key}.kind", settings.kind, settings.args, **keys)  # type: ignore[type-abstract]
-    compression = Compression(made, settings.error_feedback)
+    advice = f"For what it leaves out, set compression.{key}.error_feedback"
+    attributes = _attributes(f"compression.{key}.kind", made, advice)
+    compression = Compression(made, settings.error_feedback, attributes)
     if encoded_bytes(compression, job.size, job.model.dtype) < 0:
         raise InputError(f"compression.{key}.kind: {settings.kind}'s encoded_bits is negative")
     return compression
@@ -211,7 +235,8 @@ def _defence(settings: AggregationSettings) -> Defence | None:
     f = settings.tolerate
     if f is None:
         f = 1 if rule.reads_f or settings.before == "nnm" else 0
-    return Defence(rule, f, settings.before, settings.bucket_size)
+    attributes = _attributes("aggregation.rule", rule, "Set remembers, and read `previous`")
+    return CheckedDefence(rule, f, settings.before, settings.bucket_size, attributes)
 
 
 def _attack(settings: AttackSettings, job: Job) -> Attack | None:
