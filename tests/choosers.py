@@ -16,6 +16,10 @@ def in_turn(candidates):
     return np.roll(candidates.clients, -candidates.size * (candidates.round - 1))[: candidates.size]
 
 
+def once(candidates):
+    return [0] if candidates.round == 1 else []
+
+
 def always(candidates, clients):
     return clients
 

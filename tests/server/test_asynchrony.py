@@ -105,7 +105,11 @@ def test_only_the_weights_that_someone_is_working_from_are_kept(tmp_path):
         "algorithm.name=auxmom algorithm.form=shared system.dropout=0.3 system.late_dropout=0.2",
         "algorithm.name=scaffold asynchrony.max_staleness=2 system.deadline_seconds=2 "
         "outer.optimizer=nesterov local.schedule.kind=step local.schedule.rate=0.9",
-        "model.personal=1.* cohort.sampling=by_size asynchrony.buffer=5 aggregation.rule=median",
+        pytest.param(
+            "model.personal=1.* cohort.sampling=by_size asynchrony.buffer=5 "
+            "aggregation.rule=median",
+            marks=pytest.mark.slow,
+        ),
         "compression.update.kind=sign compression.update.error_feedback=true "
         "compression.broadcast=sign",
     ],
@@ -135,6 +139,7 @@ def test_two_workers_of_which_one_dies_give_the_same_bits(running_ray, tmp_path)
     assert untimed(result.history) == untimed(expected.history)
 
 
+@pytest.mark.slow
 def test_staleness_and_participation_reach_prometheus_and_the_report(tmp_path):
     port, scrapes = free_port(), []
     words = f"monitor.metrics_port={port} monitor.linger_seconds=0 monitor.report=true"

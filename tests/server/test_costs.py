@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from aux_opt import Algorithm, Channel, Probe, algorithms
-from auxfed import resume
+from auxfed import InputError, load, resume
 from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 MODEL = seeded(lambda: nn.Linear(5, 3))
@@ -187,7 +187,9 @@ def test_dropout_repeats_and_is_the_same_for_every_algorithm():
 )
 def test_an_empty_round_is_recorded_and_changes_nothing(key, name, tmp_path):
     settings = f"algorithm.name={name} system.{key}=1 outer.optimizer=adam"
-    result = run(settings, out=tmp_path, **OBJECTS)
+    with pytest.raises(InputError, match="No round had an update"):
+        run(settings, out=tmp_path, **OBJECTS)
+    result = load(tmp_path, **OBJECTS)
     assert [(r["clients"], r["local_loss"]) for r in result.history] == [([], None)] * 3
     assert same_bits(result.model, MODEL) and not list(tmp_path.glob("checkpoint/clients-*"))
 

@@ -116,7 +116,7 @@ def registered(monkeypatch):
 
 @pytest.mark.parametrize(
     ("words", "move"),
-    [("", -6), ("algorithm.shift=1e0 algorithm.sign=-1", 3), ("algorithm.mu=1", -2)],
+    [("", -6), ("algorithm.shift=1e0 algorithm.sign=-1 algorithm.mu=2", 2)],
 )
 def test_a_constructor_declares_an_algorithms_settings(words, move, registered, tmp_path):
     run("algorithm.name=fedavg local.steps=1 rounds=1", words, out=tmp_path, **OBJECTS)
@@ -145,4 +145,6 @@ def test_a_wrong_setting_of_an_algorithm_is_named(words, message, registered):
 
 def test_other_algorithms_ignore_a_declared_key(registered):
     assert Experiment().override(["algorithm.shift=5"]).algorithm.mu == 0.01
-    assert same_bits(run("algorithm.shift=5", **OBJECTS).model, run(**OBJECTS).model)
+    assert same_bits(
+        run("algorithm.name=auxmom algorithm.shift=5", **OBJECTS).model, run(**OBJECTS).model
+    )

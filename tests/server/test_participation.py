@@ -118,8 +118,9 @@ def test_a_selector_reads_speeds_and_losses(tmp_path):
 
 
 def test_a_selector_may_choose_nobody():
-    result = run("cohort.sampling=choosers:always cohort.args.clients=[]", **OBJECTS)
-    assert same_bits(result.model, MODEL) and result.history[-1]["clients"] == []
+    result = run("cohort.size=2 cohort.sampling=choosers:once", **OBJECTS)
+    assert [record["clients"] for record in result.history] == [[0], [], []]
+    assert len({record["train_loss"] for record in result.history}) == 1
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_a_selectors_slips_are_named(settings, said):
             "cohort.sampling=by_size algorithm.name=auxmom algorithm.probe_clients=4",
             "cohort or all",
         ),
-        ("cohort.args.clients=[0]", "selector of your own"),
+        ("cohort.sampling=uniform cohort.args.clients=[0]", "selector of your own"),
         (f"{PRIVATE} cohort.sampling=by_size", "Poisson"),
         (f"{PRIVATE} cohort.sampling=uniform cohort.extra=1", "Poisson"),
         (f"{PRIVATE} privacy.level=example cohort.sampling=power_of_choice", "no noise"),

@@ -176,8 +176,8 @@ def test_it_resumes_and_loads_even_from_another_first_model(words, tmp_path):
 
 
 def test_each_clients_model_is_exported(cli, tmp_path):
-    words = "rounds=2 model.personal=[*3.bias] partition.test_fraction=0.2"
-    words += " execution.backend=inline monitor.report=false"
+    words = "rounds=1 local.steps=1 model.name=linear model.personal=[*bias]"
+    words += " partition.test_fraction=0.2 execution.backend=inline monitor.report=false"
     assert cli("run", *words.split(), "--out", "a")[0] == 0
     assert cli("export", "a", "models")[0] == 0 and len([*tmp_path.glob("models/*")]) == 10
     assert same_bits(load_file("models/client-7.safetensors"), load("a").client_model(7))

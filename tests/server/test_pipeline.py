@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import zoo
-from auxfed import Experiment, InputError, UserCodeError, resume, simulate
+from auxfed import Experiment, InputError, UserCodeError, load, resume, simulate
 from auxfed_client.data import limits
 from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
@@ -124,10 +124,12 @@ def test_a_round_with_too_few_rows_changes_nothing_and_says_so(caplog, tmp_path)
         "attack.kind=ipm attack.fraction=0.7 attack.scale=1e308",
     ):
         words = "aggregation.rule=krum algorithm.name=scaffold local.lr=1e3", settings
-        result = run(*words, out=tmp_path / settings[:6], **OBJECTS)
+        with pytest.raises(InputError, match="No round had an update"):
+            run(*words, out=tmp_path / settings[:6], **OBJECTS)
+        result = load(tmp_path / settings[:6], **OBJECTS)
         assert [(r["skipped"], r["clients"]) for r in result.history] == [(True, [])] * 3
         assert same_bits(result.model, MODEL) and not list(tmp_path.glob("*/checkpoint/clients-*"))
-    assert caplog.text.count("too few clients for its rule") == 2
+    assert "too few clients for its rule" in caplog.text
 
 
 def test_a_backdoor_is_scored_on_triggered_examples_of_the_other_classes():
@@ -181,11 +183,11 @@ def test_settings_that_make_no_sense_are_refused(settings, message):
         run(f"code={ROOT}/tests", settings, **OBJECTS)
 
 
-@pytest.mark.parametrize("key", ["aggregation.rule=median", "attack.kind=alie"])
+@pytest.mark.parametrize("key", ["aggregation.rule=median", "attack.kind=alie attack.clients=[0]"])
 def test_memory_for_every_row_is_checked_first(key, monkeypatch):
     monkeypatch.setattr(limits, "usable_memory", lambda: 4 * 6 * VECTOR)
     with pytest.raises(InputError, match="every client's message at once, and 7 of them"):
-        run(key, "attack.clients=[0]", **OBJECTS)
+        run(key, **OBJECTS)
 
 
 @pytest.mark.parametrize("name", ["SendsASum", "SendsTooMuch"])

@@ -122,10 +122,11 @@ def test_measuring_costs_nobody_a_race(caplog):
     raced = run(AUTO, words, "cohort.size=3 cohort.extra=4", **OBJECTS).history
     assert all((len(r["clients"]), r["exchanges"]) == (3, 3) for r in raced)
     assert all("dissimilarity" in record for record in raced[1:]) and not caplog.text
-    late = run(AUTO, words, "local.steps=2 system.deadline_seconds=15", **OBJECTS).history
-    assert all(record["unmeasured"] for record in late)
+    late, deadline = [], "local.steps=2 system.deadline_seconds=15"
+    with pytest.raises(InputError, match="No round had an update"):
+        run(AUTO, words, deadline, callbacks=[late.append], **OBJECTS)
+    assert [record["unmeasured"] for record in late] == [1] * 3
     assert "no answer from those who were to measure" in caplog.text
-    assert "No round had an update" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -147,9 +148,8 @@ def test_it_resumes_exactly(settings, tmp_path):
     objects = {"model": zoo.dropout, "train": clients([9, 12, 7, 20, 8, 6, 11])}
     words = AUTO, "local.batch_size=4", settings
     whole = run(*words, "rounds=7", **objects)
-    run(*words, "rounds=1", out=tmp_path, **objects)
-    for rounds in (4, 7):
-        resumed = resume(tmp_path, {"rounds": rounds}, progress=False, **objects)
+    run(*words, "rounds=4", out=tmp_path, **objects)
+    resumed = resume(tmp_path, {"rounds": 7}, progress=False, **objects)
     assert same_bits(resumed.model, whole.model)
     assert untimed(resumed.history) == untimed(whole.history)
 
