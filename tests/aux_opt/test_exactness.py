@@ -110,10 +110,11 @@ def reference_for(result):
     )
 
 
-def run_as_asked(*words):
+def run_as_asked(*words, path=None):
     """Runs, and checks that the rounds took the engine and the kernels that the words name."""
     result, taken = traced_run(*words, model=MODEL, train=DATA)
     asked = " ".join(words)
+    assert path is None or taken[path]
     if KERNELS in asked:
         assert taken["kernels"] or taken["in turn"]
     elif "execution.engine=batched" in asked and "backend=ray" not in asked:
@@ -283,7 +284,7 @@ SECONDS = [1, 3, 4.5, 7, 9, 16]
 ASYNCHRONOUS = [*(ALGORITHMS[n] for n in (0, 3, 6, 7, 8, 9, 11)), *OWN_STEPS, FEDREP]
 
 
-def assert_exact_without_waiting(folder, *overrides, hours=None):
+def assert_exact_without_waiting(folder, *overrides, hours=None, path=None):
     rows = [{"client": i, "latency_seconds": seconds} for i, seconds in enumerate(SECONDS)]
     if hours:
         rows = [
@@ -294,7 +295,7 @@ def assert_exact_without_waiting(folder, *overrides, hours=None):
     words = "rounds=7 asynchrony.concurrency=5 asynchrony.buffer=4 execution.chunk_size=3"
     words += " local.epochs=1 local.batch_size=2 algorithm.probe_batch_size=3"
     words += f" system.trace={write_trace(folder, rows)} system.trace_hours=0.01"
-    result = run_as_asked(words, *overrides)
+    result = run_as_asked(words, *overrides, path=path)
     reference = reference_for(result)
     loop = EventLoop(reference, reference.draws, SECONDS, hours, 36 if hours else np.inf)
     for record in result.history:
@@ -315,8 +316,12 @@ def test_asynchronous_rounds(tmp_path, algorithm, engine, setting):
     assert max(record["most_staleness"] for record in history) > 1
 
 
+def test_clients_of_different_versions_take_turns_in_one_vector(tmp_path):
+    words = f"{KERNELS} local.epochs=null local.steps=2 local.batch_size=1 local.weight_decay=0.1"
+    assert_exact_without_waiting(tmp_path, ALGORITHMS[3], words, path="in turn")
+
+
 WITHOUT_WAITING = [
-    f"{KERNELS} local.epochs=null local.steps=2 local.batch_size=1 local.weight_decay=0.1",
     f"{HEAD} asynchrony.max_staleness=1 local.momentum=0.5 local.state=keep",
     "local.schedule=cosine outer.optimizer=nesterov asynchrony.staleness_exponent=2",
     "asynchrony.concurrency=2 asynchrony.buffer=7 asynchrony.staleness_exponent=0",

@@ -12,7 +12,7 @@ import plain
 import zoo
 from auxfed import InputError
 from auxfed_client.capture import layer_rules
-from auxfed_client.capture.products import multiply, product
+from auxfed_client.capture.products import add_product, multiply, product
 from paths import covering, onednn_log, slow, traced_run
 from support import clients, flat, run, same_bits, seeded
 
@@ -59,8 +59,9 @@ def test_engines_agree_on_users_models(model, extra, vectorised, monkeypatch):
     ],
 )
 def test_a_wide_layer_moves_alike_in_low_rank(settings):
-    words = "model.args.hidden=[120] local.steps=3 local.batch_size=2 execution.chunk_size=3"
-    assert assert_engines_agree(words, settings, train=clients([4, 6, 2], (90,)))["low rank"]
+    model = seeded(lambda: nn.Sequential(nn.Linear(90, 120), nn.Tanh(), nn.Linear(120, 3)))
+    words = "local.steps=3 local.batch_size=2 execution.chunk_size=3", settings
+    assert assert_engines_agree(*words, model=model, train=clients([4, 6, 2], (90,)))["low rank"]
 
 
 def test_padded_batches_share_one_graph():
@@ -117,6 +118,10 @@ def test_a_large_product_is_onednns_and_is_right_in_any_layout(layout, capfd):
         found = multiply(layout(rows), layout(matrix).expand(3, -1, -1), bias)
     expected = rows.double() @ matrix.double() + bias
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-4)
+    total = bias.expand_as(found).flatten(0, 1)
+    with on_onednn(capfd):
+        add_product(total, layout(rows.flatten(0, 1)), layout(matrix))
+    torch.testing.assert_close(total.double(), expected.flatten(0, 1), rtol=0, atol=1e-4)
 
 
 def test_a_large_product_rounds_alike_wherever_it_lies_in_memory(capfd):

@@ -61,7 +61,13 @@ def test_coxs_loss_never_pools_hospitals():
     check(lambda: nn.Linear(5, 1), data, loss=cox)
 
 
-@pytest.mark.parametrize(("loss", "passes"), [(weighted, [6000]), (None, [4096, 1904])])
+def doubled_when_huge(output, target):
+    return functional.cross_entropy(output, target, reduction="none") * (1 + (len(target) > 5000))
+
+
+@pytest.mark.parametrize(
+    ("loss", "passes"), [(weighted, [6000]), (doubled_when_huge, [6000]), (None, [4096, 1904])]
+)
 def test_a_huge_batch_is_cut_only_where_that_is_exact(loss, passes):
     def forward(m, x):
         if m.training:
@@ -69,11 +75,14 @@ def test_a_huge_batch_is_cut_only_where_that_is_exact(loss, passes):
         return m.net(x)
 
     x, y = clients([6000])[0].tensors
-    data, sizes = [TensorDataset(x, y.sort().values)], []
-    words = "local.batch_size=full algorithm.name=fedavg"
-    check(around(forward), data, words, loss=loss, engine="loop")
-    before_plain_pytorch = sizes[:-4]
-    assert before_plain_pytorch[-len(passes) :] == passes
+    data, sizes, model = [TensorDataset(x, y.sort().values)], [], partial(seeded, around(forward))
+    words = "rounds=1 local.steps=1 local.batch_size=full algorithm.name=fedavg"
+    result = run(words, model=model, train=data, loss=loss)
+    assert sizes[-len(passes) :] == passes
+    batch_loss = plain.usual(loss or functional.cross_entropy)
+    plain.assert_matches(result, model, data, batch_loss)
+    first_loss = batch_loss(model(), data[0].tensors).item()
+    assert result.history[0]["local_loss"] == pytest.approx(first_loss)
 
 
 def flipping(output, target):

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from auxfed import InputError, UserCodeError, resume
 from auxfed.preparation import kernels
 from auxfed_client.kernels import masks
 from paths import slow, traced_run
-from support import clients, run, same_bits, seeded, untimed
+from support import clients, flat, run, same_bits, seeded, untimed
 
 OWN = "execution.kernels=256-bit"
 UNEVEN = "local.epochs=2 local.batch_size=4 algorithm.probe_batch_size=4 execution.chunk_size=3"
@@ -56,6 +57,19 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
     assert taken["kernels"] and not taken["loop"]
 
 
+def test_a_rare_size_of_batch_takes_the_same_step_on_pytorchs_kernels():
+    words = UNEVEN, "local.epochs=1 algorithm.name=scaffold"
+    taken = assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([32, 32, 32, 2]))
+    assert taken["kernels"] and taken["graph"]
+
+
+def pytorch_draws_masks_from_the_mersenne_twister():
+    """Where it doesn't, the kernels leave the masks to it."""
+    words = np.random.RandomState(1).randint(2**32, size=200, dtype="u4")
+    mask = torch.empty(100).bernoulli_(0.5, generator=torch.Generator().manual_seed(1))
+    return mask.tolist() == (words[::2] % 2**21 < 2**20).tolist()
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -68,13 +82,26 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
 def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings):
     words = UNEVEN, settings, "evaluation.metrics=[drift]"
     taken = assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
-    assert taken["in turn"] == 1 and taken["masks"]
+    assert taken["in turn"] == 1
+    assert bool(taken["masks"]) == pytorch_draws_masks_from_the_mersenne_twister()
+
+
+def test_a_move_that_isnt_finite_is_clipped_to_nothing_in_its_turn():
+    data = clients([16] * 3)
+    data[1].tensors[0][:, 0] = 1e200
+    words = UNEVEN, "rounds=2 algorithm.name=fedavg privacy.clip=0.2 privacy.noise_multiplier=0"
+    objects = {"model": zoo.dropout, "train": data, "test": data[0]}
+    own, taken = traced_run(*words, OWN, **objects)
+    assert taken["in turn"] and flat(own.model).isfinite().all()
+    loop = run(*words, "execution.engine=loop", **objects)
+    torch.testing.assert_close(flat(own.model), flat(loop.model), rtol=0, atol=1e-10)
 
 
 def test_steps_that_share_a_call_keep_their_own_masks():
     words = UNEVEN, "algorithm.name=scaffold"
     taken = assert_as_on_the_loop_engine(*words, model=zoo.dropout, train=clients([16] * 3))
-    assert taken["joined steps"] == 1 and taken["masks"]
+    assert taken["joined steps"] == 1
+    assert bool(taken["masks"]) == pytorch_draws_masks_from_the_mersenne_twister()
 
 
 @pytest.mark.slow
