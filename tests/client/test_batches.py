@@ -1,6 +1,5 @@
 """Examples that are tuples, mappings, sequences of unequal length, or anything at all."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 
@@ -202,16 +201,17 @@ def test_a_tuple_target_is_one_tensor_for_a_loss_that_takes_it_so():
     assert same_bits(run(SETTINGS, loss=as_columns, **objects).model, result.model)
 
 
-def test_each_clients_accuracy_under_a_collate_function_that_reorders(tmp_path):
+def test_each_clients_accuracy_under_a_collate_function_that_reorders():
     def backwards(batch):
         return plain.default_collate(batch[::-1])
 
     data = clients([30, 20, 40])
     objects = {"model": lambda: nn.Linear(5, 3), "train": data[:2], "test": data[2]}
-    for name, collate in {"a": None, "b": backwards}.items():
-        run(out=tmp_path / name, loss=nn.CrossEntropyLoss(), collate=collate, **objects)
-    usual, reordered = (json.loads((tmp_path / name / "clients.json").read_text()) for name in "ab")
-    assert reordered["accuracy"] == pytest.approx(usual["accuracy"])
+    usual, reordered = (
+        run("rounds=1", loss=nn.CrossEntropyLoss(), collate=collate, **objects).clients()
+        for collate in (None, backwards)
+    )
+    assert [*reordered["test_accuracy"]] == pytest.approx([*usual["test_accuracy"]])
 
 
 def test_a_collate_function_may_sort_and_pack():

@@ -86,8 +86,8 @@ def test_labels_are_mapped_to_classes_and_recorded(tmp_path, labels):
     x, y = RNG.normal(size=(30, 4)), np.arange(30) % 3
     np.savez(tmp_path / "clean.npz", x=x, y=y)
     np.savez(tmp_path / "mine.npz", x=x, y=np.array(labels)[y])
-    clean = run(f"data.source=npz data.path={tmp_path}/clean.npz")
-    mine = run(f"data.source=npz data.path={tmp_path}/mine.npz", out=tmp_path / "run")
+    clean = run(f"rounds=1 data.source=npz data.path={tmp_path}/clean.npz")
+    mine = run(f"rounds=1 data.source=npz data.path={tmp_path}/mine.npz", out=tmp_path / "run")
     assert same_bits(mine.model, clean.model)
     assert json.loads((tmp_path / "run/run.json").read_text())["classes"] == labels
 

@@ -99,6 +99,8 @@ def test_damaged_files_are_made_again_and_other_data_is_refused(tmp_path, caplog
     assert caplog.text.count("is damaged") == 2
     assert {file: file.read_bytes() for file in whole} == whole
     assert json.loads(whole[folder / "inputs.json"])["features"][:2] == ["x", "kind=p"]
-    pd.read_csv(tmp_path / "t.csv")[:30].to_csv(tmp_path / "t.csv", index=False)
-    with pytest.raises(InputError, match="The data has changed"):
-        resume(folder, ["rounds=3"], progress=False)
+    frame = pd.read_csv(tmp_path / "t.csv", dtype=str)
+    for changed in (frame[:30], frame.assign(site=frame["site"][::-1].to_numpy())):
+        changed.to_csv(tmp_path / "t.csv", index=False)
+        with pytest.raises(InputError, match="The data has changed"):
+            resume(folder, ["rounds=3"], progress=False)

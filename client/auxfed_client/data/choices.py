@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from auxfed_client.data.arrays import Array
-from auxfed_client.data.examples import Data, digest_each
+from auxfed_client.data.examples import Data, digest, digest_each
 from auxfed_client.data.files import is_hidden
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_common.errors import InputError
@@ -50,15 +50,23 @@ class Choices:
                 f"{sizes.tolist()}"
             )
 
-    def check_file(self, path: Path) -> None:
-        """Refuses a partition's file, or folder, that was edited: the run would pass that over."""
-        files = filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
-        shown = (file for file in files if file == path or not is_hidden(file.name))
-        now = np.frombuffer(digest_each(file.read_bytes() for file in shown).encode(), "u1")
-        if not np.array_equal(self.values("partition_file", lambda: now), now):
+    def check_clients(self, data: Data, path: Path | None) -> None:
+        """Refuses an edit to what gave the clients, which the stored ones would pass over.
+
+        That is the partition's file or folder at `path`, or else the data's own ids.
+        """
+        assert data.clients is not None
+        if path:
+            files = filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
+            shown = (file for file in files if file == path or not is_hidden(file.name))
+            found = digest_each(file.read_bytes() for file in shown)
+        else:
+            found = data.client_cells or digest(data.clients.starts, data.clients.order)
+        now = np.frombuffer(found.encode(), "u1")
+        if not np.array_equal(self.values("clients.origin", lambda: now), now):
             raise InputError(
-                f"partition.path: the data has changed since this run began, as {path} was "
-                "edited. Restore it, or start a new run"
+                "The data has changed since this run began, so it can't be resumed: "
+                f"{path or 'the source'} gives the examples other clients"
             )
 
     def own_clients(self, data: Data) -> Data:

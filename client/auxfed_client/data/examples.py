@@ -244,6 +244,8 @@ class Data:
     encoding: Encoding = field(default_factory=Encoding)
     by_position: bool = False
     """Whether a target has a class for each position of a sequence or an image."""
+    client_cells: str | None = None
+    """A fingerprint of the column `data.client` as it is written, however its ids are read."""
     has_columns: bool = False
     """Whether the examples were rows, from which `data.label` and `data.client` choose."""
     classes_are_given: bool = False

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -54,8 +55,7 @@ def _verdict(
 ) -> Literal["id", "measurement", "unclear"]:
     cells = table.cells[name].iloc[: table.training_rows]
     named = strong or bool(_COUNTER.fullmatch(name))
-    head = cells.iloc[:_ENOUGH_ROWS]
-    if not named and (len(head) < _ENOUGH_ROWS or head.reset_index(level=0).duplicated().any()):
+    if not named and not _may_count(replace(table, cells=cells[:_ENOUGH_ROWS].to_frame()), name):
         return "measurement"
     values = table.parsed(name).iloc[: table.training_rows]
     if (values.dropna() % 1 != 0).any():
@@ -73,6 +73,13 @@ def _verdict(
         return "measurement"
     in_order = values.groupby(level=0).is_monotonic_increasing.all()
     return "unclear" if in_order or distinct >= _NEARLY_ALL * len(cells) else "measurement"
+
+
+def _may_count(head: Table, name: str) -> bool:
+    """Returns whether the first rows could be a row number's. Most columns are ruled out here."""
+    values = head.parsed(name).dropna()
+    distinct = len({*zip(values.index.get_level_values(0), values, strict=True)})
+    return len(head.cells) == _ENOUGH_ROWS and distinct == len(values) and not (values % 1).any()
 
 
 def _doubt(

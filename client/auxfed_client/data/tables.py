@@ -7,7 +7,7 @@ import numpy as np
 
 from auxfed_client.data import features, row_ids, rows, table_files
 from auxfed_client.data.arrays import Array, from_arrays
-from auxfed_client.data.examples import Data, Encoding
+from auxfed_client.data.examples import Data, Encoding, digest
 from auxfed_client.data.gathering import Reading
 from auxfed_client.data.images import is_image
 from auxfed_client.data.table import Table
@@ -86,6 +86,7 @@ def with_clients(data: Data, table: Table, settings: DataSettings) -> Data:
         numbers = np.full(len(names), -1)
         numbers[training] = np.arange(len(training))
         data = data.owned_by(numbers[owners], [names[number] for number in training])
+        data = replace(data, client_cells=digest(table.cells[column].astype(str).tolist()))
     elif table.owners is not None:
         data = data.owned_by(table.owners, table.names)
     return data.with_validation(int(table.files.isin(table.validation).sum()))

@@ -246,9 +246,8 @@ class Division:
         """Holds out the examples that are no client's, and gives the others to the clients."""
         experiment, settings = self.experiment, self.experiment.partition
         self.choices.check_sizes(data)
-        if settings.path:
-            self.choices.check_file(settings.path)
         if has_clients := settings.kind in ("natural", "file"):
+            self.choices.check_clients(data, settings.path)
             data = self.choices.own_clients(data)
         if experiment.data.classes:
             data = labels.as_listed(data, experiment.data.classes)

@@ -29,11 +29,12 @@ def check_classes(experiment: Experiment, source: Data, data: Data, partition: P
     Where the labels decide the classes, each must be in the `source`'s own test set or be held
     twice over. Two neighbouring datasets that both pass then have the same classes.
     """
-    labels = data.train.all_targets()
+    labels = data.train.all_targets().reshape(len(data.train), -1).numpy()
     owners = np.arange(len(labels))
     if experiment.privacy.protects == "client":
         owners = partition.owners(len(labels))
-    held, holders = np.unique(np.unique(np.stack([labels, owners]), axis=1)[0], return_counts=True)
+    pairs = np.stack([labels.ravel(), owners.repeat(labels.shape[1])])
+    held, holders = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
     known = held[holders > 1]
     if source.test and data.test:
         known = np.union1d(known, data.test.all_targets())
