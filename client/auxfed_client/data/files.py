@@ -178,6 +178,6 @@ def _check_depths(path: Path, found: dict[Path, Entry]) -> None:
     nested = [f for f, entry in training.items() if not all(map(only_split, entry[:-1]))]
     if 0 < len(nested) < len(training):
         raise InputError(
-            f"{path}: its files are clients, and {nested[0].parent.name} is a folder. Move it out or, "
-            "if it is a client too, set data.layout: clients"
+            f"{path}: its files are clients, and {nested[0].parent.name} is a folder. Move it "
+            "out or, if it is a client too, set data.layout: clients"
         )
