@@ -14,7 +14,7 @@ from auxfed import InputError
 from auxfed_client.capture import layer_rules
 from auxfed_client.capture.products import add_product, multiply, product
 from paths import covering, onednn_log, slow, traced_run
-from support import clients, flat, run, same_bits, seeded
+from support import clients, flat, run, same_bits, seeded, untimed
 
 BATCHABLE = [(make, shape) for make, shape, batched in zoo.ZOO if batched]
 UNEVEN = "local.epochs=2 local.batch_size=3 algorithm.probe_batch_size=4 execution.chunk_size=3"
@@ -29,7 +29,7 @@ def assert_engines_agree(*overrides, **objects):
     loop = run("rounds=2", *overrides, "execution.engine=loop", **objects)
     batched, taken = traced_run("rounds=2", *overrides, "execution.engine=batched", **objects)
     torch.testing.assert_close(flat(batched.model), flat(loop.model), rtol=0, atol=1e-10)
-    assert batched.history[-1]["local_loss"] == pytest.approx(loop.history[-1]["local_loss"])
+    torch.testing.assert_close(untimed(batched.history), untimed(loop.history))
     assert taken["graph"] and not taken["loop"]
     return taken
 

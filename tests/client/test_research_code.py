@@ -115,6 +115,11 @@ def test_a_branch_on_the_batchs_size():
     check(model, clients([20, 7, 8, 3]))
 
 
+def test_a_smaller_batch_isnt_padded_to_a_size_that_scales_each_example():
+    check(around(lambda m, x: m.net(x) / len(x)), clients([20, 8, 7]))
+    check(around(lambda m, x: m.net(x).tanh() if len(x) < 8 else m.net(x)), clients([20, 8, 7]))
+
+
 def test_a_mask_that_seldom_hides_a_row():
     def forward(m, x):
         keep, out = x[:, 0] < 50, x.new_zeros(len(x), 3)
