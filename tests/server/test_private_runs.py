@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from auxfed import load, resume
 from auxfed.coordinator.receiving import Receiver
@@ -85,6 +85,12 @@ def test_another_start_data_or_setting_has_other_noise(level, tmp_path):
         assert cohorts[0] != cohorts[1]
     same = noise_of(level, "execution.engine=loop evaluation.every=2", model=model)[1]
     torch.testing.assert_close(same, noise)
+
+
+def test_the_noise_is_the_same_whatever_the_memory():
+    data = [Subset(each, range(8)) for each in clients([8] * 3)]
+    kept, streamed = (run(ON, f"data.memory_gb={gb}", train=data) for gb in (1, 1e-9))
+    assert same_bits(kept.model, streamed.model)
 
 
 def test_a_run_from_private_weights_shows_their_epsilon_and_adds_to_it(tmp_path):

@@ -38,7 +38,7 @@ _CHOSEN_BY = {
         "link_spread": _LINKS,
         "trace_hours": "system.trace",
     },
-    "monitor": {"host linger_seconds": _PORTS, "tls_certificate tls_key": "monitor.control_port"},
+    "monitor": {"host": _PORTS, "tls_certificate tls_key": "monitor.control_port"},
 }
 """For each section, some of its keys, with the keys of which one must be given for them to act."""
 

@@ -5,15 +5,24 @@ depends on all that decides a run: its first model, its settings and its data. T
 out the data, since no example may decide who takes part.
 """
 
+from collections.abc import Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor
+
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
 from auxfed.preparation import fingerprint
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import Fitted
-from auxfed_client.data.examples import digest, digest_each
-from auxfed_client.randomness import PrivacySeeds, derive
+from auxfed_client.data.examples import Examples, digest, digest_each
+from auxfed_client.randomness import PrivacySeeds, derive, seed_globals
+from auxfed_client.trees import leaves
 from auxfed_common.settings.base import Affects
+
+_PIECE = 256
 
 
 def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> PrivacySeeds:
@@ -28,8 +37,20 @@ def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> P
         f"{fingerprint.of_loss(objects.loss)}",
         fingerprint.of_object(objects.algorithm),
     )
-    data = digest(fitted.data.train.fingerprint(), partition.starts, partition.order)
+    generated = objects.train is None and experiment.data.source == "synthetic"
+    content = () if generated else _content(fitted.data.train)
+    data = digest_each(chain([partition.starts, partition.order], content))
     return PrivacySeeds(noise=derive(samples, data), samples=samples)
+
+
+def _content(examples: Examples) -> Iterator[object]:
+    """Yields the examples' tensors. Their own fingerprint depends on whether they fit in memory."""
+    if examples.form.random:
+        yield examples.fingerprint()
+        return
+    seed_globals(0)
+    for indices in torch.arange(len(examples)).split(_PIECE):
+        yield from (leaf for leaf in leaves(examples.take(indices)) if isinstance(leaf, Tensor))
 
 
 def _settings(experiment: Experiment) -> dict[str, object]:

@@ -131,7 +131,7 @@ def prepare(
         check_schedules(experiment)
     checks.check_factors(experiment)
     checks.check_auto_lr(experiment, objects.algorithm is not None)
-    algorithm = build_algorithm(experiment, objects.algorithm)
+    algorithm = build_algorithm(experiment, objects.algorithm, is_new)
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
     weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")

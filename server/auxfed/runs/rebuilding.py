@@ -72,7 +72,7 @@ class Rebuilder:
             module = self._recipe.build()
             if is_lazy(module):
                 module.load_state_dict(saved, strict=False)
-            algorithm = build_algorithm(self.experiment, self.objects.algorithm)
+            algorithm = build_algorithm(self.experiment, self.objects.algorithm, is_new=False)
             personal = set_personal(self.experiment, algorithm, network := Network(module))
         return StoredLayout.of(network, personal.buffers, algorithm.keeps_own_model, widens=True)
 
@@ -99,7 +99,7 @@ class Rebuilder:
         """The run's data, read again."""
         self._require(*self.about["objects"])
         with coordinating(self.experiment):
-            algorithm = build_algorithm(self.experiment, self.objects.algorithm)
+            algorithm = build_algorithm(self.experiment, self.objects.algorithm, is_new=False)
             stored = data_files.read(self.folder)
             experiment, fitted = fit(self.experiment, self.objects, algorithm, None, stored)
         found = metadata.of_data(experiment, fitted.data, fitted.partition)

@@ -103,7 +103,7 @@ class Checker:
         peers = self._peers[_sources(experiment)]
         like = next(iter(own or peers.values()), None)
         plan = Plan(
-            inherited=like and data_files.read(like).inherited(),
+            inherited=data_files.read(like).inherited() if like else None,
             implied=own[0].metadata()["implied_settings"] if own else [],
             code={},
             stale=[],
