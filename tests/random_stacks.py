@@ -9,7 +9,8 @@ import sys
 import torch
 from torch import nn
 
-from support import clients, flat, run
+from support import clients, run
+from zoo import Lambda
 
 SETTINGS = "rounds=1 dtype=float32 algorithm.name=fedavg local.steps=2 local.lr=0.01"
 LOOP = "execution.engine=loop"
@@ -18,6 +19,8 @@ CRASHED = [
     ((3, 16, 16), lambda: [nn.Conv2d(3, 16, 1, stride=2)]),
     ((1, 12, 12), lambda: [nn.Conv2d(1, 12, 1, stride=4)]),
     ((3, 16, 16), lambda: [nn.Conv2d(3, 4, 3, padding=1), nn.Conv2d(4, 16, 1, stride=(2, 1))]),
+    ((16, 16, 3), lambda: [Lambda(lambda m, x: x.permute(0, 3, 1, 2)), nn.Conv2d(3, 16, 1, 2)]),
+    ((3, 16, 16), lambda: [nn.Conv2d(3, 16, 1, 2).to(memory_format=torch.channels_last)]),
 ]
 """Stacks on which oneDNN writes past its workspace if the channels are last. They come first."""
 
@@ -57,6 +60,10 @@ def random_stack(rng):
     return shape, layers
 
 
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
 def check(seed, kernels):
     torch.manual_seed(seed)
     rng = random.Random(seed)
@@ -73,7 +80,7 @@ def check(seed, kernels):
         run(*words, engine, model=model, train=train, test=test)
         for engine in (f"execution.engine=batched execution.kernels={kernels}", LOOP)
     )
-    moves = [flat(result.model) - flat(model) for result in (fast, loop)]
+    moves = [weights(result.model) - weights(model) for result in (fast, loop)]
     assert (moves[0] - moves[1]).norm() < 1e-3 * moves[1].norm()
     scores = [result.history[-1]["test_loss"] for result in (fast, loop)]
     torch.testing.assert_close(*scores, rtol=1e-3, atol=0)

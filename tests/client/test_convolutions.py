@@ -17,10 +17,10 @@ INSTRUCTION_SETS = ["SSE41", "AVX", "AVX2", "AVX512_CORE", "ALL"]
 @pytest.mark.parametrize(
     ("instructions", "first", "stop", "kernels"),
     [
-        ("AVX2", 0, 7, "pytorch"),
-        *(slow(name, 0, 3, "pytorch") for name in INSTRUCTION_SETS if name != "AVX2"),
+        ("AVX2", 0, 8, "pytorch"),
+        *(slow(name, 0, 5, "pytorch") for name in INSTRUCTION_SETS if name != "AVX2"),
         *(
-            slow(name, 30 * n + 7, 30 * n + 37, "pytorch")
+            slow(name, 30 * n + 8, 30 * n + 38, "pytorch")
             for n, name in enumerate(INSTRUCTION_SETS)
         ),
         slow("ALL", 0, 15, "256-bit"),

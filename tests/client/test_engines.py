@@ -78,13 +78,15 @@ def test_padded_batches_share_one_graph():
         st.sampled_from(["local.steps=1", "local.steps=3", "local.epochs=2"]),
         st.sampled_from(["local.batch_size=1", "local.batch_size=4", "local.batch_size=full"]),
         st.sampled_from(["algorithm.name=fedavg", "algorithm.a=0.5", "algorithm.form=shared"]),
-        st.sampled_from(["", "local.weight_decay=0.2", "local.clip=0.5", "local.optimizer=adamw"]),
+        st.sampled_from(
+            ["", "local.weight_decay=0.2", "local.clip=0.5", "local.optimizer=adamw local.eps=1e-3"]
+        ),
         st.sampled_from(["", "local.sampling=replacement"]),
         st.integers(1, 6).map("execution.chunk_size={}".format),
     ),
 )
 def test_engines_agree_on_any_setting(sizes, hidden, words):
-    model = f"model.args.hidden={str(hidden).replace(' ', '')} model.args.outputs=3 local.eps=1e-3"
+    model = f"model.args.hidden={str(hidden).replace(' ', '')} model.args.outputs=3"
     assert_engines_agree(model, *words, train=clients(sizes, (90,)))
 
 

@@ -3,11 +3,15 @@
 That layout is the faster one, but oneDNN's kernels for it have faults at unusual shapes. A strided
 1×1 layer with fewer channels than a vector holds writes past its workspace (oneDNN's issue 6035),
 and so may a layer whose padding is wide beside its image. So only the layers of ordinary networks
-get it, and any other keeps the layout that the model gave it.
+get it. Any other keeps the layout that the model gave it, unless that is known to crash.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 
 from auxfed_client.capture.graph import Node, aten
 
@@ -16,6 +20,7 @@ IMAGES = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 _BLOCK = 16
 """The most channels that oneDNN takes in one vector, on any processor."""
 _LARGEST_KERNEL = 16
+_LAYERS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
 @dataclass(frozen=True)
@@ -57,3 +62,26 @@ class Convolution:
             and padding < length
             for length, size, stride, padding, dilation in axes
         )
+
+
+def avoid_faulty_layouts(module: nn.Module) -> None:
+    """Keeps the channels first in the model's strided 1×1 layers of few channels.
+
+    A model may put them last itself, as by permuting images that are stored that way.
+    """
+    for layer in (each for each in module.modules() if isinstance(each, _LAYERS)):
+        narrow = min(layer.in_channels, layer.out_channels) // layer.groups < _BLOCK
+        if not (narrow and max(layer.kernel_size) == 1 < max(layer.stride)):
+            continue
+        if _channels_first not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_channels_first)
+        for weight in layer.parameters():
+            if weight.requires_grad and weight.is_contiguous():  # as it is in both layouts
+                weight.data = weight.data.view(-1).view(weight.shape)
+
+
+def _channels_first(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    images = inputs[0] if inputs else None
+    if isinstance(images, Tensor) and images.is_cpu and images.stride(1) <= images.stride(-1):
+        return images.clone(memory_format=torch.contiguous_format), *inputs[1:]
+    return None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import Attack, Vectors
+from auxfed_client.capture.convolutions import avoid_faulty_layouts
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch, ListedStep, Step
 from auxfed_client.data.examples import Examples
@@ -58,6 +59,7 @@ class Worker:
         reading = job.scaling, augment, self.device, job.kernels
         self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
         self.network = network or self._build_network()
+        avoid_faulty_layouts(self.network.module)
         form = job.data.train.form
         criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
         self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
