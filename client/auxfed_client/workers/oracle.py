@@ -77,9 +77,9 @@ class StepOracle:
                 seen.extend([t.clone() for t in found if isinstance(t, Tensor)][:1])
 
             with (
-                ExitStack() as hooks,
                 torch.no_grad() if slope is None else learner.differentiating(),
                 learner.purity.guarded(),
+                ExitStack() as hooks,  # gone before the guard looks for what the pass changed
             ):
                 for each in watched:
                     hooks.enter_context(each.register_forward_hook(note))
