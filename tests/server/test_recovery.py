@@ -1,6 +1,7 @@
 """Real Ray workers, really killed."""
 
 import gc
+import logging
 import re
 import time
 
@@ -73,6 +74,17 @@ def test_a_lost_worker_costs_only_time(fault, settings, said, tmp_path, caplog):
     assert untimed(result.history) == untimed(expected.history)
     assert all(record["clients"] == [0, 1, 2, 3, 4] for record in result.history)
     wait_for(lambda: not actors())
+
+
+def test_a_workers_warning_is_kept_in_the_run():
+    class Wary(nn.Linear):
+        def forward(self, x):
+            if ray.get_runtime_context().get_actor_id():
+                logging.getLogger("auxfed").warning("from a worker")
+            return super().forward(x)
+
+    words = "execution.backend=ray execution.workers=1 execution.engine=loop rounds=1"
+    assert run(words, model=Wary(5, 3), train=clients([4])).warnings == ["from a worker"]
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_seeds_are_grouped_and_the_numbers_are_the_records(runs):
     cost = table(runs, "the-cost")[0]
     assert (float(cost["rounds"]), float(cost["exchanges"])) == (rounds, 2 * rounds)
     assert float(cost["MB, both ways"]) == pytest.approx(rounds * 4 * 10 * 650 * 8 / 1e6)
-    assert [row[""] for row in table(runs, "settings")] == ["algorithm.name"]
+    assert [row[""] for row in table(runs, "settings")] == ["algorithm.name", "algorithm.a"]
 
 
 def test_the_worst_tenth_and_the_holdings(runs):

@@ -118,6 +118,7 @@ def test_runs_on_other_data_or_code_are_not_mixed_in(cli):
     assert cli(*words)[0] == 0
     save(1)
     assert "The data, or who holds it, has changed" in cli(*words, "seed=0,1")[1]
+    assert "The data, or who" in cli(*words, "algorithm.name=fedavg", "model.name=linear")[1]
     save(0)
     Path("net.py").write_text(Path("net.py").read_text() + "# a comment changes nothing\n")
     assert cli(*words, "seed=0,1")[0] == 0

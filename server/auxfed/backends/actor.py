@@ -1,5 +1,6 @@
 """The Ray actor: it holds one host, and runs tasks on it."""
 
+import logging
 import signal
 import sys
 import tempfile
@@ -26,6 +27,7 @@ from auxfed_client import gpus
 from auxfed_client.numerics import numerics
 from auxfed_common import usercode
 from auxfed_common.errors import InputError, RunError, UserCodeError, attributed_errors
+from auxfed_common.kept_warnings import collecting
 
 INLINE_BYTES = 100 * 2**10
 """Ray sends a smaller result to the caller, whether or not it is read."""
@@ -33,7 +35,8 @@ INLINE_BYTES = 100 * 2**10
 SAVING_SECONDS = 25
 """How long a whole run gets to end its round and be saved. Schedulers often allow 30."""
 
-Reply = tuple[bool, Payload]
+Reply = tuple[bool, Payload, list[str]]
+"""Whether a call failed, its error or its outcome, and the warnings that it gave."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +76,14 @@ class SumLost(Exception):
 
 
 class Actor:
-    """Runs tasks on one host. A reply says whether its call failed, and has the error or outcome.
+    """Runs tasks on one host.
 
     Calls never raise, so any exception from Ray means that the actor was lost.
     """
 
     def start(self, environment: Environment, make_host: Payload) -> Reply:
         keep_freed_memory()
+        logging.getLogger("auxfed").addHandler(logging.NullHandler())  # the coordinator shows them
         self._stack, device = ExitStack(), environment.device
         # Around each task, and not once, since importing the user's modules may change them.
         self._numerics = partial(numerics, device, environment.threads, environment.deterministic)
@@ -188,7 +192,7 @@ class RunActor(Actor):
             try:
                 return super().run(shared, item)
             except KeyboardInterrupt:
-                return True, pack(WorkerLost("it was asked to stop"))
+                return True, pack(WorkerLost("it was asked to stop")), []
 
     def is_advancing(self, timeout: float | None) -> bool:
         return heartbeat.is_advancing(timeout)
@@ -198,14 +202,15 @@ class RunActor(Actor):
 
 
 def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
-    try:
-        with attributed_errors(place):
-            try:
-                return False, pack(work())
-            except (StateLost, SumLost, OSError) as error:
-                return True, pack(error)
-    except (InputError, UserCodeError, RunError) as error:
-        return True, pack(error)
+    with collecting() as warnings:
+        try:
+            with attributed_errors(place):
+                try:
+                    return False, pack(work()), warnings
+                except (StateLost, SumLost, OSError) as error:
+                    return True, pack(error), warnings
+        except (InputError, UserCodeError, RunError) as error:
+            return True, pack(error), warnings
 
 
 def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:

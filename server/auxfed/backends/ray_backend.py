@@ -69,6 +69,7 @@ class _Actors:
         self._settings, self._device, self._useful = settings, device, useful
         self.resources, self._unusable, self._surveyed = resources, unusable, self.now()
         self._questions: dict[Any, Any] = {}
+        self._warned: set[str] = set()
         self._class: Any = ray.remote(RunActor if whole_runs else Actor).options(
             max_concurrency=3 if whole_runs else 1,  # a run, is_advancing and stop
             num_cpus=settings.threads,
@@ -97,9 +98,13 @@ class _Actors:
 
     def read(self, reply: Any) -> Any:
         try:
-            failed, payload = ray.get(reply)
+            failed, payload, warnings = ray.get(reply)
         except RayError as error:
             raise WorkerLost(type(error).__name__) from None
+        for message in warnings:
+            if message not in self._warned:
+                self._warned.add(message)
+                log.warning("%s", message)
         if failed:
             raise unpack(payload)
         return unpack(payload)

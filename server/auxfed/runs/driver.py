@@ -27,7 +27,6 @@ from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
 from auxfed.storage import data_files, spent_privacy
 from auxfed.storage.folder import RunFolder, strict
-from auxfed.storage.kept_warnings import collecting
 from auxfed.storage.run_log import FolderLog, RunLog
 from auxfed.storage.spent_privacy import Spent
 from auxfed_client.data.examples import Data
@@ -36,6 +35,7 @@ from auxfed_client.numerics import numerics
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import DivergedError, NoUpdateError
+from auxfed_common.kept_warnings import collecting
 
 log = logging.getLogger("auxfed")
 

@@ -22,7 +22,7 @@ from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.definitions import first_edit
-from auxfed_common.errors import InputError
+from auxfed_common.errors import InputError, UserCodeError
 from auxfed_common.settings.base import Affects
 
 _INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
@@ -130,7 +130,17 @@ class Checker:
                     f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was "
                     "run. To compare them regardless"
                 )
+        elif like and not own:
+            self._check_files_of(like)
         return replace(plan, code=_of_code(now))
+
+    def _check_files_of(self, folder: RunFolder) -> None:
+        """Refuses files that have changed since a stored run read them, if it can still be made."""
+        try:
+            now = self._prepare_stored(_uncounted(folder.experiment_as_run()), folder)
+        except (InputError, UserCodeError):  # a dropped arm's code may be gone
+            return
+        _changed_inputs(folder, now)
 
     def _allow(self, refusal: str) -> None:
         if not self._allowed:
@@ -151,7 +161,7 @@ class Checker:
             if change := first_change(stored, asked, *_DECISIVE):
                 return change, now
             if not now:  # one seed's run stands for the others
-                now = self._prepare_stored(asked, folder)
+                now = self._prepare_stored(_uncounted(asked), folder)
                 if change := _changed_inputs(folder, now):
                     return change, now
             if change := first_edit(about["fingerprints"], now):
@@ -187,8 +197,18 @@ def _sources(experiment: Experiment) -> tuple[object, ...]:
     return data.source, data.path, data.test_path, experiment.partition.path
 
 
+def _uncounted(experiment: Experiment) -> Experiment:
+    """Leaves the number of clients open where the files decide it, since they may have changed."""
+    counted = (
+        experiment.partition.kind in ("natural", "file") and experiment.data.source != "synthetic"
+    )
+    return experiment.override({"partition.clients": None}) if counted else experiment
+
+
 def _inputs(experiment: Experiment) -> str:
-    settings = experiment.model_dump_json(include=_INPUTS, exclude={"partition": {"seed"}})
+    settings = _uncounted(experiment).model_dump_json(
+        include=_INPUTS, exclude={"partition": {"seed"}}
+    )
     return f"{settings}{experiment.evaluation.by_client}"
 
 

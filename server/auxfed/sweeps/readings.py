@@ -2,8 +2,8 @@
 
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.data import Datasets, Objects
-from auxfed.storage.kept_warnings import collecting
 from auxfed_client.data.examples import Data
+from auxfed_common.kept_warnings import collecting
 
 
 class Readings(Datasets):
