@@ -10,8 +10,8 @@ from support import ROOT, clients, fetch, flat, free_port, run, seeded, tool
 
 def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
     port, scrapes, data = free_port(), [], clients([5, 6])
-    private = "privacy.clip=1 privacy.probe_clip=1 privacy.noise_multiplier=1"
-    private += " evaluation.metrics=[perplexity,own_metrics:margin]"
+    private = "privacy.clip=0.01 privacy.probe_clip=0.01 privacy.noise_multiplier=1"
+    private += " data.classes=[0,1,2] evaluation.metrics=[perplexity,own_metrics:margin]"
     run(private, out=tmp_path / 'a "b"', train=data, test=data[0])
     history = resume(
         tmp_path / 'a "b"',
