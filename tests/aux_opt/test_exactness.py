@@ -272,11 +272,12 @@ def test_rules_and_attacks(rule, attack):
     [
         f"algorithm.form=shared {ENGINES[0]}",
         f"{HEAD} {FEEDBACK}",
-        f"{ENGINES[1]} {FEEDBACK} attack.kind=ipm attack.clients=[1] aggregation.rule=median",
+        f"{ENGINES[1]} {FEEDBACK} attack.kind=ipm attack.clients=[1] aggregation.rule=median"
+        " aggregation.tolerate=1",
     ],
 )
 def test_on_ray(running_ray, setting):
-    assert_exact(FULL, "execution.backend=ray execution.workers=1 aggregation.tolerate=1", setting)
+    assert_exact(FULL, "execution.backend=ray execution.workers=1", setting)
 
 
 SECONDS = [1, 3, 4.5, 7, 9, 16]
