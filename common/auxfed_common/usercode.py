@@ -1,10 +1,11 @@
 """The user's own modules: importing them by `module:name`, and carrying them to other nodes."""
 
 import importlib
+import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from auxfed_common.errors import OUR_PACKAGES, InputError, suggestion, user_errors
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_STANDARD = sysconfig.get_path("stdlib")
 _VERSIONED = (*OUR_PACKAGES, "torch", "torchvision", "__main__", "__mp_main__")
 """Their files aren't the user's. A script that calls simulate may be edited to call resume."""
 
@@ -89,21 +91,40 @@ def imported_from(folder: Path) -> dict[str, Path]:
     return found
 
 
+def _kinds(used: Iterable[object]) -> set[Any]:
+    return {e if inspect.isroutine(e) or inspect.isclass(e) else type(e) for e in used}
+
+
+def defining(used: Iterable[object]) -> frozenset[str]:
+    """Returns the modules that define these classes, functions and instances."""
+    return frozenset(getattr(kind, "__module__", None) or "" for kind in _kinds(used))
+
+
+def is_users(name: str, defining: Collection[str] = ()) -> bool:
+    """Returns whether a module is the main script, isn't installed, or is among the `defining`."""
+    top = name.partition(".")[0]
+    if top in _VERSIONED:
+        return top == "__main__"
+    file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if name not in sys.modules and (top == name or is_users(top)):
+        with suppress(ImportError, ValueError, AttributeError):
+            file = (spec := importlib.util.find_spec(name)) and spec.has_location and spec.origin
+    if not isinstance(file, str):
+        return False
+    installed = any(folder in file for folder in _INSTALLED)
+    return name in defining if installed else not file.startswith(_STANDARD)
+
+
 def sources(used: Iterable[object]) -> dict[str, bytes]:
     """Returns the source of the user's code that is loaded, by name, wherever it lies.
 
     That is every module that isn't installed, and the installed ones that define these classes,
     functions and instances. Of the main script, it is only their definitions.
     """
-    kinds = {
-        each if inspect.isroutine(each) or inspect.isclass(each) else type(each) for each in used
-    }
-    defining = {getattr(kind, "__module__", None) for kind in kinds}
-    standard, found = sysconfig.get_path("stdlib"), {}
+    kinds, found = _kinds(used), {}
+    modules = defining(kinds)
     for name, file in _loaded_files().items():
-        installed = any(folder in file for folder in _INSTALLED)
-        users = name in defining if installed else not file.startswith(standard)
-        if users and name.partition(".")[0] not in _VERSIONED:
+        if name != "__main__" and is_users(name, modules):
             with suppress(OSError):  # a module may have no real file
                 found[name] = Path(file).read_bytes()
     for kind in kinds:

@@ -72,8 +72,8 @@ def test_frozen_weights_never_move_and_are_never_sent(engine):
     settings = f"local.weight_decay=0.1 algorithm.name=fedavg execution.engine={engine}"
     result = run(settings, model=model, train=clients([5, 6]))
     assert same_bits(result.model.body, model.body)
-    trainable, buffer = 6 * 3 + 6 * 2 + 2, 6
-    assert result.history[0]["bytes_up"] == 2 * 8 * (trainable + buffer)
+    trainable = 6 * 3 + 6 * 2 + 2
+    assert result.history[0]["bytes_up"] == 2 * 8 * trainable
 
 
 def test_saved_weights_load_into_the_users_model_and_start_another_run(tmp_path):

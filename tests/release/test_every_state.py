@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from auxfed import Experiment, load, resume
+from auxfed.sweeps.spec import read_sweep
 from support import ROOT, records, same_bits, weights
 
 STORED = ROOT / "tests/fixtures/format-1-every-state"
@@ -57,8 +58,15 @@ def test_a_crash_in_the_middle_of_the_upgrade_loses_nothing(stored):
     assert_models(result, "private-clients")
 
 
-def test_a_stored_experiment_is_still_a_file_to_run():
-    assert Experiment.from_file(STORED / "ditto/experiment.yaml").algorithm.name == "ditto"
+def test_a_stored_experiment_is_still_a_file_to_run_or_to_sweep():
+    file = STORED / "ditto/experiment.yaml"
+    assert read_sweep(file, []).candidates[0].experiment == Experiment.from_file(file)
+
+
+def test_a_run_with_an_algorithm_of_the_users_goes_on_from_its_own_file(stored, cli):
+    words = "run", stored / "own.yaml", "rounds=6", "--out", stored / "own", "--resume"
+    assert cli(*words)[0] == 0
+    assert_models(load(stored / "own"), "own")
 
 
 def test_a_sweep_gains_a_seed_that_is_pooled_with_its_own(stored, cli):

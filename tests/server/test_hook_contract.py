@@ -274,6 +274,27 @@ def test_a_value_that_reaches_the_clients_through_self_is_refused(backend):
         run(words, "local.steps=2", **OBJECTS)
 
 
+def test_state_in_a_class_attribute_is_refused_and_a_log_there_is_kept_once():
+    class Averaged(Algorithm):
+        history = []
+
+        def aggregate(self, state, received):
+            self.history.append(received["delta"])
+            return state, sum(self.history) / len(self.history)
+
+    class Logged(Algorithm):
+        history = []
+
+        def aggregate(self, state, received):
+            self.history.append(received["delta"].norm().item())
+            return state, received["delta"]
+
+    with pytest.raises(InputError, match=r"what a hook left in Averaged\.history"):
+        run(algorithm=Averaged(), train=clients([4, 5]))
+    run(algorithm=Logged(), train=clients([4, 5]))
+    assert len(Logged.history) == 3
+
+
 def test_a_log_or_a_cache_on_self_is_harmless():
     class Own(Algorithm):
         def __init__(self):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -220,13 +221,19 @@ def test_a_truncated_list_of_clients_is_written_again(cli):
     assert cli("resume", "a")[0] == 0 and Path("a/clients.json").read_bytes() == whole
 
 
+@pytest.mark.filterwarnings("always:of Python")
 def test_warnings_are_kept_across_a_resume_and_reported(tmp_path):
     def warn(record):
         logging.getLogger("auxfed").warning("<b>in round %s", record["round"])
+        warnings.warn("of Python's", stacklevel=1)
 
     run("rounds=1", out=tmp_path, train=DATA, callbacks=[warn])
     result = go_on(tmp_path, "rounds=2", "monitor.report=true", callbacks=[warn])
-    assert result.warnings == load(tmp_path).warnings == ["<b>in round 1", "<b>in round 2"]
+    assert (
+        result.warnings
+        == load(tmp_path).warnings
+        == ["<b>in round 1", "of Python's", "<b>in round 2"]
+    )
     assert (tmp_path / "report.html").read_text().count("&lt;b&gt;in round") == 2
 
 

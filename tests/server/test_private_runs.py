@@ -1,5 +1,6 @@
 """Under privacy, training examples reach a run only through its noised messages."""
 
+import copy
 import json
 import shutil
 
@@ -72,14 +73,17 @@ def noise_of(*words, model, scale=1, out=None):
 def test_another_start_data_or_setting_has_other_noise(level, tmp_path):
     model = seeded(lambda: nn.Linear(1000, 6, bias=False))
     first, noise = noise_of(level, model=model)
+    warmer = copy.deepcopy(model)
+    warmer.temperature = 2.0
     others = [
+        noise_of(level, model=warmer),
         noise_of(level, model=first.model),
         noise_of(level, model=model, scale=2),
         noise_of(level, "local.lr=0.051", model=model),
         noise_of(level, "privacy.noise_multiplier=3", model=model),
     ]
     correlations = torch.stack([noise, *(each for _, each in others)]).corrcoef()
-    np.testing.assert_allclose(correlations, np.eye(5), atol=0.06)
+    np.testing.assert_allclose(correlations, np.eye(6), atol=0.06)
     if "client" in level:
         cohorts = [result.frame()["clients"].tolist() for result in (first, others[0][0])]
         assert cohorts[0] != cohorts[1]

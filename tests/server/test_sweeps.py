@@ -176,6 +176,12 @@ def test_runs_with_one_seed_are_never_pooled_as_seeds(cli, varied, names):
     assert [(row[""], row["seeds"]) for row in summary()] == [(name, "1") for name in names]
 
 
+def test_a_grid_that_gains_a_key_lists_each_run_once(cli):
+    assert cli("sweep", *SMALL, "local.lr=0.1", "--out", "s")[0] == 0
+    assert cli("sweep", *SMALL, "local.lr=0.1,0.2", "--out", "s")[0] == 0
+    assert [row[""] for row in summary()] == ["auxmom, local.lr=0.1", "auxmom, local.lr=0.2"]
+
+
 def test_a_key_may_go_unused_in_an_arm_if_another_arm_chooses_its_feature(cli):
     arms = "sweep: {arms: {clean: {}, noisy: {helper.kind: noisy_labels}}}"
     Path("e.yaml").write_text(f"helper: {{noise: 0.3}}\n{arms}")

@@ -60,12 +60,9 @@ def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
 
 def with_implied(asked: Experiment, implied: Iterable[Mapping[str, Any]]) -> Experiment:
     """Adds the settings that stand for what an earlier release did unasked, from a run.json."""
-    given = dict(flatten(asked.model_dump(mode="json")))
-    return asked.override({
-        each["key"]: each["now"]
-        for each in implied
-        if given.get(each["key"]) in (None, "auto", each["was"])
-    })  # fmt: skip
+    given = dict(flatten(asked.model_dump(mode="json", exclude_defaults=True)))
+    unset = (each for each in implied if given.get(each["key"]) in (None, each["was"]))
+    return asked.override({each["key"]: each["now"] for each in unset})
 
 
 def first_change(stored: Experiment, asked: Experiment, *affects: Affects) -> str | None:

@@ -34,6 +34,16 @@ def of_layers(model: nn.Module) -> str:
     return digest([(type(layer).__name__, layer.extra_repr()) for layer in layers])
 
 
+def of_attributes(model: nn.Module) -> str:
+    """Fingerprints each layer's class and plain attributes, such as a temperature or a rate."""
+    plain = int | float | str | tuple
+    each = ((type(m).__name__, sorted(vars(m).items())) for m in model.modules())
+    return of_object([
+        (kind, [(k, v) for k, v in own if isinstance(v, plain) and k != "training" and k[0] != "_"])
+        for kind, own in each
+    ])  # fmt: skip
+
+
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     """Yields the numbers, text, tensors and code within an object, with their names."""
     if isinstance(value, Tensor):

@@ -33,7 +33,7 @@ def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> P
     samples = derive(
         digest(_settings(experiment)),
         digest_each([network.weights(), *network.frozen().values(), *network.buffers().values()]),
-        fingerprint.of_layers(network.module),
+        fingerprint.of_attributes(network.module),
         f"{fingerprint.of_loss(objects.loss)}",
         fingerprint.of_object(objects.algorithm),
     )

@@ -21,15 +21,25 @@ def show(value: Any) -> str:
 def grouped(runs: Iterable[Run]) -> list[Group]:
     """Groups runs. Each is named by `monitor.name` or its algorithm, and what tells it apart."""
     groups = []
-    for namesakes in _split(runs, _name):
+    for namesakes in _split(_distinct(runs), _name):
         alike = _split(namesakes, lambda run: show(run.decisive))
         found = [each for members in alike for each in _over_seeds(members)]
         found = [each for settings, members in found for each in _by_code(settings, members)]
         keys = differing([settings for settings, _ in found])
         for settings, members in found:
-            parts = (f"{key}={show(settings.get(key))}" for key in keys)
+            parts = (f"{key}={show(settings.get(key))}" for key in keys if key in settings)
             groups.append(Group(", ".join([_name(members[0]), *parts]), members, settings))
     return groups
+
+
+def _distinct(runs: Iterable[Run]) -> list[Run]:
+    """Leaves out a run that only repeats another, as one does when a sweep's grid gains a key."""
+
+    def identity(run: Run) -> str:
+        inputs = {key: value for key, value in run.fingerprints.items() if key != "code"}
+        return show([run.settings, inputs, run.status, run.rounds, run.final("train_loss")])
+
+    return [same[0] for same in _split(runs, identity)]
 
 
 def _name(run: Run) -> str:
@@ -68,4 +78,4 @@ def _by_code(settings: dict[str, Any], runs: list[Run]) -> list[tuple[dict[str, 
 
 def _may_pool(one: Run, other: Run) -> bool:
     repeated = all(one.settings[key] == other.settings[key] for key in ("seed", "partition.seed"))
-    return not (repeated or first_edit(one.fingerprints, other.fingerprints))
+    return not (repeated or first_edit(one.fingerprints, other.fingerprints, values=False))

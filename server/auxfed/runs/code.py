@@ -1,16 +1,15 @@
 """Fingerprints of the user's code: of each module, and of what each setting depends on."""
 
-import inspect
-from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
 
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
-from auxfed_client.data.examples import digest
-from auxfed_common import usercode
-from auxfed_common.definitions import Definitions, Name
-from auxfed_common.errors import OUR_PACKAGES
+from auxfed_client.data.examples import digest, digest_each
+from auxfed_common import definitions, usercode
 from auxfed_common.settings.base import is_reference
 
 _REFERENCES = (
@@ -18,46 +17,49 @@ _REFERENCES = (
     *(f"compression.{message}.kind" for message in ("update", "probe", "broadcast")),
     *("aggregation.rule", "attack.kind", "evaluation.metrics"),
 )
-_ANY = "what a module does on import"
+_PATCHES = "what a module patches on import"
 
 
 def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns the `code` and the `definitions` of a run.json."""
-    job, settings = setup.job, {leaf.key: leaf.value for leaf in setup.experiment.leaves()}
-    used: dict[str, list[Any]] = {
-        "model.name": [*setup.network.module.modules(), objects.model],
-        "loss": [job.loss.load()],
-        "algorithm.name": [job.algorithm],
-        "data.collate": [objects.collate_function(setup.experiment)],
-        "data.source": [objects.train],
-    }
-    everything = [*(each for objects in used.values() for each in objects), *job.pipeline.parts()]
-    for key, given in {"model.name": objects.model, "data.source": objects.train}.items():
-        if given is None and is_reference(settings[key]):
-            everything.append(usercode.Reference(key, settings[key]).load())
+    used = _used(setup, objects)
+    everything = [*(each for own in used.values() for each in own), *setup.job.pipeline.parts()]
+    is_users = cache(partial(usercode.is_users, defining=usercode.defining(everything)))
+    found = {key: definitions.fingerprints(own, is_users, _of_array) for key, own in used.items()}
     sources = dict(sorted(usercode.sources(everything).items()))
-    definitions = Definitions(sources)
-    by_key = {_ANY: definitions.effects()}
-    for key in _REFERENCES:
-        values = settings[key] if isinstance(settings[key], list) else [settings[key] or ""]
-        roots = {Name(*value.split(":", 1)) for value in values if is_reference(value)}
-        roots |= {name for each in used.get(key, ()) for name in _names(each)}
-        by_key[key] = definitions.fingerprints(roots)
+    found[_PATCHES] = definitions.patches(sources)
     return {
         "code": {name: digest(text) for name, text in sources.items()},
-        "definitions": {key: found for key, found in by_key.items() if found},
+        "definitions": {key: own for key, own in found.items() if own},
     }
 
 
-def _names(value: Any) -> Iterator[Name]:
-    """Yields the top-level definitions that an object comes from."""
-    if isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _names(each)
-    elif isinstance(value, partial):
-        yield from _names([value.func, value.args, value.keywords])
-    else:
-        kind = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
-        module = getattr(kind, "__module__", None) or ""
-        if module.partition(".")[0] not in (*OUR_PACKAGES, "builtins", "torch"):
-            yield Name(module, kind.__qualname__.partition(".")[0])
+def _used(setup: Setup, objects: Objects) -> dict[str, list[Any]]:
+    """Returns the objects that each setting stands for."""
+    job, settings = setup.job, {leaf.key: leaf.value for leaf in setup.experiment.leaves()}
+    given = {
+        "model.name": objects.model,
+        "data.source": objects.train,
+        "data.collate": objects.collate,
+        "loss": objects.loss,
+        "algorithm.name": objects.algorithm,
+    }
+    used: dict[str, list[Any]] = {}
+    for key in _REFERENCES:
+        names = settings[key] if isinstance(settings[key], list) else [settings[key] or ""]
+        named = (usercode.Reference(key, name).load() for name in names if is_reference(name))
+        used[key] = [*named] if given.get(key) is None else [given[key]]
+    used["model.name"] += setup.network.module.modules()
+    used["loss"].append(job.loss.load())
+    used["algorithm.name"].append(job.algorithm)
+    return used
+
+
+def _of_array(value: Any) -> str | None:
+    if isinstance(value, nn.Module):
+        return repr(value)
+    if isinstance(value, Tensor):
+        return digest_each([value.detach().cpu().to_dense()])
+    if isinstance(value, np.generic | np.ndarray) and value.dtype != object:
+        return digest(value.tobytes())
+    return None

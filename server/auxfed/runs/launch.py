@@ -9,12 +9,15 @@ from auxfed.runs import metadata
 from auxfed.runs.driver import Options, run_experiment
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder
+from auxfed_common.errors import InputError
 
 
 def start(experiment: Experiment, folder: RunFolder | None, options: Options) -> Result:
     """Runs an experiment from its first round, in an unused folder or in none."""
     if folder:
         folder.check_unused()
+    elif experiment.checkpoint.snapshot_every:
+        raise InputError("checkpoint.snapshot_every: it needs a run folder to write in, as `out`")
     return run_experiment(experiment, folder, options)
 
 

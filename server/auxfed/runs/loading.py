@@ -52,7 +52,7 @@ class StoredModels(Models):
         stale = not (self.best if best else self.last).file_is_current
         tensors = self._tensors(client, best, with_state=stale)
         unsaved = self._layout.unsaved if stale or client is not None else ()
-        return {name: tensor.clone() for name, tensor in tensors.items() if name not in unsaved}
+        return {name: tensors[name].clone() for name in sorted(tensors) if name not in unsaved}
 
     def _tensors(self, client: int | None, best: bool, with_state: bool) -> Vectors:
         """A checkpoint also has the buffers that a model's file leaves out."""

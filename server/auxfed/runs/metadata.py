@@ -26,7 +26,7 @@ from auxfed_client.data.partition import Partition
 from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.metrics import load_metrics
-from auxfed_common.definitions import edited
+from auxfed_common.definitions import edited, first_edit
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
@@ -167,6 +167,8 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     if differs(was, is_now, "model"):
         raise InputError("The model's parameters aren't those that this run began with")
     changed = [f"module {name}" for name in edited(was["code"], is_now["code"])]
+    if not changed and (edit := first_edit(was, is_now, values=False)):
+        changed.append(edit)
     changed += [what for key, what in _ALLOWABLE.items() if differs(was, is_now, key)]
     changed += ["execution.device"] if before["device"] != now["device"] else []
     if changed and not allow_changes:

@@ -73,7 +73,7 @@ class LiveModels(Models):
 
     def weights(self, client: int | None, best: bool) -> Vectors:
         row = self._row(client, best)
-        return self.exporter.tensors(self._state(best), row)
+        return dict(sorted(self.exporter.tensors(self._state(best), row).items()))
 
     def _state(self, best: bool) -> State:
         return self.best if best and self.best else self.last

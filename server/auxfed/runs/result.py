@@ -30,7 +30,7 @@ class Result:
             untrained, which means that no round had an update.
         out: The run's folder, if it had one.
         classes: The label that each of a classifier's outputs stands for.
-        warnings: Each warning that auxfed gave during the run.
+        warnings: Each warning that was given during the run.
     """
 
     experiment: Experiment = field(repr=False)
@@ -83,7 +83,7 @@ class Result:
         return self._models.model(number, best) if best or self._models.personal else self.model
 
     def weights(self, client: int | str | None = None, best: bool = False) -> dict[str, Tensor]:
-        """Returns a model's tensors under their `state_dict` names, as `model.save` has them.
+        """Returns a model's tensors in the order of their names, as `model.save` has them.
 
         Unlike a module, they need none of the code or the objects that the run was given.
 

@@ -61,6 +61,8 @@ class RunFolder:
         return lock.locked(self.path, wait_seconds)
 
     def metadata(self) -> dict[str, Any]:
+        if (self.path / "sweep.json").is_file():
+            raise InputError(f"{self.path}: this is a sweep. Name one of the runs in it")
         if not self.metadata_file.is_file():
             raise InputError(f"{self.path}: this is not a run folder, as it has no run.json")
         return stored.read_metadata(self.path)

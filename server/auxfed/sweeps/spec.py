@@ -24,7 +24,8 @@ from auxfed.config.grid import (
     parse_grid,
 )
 from auxfed.config.messages import section
-from auxfed.config.reading import anchor_paths, apply_overrides, flatten, read_experiment
+from auxfed.config.reading import anchor_paths, apply_overrides, flatten
+from auxfed.config.stored import read_settings
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Count, Seed, Settings
 
@@ -100,7 +101,7 @@ class SweepSpec:
 
 def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
     """Reads a sweep. The command line takes the place of what the file's grid and arms set."""
-    values, given = read_experiment(path), parse_grid(overrides)
+    values, given = read_settings(path), parse_grid(overrides)
     own = {key: given.pop(key) for key in list(given) if key.startswith("sweep.")}
     values = apply_overrides(values, {k: v if k == "sweep.seeds" else v[0] for k, v in own.items()})
     sweep = section("sweep", SweepSettings, values.pop("sweep", None))

@@ -10,7 +10,8 @@ from pydantic import Field, JsonValue
 from auxfed.config.experiment import Experiment
 from auxfed.config.grid import as_grid, parse_grid
 from auxfed.config.messages import section
-from auxfed.config.reading import apply_overrides, read_experiment
+from auxfed.config.reading import apply_overrides
+from auxfed.config.stored import read_settings
 from auxfed_common.settings.base import Count, Settings
 
 
@@ -35,7 +36,7 @@ class Case:
 def read_cases(path: Path, overrides: Sequence[str]) -> list[Case]:
     given = parse_grid(overrides)
     fixed = {key: values[0] for key, values in given.items() if len(values) == 1}
-    values = apply_overrides(read_experiment(path), fixed)
+    values = apply_overrides(read_settings(path), fixed)
     varied = {key: options for key, options in given.items() if key not in fixed}
     if not varied:
         vary = section("stability", StabilitySettings, values.get("stability")).vary
