@@ -69,15 +69,87 @@ def noisy(scores, labels):
     return functional.cross_entropy(scores + torch.randn_like(scores), labels)
 
 
-def over_weighted_classes(scores, labels):
-    return functional.cross_entropy(scores, labels, CLASS_WEIGHTS.to(scores))
+def over_weighted_classes(scores, labels, reduction="mean"):
+    return functional.cross_entropy(scores, labels, CLASS_WEIGHTS.to(scores), reduction=reduction)
 
 
-@pytest.mark.parametrize("loss", [noisy, over_weighted_classes])
-def test_a_random_or_a_weighted_mean_is_accepted(loss):
+def weighted_by_hand(scores, labels):
+    return over_weighted_classes(scores, labels, "sum") / CLASS_WEIGHTS[labels].sum()
+
+
+@pytest.mark.parametrize("loss", [noisy, lambda o, y: over_weighted_classes(o, y, "sum")])
+def test_a_random_loss_or_a_weighted_sum_is_accepted(loss):
     model = seeded(lambda: WithLoss(loss))
     result = run(ONE_STEP, PRIVATE, "loss=model dtype=float32", model=model, train=clients([30]))
     assert 0 < (flat(result.model) - flat(model)).norm() < 0.1 * 0.3
+
+
+@pytest.mark.parametrize(
+    "loss", [over_weighted_classes, weighted_by_hand, nn.CrossEntropyLoss(CLASS_WEIGHTS)]
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_mean_weighted_by_class_is_refused(loss, padded):
+    model, data = seeded(lambda: nn.Linear(5, 3)), clients([30])[0]
+    if padded:
+        model = seeded(lambda: nn.EmbeddingBag(5, 3))
+        data = [(torch.arange(1 + n % 4), n % 3) for n in range(30)]
+    with pytest.raises(InputError, match="weights cancel in a batch of one"):
+        run(ONE_STEP, PRIVATE, model=model, train=[data], loss=loss)
+
+
+def cox(risks, targets, reduce=torch.mean):
+    events, times = targets if isinstance(targets, tuple | list) else targets.T
+    at_risk = risks[:, 0].expand(len(risks), -1).masked_fill(times < times[:, None], -torch.inf)
+    return reduce((at_risk.logsumexp(1) - risks[:, 0]) * events)
+
+
+def triplets(points, targets):
+    distances, same = (points[:, None] - points).square().sum(2), targets[:, :1] == targets[:, 0]
+    valid = (same & ~torch.eye(len(same), dtype=torch.bool))[:, :, None] & ~same[:, None]
+    return ((distances[:, :, None] - distances[:, None] + 1).relu() * valid).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "join"),
+    [
+        (cox, torch.tensor),
+        (cox, tuple),
+        (lambda risks, targets: cox(risks, targets, torch.clone), torch.tensor),
+        (triplets, torch.tensor),
+    ],
+)
+def test_a_comparison_that_needs_a_rare_example_is_refused(loss, join):
+    inputs = clients([60])[0].tensors[0]
+    data = [(x, join([float(n == 7), n + 1.0])) for n, x in enumerate(inputs)]
+    with pytest.raises(InputError, match="depends on the others in its batch"):
+        run(ONE_STEP, PRIVATE, model=seeded(lambda: nn.Linear(5, 1)), train=[data], loss=loss)
+
+
+def normal(means, targets):
+    return -torch.distributions.Normal(means, 1.0).log_prob(targets).mean()
+
+
+@pytest.mark.parametrize("level", ["client", "example"])
+@pytest.mark.parametrize(
+    ("loss", "engine"), [(nn.BCELoss(), "batched"), (nn.BCELoss(), "loop"), (normal, "auto")]
+)
+def test_a_value_that_the_loss_rejects_adds_nothing_and_ends_no_run(loss, engine, level):
+    def moved(other):
+        words = ONE_STEP, PRIVATE, f"privacy.level={level} execution.engine={engine}"
+        result = run(
+            *words,
+            model=seeded(chances),
+            train=[binary(), other, binary()],
+            test=binary(),
+            loss=loss,
+        )
+        return flat(result.model) - flat(seeded(chances))
+
+    x, y = binary()[:1]
+    alike, unreadable = moved(binary()), moved(TensorDataset(x * torch.nan, y))
+    torch.testing.assert_close(unreadable / unreadable.norm(), alike / alike.norm())
+    with pytest.raises(ValueError, match="constraint"):
+        normal(x * torch.nan, y)
 
 
 def contrastive(scores, labels):

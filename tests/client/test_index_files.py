@@ -396,3 +396,10 @@ def test_an_error_names_the_client():
         for c in ("south", 1)
     ]
     assert same_bits(*(result.model for result in attacked))
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_the_column_numbers_that_pandas_writes_are_no_client(tmp_path, index):
+    text = pd.DataFrame(np.arange(6)[::-1].reshape(2, 3)).to_csv(index=index)
+    with pytest.raises(InputError, match="may number the columns as pandas does"):
+        assigned(tmp_path, "p.csv", text)

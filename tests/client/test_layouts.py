@@ -58,6 +58,9 @@ SITES = "train:north test:north train:south test:south"
         "north-train.csv north-test.csv south-train.csv south-test.csv",
         "train_north.csv test_north.csv train_south.csv TEST_South.csv",
         "northTrain.csv northTest.csv southTrain.csv southTest.csv",
+        "northtrain.csv northtest.csv southtrain.csv southtest.csv",
+        "north.csv TESTNORTH.csv south.csv SOUTHTEST.csv",
+        "north.tra north.tes south south.t",
         "north.data north.test south.data south.test",
         "north.csv north.val.csv south.csv south.val.csv",
         "north/train.csv north/test.csv south/train.csv south/test.csv",
@@ -94,6 +97,7 @@ def test_every_source_of_files_reads_names_alike(tmp_path, monkeypatch, source, 
         ("npz", "train.npz test.npz valid.npz", "train test validation"),
         ("libsvm", "a.svm a.test.svm a.val.svm", "train test validation"),
         ("leaf", "all_0_train_9.json all_0_test_9.json", "train test"),
+        ("leaf", "mytrain.json mytest.json", "train test"),
         ("leaf", "train/a.json test/b.json val/c.json raw/d.json", "train test validation -"),
         ("parquet", "train-00000-of-00001.parquet test-00000-of-00001.parquet", "train test"),
         (
@@ -140,6 +144,7 @@ def test_folders_with_one_reading(tmp_path, files, expected):
     [
         ("a.csv b.csv test_lab.csv", "clients", "train:a train:b train:test_lab"),
         ("a.csv b.csv test_lab.csv", "splits", "train:a train:b test"),
+        ("north_tr.csv north_te.csv south_tr.csv south_ts.csv", "splits", SITES),
         ("ann.csv bob.csv val.csv", "clients", "train:ann train:bob train:val"),
         ("train/a.csv train/b.csv test/x.csv test/y.csv", "splits", "train:a train:b test test"),
         ("train/a.csv train/a_test.csv", "clients", "train:a train:a_test"),
@@ -185,6 +190,50 @@ def test_folders_of_images_that_may_be_classes_need_the_key(tmp_path):
     for layout, classes in {"classes": ["ill", "well"], "clients": ["ann", "bob", "eve"]}.items():
         settings = f"data.source=image_folder data.path={tmp_path} data.layout={layout}"
         assert partitioned(experiment(settings, "partition.clients=2"))[0].classes == classes
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train/a train/b test", "in no class's folder"),
+        ("train/a train/b test/unknown", "the class 'unknown'"),
+        ("train/a train/b test/a test/B", "the class 'B'"),
+        ("north/images north/masks south/images south/masks", "the images' masks"),
+    ],
+)
+def test_folders_of_images_that_are_no_classes_are_refused(tmp_path, folders, message):
+    with pytest.raises(InputError, match=message):
+        found(tmp_path, " ".join(f"{name}/1.png" for name in folders.split()), "image_folder")
+
+
+def test_an_npz_files_held_out_arrays_are_read_with_their_clients(tmp_path):
+    arrays = {"x": [1.0, 2], "X_test": [3.0, 4], "x_val": [5.0, 6], "client": ["a", "b"]}
+    arrays |= dict.fromkeys(("y", "y_test", "y_val"), (0, 1))
+    np.savez(tmp_path / "d.npz", **arrays, client_test=["b", "a"], client_val=["a", "a"])
+    data, _ = partitioned(experiment(f"data.source=npz data.path={tmp_path / 'd.npz'}"))
+    assert data.test.inputs.tolist() == [[3], [4]] and data.test_owners.tolist() == [1, 0]
+    assert data.validation.inputs.tolist() == [[5], [6]]
+    assert data.validation_owners.tolist() == [0, 0]
+
+
+def by_site(folder, settings="", **sites):
+    for name, each in sites.items():
+        rows = "".join(f"{n / 3},{site},{n % 2}\n" for n, site in enumerate(each))
+        (folder / f"{name}.csv").write_text("x,site,label\n" + rows)
+    source = f"data.source=csv data.path={folder} data.client=site data.test_fraction=0"
+    return partitioned(experiment(source, settings))[0]
+
+
+@pytest.mark.parametrize("name", ["test", "a_test"])
+def test_a_site_that_may_be_a_test_set_needs_the_key(tmp_path, name):
+    with pytest.raises(InputError, match=f"'{name}' may mark rows that are held out"):
+        by_site(tmp_path, rows=["a", "b", name])
+    assert name in by_site(tmp_path, "data.layout=clients", rows=["a", "b", name]).names
+
+
+def test_a_test_rows_site_matches_in_any_case_and_others_are_counted(tmp_path, caplog):
+    assert by_site(tmp_path, train="abab", test="BAzz").test_owners.tolist() == [1, 0, -1, -1]
+    assert "2 held-out rows belong to no training client, as those of 'z'" in caplog.text
 
 
 def test_a_mapping_with_a_test_set_among_its_clients_is_refused():

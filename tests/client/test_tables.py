@@ -455,6 +455,7 @@ def test_an_id_is_left_out_however_it_is_spelt(tmp_path, name, values):
         ("lipid", SHUFFLED**2),
         ("ward_id", SHUFFLED % 3),
         ("age", SHUFFLED),
+        ("ward_id", np.arange(40) % 10),
     ],
 )
 def test_a_measurement_stays_whatever_its_name(tmp_path, name, values):
@@ -467,6 +468,11 @@ def test_a_measurement_stays_whatever_its_name(tmp_path, name, values):
         ("zeile", range(40), None),
         ("zeile", range(40), np.arange(40) / 3),
         ("patient_id", np.arange(40) // 2, None),
+        ("subject_id", np.arange(40) // 4, None),
+        ("accession", np.cumsum(SHUFFLED % 8 + 1), None),
+        ("visitor", np.arange(40) // 3, None),
+        ("no", [0, *range(39)], None),
+        ("code", SHUFFLED + 1000 * (SHUFFLED // 20), SHUFFLED // 20),
     ],
 )
 def test_a_column_that_may_be_an_id_needs_the_user_to_say(tmp_path, name, values, labels):
@@ -474,6 +480,23 @@ def test_a_column_that_may_be_an_id_needs_the_user_to_say(tmp_path, name, values
         features_beside(tmp_path, name, values, labels)
     assert features_beside(tmp_path, name, values, labels, ignore=name) == ["noise"]
     assert features_beside(tmp_path, name, values, labels, features=name) == [name]
+
+
+def test_a_year_stays_beside_labels_that_only_change_slowly(tmp_path):
+    years, labels = 2000 + np.arange(40) // 3, np.arange(40) // 8 % 2
+    assert features_beside(tmp_path, "year", years, labels) == ["year", "noise"]
+    trend = np.arange(40) + SHUFFLED / 7
+    assert features_beside(tmp_path, "year", range(1980, 2020), trend) == ["year", "noise"]
+
+
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [("is_test", [0, 1]), ("Is Train", [True, False]), ("set", ["train", "test"])],
+)
+def test_a_column_that_marks_held_out_rows_is_no_feature(tmp_path, name, marks):
+    with pytest.raises(InputError, match=f"'{name}' seems to say which rows are held out"):
+        features_beside(tmp_path, name, marks * 20)
+    assert features_beside(tmp_path, name, marks * 20, ignore=name) == ["noise"]
 
 
 def test_sites_may_be_numbers_and_words(tmp_path):

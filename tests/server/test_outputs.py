@@ -5,6 +5,7 @@ import torch
 from sklearn import metrics as sk
 from torch import nn
 from torch.nn import functional
+from torch.nn.functional import binary_cross_entropy_with_logits as with_logits
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import TensorDataset
 
@@ -82,7 +83,9 @@ def test_a_sigmoid_under_dice_asks_what_its_outputs_are_and_then_scores_them():
     ("words", "ending", "loss"),
     [
         ("", torch.sigmoid, nn.BCELoss()),
-        ("evaluation.metrics=[accuracy]", torch.sigmoid, functional.binary_cross_entropy),
+        ("", torch.sigmoid, functional.binary_cross_entropy),
+        ("", lambda x: x[:, None], lambda z, y: with_logits(z[:, 0], y)),
+        ("", lambda x: x, lambda z, y: functional.binary_cross_entropy(z.sigmoid(), y)),
         ("evaluation.outputs=probabilities loss=binary_cross_entropy", torch.sigmoid, None),
         ("evaluation.outputs=probabilities loss=mse", lambda x: x + 0.5, None),
         (
@@ -145,6 +148,10 @@ def contrastive(output, labels):
     return distances.where(labels[:, None] == labels, (1 - distances).relu()).mean()
 
 
+def cumulative(output, labels, weights=None):
+    return with_logits(output, (labels[:, None] >= torch.arange(4)).double(), weights)
+
+
 MISREAD = {
     "shift": ((12, 5, 4), lambda y: y, lambda z, y: by_token(z[:, :-1], y[:, 1:]).mean()),
     "mask": ((12, 5, 4), lambda y: y, lambda z, y: by_token(z, y)[y > 0].mean()),
@@ -152,6 +159,9 @@ MISREAD = {
     "offset": ((30, 4), lambda y: y % 3 + 1, lambda z, y: cross_entropy(z, y - 1)),
     "signs": ((30, 2), lambda y: 2 * y - 1, lambda z, y: cross_entropy(z, (y + 1) // 2)),
     "two heads": ((30, 4), lambda y: y % 3, lambda z, y: cross_entropy(z[:, :3], y) + z[0, 3]),
+    "cumulative": ((30, 4), lambda y: y, cumulative),
+    "weighted levels": ((30, 4), lambda y: y, lambda z, y: cumulative(z, y, torch.arange(1, 5))),
+    "unused output": ((30, 2), lambda y: y, lambda z, y: with_logits(z[:, 1], y.double())),
     "embeddings": ((30, 4), lambda y: y, contrastive),
 }
 
@@ -183,8 +193,10 @@ def test_classes_that_the_loss_reads_otherwise_are_left_out_or_refused(case, ins
         lambda z, y: (z.softmax(1) @ torch.arange(4.0).double() - y).square(),
         lambda z, y: cross_entropy(z.sub_(3 * one_hot(y, 4)), y),
         nn.MultiMarginLoss(),
+        lambda z, y: cross_entropy(z, y, reduction="none").sort().values[: len(y) * 4 // 5].mean(),
+        lambda z, y: with_logits(z, 0.7 ** (y[:, None] - torch.arange(4.0).double()).abs()),
     ],
-    ids=["adjusted", "hardest", "ordinal", "margin in place", "hinge"],
+    ids=["adjusted", "hardest", "ordinal", "margin in place", "hinge", "easiest", "neighbours"],
 )
 def test_other_losses_of_classes_keep_their_accuracy(loss):
     x, y = torch.randn(30, 4), torch.randint(4, (30,))
@@ -213,8 +225,9 @@ def test_deep_supervision_and_signed_targets_are_sent_to_a_metric_of_the_users_o
         (nn.PoissonNLLLoss(), False),
         (lambda z, y: (z.log() - y.log()).square(), True),
         (lambda z, y: torch.maximum(0.9 * (y - z), 0.1 * (z - y)) + 1e-4 * z.square(), True),
+        (lambda z, y: (z - y).square().sort().values[: len(y) * 4 // 5].mean(), True),
     ],
-    ids=["log", "standardised", "mask", "poisson", "log of both", "quantile"],
+    ids=["log", "standardised", "mask", "poisson", "log of both", "quantile", "trimmed"],
 )
 def test_regression_metrics_need_outputs_that_estimate_the_targets(loss, fits):
     x, y = 1 + 3 * torch.rand(2, 20).double()

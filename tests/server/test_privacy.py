@@ -245,7 +245,6 @@ def relative_loss(output, target):
     [
         ("", {"model": batch_norm}, "changes the buffer 1.num_batches_tracked"),
         ("privacy.level=example", {"model": batch_norm}, "BatchNorm"),
-        ("privacy.level=example", {"loss": nn.CrossEntropyLoss(torch.ones(3))}, "cancel"),
         ("system.upload_mbps=1 system.budget_seconds=9", {}, "one slow client"),
         ("data.validation_fraction=0.3 evaluation.patience=1", {}, "are the clients'"),
         ("privacy.level=example", {"loss": relative_loss}, "depends on the others"),

@@ -104,6 +104,40 @@ def test_one_clients_values_cant_make_a_feature_of_an_id(tmp_path):
         on_table(tmp_path, frame, COLOURS)
 
 
+def test_one_label_cant_turn_a_built_in_classifier_into_a_regression(tmp_path):
+    changed, loss = table(), lambda output, labels: (output[:, 0] - labels).square()
+    changed.loc[0, "label"] = 0.5
+    with pytest.raises(InputError, match=r"model\.args\.outputs"):
+        on_table(tmp_path, changed, COLOURS, loss=loss)
+    changed.loc[5, "label"] = 0.5  # another client's
+    assert on_table(tmp_path, changed, COLOURS, loss=loss).model[-1].out_features == 1
+
+
+def test_one_cell_cant_add_a_column_to_a_table_without_a_header(tmp_path):
+    (tmp_path / "t.csv").write_text("".join(f"{n / 7},,{n % 2}\n" for n in range(40)))
+    source = f"data.source=csv data.path={tmp_path / 't.csv'} data.args.header=false data.label=2"
+    with pytest.raises(InputError, match="column 2 is empty"):
+        run(PRIVATE, source)
+
+
+@pytest.mark.parametrize(("index", "key"), [(0, "zero_based"), (9, "features")])
+def test_one_row_cant_change_libsvms_features(tmp_path, index, key):
+    def features(extra, settings):
+        rows = [f"{n % 2} qid:{n // 4} 1:{n} 2:1\n" for n in range(16)]
+        (tmp_path / "test").write_text("".join(rows))
+        (tmp_path / "train").write_text("".join(rows) + extra)
+        source = f"data.source=libsvm data.path={tmp_path / 'train'} model.name=linear"
+        return run(PRIVATE, source, settings).model[-1].in_features
+
+    extra, tested = f"1 qid:0 {index}:1\n", f"data.test_path={tmp_path / 'test'}"
+    assert features("", tested) == 2
+    assert features(extra, "data.args.features=10 data.args.zero_based=true") == 10
+    with pytest.raises(InputError, match=f"data.args.{key}: .* index {index}"):
+        features(extra, tested)
+    with pytest.raises(InputError, match=r"data\.args\.features: under privacy"):
+        features("", "")
+
+
 def test_a_built_in_source_is_standardised_by_constants():
     pixels = load_digits().data
     given = f"data.normalize.mean={pixels.mean():.3f} data.normalize.std={pixels.std():.3f}"

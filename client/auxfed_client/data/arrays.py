@@ -1,7 +1,8 @@
 """Data that arrives as NumPy arrays: the shared last step of the file readers, and `npz`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from auxfed_client.data.examples import Data, Stored
 from auxfed_client.data.files import Files
+from auxfed_client.data.layout import split_of, without_split
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.problem import DataSettings
 
@@ -43,7 +45,9 @@ def from_arrays(
     train = _stored(origin, x, y, "")
     test = None if x_test is None or y_test is None else _stored(origin, x_test, y_test, "_test")
     if test and (x_test is not None and x_test.shape[1:] != x.shape[1:]):
-        raise InputError(f"{origin}: x has shape {x.shape}, but x_test has {x_test.shape}")
+        raise InputError(
+            f"{origin}: x has rows of shape {x.shape[1:]}, but x_test {x_test.shape[1:]}"
+        )
     data = Data(train, test, classes=classes)
     if client is None:
         return data
@@ -82,44 +86,62 @@ def _tensor(origin: object, name: str, array: Array) -> torch.Tensor:
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
-def read_npz(files: Files, settings: DataSettings, /) -> Data:
+class _Part(NamedTuple):
+    """One split of one npz file."""
+
+    x: Array
+    y: Array
+    ids: Array | None
+    owner: int
+
+
+Finder = Callable[[list[str], str, str], str | None]
+
+
+def held_out_name(names: list[str], array: str, split: str) -> str | None:
+    """Finds an array's held-out part, as `x_val` or `test_X` is x's."""
+    found = [
+        n
+        for n in names
+        if split_of(n) == split and without_split(n, split).lower() == array.lower()
+    ]
+    return min(found, key=lambda name: name != f"{array}_{split}", default=None)
+
+
+def read_npz(files: Files, settings: DataSettings, find: Finder = held_out_name, /) -> Data:
     """Reads a file, or a folder of them."""
-    path = files.train[0]
-    if path == settings.path:
-        return from_arrays(path, **_arrays(path, settings))
-    parts: dict[str, list[tuple[Array, Array, int]]] = {"": [], "_test": [], "_validation": []}
+    parts: dict[str, list[_Part]] = {"train": [], "test": [], "validation": []}
     listed = files.train + files.test
-    clients: dict[str, list[Array]] = {suffix: [] for suffix in parts}
     for file, owner in zip(listed, files.owners or [0] * len(listed), strict=True):
-        arrays = _arrays(file, settings)
-        if "client" in arrays and files.names and not settings.client:
+        own = _parts(file, settings, owner, find)
+        main = own.pop("train")
+        if main.ids is not None and files.names and not settings.client:
             raise InputError(
                 f"{file}: each file here is a client, and it lists others. For those, set "
                 "data.client: client"
             )
-        from_arrays(file, **arrays)  # so that an error names the file
-        found = [(arrays[f"x{s}"], arrays[f"y{s}"], owner) for s in parts if f"x{s}" in arrays]
-        forms = [_form(*each[:2]) for each in (*parts[""][:1], found[0])]
+        forms = [_form(part.x, part.y) for part in (*parts["train"][:1], main)]
         if forms[0] != forms[-1]:
-            raise InputError(f"{file}: it has {forms[-1]}, but {path.name} {forms[0]}")
-        split = "_validation" if file in files.validation_files else "_test" * (file in files.test)
-        parts[split] += found[:1]
-        parts["_test"] += found[1:]
-        clients[split] += [arrays["client"]] if "client" in arrays else []
-    validation = parts.pop("_validation")
-    parts["_test"] += validation
-    joined: dict[str, Any] = {
-        f"{name}{suffix}": np.concatenate([part[side] for part in each])
-        for suffix, each in parts.items()
-        for side, name in enumerate("xy" if each else "")
-    }
-    data = from_arrays(settings.path, **joined)
-    if clients[""]:
-        data = with_ids(settings.path, data, [ids for each in clients.values() for ids in each])
+            raise InputError(f"{file}: it has {forms[-1]}, but {listed[0].name} {forms[0]}")
+        split = "validation" if file in files.validation_files else "test"
+        parts[split if file in files.test else "train"].append(main)
+        for split, part in own.items():
+            parts[split].append(part)
+    train, held_out = parts["train"], parts["test"] + parts["validation"]
+    sides = [side for side in (train, held_out) if side]
+    arrays = [_joined([part[n] for part in side]) for side in sides for n in (0, 1)]
+    data = from_arrays(settings.path, *arrays)
+    if ids := [part.ids for part in train if part.ids is not None]:
+        ids += [part.ids for part in held_out if part.ids is not None]
+        data = with_ids(settings.path, data, ids)
     elif files.names:
-        owners = [np.full(len(y), owner) for each in parts.values() for _, y, owner in each]
+        owners = [np.full(len(part.y), part.owner) for part in train + held_out]
         data = data.owned_by(np.concatenate(owners), files.names)
-    return data.with_validation(sum(len(y) for _, y, _ in validation))
+    return data.with_validation(sum(len(part.y) for part in parts["validation"]))
+
+
+def _joined(arrays: list[Any]) -> Any:
+    return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
 
 
 def with_ids(origin: object, data: Data, parts: list[Array]) -> Data:
@@ -141,16 +163,26 @@ def _form(x: Array, y: Array) -> str:
     return f"x as {inputs} of shape {shapes[0]} and y as {targets} of shape {shapes[1]}"
 
 
-def _arrays(path: Path, settings: DataSettings) -> dict[str, Any]:
-    """Returns a file's arrays by their usual names. `data.label` and `data.client` rename two."""
+def _parts(path: Path, settings: DataSettings, owner: int, find: Finder) -> dict[str, _Part]:
+    """Returns a file's arrays by split. `data.label` and `data.client` rename two of them."""
     label, client = one_label(settings) or "y", settings.client or "client"
-    names = {"x": "x", "y": label, "x_test": "x_test", "y_test": f"{label}_test", "client": client}
     with reading(path), np.load(path, allow_pickle=False) as file:
         if not {"x", label} <= set(file):
             raise InputError(f"{path}: needs arrays named x and {label}, and has {', '.join(file)}")
         if settings.client and client not in file:
             raise InputError(f"data.client: {path} has no array {client!r}, only {', '.join(file)}")
-        return {usual: file[name] for usual, name in names.items() if name in file}
+        parts = {"train": _Part(file["x"], file[label], file.get(client), owner)}
+        for split in ("test", "validation"):
+            x, y, ids = (find([*file], array, split) for array in ("x", label, client))
+            if x and y:
+                parts[split] = _Part(file[x], file[y], file[ids] if ids else None, owner)
+            elif x or y:
+                raise InputError(f"{path}: x_{split} and {label}_{split} must come together")
+    train, *held_out = parts.values()
+    from_arrays(path, train.x, train.y, client=train.ids)  # so that an error names the file
+    for part in held_out:
+        from_arrays(path, train.x[:1], train.y[:1], part.x, part.y)
+    return parts
 
 
 def one_label(settings: DataSettings) -> str | None:

@@ -68,7 +68,9 @@ def _read(train: Any, test: Any, settings: DataSettings, reading: Reading) -> Da
 
 def _check_none_held_out(keys: list[Any], settings: DataSettings) -> None:
     """Refuses a mapping that may hold a test set under a name such as `test` or `north_test`."""
-    for key in (k for k in keys if isinstance(k, str) and layout.is_held_out(k)):
+    names = [key for key in keys if isinstance(key, str)]
+    paired = [name for name, place in layout.paired(names).items() if place.split != "train"]
+    for key in (*filter(layout.is_held_out, names), *paired):
         if settings.layout != "clients":
             raise InputError(
                 f"train: {key!r} may be held out, or a client of that name. Give held-out examples "

@@ -27,6 +27,8 @@ PIECE = re.compile(r"[^.]+=.*|_SUCCESS|(part[-.]\d+|.*-\d+-of-\d+|[0-9a-f]{32}-\
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 _MARKERS = ("_SUCCESS", "dataset_dict.json")
 """Files that Spark and Hugging Face write beside their data."""
+_ENDINGS = {".t": ".test", ".te": ".test", ".tes": ".test", ".tr": ".train", ".tra": ".train"}
+"""What LIBSVM's and UCI's collections call their splits."""
 _DEEPEST = 4
 
 
@@ -168,7 +170,8 @@ def _walk(path: Path, whole: Callable[[Path], bool], depth: int) -> Iterator[Pat
 def _name(file: Path) -> str:
     """Returns a file's name without its ending, unless that is its split, as in `adult.test`."""
     unpacked = Path(file.stem) if file.suffix.lower() in _UNPACK else file
-    name = unpacked.name if only_split(unpacked.suffix[1:]) else unpacked.stem
+    ending = _ENDINGS.get(unpacked.suffix, unpacked.suffix)
+    name = unpacked.stem + (ending if only_split(ending[1:]) else "")
     return _SHARD.sub("", name) if split_of(name) else name
 
 

@@ -1,5 +1,6 @@
 """Folders of images, whose names give each image its class, and perhaps its client and split."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from auxfed_client.data.layout import (
     Entry,
     arrange,
     is_held_out,
+    loosely,
     only_split,
     split_of,
     without_split,
@@ -22,6 +24,10 @@ from auxfed_common.errors import InputError
 from auxfed_common.settings.problem import DataSettings
 
 _DEEPEST = 4
+_IMAGES = re.compile(r"(?i)(.*[-_ ])?(images?|imgs?)(tr|ts)?|jpegimages")
+_MASKS = re.compile(
+    r"(?i)(.*[-_ ])?(mask|label|annotation|gt|ground[-_ ]?truth|seg|segmentation.*)s?(tr|ts)?"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ def list_images(settings: DataSettings) -> dict[str, Listed]:
             prefix = folder.relative_to(root).as_posix()
             rows[place.split] += [(f"{prefix}/{name}", label, place.client) for name in names]
     if layout is None:
+        _check_classes(path, rows)
         _check_clients(path, rows["train"])
     listed = {
         split: Listed(test_path if test_path and split == "test" else path, *map(list, zip(*each)))  # noqa: B905
@@ -101,6 +108,12 @@ def _parsed(root: Path, folders: list[Path], layout: str | None) -> list[tuple[E
     for path in paths:
         splits = tuple(filter(None, map(only_split, path[:-1])))
         depths.setdefault(splits, set()).add(len(path))
+    for path in paths if layout != "classes" and ("train",) in depths else ():
+        if only_split(path[-1]) and not any(map(split_of, path[:-1])):
+            raise InputError(
+                f"data.path: the images in {root.joinpath(*path)} are in no class's folder. Sort "
+                "them by class or, if they have no labels, move that folder out"
+            )
     if any(len(each) > 1 for each in depths.values()) or not all(path[-1] for path in paths):
         raise InputError(
             f"data.path: {root} must hold either class/image or client/class/image, throughout, "
@@ -118,6 +131,27 @@ def _split_first(path: Entry) -> Entry:
 def _down_to_class(path: Entry) -> Entry:
     label = next((name for name in path if not only_split(name)), path[-1])
     return *(name for name in path if name != label and only_split(name)), label
+
+
+def _check_classes(root: Path, rows: dict[str, list[tuple[str, str, str]]]) -> None:
+    """Refuses images beside their masks, and held-out classes that aren't training's."""
+    classes = {split: {label for _, label, _ in each} for split, each in rows.items() if each}
+    trained = classes.pop("train")
+    if any(map(_IMAGES.fullmatch, trained)) and (masks := [*filter(_MASKS.fullmatch, trained)]):
+        raise InputError(
+            f"{root}: {min(masks)!r} seems to hold the images' masks, and image_folder takes each "
+            "folder for a class. Pair them in a Dataset of your own. If it is a class, set "
+            "data.layout: clients"
+        )
+    spellings = {loosely(name) for name in trained}
+    for split, own in classes.items():
+        for name in sorted(own - trained):
+            if not own & trained or loosely(name) in spellings:
+                raise InputError(
+                    f"{root}: the {split} images have the class {name!r}, and the training images "
+                    f"{sorted(trained)[:5]}. Name the classes alike, or move out images that have "
+                    "no labels. If the classes are meant to differ, set data.layout: splits"
+                )
 
 
 def _check_clients(root: Path, rows: list[tuple[str, str, str]]) -> None:

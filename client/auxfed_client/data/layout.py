@@ -5,7 +5,7 @@ An entry is the names on the way to some data, such as ("north", "test") or ("no
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from auxfed_common.errors import InputError
@@ -24,6 +24,18 @@ _PATTERNS = {
     )
     for split, words in _WORDS.items()
 }
+_JOINED = {"train": "train(?:ing)?", "test": "test(?:ing)?", "validation": "val(?:id(?:ation)?)?"}
+_SHORT = {"train": "tra?", "test": "tes?|ts", "validation": "va"}
+_AFFIXES = [
+    (split, re.compile(form.format(word), re.IGNORECASE))
+    for forms, words in (
+        (("(.+)(?:{})", "(?:{})(.+)"), _JOINED),
+        (("(?:(.+)[-_. ])?(?:{})", "(?:{})[-_. ](.+)"), _SHORT),
+    )
+    for split, word in words.items()
+    for form in forms
+]
+"""Words for a split that count only if another name has the same rest, unlike that in `contest`."""
 _ALSO_NAMES = ("val", "dev")
 """Words for a split that a person or a place may be called too."""
 _NOBODY = ("", "all", "data", "global", "pooled", "central", "centralized", "server", "shared")
@@ -61,6 +73,47 @@ def without_split(name: str, split: str | None) -> str:
     return before + after if before else after.lstrip(" -_.=")
 
 
+def paired(names: Iterable[str]) -> dict[str, Place]:
+    """Returns the names that only their pairs show to be splits, as `northtest` beside `north`."""
+    readings = {name: _readings(name) for name in names}
+    places = [place for each in readings.values() for place in each]
+    trained = {loosely(p.client) for p in places if p.split == "train"}
+    trained |= {loosely(name) for name in readings if name}
+    held_out = {loosely(p.client) for p in places if p.split != "train"}
+    return {
+        name: place
+        for name, each in readings.items()
+        for place in each
+        if loosely(place.client) in (held_out if place.split == "train" else trained)
+    }
+
+
+def _readings(name: str) -> list[Place]:
+    if split := split_of(name):
+        return [Place(split, without_split(name, split))]
+    found = ((split, pattern.fullmatch(name)) for split, pattern in _AFFIXES)
+    places = (Place(split, match[1] or "") for split, match in found if match)
+    return [place for place in places if not only_split(place.client)]
+
+
+def _spelt_out(
+    origin: object, entries: Sequence[Entry], tests: Sequence[Entry] | None, layout: str | None
+) -> list[Entry]:
+    """Returns the entries and the tests, with `northtest` or `north_te` as `north_test`."""
+    listed = [*entries, *(tests or ())]
+    pairs = paired({name for entry in listed for name in entry})
+    pairs = {name: place for name, place in pairs.items() if not split_of(name)}
+    for name, place in sorted(pairs.items()):
+        is_short = not re.search(_JOINED[place.split], name, re.IGNORECASE)
+        if is_short and place.split != "train" and layout is None:
+            raise InputError(
+                f"{origin}: {name!r} may be held out, or a client of that name. If it is held out, "
+                "set data.layout: splits. To train on it, set data.layout: clients"
+            )
+    spelt = {name: f"{p.client}_{p.split}".lstrip("_") for name, p in pairs.items()}
+    return [tuple(spelt.get(name, name) for name in entry) for entry in listed]
+
+
 def arrange(
     origin: object,
     entries: Sequence[Entry],
@@ -74,6 +127,9 @@ def arrange(
     `data.layout`, and `owned` says whether the names are all there is to tell the clients by.
     """
     literal = layout in ("clients", "classes")
+    if not literal:
+        spelt = _spelt_out(origin, entries, tests, layout)
+        entries, tests = spelt[: len(entries)], tests and spelt[len(entries) :]
     says = only_split if literal else split_of
     # Under `clients`, a word counts only as a folder's name, and so never as an entry's last.
     named = [[*filter(None, map(says, entry[:-1] if literal else entry))] for entry in entries]
@@ -92,10 +148,10 @@ def arrange(
     listed = [*zip(entries, splits, strict=True), *((entry, "test") for entry in tests or ())]
     places = [Place(split, _client(entry, split, strip)) for entry, split in listed]
     clients = {place.client for place in places if place.split == "train"}
-    loose = {_loosely(client): client for client in sorted(clients)}
+    loose = {loosely(client): client for client in sorted(clients)}
     loose = loose if len(loose) == len(clients) else {}
     places = [
-        p if p.client in clients else replace(p, client=loose.get(_loosely(p.client), p.client))
+        p if p.client in clients else replace(p, client=loose.get(loosely(p.client), p.client))
         for p in places
     ]
     if layout is None:
@@ -125,7 +181,7 @@ def _client(entry: Entry, split: str, strip: bool) -> str:
     return next((name for name in entry[:-1] if only_split(name) != split), entry[-1])
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 

@@ -1,10 +1,11 @@
 """The steps from the `data` settings to examples and their clients, as one object."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from auxfed_client.data import index_files, labels, partition, sources
+from auxfed_client.data import index_files, labels, layout, partition, sources
 from auxfed_client.data.datasets import from_datasets
 from auxfed_client.data.examples import Data
 from auxfed_client.data.gathering import Reading
@@ -17,6 +18,8 @@ from auxfed_common.settings.problem import (
     DataSettings,
     PartitionSettings,
 )
+
+_HELD_OUT = re.compile("test|val|h[oe]ld", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Readers:
             _check_named(settings, data)
         elif data.has_columns:
             _check_categories(settings, data)
+        _check_clients(settings, data)
         return data
 
     def from_datasets(self, train: Any, test: Any, settings: DataSettings, how: Reading) -> Data:
@@ -57,6 +61,7 @@ class Readers:
             _check_named(settings, data)
         if data.has_columns and not is_reference(settings.source):
             _check_categories(settings, data)
+        _check_clients(settings, data)
         return data
 
     def assign(self, data: Data, path: Path) -> Data:
@@ -76,6 +81,23 @@ def _check_categories(settings: DataSettings, data: Data) -> None:
             raise InputError(
                 f"data.args.{key}: it is for a table of single values, and this data has images, "
                 "text or sequences. Remove it, and list the model's inputs in data.args.features"
+            )
+
+
+def _check_clients(settings: DataSettings, data: Data) -> None:
+    """Refuses a column of clients with `test`, or with `north_test` beside `north`."""
+    if settings.layout == "clients" or not (settings.client or settings.source == "npz"):
+        return
+    names = [name for name in data.names or () if not name.isdecimal()]
+    words = [name for name in names if _HELD_OUT.search(name)]
+    paired = layout.paired(names) if words else {}
+    for name in words:
+        whole = layout.only_split(name) and name.lower() != "val"  # which may be a person
+        if whole or (name in paired and paired[name].split != "train"):
+            raise InputError(
+                f"data.client: {name!r} may mark rows that are held out, or be a client of that "
+                "name. Give held-out rows as a test set, under their clients' names. To train on "
+                "it, set data.layout: clients"
             )
 
 

@@ -39,6 +39,8 @@ def read(
             from auxfed_client.data import tables
 
             return tables.read(settings, reading)
+        case "libsvm":
+            return libsvm.read_libsvm(Files.of(settings), settings, reading.budget, reading.private)
         case "leaf":
             from auxfed_client.data.leaf import read_leaf
 
@@ -73,8 +75,6 @@ def _reader(
             return partial(public.read_cifar, source, path)
         case "npz":
             return partial(arrays.read_npz, Files.of(settings), settings)
-        case "libsvm":
-            return partial(libsvm.read_libsvm, Files.of(settings), settings, budget)
     from auxfed_client.data.image_folders import list_images, read_images
 
     return partial(read_images, list_images(settings), budget)

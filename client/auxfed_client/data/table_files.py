@@ -23,8 +23,8 @@ def read_file(path: Path) -> Table:
     return of_parquet(files) if path.suffix.lower() == ".parquet" else of_csv(files, None)
 
 
-def read_csv(settings: DataSettings, options: CsvOptions) -> Table:
-    return of_csv(Files.of(settings), options)
+def read_csv(settings: DataSettings, options: CsvOptions, private: bool) -> Table:
+    return of_csv(Files.of(settings), options, private)
 
 
 def read_parquet(settings: DataSettings) -> Table:
@@ -61,10 +61,24 @@ def of_parquet(files: Files) -> Table:
     return replace(joined(files, parts), unlisted=unlisted)
 
 
-def of_csv(files: Files, given: CsvOptions | None) -> Table:
+def of_csv(files: Files, given: CsvOptions | None, private: bool = False) -> Table:
     options, paths = given or CsvOptions(), files.train + files.test
     how = options.separator, given.encoding if given else None, not options.header
-    return of_cells(files, [read_cells(path, *how) for path in paths], options)
+    read = [read_cells(path, *how) for path in paths]
+    if private and not options.header:
+        _check_none_empty(paths[0], [cells for cells, _ in read], options)
+    return of_cells(files, read, options)
+
+
+def _check_none_empty(path: Path, parts: list[pd.DataFrame], options: CsvOptions) -> None:
+    """Refuses an empty column, in which one value would renumber the others or add a feature."""
+    used = {column for part in parts for column in part.columns[(part != "").any()]}
+    width = max(part.shape[1] for part in parts) if options.missing == "fill" else max(used)
+    if empty := set(range(width)) - used:
+        raise InputError(
+            f"{path}: column {min(empty) + 1} is empty, and under privacy no row may decide which "
+            "columns there are. Remove it, or add a header"
+        )
 
 
 def of_cells(files: Files, read: list[tuple[pd.DataFrame, str]], options: CsvOptions) -> Table:

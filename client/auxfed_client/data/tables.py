@@ -1,11 +1,12 @@
 """From a table to examples: the label, the client, the features, and missing values."""
 
 import logging
+import re
 from dataclasses import replace
 
 import numpy as np
 
-from auxfed_client.data import features, row_ids, rows, table_files
+from auxfed_client.data import features, layout, row_ids, rows, table_files
 from auxfed_client.data.arrays import Array, from_arrays
 from auxfed_client.data.examples import Data, Encoding, digest
 from auxfed_client.data.gathering import Reading
@@ -27,7 +28,8 @@ _NO_DROPPING = (
 def read(settings: DataSettings, how: Reading) -> Data:
     if settings.source == "csv":
         options = CsvOptions.of(settings.args)
-        return from_table(table_files.read_csv(settings, options), settings, options, how)
+        table = table_files.read_csv(settings, options, how.private)
+        return from_table(table, settings, options, how)
     chosen = TableOptions.of(settings.args)
     return from_table(table_files.read_parquet(settings), settings, chosen, how)
 
@@ -85,11 +87,32 @@ def with_clients(data: Data, table: Table, settings: DataSettings) -> Data:
         training = np.unique(owners[:cut])
         numbers = np.full(len(names), -1)
         numbers[training] = np.arange(len(training))
+        if settings.layout != "clients":
+            _match_spellings(numbers, names)
+        if len(unknown := owners[numbers[owners] < 0]):
+            log.warning(
+                "%s held-out rows belong to no training client, as those of %r. They count in the "
+                "shared scores, and in no client's own.",
+                f"{len(unknown):,}",
+                names[unknown[0]],
+            )
         data = data.owned_by(numbers[owners], [names[number] for number in training])
         data = replace(data, client_cells=digest(table.cells[column].astype(str).tolist()))
     elif table.owners is not None:
         data = data.owned_by(table.owners, table.names)
     return data.with_validation(int(table.files.isin(table.validation).sum()))
+
+
+def _match_spellings(numbers: Array, names: list[str]) -> None:
+    """Gives a held-out name the number of the one client that it spells in another way."""
+    if numbers.min() >= 0:
+        return
+    plain = [re.sub(r"[\s_-]+", " ", name.casefold()) for name in names]
+    clients: dict[str, int] = {}
+    for place in np.flatnonzero(numbers >= 0):
+        clients[plain[place]] = -1 if plain[place] in clients else numbers[place]
+    for place in np.flatnonzero(numbers < 0):
+        numbers[place] = clients.get(plain[place], -1)
 
 
 def label_columns(table: Table, settings: DataSettings) -> list[str]:
@@ -158,12 +181,34 @@ def _chosen(
             raise InputError(f"data.args.{key}: column {name!r} {reason}. Change one of the two")
     unused = {*labels, client, *ignored, *table.unlisted}
     offered = [n for n in table.cells.columns if n not in unused and not rows.is_stored_index(n)]
+    for name in offered if not listed else ():
+        _check_no_split(table, name)
     judged = [n for n in offered if roles.is_numeric(n) and not listed]
     used = {n for n in judged if not row_ids.is_id(table, n, labels[0], private)}
     chosen = listed or [n for n in table.cells.columns if n in used or not roles.is_numeric(n)]
     if not chosen:
         raise InputError(f"{table.files[0]}: no column is left to be a feature")
     return chosen
+
+
+def _check_no_split(table: Table, name: str) -> None:
+    """Refuses a column that says which rows are held out, as a word or as a flag."""
+    first = features.first_cell(table, name)
+    is_flag = layout.only_split(re.sub(r"^(is|in|for)[\W_]?", "", name)) and not rows.is_shaped(
+        first
+    )
+    if not (is_flag or (isinstance(first, str) and layout.only_split(first))):
+        return
+    marks = {*table.parsed(name).iloc[: table.training_rows]}
+    words = table.cells[name].iloc[: table.training_rows].dropna().astype(str).unique()
+    splits = {layout.only_split(word) for word in words if word}
+    if (is_flag and marks == {0, 1}) or (len(splits) > 1 and None not in splits):
+        raise InputError(
+            f"{table.files[0]}: column {table.spellings.get(name, name)!r} seems to say which rows "
+            "are held out. To keep that split, save those rows as a file for data.test_path, and "
+            "list the column in data.args.ignore. To divide all the rows anew, only list it there. "
+            "If it is a feature, list all the columns to use in data.args.features"
+        )
 
 
 def _needs_rows(table: Table, chosen: list[str], options: TableOptions) -> bool:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from auxfed_client.data.examples import IGNORED, Form
 from auxfed_client.model import losses
 from auxfed_client.model.traits import Traits
+from auxfed_client.model.unchecked import unchecked
 from auxfed_client.trees import Tree, leaves
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.settings.base import is_reference
@@ -77,7 +79,7 @@ class Criterion:
         traits = traits or Traits()
         self.built_in, self._target_key = recipe.built_in, form.target_key
         self._labelled, self.class_axis = form.labelled, traits.class_axis
-        self.meaning = traits.meaning
+        self.meaning, self._traits = traits.meaning, traits
         self.function = recipe.load()
         if isinstance(self.function, nn.Module):
             self.function = copy.deepcopy(self.function).to(device, dtype)
@@ -97,6 +99,11 @@ class Criterion:
     def is_binary(self) -> bool:
         """Whether each output is known to answer a question of its own, with yes or no."""
         return self.built_in == "binary_cross_entropy" or type(self.function) in BINARY_LOSSES
+
+    def checks(self) -> AbstractContextManager[None]:
+        """Returns the context for a pass, which under privacy rejects no value."""
+        traits = self._traits
+        return unchecked(traits.takes_probabilities) if traits.unchecked else nullcontext()
 
     def __call__(
         self, module: nn.Module, inputs: Tree, targets: Tree, examples: int

@@ -35,13 +35,13 @@ class Learner:
 
     def output(self, inputs: Tree) -> Any:
         """Returns the model's output. It gets a copy of the inputs, which it may overwrite."""
-        with self.autocast():
+        with self.autocast(), self.criterion.checks():
             return call_model(self.network.module, map_tensors(Tensor.clone, inputs))
 
     def losses(self, batch: Batch) -> tuple[Any, Tensor]:
         """Returns the model's output, and its loss for each example or for the whole batch."""
         inputs, targets = map_tensors(Tensor.clone, (batch.inputs, batch.targets))
-        with self.autocast():
+        with self.autocast(), self.criterion.checks():
             return self.criterion(self.network.module, inputs, targets, len(batch))
 
     @staticmethod

@@ -42,6 +42,10 @@ class Traits:
     """Where the scores for sequences have their classes, since a length may equal their number."""
     scores_in_training_mode: bool = False
     """Whether the model returns its loss only in training mode."""
+    takes_probabilities: bool = False
+    """Whether a pass calls `binary_cross_entropy`, which rejects values outside [0, 1]."""
+    unchecked: bool = False
+    """Whether such values, and those that a distribution rejects, give NaN and not an error."""
     first_loss: float = 0.0
     """The loss on the trial's batch, before any training."""
     scratch: Scratch = field(default_factory=Scratch)

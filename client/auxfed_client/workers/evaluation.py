@@ -188,7 +188,7 @@ def _scored(worker: Worker, output: Any, batch: Batch) -> Scored:
         # A loss of the user's may write to its arguments, which the metrics have yet to read.
         own = not (learner.criterion.built_in or learner.criterion.is_torchs)
         given = output, batch.targets
-        with learner.autocast(), learner.purity.guarded():
+        with learner.autocast(), learner.criterion.checks(), learner.purity.guarded():
             copies = map_tensors(Tensor.clone, given) if own else given
             return learner.criterion.of(copies[0], copies[1], len(batch))
 

@@ -9,14 +9,8 @@ from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.base import Count, Names, Settings
 
 
-class Options(Settings):
-    """What becomes of images and text, and the shape of each example's numbers."""
-
-    shape: list[int] | None = None
-    size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
-    grey: bool | None = None
-    tokenizer: str | None = None
-    length: Count | None = None
+class Arguments(Settings):
+    """The keys that one source takes."""
 
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> Self:
@@ -27,6 +21,23 @@ class Options(Settings):
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"data.args.{first['loc'][0]}: {first['msg']}") from None
+
+
+class LibsvmOptions(Arguments):
+    """How many features there are, and whether their indices start at 0."""
+
+    features: Count | None = None
+    zero_based: bool | None = None
+
+
+class Options(Arguments):
+    """What becomes of images and text, and the shape of each example's numbers."""
+
+    shape: list[int] | None = None
+    size: Count | Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    grey: bool | None = None
+    tokenizer: str | None = None
+    length: Count | None = None
 
 
 class LeafOptions(Options):

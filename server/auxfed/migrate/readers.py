@@ -48,10 +48,10 @@ class SecondRelease(Readers):
                 return read_leaf(folders.leaf_files(path, test_path), settings, how)
             case "npz":
                 unnamed = settings.model_copy(update={"label": None, "client": None})
-                return arrays.read_npz(folders.files(path, None), unnamed)
+                return arrays.read_npz(folders.files(path, None), unnamed, _exact_name)
             case "libsvm":
                 files = Files([path], [test_path] if test_path else [])
-                data = libsvm.read_libsvm(files, settings, how.budget)
+                data = libsvm.read_libsvm(files, settings, how.budget, private=False)
                 return replace(data, test_owners=None)
             case "image_folder":
                 from auxfed_client.data.image_folders import read_images
@@ -109,6 +109,12 @@ class FirstRelease(SecondRelease):
 
 
 READERS = {readers.name: readers for readers in (FirstRelease, SecondRelease)}
+
+
+def _exact_name(names: list[str], array: str, split: str) -> str | None:
+    """Finds only x_test and y_test among an npz file's held-out arrays."""
+    known = split == "test" and array != "client" and f"{array}_test" in names
+    return f"{array}_test" if known else None
 
 
 def _literal(settings: DataSettings) -> DataSettings:

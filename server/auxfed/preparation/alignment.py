@@ -4,6 +4,7 @@ A loss may shift, renumber, transform or mask its targets. Each check gives it o
 metric would call perfect, and looks for others that the loss likes as well or better.
 """
 
+from functools import cached_property
 from math import inf, isclose
 
 import torch
@@ -42,16 +43,42 @@ class _Classifier:
         )
 
     def value(self, labels: Tensor) -> float:
-        chances = functional.one_hot(labels, self.classes) if self.exclusive else labels
-        return self._tried.value(self._output(_SURE * chances + (1 - _SURE) / self.classes))
+        return self._tried.value(self._predicting(labels))
+
+    def pulls(self, labels: Tensor) -> Tensor:
+        """Returns where the loss has a slope, at the output that predicts these labels."""
+        slopes = self._slopes(self._predicting(labels))
+        return slopes.any(1) if self.exclusive else slopes != 0
 
     def wishes(self) -> tuple[Tensor, Tensor]:
         """Returns the labels that the loss pulls an undecided output towards, and where it does."""
-        undecided = self._output(torch.full(self._places.shape, 1 / self.classes))
-        slopes = self._tried.slopes(undecided).flatten()[self._places]
+        slopes = self._undecided_slopes
         if self.exclusive:
             return slopes.argmin(1), slopes.any(1)
         return (slopes < 0).long(), slopes != 0
+
+    def misread_by_argmax(self) -> str | None:
+        """Returns why the highest of scores that no softmax joins isn't the predicted class."""
+        may_add_up = self._kind != "logits" and self._like.min() == self._like.max()
+        joined = self._tried.criterion.meaning.softmax_axis is not None or may_add_up
+        if joined or not self.exclusive:
+            return None
+        slopes, counted = self._undecided_slopes, self.labels != SKIPPED
+        own = functional.one_hot(self.labels.clamp(min=0), self.classes).bool() & counted[:, None]
+        noticed = slopes.any(0) | self._slopes(self._like).any(0)
+        if len(unused := (own.any(0) & ~noticed).nonzero()):
+            return f"the loss takes no notice of output {int(unused[0])}"
+        rivals = (slopes < 0) & ~own & counted[:, None]
+        if not rivals.any():
+            return None
+        tied = rivals & slopes.isclose((slopes * own).sum(1, keepdim=True), rtol=1e-4, atol=0)
+
+        def with_rivals_at(chance: float) -> float:
+            chances = torch.where(own, _SURE, 1 - _SURE).masked_fill(rivals, chance)
+            return self._tried.value(self._output(chances, exclusive=False))
+
+        cumulative = tied.any() or _lower(with_rivals_at(_SURE), with_rivals_at(0.95))
+        return "the loss wants other outputs as high as the label's" if cumulative else None
 
     def in_empty_masks(self, flat: Tensor) -> Tensor:
         """Marks images that are `flat` throughout and have no positive, for which Dice is 0/0."""
@@ -62,9 +89,21 @@ class _Classifier:
         whole = empty.all(1, keepdim=True) & (empty.shape[1] > 1)
         return whole.expand_as(empty).reshape(rows, *flat.shape[1:])
 
-    def _output(self, chances: Tensor) -> Tensor:
+    @cached_property
+    def _undecided_slopes(self) -> Tensor:
+        chances = torch.full(self._places.shape, 1 / self.classes)
+        return self._slopes(self._output(chances, self.exclusive))
+
+    def _slopes(self, output: Tensor) -> Tensor:
+        return self._tried.slopes(output).flatten()[self._places]
+
+    def _predicting(self, labels: Tensor) -> Tensor:
+        chances = functional.one_hot(labels, self.classes) if self.exclusive else labels
+        return self._output(_SURE * chances + (1 - _SURE) / self.classes, self.exclusive)
+
+    def _output(self, chances: Tensor, exclusive: bool) -> Tensor:
         values = chances.double()
-        if self._kind == "logits" and not self.exclusive:
+        if self._kind == "logits" and not exclusive:
             values = values.logit()
         elif self._kind == "logits":
             values = values.log() - values.log().mean(1, keepdim=True)
@@ -96,9 +135,11 @@ def misread_classes(tried: TriedBatch, scores: Tensor) -> str | None:
     if (pulled & ~counted).any():
         return "the loss counts some targets that aren't the number of a class"
     flat = counted & ~pulled & ~model.in_empty_masks(~pulled)
+    if flat.any():  # a loss that keeps only the easiest examples has no mask
+        flat &= ~model.pulls(labels.where(flat, wrong))
     if flat.any() and _same(model.value(wrong.where(flat, labels)), perfect):
         return _MASKS
-    return None
+    return model.misread_by_argmax()
 
 
 def _misread_by_model(tried: TriedBatch) -> str | None:
@@ -129,6 +170,8 @@ def misread_numbers(tried: TriedBatch, scores: Tensor) -> str | None:
         return _TRANSFORMS
     off = targets + spread * torch.linspace(0.5, 1, targets.numel()).view(targets.shape)
     flat = tried.slopes(off) == 0
+    if flat.any():  # a loss that keeps only the smallest errors has no mask
+        flat &= tried.slopes(targets.lerp(off, 0.1).where(flat, off)) == 0
     if flat.any() and not flat.all() and _same(tried.value(off.where(flat, targets)), perfect):
         return _MASKS
     return None

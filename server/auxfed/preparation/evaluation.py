@@ -17,6 +17,8 @@ from auxfed_common.settings.training import EvaluationSettings
 
 log = logging.getLogger("auxfed")
 
+_OF_CLASSES = {"auroc", "average_precision", "f1", "iou", "balanced_accuracy"}
+
 
 def metric_names(settings: EvaluationSettings, classifies: bool) -> tuple[str, ...]:
     """Returns the metrics to try: accuracy if it may apply, and those asked for."""
@@ -26,7 +28,7 @@ def metric_names(settings: EvaluationSettings, classifies: bool) -> tuple[str, .
         if (short := record_name(name)) in taken:
             raise InputError(f"evaluation.metrics: test_{short} is taken. Rename or remove {name}")
         taken.add(short)
-    tried = classifies or settings.outputs or _asks_for_accuracy(settings)
+    tried = classifies or {*own} & _OF_CLASSES or settings.outputs or _asks_for_accuracy(settings)
     return ("accuracy", *own) if tried else tuple(own)
 
 

@@ -1,10 +1,9 @@
 """A first pass of the model and the loss in evaluation mode, and the traits that it shows."""
 
-from typing import Any
-
 import torch
 
 from auxfed.preparation.inspection import Cost
+from auxfed.preparation.model import classifies
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.examples import IGNORED
 from auxfed_client.model.criterion import NoLoss
@@ -17,7 +16,8 @@ from auxfed_client.model.traits import Traits
 @torch.no_grad()
 def first_pass(
     learner: Learner, batch: Batch, in_training_mode: bool = False
-) -> tuple[Traits, Any]:
+) -> tuple[Traits, bool]:
+    """Returns the traits, and whether the model seems to classify."""
     module, calls = learner.network.module, LossCalls()
     learner.eval(in_training_mode)
     try:
@@ -35,4 +35,5 @@ def first_pass(
         ignored=ignored.pop() if len(ignored) == 1 else IGNORED,
         class_axis=learner.criterion.class_axis,
         scores_in_training_mode=in_training_mode,
-    ), output
+        takes_probabilities=any(kind == "probabilities" for kind, _ in calls.inputs),
+    ), classifies(learner.criterion, output, batch.targets, calls)

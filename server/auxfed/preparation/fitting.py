@@ -1,5 +1,6 @@
 """Fits the data, the model and the loss to each other, and tries them on a few examples."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -111,8 +112,8 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
     criterion = Criterion(objects.loss_recipe(experiment), data.train.form, dtype, _CPU)
     client, batch = _few_examples(experiment, data, partition, scaling)
     checks.check_targets(criterion, data, batch)
-    if private and _labels_decide(experiment, objects, criterion, data, bool(factory)):
-        public_statistics.check_classes(experiment, source, data, partition)
+    if private and (check := _label_check(experiment, objects, criterion, data, bool(factory))):
+        check(experiment, source, data, partition)
     if not factory:
         recipe = ModelRecipe(_built_in(experiment, criterion, data, batch), seed, dtype)
         network = modelling.as_network(recipe.build(), experiment.model.weights, recipe)
@@ -123,7 +124,7 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
     checks.check_labels(criterion, network.module, data, batch, stored.readers)
     try:
         with user_errors(f"on client {described(client, data.names)}, in a trial before round 1"):
-            traits, output = first_pass(learner, batch)
+            traits, classifies = first_pass(learner, batch)
     except UserCodeError as error:
         if factory or not criterion.built_in:
             raise
@@ -131,7 +132,6 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
             f"model.name: {experiment.model.name} doesn't fit examples of shape "
             f"{list(batch.inputs.shape[1:])} and their targets: {str(error).splitlines()[-2]}"
         ) from None
-    classifies = modelling.classifies(criterion, output, batch.targets)
     stored = replace(stored, encoding=data.encoding, choices=division.choices.made)
     return Fitted(data, partition, scaling, recipe, network, traits, classifies, stored)
 
@@ -152,18 +152,24 @@ def _standardised(scaling: Scaling, data: Data, division: Division) -> Scaling:
     return scaling
 
 
-def _labels_decide(
+def _label_check(
     experiment: Experiment, objects: Objects, criterion: Criterion, data: Data, own_model: bool
-) -> bool:
-    """Returns whether the labels that occur decide their numbers, or a model's outputs."""
+) -> Callable[[Experiment, Data, Data, Partition], None] | None:
+    """Returns privacy's check, where the labels decide their numbers or a model's outputs."""
     if data.classes_are_given or preparing.is_built_in(experiment, objects):
-        return False
+        return None
     if data.classes is not None:
-        return True
+        return public_statistics.check_classes
     if own_model or "outputs" in experiment.model.args or not data.train.form.labelled:
-        return False
+        return None
     targets = data.train.all_targets()
-    return _by_class(criterion) and targets.ndim == 1 and not targets.is_floating_point()
+    if not _by_class(criterion) or targets.ndim != 1:
+        return None
+    if not targets.is_floating_point():
+        return public_statistics.check_classes
+    # Elsewhere the labels are floats as soon as one cell or one client's file is.
+    typed = preparing.from_code(experiment, objects) or experiment.data.source == "libsvm"
+    return None if typed and not data.has_columns else public_statistics.check_quantities
 
 
 def _by_class(criterion: Criterion) -> bool:

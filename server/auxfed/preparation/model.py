@@ -14,6 +14,7 @@ from auxfed_client.data.examples import digest_each
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion, call_model
 from auxfed_client.model.frozen import NARROW
+from auxfed_client.model.metrics.calls import LossCalls
 from auxfed_client.model.network import Network
 from auxfed_client.model.purity import untouched
 from auxfed_client.model.recipe import Copies, ModelRecipe
@@ -101,7 +102,7 @@ def count_scores(output: Any, targets: Tree, class_axis: int | None = None) -> i
         return scores.shape[1] if scores.ndim == 2 else None
 
 
-def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
+def classifies(criterion: Criterion, output: Any, targets: Tree, calls: LossCalls) -> bool:
     """Returns whether the output has the shape of scores for the targets' classes."""
     if criterion.built_in in losses.BUILT_IN or criterion.is_binary:
         return criterion.built_in != "mse"
@@ -109,6 +110,8 @@ def classifies(criterion: Criterion, output: Any, targets: Tree) -> bool:
     if not (isinstance(scores, Tensor) and isinstance(targets, Tensor)):
         return False
     if criterion.takes_classes:
+        return True
+    if scores.numel() == targets.numel() and calls.binary:
         return True
     if targets.is_floating_point() and (targets.ndim < 3 or targets.shape[1] > 1):
         return False

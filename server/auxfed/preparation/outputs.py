@@ -49,6 +49,8 @@ def _taken_as(tried: TriedBatch, made_up: Tensor) -> tuple[str | None, bool]:
     for kind, values in calls.inputs:
         if are(values, levels):
             kinds.add(kind)
+        elif kind == "probabilities" and are(values, levels.sigmoid()):
+            kinds.add("logits")
         elif kind != "probabilities" and calls.of_classes and are(values, levels.log()):
             kinds.add("probabilities")
     return kinds.pop() if len(kinds) == 1 else None, bool(calls.inputs and not calls.of_classes)

@@ -4,8 +4,6 @@ import logging
 import math
 from dataclasses import replace
 
-from torch import nn
-
 from aux_opt.pipeline.privacy import AdaptiveClip, Gaussian
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.accountant import LEAST_MULTIPLIER, Accountant, Release
@@ -232,17 +230,10 @@ def _check_clients(experiment: Experiment, pipeline: Pipeline, roles: Roles) -> 
         raise InputError("privacy.clip_quantile: the algorithm has no channel of kind update")
 
 
-def _cancels_class_weights(loss: object) -> bool:
-    weighted = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
-    return weighted and getattr(loss, "reduction", None) == "mean"
-
-
 def _check_examples(experiment: Experiment, job: Job, batch_norm: bool) -> None:
     reason = None
     if batch_norm:
         reason = "BatchNorm mixes the examples of a batch. Use GroupNorm or LayerNorm"
-    elif _cancels_class_weights(job.loss.load()):
-        reason = 'the weights of classes cancel in the mean of one example. Use reduction="sum"'
     elif overrides(job.algorithm, "take_steps"):
         reason = f"{experiment.algorithm.name} takes steps of its own, which no account covers"
     elif job.personal.weights and job.algorithm.costs.gradients_per_step > 1:

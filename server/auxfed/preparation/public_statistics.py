@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from auxfed.config.experiment import Experiment
 from auxfed_client.data import public
-from auxfed_client.data.examples import Data
-from auxfed_client.data.partition import Partition
+from auxfed_client.data.examples import IGNORED, Data
+from auxfed_client.data.partition import Indices, Partition
 from auxfed_common.errors import InputError
 from auxfed_common.settings.problem import Moments
 
@@ -30,9 +31,7 @@ def check_classes(experiment: Experiment, source: Data, data: Data, partition: P
     twice over. Two neighbouring datasets that both pass then have the same classes.
     """
     labels = data.train.all_targets().reshape(len(data.train), -1).numpy()
-    owners = np.arange(len(labels))
-    if experiment.privacy.protects == "client":
-        owners = partition.owners(len(labels))
+    owners = _owners(experiment, partition, len(labels))
     pairs = np.stack([labels.ravel(), owners.repeat(labels.shape[1])])
     held, holders = np.unique(np.unique(pairs, axis=1)[0], return_counts=True)
     known = held[holders > 1]
@@ -45,3 +44,31 @@ def check_classes(experiment: Experiment, source: Data, data: Data, partition: P
             f"{experiment.privacy.protects} may decide which classes there are, and fewer than two "
             f"train on {data.classes[label] if data.classes else label!r}. List all the classes"
         )
+
+
+def check_quantities(
+    experiment: Experiment, source: Data, data: Data, partition: Partition
+) -> None:
+    """Refuses labels that would be class numbers without one client or, at that level, one example.
+
+    A built-in model has one output for quantities, and one for each class otherwise.
+    """
+
+    def are_no_classes(labels: Tensor) -> Tensor:
+        return (labels % 1 != 0) | ((labels < 0) & (labels != IGNORED))
+
+    if source.test and data.test and are_no_classes(data.test.all_targets()).any():
+        return
+    owners = _owners(experiment, partition, len(data.train))
+    if len(np.unique(owners[are_no_classes(data.train.all_targets()).numpy()])) < 2:
+        raise InputError(
+            f"model.args.outputs: under privacy, no single {experiment.privacy.protects} may "
+            "decide whether the labels are classes or quantities. Give the number of outputs that "
+            "the loss takes"
+        )
+
+
+def _owners(experiment: Experiment, partition: Partition, examples: int) -> Indices:
+    """Returns the unit of privacy that each training example belongs to."""
+    by_client = experiment.privacy.protects == "client"
+    return partition.owners(examples) if by_client else np.arange(examples)

@@ -142,6 +142,16 @@ def _check_lists(path: Path, rows: list[list[str]], first: list[str]) -> None:
             f"{path}: {cell[:40]!r} is no row number, and no header names a column client. Give a "
             "line of row numbers for each client, or add that header"
         )
+    header, *others = [[*map(row_number, cells)] for cells in rows]
+    if len(header) > 2 and header == [*range(len(header))] and others:
+        extra = max(map(len, others)) - len(header)  # pandas may write its index too
+        held = [row for numbers in others for row in numbers[max(extra, 0) :]]
+        shared, disjoint = {*header} & {*held}, len(others) > 1 and len({*held}) == len(held)
+        if extra in (0, 1) and shared and (disjoint or len(shared) == len(header)):
+            raise InputError(
+                f"{path}: its first line, 0 to {len(header) - 1}, may number the columns as pandas "
+                "does, or be a client that shares its rows. Remove it, or write the lists as JSON"
+            )
     leading = [row_number(cells[0]) for cells in rows]
     repeats = {cells[0] for cells in rows} & {cell for cells in rows for cell in cells[1:]}
     counts = leading[0] in (0, 1) and (np.diff(leading) == 1).all()

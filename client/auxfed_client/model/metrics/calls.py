@@ -43,6 +43,8 @@ class LossCalls(TorchFunctionMode):
         self.inputs: list[tuple[str, Tensor]] = []
         """The scores of every call, of these and of others, after what torch takes them for."""
         self.stand_ins: list[Tensor] = []
+        self.binary = False
+        """Whether a binary cross-entropy was called."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -50,6 +52,7 @@ class LossCalls(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if kind := _OF_CLASSES.get(func) or _OF_OTHERS.get(func):
             self.inputs.append((kind, args[0]))
+        self.binary |= func in _OF_OTHERS and func is not functional.kl_div
         if func in _OF_CLASSES:
             labels, ignored, weights = args[1], kwargs["ignore_index"], kwargs["weight"]
             if weights is not None and not labels.is_floating_point():
