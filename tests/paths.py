@@ -70,6 +70,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def thinned(cases, every):
+    """Returns the cases of one parameter, with all but every so many marked slow."""
+    return [(slow if place % every else pytest.param)(case) for place, case in enumerate(cases)]
+
+
 def covering(*axes):
     """Returns the product of the axes, in which all but a few cases are marked slow.
 

@@ -32,6 +32,7 @@ def experiment(*overrides):
     base = "rounds=3 dtype=float64 data.test_fraction=0 monitor.report=false"
     base += " algorithm.a=0.7 local.lr=0.05"  # so that clients have state
     base += " execution.backend=inline execution.device=cpu"
+    base += " local.steps=3" * ("local.epochs" not in " ".join(overrides))
     return Experiment().override(" ".join([base, *overrides]).split())
 
 

@@ -95,7 +95,7 @@ def test_labels_are_mapped_to_classes_and_recorded(tmp_path, labels):
 def test_labels_keep_their_meaning_for_a_model_that_has_outputs_for_them():
     data = clients([20])
     data[0].tensors[1].fill_(4)
-    result = run(model=lambda: nn.Linear(5, 6), train=data)
+    result = run("local.steps=10", model=lambda: nn.Linear(5, 6), train=data)
     assert set(result.model(data[0].tensors[0]).argmax(1).tolist()) == {4}
 
 

@@ -1,6 +1,9 @@
 """A hook that the user writes takes effect as written, or the run is refused."""
 
+import itertools
 import random
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -293,6 +296,46 @@ def test_state_in_a_class_attribute_is_refused_and_a_log_there_is_kept_once():
         run(algorithm=Averaged(), train=clients([4, 5]))
     run(algorithm=Logged(), train=clients([4, 5]))
     assert len(Logged.history) == 3
+
+
+@pytest.mark.parametrize("count", [SimpleNamespace(calls=0), itertools.count()])
+def test_state_in_a_helper_object_is_refused(count):
+    class Counting(Algorithm):
+        def aggregate(self, state, received):
+            if isinstance(self.count, SimpleNamespace):
+                self.count.calls += 1
+            calls = (
+                self.count.calls if isinstance(self.count, SimpleNamespace) else next(self.count)
+            )
+            return state, received["delta"] / (1 + calls)
+
+    algorithm = Counting()
+    algorithm.count = count
+    with pytest.raises(InputError, match=r"what a hook left in self\.count"):
+        run(algorithm=algorithm, train=clients([4, 5]))
+
+
+TURNS = []
+
+
+def in_turn(candidates):
+    TURNS.append(candidates.round)
+    return [len(TURNS) % 2]
+
+
+def logged(candidates):
+    TURNS.append(candidates.round)
+    return [candidates.losses(candidates.clients).argmax()]
+
+
+def test_a_selector_may_keep_a_global_log_and_may_not_depend_on_it(monkeypatch):
+    for selector in (in_turn, logged):
+        monkeypatch.setattr(sys.modules["__main__"], selector.__name__, selector, raising=False)
+    with pytest.raises(InputError, match=r"cohort\.sampling: .* left in .*TURNS"):
+        run("cohort.size=1 cohort.sampling=__main__:in_turn", train=clients([4, 5]))
+    TURNS.clear()
+    result = run("cohort.size=1 cohort.sampling=__main__:logged", train=clients([4, 5]))
+    assert TURNS == [1, 2, 3] and result.history[0]["loss_queries"] == 2
 
 
 def test_a_log_or_a_cache_on_self_is_harmless():

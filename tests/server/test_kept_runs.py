@@ -21,6 +21,7 @@ from support import clients, records, run, same_bits, untimed, weights
 
 DATA = clients([6, 9, 4])
 QUICK = "execution.backend=inline", "monitor.report=false", "rounds=2", "local.steps=1"
+QUICK += ("execution.engine=loop",)
 
 
 def go_on(folder, *overrides, **options):

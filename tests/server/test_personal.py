@@ -76,7 +76,7 @@ def test_ditto_without_a_pull_is_fedavg_beside_local_training(engine):
 
 def test_what_is_personal_costs_no_traffic():
     def spent(words):
-        record = run("rounds=1", words, model=NORMALISED, train=IMAGES).history[0]
+        record = run("local.steps=10", "rounds=1", words, model=NORMALISED, train=IMAGES).history[0]
         return record["exchanges"], record["bytes_up"], record["bytes_down"], record["h_calls"]
 
     shared = 3 * 8 * (len(flat(NORMALISED)) - 6)

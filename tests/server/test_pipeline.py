@@ -135,7 +135,9 @@ def test_a_round_with_too_few_rows_changes_nothing_and_says_so(caplog, tmp_path)
 def test_a_backdoor_is_scored_on_triggered_examples_of_the_other_classes():
     inputs, labels = (test := clients([200], seed=1)[0]).tensors
     attack = "attack.kind=backdoor attack.args.label=1 attack.args.size=2 attack.args.value=9"
-    results = [run(attack, f"attack.fraction={f}", test=test, **OBJECTS) for f in (0, 1)]
+    results = [
+        run("local.steps=10", attack, f"attack.fraction={f}", test=test, **OBJECTS) for f in (0, 1)
+    ]
     inputs = torch.cat([inputs[:, :3], torch.full((200, 2), 9)], 1)[labels != 1]
     found = [(result.model(inputs).argmax(1) == 1).double().mean().item() for result in results]
     assert [result.history[-1]["attack_success"] for result in results] == pytest.approx(found)

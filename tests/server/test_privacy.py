@@ -17,6 +17,7 @@ from auxfed.coordinator.population import Population
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
+from paths import thinned
 from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
@@ -115,7 +116,9 @@ def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tm
     assert untimed(whole.history) == untimed(later[-1].history)
 
 
-@pytest.mark.parametrize("key", [k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")])
+@pytest.mark.parametrize(
+    "key", thinned([k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")], every=4)
+)
 def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     reached = []
 

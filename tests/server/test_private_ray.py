@@ -24,6 +24,7 @@ from support import (
 pytestmark = pytest.mark.ray
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_loopback_alone_and_leaves_nothing(processes, tmp_path):
     work, home, scratch = (tmp_path / name for name in ("déjà vu", "home", "t" * 100))
     for folder in (work, home, scratch):

@@ -59,7 +59,11 @@ def test_a_callback_stops_a_run_that_can_go_on(tmp_path):
 
 
 def test_the_tables():
-    result = pickle.loads(pickle.dumps(run("data.test_fraction=0.2 evaluation.every=2")))
+    result = pickle.loads(
+        pickle.dumps(
+            run("data.test_fraction=0.2 evaluation.every=2 model.name=linear local.steps=10")
+        )
+    )
     frame, table = result.frame(), result.clients()
     assert frame["round"].tolist() == [1, 2, 3] and frame["clients"][0] == [*range(10)]
     np.testing.assert_equal(

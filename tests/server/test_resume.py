@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import nn
 
 from auxfed import InputError, resume
+from paths import covering, thinned
 from support import ROOT, clients, records, run, same_bits, untimed, weights
 
 DATA = clients([6, 9, 4, 8, 7])
@@ -50,20 +51,23 @@ def test_kill_9_at_every_file_operation(tmp_path, cli):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        "outer.optimizer=yogi execution.state_memory_gb=0",
-        "algorithm.form=shared outer.optimizer=nesterov",
-        "algorithm.name=fedavg local.optimizer=adamw local.state=keep",
-        "algorithm.name=auxmvr system.dropout=0.5 system.late_dropout=0.3 system.upload_mbps=1",
-        "algorithm.name=auxmvr algorithm.form=shared target.kind=client",
-        "target.kind=server target.examples=4 helper.kind=unlabeled helper.labels=predicted",
-        "helper.kind=coreset helper.method=kmeans helper.fraction=0.6",
-        "helper.kind=noisy_labels algorithm.name=naive",
-        *(
-            f"algorithm.name={name}"
-            for name in ("scaffold", "feddyn", "fednova", "mime", "mimelite")
-        ),
-    ],
+    thinned(
+        [
+            "outer.optimizer=yogi execution.state_memory_gb=0",
+            "algorithm.form=shared outer.optimizer=nesterov",
+            "algorithm.name=fedavg local.optimizer=adamw local.state=keep",
+            "algorithm.name=auxmvr system.dropout=0.5 system.late_dropout=0.3 system.upload_mbps=1",
+            "algorithm.name=auxmvr algorithm.form=shared target.kind=client",
+            "target.kind=server target.examples=4 helper.kind=unlabeled helper.labels=predicted",
+            "helper.kind=coreset helper.method=kmeans helper.fraction=0.6",
+            "helper.kind=noisy_labels algorithm.name=naive",
+            *(
+                f"algorithm.name={name}"
+                for name in ("scaffold", "feddyn", "fednova", "mime", "mimelite")
+            ),
+        ],
+        every=2,
+    ),
 )
 def test_an_extended_run_equals_a_longer_one(settings, tmp_path):
     objects = {"model": batch_norm, "train": DATA}
@@ -74,9 +78,12 @@ def test_an_extended_run_equals_a_longer_one(settings, tmp_path):
     assert untimed(extended.history) == untimed(whole.history)
 
 
-@pytest.mark.parametrize("pattern", ["round-*4.safetensors", "clients-*4-0.safetensors"])
 @pytest.mark.parametrize(
-    "damage", [lambda b: b[:-9] + b"\xff" * 9, lambda b: b[:20], lambda b: b""]
+    ("pattern", "damage"),
+    covering(
+        ["round-*4.safetensors", "clients-*4-0.safetensors"],
+        [lambda b: b[:-9] + b"\xff" * 9, lambda b: b[:20], lambda b: b""],
+    ),
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(pattern, damage, tmp_path, caplog):
     run(EVERY_ROUND, "rounds=4", out=tmp_path, train=DATA)
@@ -155,6 +162,7 @@ def test_other_data_code_or_format_is_refused(tmp_path, cli):
 @pytest.mark.parametrize("dropped", ["local.clip=0.1", "partition.seed=7", "model.args.outputs=11"])
 def test_run_with_resume_refuses_a_setting_that_has_gone(dropped, cli):
     words = "run", "execution.backend=inline", "monitor.report=false", "--out", "a", "--resume"
+    words += "local.steps=1", "partition.clients=2"
     assert cli(*words, "rounds=1", dropped)[0] == cli(*words, "rounds=2", dropped)[0] == 0
     status, output = cli(*words, "rounds=3")
     assert status == 2 and dropped.partition("=")[0] in output

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from auxfed import InputError, load, resume
+from paths import covering
 from support import clients, run, same_bits, seeded, untimed
 
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([30, 24, 40])}
@@ -41,8 +42,10 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(kind, metric, best_of,
     assert len(longer.history) >= len(values) + 2
 
 
-@pytest.mark.parametrize("kind", KINDS[:2])
-@pytest.mark.parametrize("lost", ["nothing", "the last checkpoint", "everything since round 2"])
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    covering(KINDS[:2], ["nothing", "the last checkpoint", "everything since round 2"]),
+)
 def test_the_best_is_the_same_after_a_crash(kind, lost, tmp_path):
     words = f"{NOISY} {kind} evaluation.select=loss evaluation.patience=5 seed=1"
     straight, folder = run(words, "rounds=90", **OBJECTS), tmp_path / "a"
@@ -74,8 +77,7 @@ def test_a_round_that_is_evaluated_late_can_be_the_best(tmp_path):
     assert same_best(late, load(tmp_path, **OBJECTS))
 
 
-@pytest.mark.parametrize("kind", KINDS[:2])
-@pytest.mark.parametrize("first", [2, 4, 5])
+@pytest.mark.parametrize(("kind", "first"), covering(KINDS[:2], [2, 4, 5]))
 def test_a_last_evaluation_off_the_schedule_stops_counting_when_the_run_goes_on(
     kind, first, tmp_path
 ):

@@ -72,14 +72,14 @@ def test_it_finds_the_solution_at_any_scale(scale):
 def test_a_round_that_a_sharp_client_blows_up_is_undone(tmp_path):
     objects, truth = regression([1] * 19 + [10], seed=1)
     words = AUTO, "seed=1 loss=mse cohort.size=4 local.batch_size=8 algorithm.a=0.99"
-    whole = run(*words, "rounds=60", **objects)
+    whole = run("local.steps=10", *words, "rounds=60", **objects)
     first = next(record for record in whole.history if record.get("undone"))
     assert first["clients"] == [] and first["bytes_up"] >= 8 * 6 * 8 and first["round"] > 1
     assert first["unused"] == 4
     assert whole.history[first["round"]]["lr"] <= first["lr"] / 2
     assert whole.history[first["round"] - 2]["train_loss"] == first["train_loss"]
     torch.testing.assert_close(flat(whole.model), truth, rtol=0, atol=0.05)
-    run(*words, f"rounds={first['round']}", out=tmp_path, **objects)
+    run("local.steps=10", *words, f"rounds={first['round']}", out=tmp_path, **objects)
     resumed = resume(tmp_path, {"rounds": first["round"] + 2}, progress=False, **objects)
     assert untimed(resumed.history) == untimed(whole.history[: first["round"] + 2])
 

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 from auxfed.studies.diagnosis import diagnose
 from auxfed.studies.stability.cases import read_cases
 from auxfed.studies.stability.study import study
+from paths import thinned
 from support import ROOT, experiment
 
 RNG = np.random.default_rng(0)
@@ -50,7 +51,9 @@ def test_labels_dont_change_a_logistic_hessian():
     assert found.dissimilarity < 1e-9 < found.smoothness
 
 
-@pytest.mark.parametrize("model", ["", "model.name=model:Net model.args={} model.args.width=2"])
+@pytest.mark.parametrize(
+    "model", thinned(["model.name=model:Net model.args={} model.args.width=2", ""], every=2)
+)
 def test_the_suggestion_can_be_pasted_and_trains(cli, model):
     words = [INLINE, f"code={ROOT}/examples/own_cnn", *model.split()]
     status, output = cli("diagnose", *words, "--examples", 64, "--draws", 2, "--helpers", 1)
@@ -83,7 +86,7 @@ def test_stability_matches_an_enumeration(tmp_path):
     assert found.bounds["Theorem 2"].l1 == pytest.approx(0.25 * math.sqrt(4 * 0.5), rel=0.1)
 
 
-@pytest.mark.parametrize("name", ["least-squares-ridge", "logistic-ridge"])
+@pytest.mark.parametrize("name", thinned(["least-squares-ridge", "logistic-ridge"], every=2))
 def test_the_bounds_hold_and_are_written_out(cli, name):
     words = INLINE, "stability.replacements=8", "outer.alpha=0.25,1"
     assert cli("stability", RIDGE.with_stem(name), *words, "--out", "s")[0] == 0
@@ -110,6 +113,7 @@ def test_outside_the_theorems_it_measures_and_says_so(words, reason):
     assert reason in " ".join(found.unbounded.values())
 
 
+@pytest.mark.slow
 def test_a_rule_sets_the_step_and_the_length():
     words = [INLINE, "stability.replacements=2", "stability.examples=400", "local.batch_size=2,4"]
     found = study(read_cases(RIDGE.with_stem("speed-up"), words))

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.ray
 SETTINGS = "local.steps=1", "model.args.hidden=[4]", "evaluation.every=50", "monitor.report=false"
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced_and_sigterm_saves_the_current_run(processes, cli, tmp_path):
     words = "rounds=1000000", "execution.workers=1", "execution.timeout_seconds=2", "seed=0,1"
     words += ("checkpoint.every_seconds=1",)

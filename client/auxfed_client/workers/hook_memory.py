@@ -2,8 +2,7 @@
 
 No other machine and no resumed run would see those values. A cache or a log on `self` is harmless,
 and looks the same. So once an attribute has changed, each hook runs again with the first
-attributes, and the two results must be equal. A hook that changes a class attribute or a global
-runs again as it left those.
+attributes, and the two results must be equal.
 """
 
 import copy
@@ -12,21 +11,19 @@ import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, is_dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from auxfed_client.model.attributes import Snapshot
 from auxfed_client.randomness import preserved_globals
+from auxfed_client.workers.outside_state import Outside
 from auxfed_common.errors import InputError, RunError
 
 Value = TypeVar("Value")
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_SNAPSHOTS: dict[type, Snapshot] = {}
-_MOST_SNAPSHOTS = 16
 
 
 @dataclass
@@ -60,7 +57,7 @@ class MemoryCheck:
 
     def __init__(self, owner: object, attributes: Attributes) -> None:
         self._live, self._first, self._attributes = vars(owner), attributes.first, attributes
-        self._kind = type(owner)
+        self._owner = owner
         self._earlier = set[str]() if self._first is None else _differing(self._first, self._live)
         self._fresh = copied(self._first) if self._earlier else None
         self.changed = set[str]()
@@ -70,38 +67,24 @@ class MemoryCheck:
         """Returns what `hooks` does. It may not read what other machines change, `elsewhere`."""
         if self._first is None:
             return hooks()
-        outside = _outside(self._kind)
+        outside = Outside(self._owner)
         before, result = copied(self._live), hooks()
-        if not outside.is_current():
-            self._check_outside(hooks, result, copied(before), outside.changes())
+        if names := outside.read_back(lambda: self._repeats(hooks, result, copied(before))):
+            self._refuse(names)
         self.changed |= _differing(before, self._live)
         if self._fresh is not None or elsewhere:
             fresh = before if self._fresh is None else self._fresh
             self._fresh = {name: value for name, value in fresh.items() if name not in elsewhere}
             if not self._repeats(hooks, result, self._fresh):
-                names = ", ".join(f"self.{name}" for name in sorted({*self._earlier, *elsewhere}))
-                raise InputError(
-                    f"{self._attributes.key}: its result depends on what a hook left in {names}, "
-                    f"which no other worker and no resumed run would see. {self._attributes.advice}"
-                )
+                self._refuse(f"self.{name}" for name in sorted({*self._earlier, *elsewhere}))
         return result
 
-    def _check_outside(
-        self,
-        hooks: Callable[[], Value],
-        result: Value,
-        before: dict[str, Any],
-        names: Iterable[str],
-    ) -> None:
-        left = _outside(self._kind)
-        repeats = self._repeats(hooks, result, before)
-        left.restore(left.changes().values())  # a log gets each entry once
-        if not repeats:
-            raise InputError(
-                f"{self._attributes.key}: its result depends on what a hook left in "
-                f"{', '.join(sorted(names)[:3])}, which no other worker and no resumed run would "
-                f"see. {self._attributes.advice}"
-            )
+    def _refuse(self, names: Iterable[str]) -> NoReturn:
+        raise InputError(
+            f"{self._attributes.key}: its result depends on what a hook left in "
+            f"{', '.join(names)}, which no other worker and no resumed run would see. "
+            f"{self._attributes.advice}"
+        )
 
     def _repeats(self, hooks: Callable[[], Value], result: Value, fresh: dict[str, Any]) -> bool:
         _swap(self._live, fresh)
@@ -113,15 +96,6 @@ class MemoryCheck:
             return False
         finally:
             _swap(self._live, fresh)
-
-
-def _outside(kind: type) -> Snapshot:
-    """Returns the class attributes, closures and globals that a class's hooks can reach, as now."""
-    if not ((found := _SNAPSHOTS.get(kind)) and found.is_current()):
-        if len(_SNAPSHOTS) > _MOST_SNAPSHOTS:
-            _SNAPSHOTS.clear()
-        found = _SNAPSHOTS[kind] = Snapshot({"model": nn.Module(), kind.__name__: kind})
-    return found
 
 
 def copied(value: Value) -> Value:

@@ -1,7 +1,9 @@
 """Choosing clients: what a selector is shown, and the built-in ones."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +13,9 @@ from aux_opt import Vectors
 from auxfed.coordinator.trace import Numbers
 from auxfed_client.data.partition import Indices
 from auxfed_client.randomness import seed_globals
-from auxfed_common.errors import InputError, user_errors
+from auxfed_client.workers.hook_memory import copied
+from auxfed_client.workers.outside_state import Outside
+from auxfed_common.errors import InputError, UserCodeError, user_errors
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,30 @@ Selector = Callable[[Candidates], Sequence[int] | Indices]
 
 def chosen(selector: Selector, candidates: Candidates) -> Indices:
     """Returns the selector's choice, checked and sorted."""
-    seed_globals(int(candidates.generator.integers(2**63)))
-    with user_errors(f"by cohort.sampling, in round {candidates.round}"):
-        clients = candidates._among(selector(candidates), "returns")
+    answers: list[Numbers] = []
+
+    def asking(clients: Indices) -> Numbers:
+        answers.append(candidates._losses(clients))
+        return answers[-1].copy()
+
+    def call(given: Candidates) -> Indices:
+        seed_globals(int(given.generator.integers(2**63)))
+        with user_errors(f"by cohort.sampling, in round {given.round}"):
+            return given._among(selector(given), "returns")
+
+    def repeats() -> bool:
+        again = replace(candidates, **first, _losses=lambda _: answers.pop(0))
+        with suppress(UserCodeError):
+            return np.array_equal(call(again), clients)
+        return False
+
+    first: Any = copied({"generator": candidates.generator, "state": candidates.state})
+    outside, clients = Outside(selector), call(replace(candidates, _losses=asking))
+    if names := outside.read_back(repeats):
+        raise InputError(
+            f"cohort.sampling: its choice depends on what it left in {', '.join(names)}, which no "
+            "resumed run would see. Keep that in candidates.state"
+        )
     if len(clients) > candidates.size:
         raise InputError(
             f"cohort.sampling: in round {candidates.round} it returns {len(clients):,} clients, "

@@ -36,7 +36,7 @@ def of_layers(model: nn.Module) -> str:
 
 def of_attributes(model: nn.Module) -> str:
     """Fingerprints each layer's class and plain attributes, such as a temperature or a rate."""
-    plain = int | float | str | tuple
+    plain = int, float, str, tuple
     each = ((type(m).__name__, sorted(vars(m).items())) for m in model.modules())
     return of_object([
         (kind, [(k, v) for k, v in own if isinstance(v, plain) and k != "training" and k[0] != "_"])

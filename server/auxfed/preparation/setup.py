@@ -118,13 +118,15 @@ def prepare(
     data: Data | None = None,
     stored: StoredData | None = None,
     seeds: PrivacySeeds | None = None,
+    accepted: bool = False,
 ) -> Setup:
     """Reads the data, builds the model and tries them. `data` spares reading the source again.
 
     A run that goes on gives what it `stored` of its data, and its `seeds`. Its settings were
     accepted when it began, so those that only a new run is refused for aren't checked again.
+    The same holds for a further seed of a stored run, whose settings are `accepted`.
     """
-    given, is_new = objects.named_in(experiment), seeds is None
+    given, is_new = objects.named_in(experiment), seeds is None and not accepted
     experiment = with_defaults(given)
     if is_new:
         check_choices(given)

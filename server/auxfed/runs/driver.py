@@ -58,6 +58,8 @@ class Options:
     """Those that were given while `data` was read."""
     inherited: StoredData | None = None
     """How the stored runs of its sweep read the data, which a new run then does too."""
+    accepted: bool = False
+    """Whether its sweep has stored runs of the same settings."""
     implied: Sequence[Mapping[str, Any]] = ()
     """The settings that it has taken from those runs, as their run.json lists them."""
 
@@ -132,7 +134,7 @@ def run_experiment(
                 if status != "diverged" and run.state.round and not run.log.replaying:
                     _score_clients(run, evaluate)
                 if status == "finished" and not any(r["clients"] for r in run.log.records()):
-                    status = "untrained"
+                    status = _without_updates(experiment)
             else:
                 run.state = keep_if_best(run, run.state, store)
             run.status = status
@@ -160,7 +162,18 @@ def _prepare(
     if folder and earlier:
         stored, seeds = data_files.read(folder), PrivacySeeds(**earlier["privacy_seeds"])
         return prepare(experiment, options.objects, options.data, stored, seeds)
-    return prepare(experiment, options.objects, options.data, options.inherited)
+    return prepare(
+        experiment, options.objects, options.data, options.inherited, None, options.accepted
+    )
+
+
+def _without_updates(experiment: Experiment) -> str:
+    """Returns the status of a run in which no round had an update."""
+    system = experiment.system
+    if experiment.privacy.protects != "client" or system.loses_updates or system.trace:
+        return "untrained"
+    log.warning("Every round drew an empty cohort, so the weights have moved by noise alone.")
+    return "finished"  # the sample is secret, so it mustn't decide how the run ends
 
 
 def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> list[Spent]:

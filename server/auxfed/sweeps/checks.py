@@ -12,7 +12,7 @@ from auxfed.config.reading import flatten
 from auxfed.config.resuming import first_change, with_choices_of, with_implied
 from auxfed.preparation.checks import check_auto_lr, check_factors
 from auxfed.preparation.data import Datasets
-from auxfed.preparation.setup import prepare
+from auxfed.preparation.setup import Setup, prepare
 from auxfed.runs import metadata
 from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder
@@ -52,6 +52,8 @@ class Plan:
     code: Fingerprints
     stale: list[RunFolder]
     """Its stored runs, if they were made with other settings or code."""
+    accepted: bool = False
+    """Whether it has stored runs that stand."""
 
 
 def given_settings(experiment: Experiment) -> dict[str, Any]:
@@ -110,13 +112,13 @@ class Checker:
         )
         if own:
             change, now = self._change(candidate, own)
-            if experiment.privacy.protects and has_own_readers(plan.inherited):
+            if not change and has_own_readers(plan.inherited):
                 chosen = any(own[0].path.name in names for names in self._manifest.best.values())
                 seeds = spec.seeds if chosen or not self._manifest.best else spec.tuning_seeds
                 if {*map(candidate.folder, seeds)} - {folder.path.name for folder in own}:
-                    change = change or "what a private run may take from its training examples"
+                    change = now["unlike_format_1"]
             if not change:
-                return replace(plan, code=_of_code(now))
+                return replace(plan, code=_of_code(now), accepted=True)
             self._allow(
                 f"Arm {candidate.arm}: {change} has changed since {own[0].path} was run. Results "
                 "from before and after are never pooled. To set its runs aside and run them again"
@@ -184,8 +186,21 @@ class Checker:
             data = shared_data(experiment, self._datasets, readers)
             setup = prepare(experiment, self._datasets.objects, data, readers, seeds)
             found = metadata.fingerprints(setup, self._datasets.objects)
+            found["unlike_format_1"] = _corrected(setup)
             self._prepared[key] = setup.experiment, found
         return self._prepared[key][1]
+
+
+def _corrected(setup: Setup) -> str | None:
+    """Names what a new seed would do otherwise than a stored run of an earlier release."""
+    job = setup.job
+    corrections = {
+        "what a private run may take from its training examples": setup.experiment.privacy.protects,
+        "how accuracy counts an example's targets": "accuracy" in job.metrics
+        and (job.data.by_position or job.data.train.form.padded_targets),
+        "the bill for constant buffers": job.shared_buffers.keys() - {*job.traits.moving_buffers},
+    }
+    return next((what for what, applies in corrections.items() if applies), None)
 
 
 def _of_code(fingerprints: Fingerprints) -> Fingerprints:

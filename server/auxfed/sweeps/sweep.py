@@ -144,7 +144,9 @@ class _Runner:
             implied = about["implied_settings"]
         self.manifest.runs[folder.path.name] = given_settings(asked)
         experiment, inherited = with_implied(asked, implied), plan.inherited
-        options = replace(self._options, code=code, inherited=inherited, implied=implied)
+        options = replace(
+            self._options, code=code, inherited=inherited, implied=implied, accepted=plan.accepted
+        )
         source = None if has_own_readers(inherited) else self._datasets.key(experiment)
         return SweepRun(experiment, folder.path, source, options)
 
