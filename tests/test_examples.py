@@ -16,6 +16,7 @@ from support import ROOT, clients, flat, records, run, seeded
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_own_cnn_runs_with_its_metric(cli, tmp_path):
     words = "rounds=2", "execution.backend=inline", "monitor.report=false"
     assert cli("run", EXAMPLES / "own_cnn/experiment.yaml", *words, "--out", "a")[0] == 0
@@ -56,6 +57,7 @@ def test_the_page_on_algorithms_names_every_hook_and_field():
         assert {n for n in names if n[0] != "_" and not re.search(rf"\b{n}\b", page)} == set()
 
 
+@pytest.mark.slow
 def test_the_study_across_sites_is_short_and_scores_each_site(monkeypatch, tmp_path):
     def briefly(experiment, grid, arms, **others):
         quick = {"execution.backend": "inline", "monitor.report": False, "rounds": 2}

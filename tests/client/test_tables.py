@@ -406,6 +406,7 @@ def test_long_ids_beside_a_null_stay_distinct(tmp_path):
     assert data.names == [str(10**18), str(10**18 + 1)]
 
 
+@pytest.mark.slow
 def test_a_very_wide_table(tmp_path):
     content = ",".join(f"gene_{n:050}" for n in range(2500)) + ",label\n" + "1," * 2500 + "0\n"
     args = {"features": f"gene_{0:050}"}

@@ -112,6 +112,7 @@ def test_a_kuberay_cluster_with_an_autoscaler_may_have_no_gpu_yet(monkeypatch):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_kuberay_cluster_of_fixed_size_refuses_what_it_lacks(monkeypatch):
     for name, value in kuberay().items():
         monkeypatch.setenv(name, value)

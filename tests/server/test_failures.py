@@ -15,7 +15,6 @@ from torch.utils.data import TensorDataset
 
 from auxfed import RunError, UserCodeError
 from auxfed_client.workers import descents
-from paths import thinned
 from support import clients, fetch, free_port, run, same_bits
 
 DATA = clients([6, 9, 4])
@@ -95,9 +94,8 @@ def test_a_sweep_is_counted_before_it_is_built(cli, monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    "name", thinned(["a\x1b[2Jb", "a\x9b2Jb", "aπb", os.fsdecode(b"a\xffb")], every=3)
-)
+@pytest.mark.parametrize("name", ["a\x1b[2Jb", "a\x9b2Jb", "aπb", os.fsdecode(b"a\xffb")])
+@pytest.mark.slow
 def test_names_are_shown_as_text_on_a_latin_1_terminal(name, cli, monkeypatch):
     Path(f"{name} project").mkdir()
     monkeypatch.chdir(f"{name} project")

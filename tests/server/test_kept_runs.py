@@ -148,6 +148,7 @@ def test_a_run_can_be_extended_by_editing_its_rounds(cli):
 
 @pytest.mark.parametrize("edited", ["outer_net", "outer_widths"])
 @pytest.mark.parametrize("place", ["library", "site-packages"])
+@pytest.mark.slow
 def test_a_model_edited_outside_the_code_folder_needs_allowing(
     place, edited, cli, tmp_path, monkeypatch
 ):
@@ -262,6 +263,7 @@ def test_two_runs_that_start_in_one_second_get_two_folders(cli, monkeypatch):
 
 @pytest.mark.parametrize("more", ["seed=1", "local.lr=0.1,0.2"])
 @pytest.mark.parametrize(("clients", "scale"), [(3, 1), (2, 2)])
+@pytest.mark.slow
 def test_a_sweep_refuses_other_clients_or_first_weights(clients, scale, more, cli, monkeypatch):
     def save(clients, scale):
         lines = (f"{n % 7},{n % 5},{n % clients},{'ab'[n % 4 // 2]}" for n in range(40))

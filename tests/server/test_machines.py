@@ -235,6 +235,7 @@ def test_the_current_gpu_is_the_one_that_is_seeded(monkeypatch):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, pytest.param(errno.ENOLCK, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_without_flock_a_dead_jobs_lease_runs_out_and_a_live_ones_doesnt(
     tmp_path, monkeypatch, code
 ):

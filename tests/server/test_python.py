@@ -104,6 +104,7 @@ def test_a_sweep_takes_objects_goes_on_and_notices_changed_ones(tmp_path):
             swept([0, 2], **{name: other})
 
 
+@pytest.mark.slow
 def test_the_selected_metric_chooses_where_accuracy_would_choose_a_constant():
     torch.manual_seed(0)
     x = torch.randn(600, 5)
@@ -138,6 +139,7 @@ def test_a_grid_that_makes_no_sense_is_refused(grid, message):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_sweep_sends_workers_classes_that_no_module_has(running_ray):
     class Net(nn.Linear):
         pass

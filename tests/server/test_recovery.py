@@ -76,6 +76,7 @@ def test_a_lost_worker_costs_only_time(fault, settings, said, tmp_path, caplog):
     wait_for(lambda: not actors())
 
 
+@pytest.mark.slow
 def test_a_workers_warning_is_kept_in_the_run():
     class Wary(nn.Linear):
         def forward(self, x):

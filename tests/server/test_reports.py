@@ -111,6 +111,7 @@ def test_the_page_draws_in_chromium_and_runs_nothing(runs, tmp_path):
 
 
 @pytest.mark.parametrize("words", ["local.lr=1e9", "loss=mse model.args.outputs=1 rounds=2"])
+@pytest.mark.slow
 def test_every_run_gets_a_report_even_with_no_round_or_no_accuracy(cli, tmp_path, words):
     status, _ = cli(
         "run", "execution.backend=inline", "local.lr=0.001", *words.split(), "--out", "a"
@@ -177,6 +178,7 @@ def test_a_band_stays_in_its_frame_and_a_wide_one_gives_way_to_its_seeds():
     assert drawn(0.1, 0.11, 2) == (0, 4)
 
 
+@pytest.mark.slow
 def test_epsilon_is_shown_as_it_is_spent_and_is_an_axis(cli, tmp_path):
     (tmp_path / "e.yaml").write_text("privacy: {clip: 1, probe_clip: 1, noise_multiplier: 2}")
     status, output = cli("run", "e.yaml", "rounds=20", "local.steps=1", "model.name=linear",

@@ -66,7 +66,7 @@ def test_kill_9_at_every_file_operation(tmp_path, cli):
                 for name in ("scaffold", "feddyn", "fednova", "mime", "mimelite")
             ),
         ],
-        every=2,
+        every=4,
     ),
 )
 def test_an_extended_run_equals_a_longer_one(settings, tmp_path):
@@ -160,6 +160,7 @@ def test_other_data_code_or_format_is_refused(tmp_path, cli):
 
 
 @pytest.mark.parametrize("dropped", ["local.clip=0.1", "partition.seed=7", "model.args.outputs=11"])
+@pytest.mark.slow
 def test_run_with_resume_refuses_a_setting_that_has_gone(dropped, cli):
     words = "run", "execution.backend=inline", "monitor.report=false", "--out", "a", "--resume"
     words += "local.steps=1", "partition.clients=2"

@@ -21,9 +21,9 @@ def same_best(first, second):
     return same_bits(first.best_model, second.best_model) and all(same_bits(*p) for p in pairs)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("metric", "best_of"), [("loss", min), ("validation_accuracy", max)])
-def test_the_best_round_is_kept_and_patience_ends_the_run(kind, metric, best_of, tmp_path):
+@pytest.mark.parametrize(("kind", "metric"), covering(KINDS, ["loss", "validation_accuracy"]))
+def test_the_best_round_is_kept_and_patience_ends_the_run(kind, metric, tmp_path):
+    best_of = min if metric == "loss" else max
     words = f"{NOISY} {kind} rounds=90 evaluation.select={metric} evaluation.patience=4"
     result = run(words, out=tmp_path, **OBJECTS)
     name = metric if "_" in metric else f"validation_{metric}"

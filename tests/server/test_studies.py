@@ -62,6 +62,7 @@ def test_the_suggestion_can_be_pasted_and_trains(cli, model):
     assert cli("run", *words, *pasted, "rounds=2", "monitor.report=false", "--out", "a")[0] == 0
 
 
+@pytest.mark.slow
 def test_stability_matches_an_enumeration(tmp_path):
     """One step from zero on one example of two, where an example is y = 0 or y = 1 at x = 1."""
     np.savez(tmp_path / "d.npz", x=np.ones((2, 1)), y=np.arange(2.0))
@@ -106,6 +107,7 @@ def test_the_bounds_hold_and_are_written_out(cli, name):
         ("local.lr=0.4", "η ≤ 1/L"),
     ],
 )
+@pytest.mark.slow
 def test_outside_the_theorems_it_measures_and_says_so(words, reason):
     quick = [INLINE, "stability.replacements=4", "stability.vary={}", *words.split()]
     (found,) = study(read_cases(RIDGE, quick))

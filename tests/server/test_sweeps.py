@@ -34,6 +34,7 @@ def no_page(monkeypatch):
     monkeypatch.setattr(sweep, "write_report", lambda *_: None)
 
 
+@pytest.mark.slow
 def test_each_combination_is_the_run_that_it_names(cli, monkeypatch):
     reads, read = [], data.read
     monkeypatch.setattr(data, "read", lambda *given: reads.append(1) or read(*given))
