@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# With this set, each of the tests' many processes would compile the packages again.
+unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -8,14 +10,11 @@ PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 demo: install
 	$(BIN)/auxfed demo
 
-# With PYTHONDONTWRITEBYTECODE set, each of the tests' many processes would compile the packages.
 test: install
-	$(BIN)/python -m compileall -q aux_opt common client server
 	$(BIN)/$(PYTEST) -m "not slow"
 
 # Adds the clusters, and the full products of algorithms, engines and features.
 test-all: install
-	$(BIN)/python -m compileall -q aux_opt common client server
 	$(BIN)/$(PYTEST) $(ARGS)
 
 # The tests, with each of pyproject.toml's lower bounds. It downloads about 3 GB, and isn't in CI.

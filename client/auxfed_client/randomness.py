@@ -1,7 +1,7 @@
 """Randomness is derived from (seed, purpose, round, client, ...), never carried along."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
-from torch import Tensor
+
+_TWISTER = slice(24, 24 + 8 * 624)
+"""The bytes of a CPU generator's saved state that hold the Mersenne Twister's words."""
 
 
 class Purpose(IntEnum):
@@ -63,26 +65,22 @@ class PrivacySeeds:
     noise: int
     samples: int
     narrow: bool = False
-    """Whether a CPU's noise comes from torch's generator, which keeps 32 bits of a seed."""
+    """Whether a CPU's generator is seeded by `manual_seed` alone, which keeps only 32 bits."""
 
     @classmethod
     def plain(cls, seed: int) -> "PrivacySeeds":
         return cls(seed, seed)
 
-    def normal(self, device: torch.device, *keys: int | str) -> Callable[[Tensor, float], object]:
-        """Returns a stream that fills each tensor that it is given with noise of a deviation."""
+    def noise_generator(self, device: torch.device, *keys: int | str) -> torch.Generator:
+        """Returns the stream of noise that these keys name."""
         seed = derive(self.noise, Purpose.NOISE, *keys)
-        if self.narrow or device.type != "cpu":
-            stream = torch.Generator(device).manual_seed(seed)
-            return lambda out, deviation: out.normal_(0, deviation, generator=stream)
-        rng = np.random.default_rng(seed)
-
-        def fill(out: Tensor, deviation: float) -> None:
-            values = out.numpy()
-            rng.standard_normal(out=values, dtype=values.dtype)
-            out.mul_(deviation)
-
-        return fill
+        stream = torch.Generator(device).manual_seed(seed)
+        if device.type == "cpu" and not self.narrow:
+            state = stream.get_state()
+            words = state[_TWISTER].view(torch.int64).numpy()
+            words[:] = np.random.SeedSequence(seed).generate_state(len(words))
+            stream.set_state(state)
+        return stream
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:

@@ -59,9 +59,10 @@ class Draws:
         )
 
     def example_noise(self, round, client, kind, point):
-        rng = generator(self.noise_seed, Purpose.NOISE, round, client, kind, f"{point}", True)
+        seeds = PrivacySeeds.plain(self.noise_seed)
+        rng = seeds.noise_generator(torch.device("cpu"), round, client, kind, f"{point}", True)
         while True:
-            yield rng.standard_normal(self.size)
+            yield torch.randn(self.size, generator=rng, dtype=torch.float64).numpy()
 
     def buckets(self, round, rows):
         return torch.randperm(rows, generator=torch_generator(derive(0, Purpose.RULE, round)))

@@ -483,6 +483,7 @@ def test_a_dataset_that_a_callback_changes_gives_the_same_whatever_the_memory(mo
         )
 
 
+@pytest.mark.slow
 def test_standardisation_doesnt_depend_on_the_memory():
     dataset = Shifted(10_050)
     streamed = gather(dataset, "train", Reading(budget=0))

@@ -36,6 +36,7 @@ def test_a_run_that_the_release_batched_goes_on(tmp_path):
     torch.testing.assert_close(result.model.state_dict(), expected, rtol=0, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_run_that_the_release_took_through_the_loop_resumes_and_reports(tmp_path, cli):
     folder = shutil.copytree(STORED.parent / "format-1", tmp_path / "old")
     before, accuracies = (

@@ -128,6 +128,7 @@ def test_a_folder_whose_name_isnt_utf_8_has_metrics(tmp_path):
 @pytest.mark.parametrize(
     "engine", ["engine=loop", "kernels=pytorch", "kernels=256-bit algorithm.name=fedavg"]
 )
+@pytest.mark.slow
 def test_observers_change_no_bit_and_no_record(engine, tmp_path):
     def meddle(record):
         record["clients"].clear()

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from auxfed import InputError, load
+from paths import covering
 from support import clients, run, same_bits
 
 DATA = clients([12, 9, 14])
@@ -53,8 +54,10 @@ def test_a_run_is_loaded_without_its_data_and_left_as_it_is(checkpoints, tmp_pat
     assert before == {file: file.stat().st_mtime_ns for file in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("kind", ["model.personal=[head.*,norm.*]", "algorithm.name=ditto"])
-@pytest.mark.parametrize("save", ["all", "trainable"])
+@pytest.mark.parametrize(
+    ("kind", "save"),
+    covering(["model.personal=[head.*,norm.*]", "algorithm.name=ditto"], ["all", "trainable"]),
+)
 def test_every_model_of_a_run_is_given_without_its_objects(kind, save, cli):
     words = f"{SELECTED} {kind} model.save={save} cohort.size=1 local.lr=0.5"
     result = run(words, out="a", model=Varied, train=DATA)

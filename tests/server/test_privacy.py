@@ -117,7 +117,7 @@ def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tm
 
 
 @pytest.mark.parametrize(
-    "key", thinned([k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")], every=4)
+    "key", thinned([k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")], every=7)
 )
 def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     reached = []

@@ -134,6 +134,7 @@ def test_tensorboard_has_each_round_once_after_a_resume(tmp_path):
     assert [event.value for event in logged] == pytest.approx([r["train_loss"] for r in history])
 
 
+@pytest.mark.slow
 def test_a_study_shows_every_metric_and_its_few_clients_by_name(tmp_path):
     sites = dict(zip([NAME, "east", "west"], clients([40, 30, 20]), strict=True))
     words = "partition.test_fraction=0.4 data.validation_fraction=0.2 model.personal=*.bias"

@@ -69,6 +69,7 @@ def test_it_finds_the_solution_at_any_scale(scale):
     torch.testing.assert_close(flat(result.model), truth, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_round_that_a_sharp_client_blows_up_is_undone(tmp_path):
     objects, truth = regression([1] * 19 + [10], seed=1)
     words = AUTO, "seed=1 loss=mse cohort.size=4 local.batch_size=8 algorithm.a=0.99"

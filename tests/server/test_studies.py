@@ -32,6 +32,7 @@ def quadratic(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_estimates_on_a_quadratic(quadratic):
     settings = "local.weight_decay=0.3 local.sampling=replacement algorithm.probe_batch_size=4"
     found = diagnose(experiment(quadratic, settings), draws=400)

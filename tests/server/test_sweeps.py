@@ -61,6 +61,7 @@ def test_arms_have_their_own_grids_and_are_chosen_on_validation(cli, monkeypatch
     assert cli("run", "sweep.yaml")[0] == 2
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypatch):
     def interrupt(run_log, state, record):
         add(run_log, state, record)

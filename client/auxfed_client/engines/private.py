@@ -3,7 +3,7 @@
 Each example goes through the model as a batch of its own, so its gradient can depend on no other.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -29,8 +29,7 @@ class PrivateGradients:
     mechanism: Gaussian
     expected: int
     buffers: Vectors
-    noise: Callable[[Tensor, float], object]
-    """Fills a tensor with the next normals, of a given deviation."""
+    generator: torch.Generator
     examples: int = 0
     """How many it has taken. The next two are sums over them."""
     within: Tensor | int = 0
@@ -44,7 +43,7 @@ class PrivateGradients:
         clip, largest = self.mechanism.clip, max(abs(c) for c, _ in points)
         unit, share = [(c / (largest or 1), at) for c, at in points], largest / self.expected
         deviation, total = self.mechanism.multiplier * clip * share, torch.empty_like(points[0][1])
-        self.noise(total, deviation) if deviation else total.zero_()
+        total.normal_(0, deviation, generator=self.generator) if deviation else total.zero_()
         for step in batch:
             buffers = ClientBuffers(self.buffers, len(step.sizes))
             for losses, rows in self.engine.gradient_rows(unit, step, buffers):

@@ -41,7 +41,9 @@ def private_batches(
         job.pipeline.examples[kind],
         sampler.width(len(held)),
         model.buffers,
-        seeds.normal(worker.device, round, client, kind, f"{point}", objective is job.target),
+        seeds.noise_generator(
+            worker.device, round, client, kind, f"{point}", objective is job.target
+        ),
     )
 
     drawn = sampler.draw_poisson(len(held), seed)
