@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from auxfed_common import definitions, usercode
+from auxfed_common import definitions, statements, usercode
 
 FILES = {
     "lib/__init__.py": "from .tools import *\n",
@@ -88,4 +88,4 @@ def test_a_notebooks_code_needs_no_file(old, new, monkeypatch):
 
 def test_a_module_that_patches_a_library_concerns_every_run():
     sources = {"a": b"import torch\ntorch.nn.Linear.forward = f", "b": b"T = {}\nT['k'] = 1"}
-    assert [*definitions.patches(sources)] == ["a"]
+    assert [*statements.patches(sources)] == ["a"]

@@ -5,19 +5,19 @@ its bases and members, and a function to the globals, closures and modules that 
 it sees a notebook's code, which has no file, and a value however it was set.
 """
 
-import ast
 import dis
-import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from auxfed_common import statements
 
 _VALUE = " (its value)"
 _PYTHON = f" (in Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -65,11 +65,6 @@ def fingerprints(
     return dict(sorted(walk.finished().items()))
 
 
-def patches(sources: Mapping[str, bytes]) -> dict[str, str]:
-    """Fingerprints the modules that set an attribute of something imported, and so may alter it."""
-    return {name: _hashed(text) for name, source in sources.items() if (text := _if_patch(source))}
-
-
 class _Walk:
     def __init__(self, is_users: Callable[[str], bool], of_array: Callable[[Any], str | None]):
         self._is_users, self._of_array = is_users, of_array
@@ -110,7 +105,9 @@ class _Walk:
                 self._globals(vars(module), None if everything else self._names)
         for (owner, name), values in self._variables.items():
             if name not in self._written:
-                self._found[f"{owner}{name}{_VALUE}"] = _hashed([*map(self._text, values)])
+                self._found[f"{owner}{name}{_VALUE}"] = statements.hashed(
+                    [*map(self._text, values)]
+                )
         return self._found
 
     def _function(self, function: FunctionType) -> None:
@@ -123,7 +120,7 @@ class _Walk:
             return
         name, steps = f"{module}:{code.co_qualname}", [*_instructions(code)]
         text = [(step.opname, step.argrepr) for step in steps if step.opname != "NOP"]
-        self._found[name + _PYTHON] = _hashed([self._found.get(name + _PYTHON), text])
+        self._found[name + _PYTHON] = statements.hashed([self._found.get(name + _PYTHON), text])
         self._source(module, code.co_qualname.partition(".")[0])
         names = {step.argval for step in steps if isinstance(step.argval, str)}
         self._names |= names
@@ -152,7 +149,7 @@ class _Walk:
             name = f"{base.__module__}:{base.__qualname__}"
             members = {k: v for k, v in vars(base).items() if callable(v) or k[:2] != "__"}
             members.pop("_abc_impl", None)
-            self._found[name + _PYTHON] = _hashed(
+            self._found[name + _PYTHON] = statements.hashed(
                 [[b.__name__ for b in base.__mro__], sorted(members)]
             )
             self._source(base.__module__, base.__qualname__.partition(".")[0])
@@ -175,7 +172,9 @@ class _Walk:
         """Notes a definition as its file has it now. Workers import that, even if we haven't."""
         file = getattr(sys.modules.get(module), "__file__", None)
         if module != "__main__" and file and Path(file).is_file():
-            self._found[f"{module}:{name}"] = _statements(Path(file).read_bytes()).get(name, "")
+            self._found[f"{module}:{name}"] = statements.by_name(Path(file).read_bytes()).get(
+                name, ""
+            )
 
     def _text(self, value: Any, depth: int = 0) -> Any:
         """Returns what a value holds, in a form that is the same in every process."""
@@ -247,51 +246,3 @@ def _written(steps: list[dis.Instruction]) -> Iterator[str]:
             continue
         if isinstance(target.argval, str):
             yield target.argval
-
-
-def _hashed(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
-
-
-@lru_cache(maxsize=1024)
-def _body(source: bytes) -> list[ast.stmt]:
-    try:
-        return ast.parse(source).body
-    except (SyntaxError, ValueError):  # a compiled module, or a method's indented source
-        return []
-
-
-@lru_cache(maxsize=1024)
-def _statements(source: bytes) -> dict[str, str]:
-    """Fingerprints a module's top-level statements, by the names that they define or change."""
-    texts: dict[str, list[str]] = {}
-    for statement in _body(source):
-        for name in _bound(statement):
-            texts.setdefault(name, []).append(ast.unparse(statement))
-    return {name: _hashed(text) for name, text in texts.items()}
-
-
-def _bound(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-        return set()
-    stored = (n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), ast.Store))
-    return {name for node in stored if (name := _root(node))}
-
-
-def _root(node: ast.AST) -> str | None:
-    """Returns the `a` of `a.b[c]`."""
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-@lru_cache(maxsize=1024)
-def _if_patch(source: bytes) -> str | None:
-    body = _body(source)
-    imports = (each for each in body if isinstance(each, ast.Import | ast.ImportFrom))
-    imported = {(a.asname or a.name).partition(".")[0] for each in imports for a in each.names}
-    assigned = (t for each in body if isinstance(each, ast.Assign) for t in each.targets)
-    patched = any(isinstance(t, ast.Attribute) and _root(t) in imported for t in assigned)
-    return "\n".join(map(ast.unparse, body)) if patched else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
 from auxfed_client.data.examples import digest, digest_each
-from auxfed_common import definitions, usercode
+from auxfed_common import definitions, statements, usercode
 from auxfed_common.settings.base import is_reference
 
 _REFERENCES = (
@@ -27,7 +27,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     is_users = cache(partial(usercode.is_users, defining=usercode.defining(everything)))
     found = {key: definitions.fingerprints(own, is_users, _of_array) for key, own in used.items()}
     sources = dict(sorted(usercode.sources(everything).items()))
-    found[_PATCHES] = definitions.patches(sources)
+    found[_PATCHES] = statements.patches(sources)
     return {
         "code": {name: digest(text) for name, text in sources.items()},
         "definitions": {key: own for key, own in found.items() if own},
