@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import zoo
+from aux_opt.algorithms.auxmom import PerClientAuxMOM
 from aux_opt.steering import Reading, Steering
 from auxfed import DivergedError, InputError, resume, sweep
 from support import clients, experiment, flat, run, same_bits, seeded, untimed
@@ -16,6 +17,11 @@ AUTO = "local.lr=auto algorithm.a=1"
 SQUARES = f"{AUTO} loss=mse local.batch_size=full algorithm.probe_batch_size=full"
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([10] * 8)}
 VECTOR = 18 * 8
+
+
+def test_auxmom_as_an_object_finds_the_step_that_it_does_by_name():
+    given = run(AUTO, algorithm=PerClientAuxMOM(probe_batch_size=256), **OBJECTS)
+    assert same_bits(given.model, run(AUTO, **OBJECTS).model)
 
 
 def scalar(curvatures):

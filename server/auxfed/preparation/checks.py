@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor, nn
 
+from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import model as modelling
 from auxfed_client.data import labels
@@ -12,6 +13,7 @@ from auxfed_client.data.readers import Readers
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.model.criterion import Criterion, is_causal
 from auxfed_client.model.losses import unwrapped
+from auxfed_client.workers.hooks import is_built_in
 from auxfed_common.errors import InputError
 
 MAX_STEPS, MAX_EXAMPLES = 10_000_000, 250_000_000
@@ -108,11 +110,15 @@ def check_labels(
         )
 
 
-def check_auto_lr(experiment: Experiment, given_algorithm: bool) -> None:
+def check_auto_lr(experiment: Experiment, given_algorithm: object) -> None:
     """Refuses `local.lr: auto` where its measurements or its rule don't apply."""
+    is_aux = experiment.algorithm.is_aux
+    if given_algorithm is not None:
+        aux = PerClientAuxMOM, SharedAuxMOM  # AuxMVR's classes derive from these
+        is_aux = isinstance(given_algorithm, aux) and is_built_in(given_algorithm)
     own_data = (experiment.target.kind, experiment.helper.kind) == ("average", "own")
     needs = {
-        "algorithm.name: auxmom or auxmvr": experiment.algorithm.is_aux and not given_algorithm,
+        "algorithm.name: auxmom or auxmvr": is_aux,
         "local.optimizer: sgd": experiment.local.optimizer == "sgd",
         "target.kind: average and helper.kind: own": own_data,
         "a probe ahead of the steps, which asynchrony lacks": not experiment.asynchrony.is_on,

@@ -132,7 +132,7 @@ def prepare(
         check_choices(given)
         check_schedules(experiment)
     checks.check_factors(experiment)
-    checks.check_auto_lr(experiment, objects.algorithm is not None)
+    checks.check_auto_lr(experiment, objects.algorithm)
     algorithm = build_algorithm(experiment, objects.algorithm, is_new)
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)

@@ -96,7 +96,7 @@ class Checker:
                 given = self._datasets.objects.named_in(candidate.experiment)
                 check_choices(given)
                 check_schedules(with_defaults(given))
-            check_auto_lr(candidate.experiment, self._datasets.objects.algorithm is not None)
+            check_auto_lr(candidate.experiment, self._datasets.objects.algorithm)
             check_factors(candidate.experiment)
         return {each.stem: self._plan(each, spec) for each in spec.candidates}
 
