@@ -1,9 +1,9 @@
 """Which convolutions a CPU may take with their channels last in memory.
 
 That layout is the faster one, but oneDNN's kernels for it have faults at unusual shapes. A strided
-1×1 layer with fewer channels than a vector holds writes past its workspace (oneDNN's issue 6035),
-and so may a layer whose padding is wide beside its image. So only the layers of ordinary networks
-get it. Any other keeps the layout that the model gave it, unless that is known to crash.
+1×1 layer with fewer channels than a vector holds writes past its workspace, and so may a layer
+whose padding is wide beside its image. So only the layers of ordinary networks get it. Any other
+keeps the layout that the model gave it, unless that is known to crash.
 """
 
 from collections.abc import Sequence

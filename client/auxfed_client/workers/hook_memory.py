@@ -7,7 +7,6 @@ attributes, and the two results must be equal.
 
 import copy
 import pickle
-import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, is_dataclass
@@ -17,13 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from auxfed_client.model.contents import GENERATORS
 from auxfed_client.randomness import preserved_globals
 from auxfed_client.workers.outside_state import Outside
 from auxfed_common.errors import InputError, RunError
 
 Value = TypeVar("Value")
-
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass
@@ -103,7 +101,7 @@ def copied(value: Value) -> Value:
     made: Any = value
     if isinstance(value, Tensor):
         made = value.detach().clone().requires_grad_(value.requires_grad)
-    elif isinstance(value, (torch.Generator, *_GENERATORS)):
+    elif isinstance(value, GENERATORS):
         made = copy.deepcopy(value)
     elif isinstance(value, np.ndarray | set):
         made = value.copy()
@@ -129,7 +127,7 @@ def same(a: Any, b: Any) -> bool:
         return alike and torch.allclose(a.to_dense(), b.to_dense(), 0, 0, equal_nan=True)
     if isinstance(a, torch.Generator):
         return a.get_state().equal(b.get_state())
-    if isinstance(a, _GENERATORS):
+    if isinstance(a, GENERATORS):
         return pickle.dumps(a) == pickle.dumps(b)
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)

@@ -128,13 +128,18 @@ class Pipeline:
         return any(route.privacy for route in self.channels.values())
 
     @property
+    def is_private(self) -> bool:
+        """Whether clients or their examples are protected."""
+        return self.protects_clients or bool(self.examples)
+
+    @property
     def has_rule(self) -> bool:
         return any(route.defence for route in (self.probe, *self.channels.values()))
 
     @property
     def bounds_clients(self) -> bool:
         """Whether a clip or a rule stands between a client that diverges and the weights."""
-        return self.protects_clients or self.has_rule or bool(self.examples)
+        return self.is_private or self.has_rule
 
     def parts(self) -> list[object]:
         """Returns its compressors, its rules and its attack."""

@@ -65,8 +65,7 @@ def examine(job: Job, network: Network, clients: Indices, batched: bool) -> Trai
 
     steps = _trial_steps(worker_with(job.traits), clients)
     traits, y = _check_purity(worker_with, job.traits, steps, job.local.nominal_lr)
-    private = job.pipeline.examples or any(r.privacy for r in job.pipeline.channels.values())
-    traits = replace(traits, unchecked=bool(private))
+    traits = replace(traits, unchecked=job.pipeline.is_private)
     if job.pipeline.examples:
         held = job.helper.partition.indices(trial_client(job, clients))
         check_separable(worker_with(traits), steps[0].batch(0), held)

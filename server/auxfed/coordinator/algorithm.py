@@ -45,7 +45,7 @@ class CoordinatorHooks:
         self._job, self._algorithm, self._x = job, job.algorithm, x
         self._hooks = Hooks(job.algorithm, job.layout, job.seed, round)
         self._memory = MemoryCheck(job.algorithm, job.attributes)
-        self._private = bool(job.pipeline.protects_clients or job.pipeline.examples)
+        self._private = job.pipeline.is_private
 
     @property
     def recorded(self) -> Vectors:

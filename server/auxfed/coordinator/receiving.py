@@ -41,7 +41,7 @@ class Receiver:
     def adapt_clip(self, sent: Sent, expected: int) -> Record:
         """Steers the next round's clip, if it adapts. Returns what to record of this one's."""
         record: Record = {}
-        if self._pipeline.protects_clients or self._pipeline.examples:
+        if self._pipeline.is_private:
             checked, within = sent.rows_checked, sent.rows_within
             record["clipped_fraction"] = (checked - within) / checked if checked else None
         if adaptive := self._pipeline.adaptive:

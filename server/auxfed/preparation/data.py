@@ -121,10 +121,10 @@ def collated(experiment: Experiment, objects: Objects, data: Data) -> Data:
 
 
 class Datasets:
-    """A cache that reads each source once, for many experiments. `stored` has their readers."""
+    """A cache that reads each source once, for many experiments."""
 
-    def __init__(self, objects: Objects | None = None, stored: StoredData | None = None) -> None:
-        self.objects, self.stored = objects or Objects(), stored
+    def __init__(self, objects: Objects | None = None) -> None:
+        self.objects = objects or Objects()
         self._read: dict[str, Data] = {}
 
     def key(self, experiment: Experiment) -> str:
@@ -140,7 +140,7 @@ class Datasets:
 
     def read(self, experiment: Experiment) -> Data:
         if (key := self.key(experiment)) not in self._read:
-            self._read[key] = read(experiment, self.objects, self.stored)
+            self._read[key] = read(experiment, self.objects)
         return self._read[key]
 
 

@@ -87,7 +87,6 @@ class MetricTrial:
         except UnknownOutputs as error:
             if ending := self._ending():
                 error.args = (f"{error}. The model's last function gives {ending}",)
-                error.likely = ending
             raise
         if reason := self._misread(metrics[record_name(name)].reads):
             raise InputError(

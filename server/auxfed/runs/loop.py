@@ -161,7 +161,7 @@ def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
 
 def _has_blown_up(job: Job, local_loss: float | None) -> bool:
     """Returns whether a local loss means divergence. Under privacy no loss may end the run."""
-    if job.pipeline.protects_clients or job.pipeline.examples:
+    if job.pipeline.is_private:
         return False
     growth = 1e4 if job.loss.built_in == "cross_entropy" else 1e15  # others may have no scale
     growth = math.inf if job.pipeline.bounds_clients else growth  # one client's may be anything

@@ -30,6 +30,7 @@ from auxfed_common.definitions import edited, first_edit
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
 
+ANOTHER_MODEL = "The model's parameters aren't those that this run began with"
 log = logging.getLogger("auxfed")
 
 _ALLOWABLE = {
@@ -165,7 +166,7 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
         if differs(was, is_now, key):
             raise InputError(f"{what} has changed since this run began, so it can't be resumed")
     if differs(was, is_now, "model"):
-        raise InputError("The model's parameters aren't those that this run began with")
+        raise InputError(ANOTHER_MODEL)
     changed = [f"module {name}" for name in edited(was["code"], is_now["code"])]
     if not changed and (edit := first_edit(was, is_now, values=False)):
         changed.append(edit)

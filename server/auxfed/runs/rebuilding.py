@@ -28,8 +28,6 @@ from auxfed_client.model.network import Network
 from auxfed_client.model.recipe import ModelRecipe, is_lazy
 from auxfed_common.errors import InputError
 
-_ANOTHER_MODEL = "The model's parameters aren't those that this run began with"
-
 
 @dataclass(frozen=True)
 class Rebuilder:
@@ -46,11 +44,9 @@ class Rebuilder:
     def module(self, tensors: Vectors) -> nn.Module:
         """Returns a new module with these tensors, and any others as the run began with them."""
         with coordinating(self.experiment):
-            module = self._recipe.build()
-            if is_lazy(module):  # loading gives its layers their sizes
-                module.load_state_dict(tensors, strict=False)
+            module = self._sized_module(tensors)
             if metadata.of_shapes(module) != self.about["fingerprints"]["model"]:
-                raise InputError(_ANOTHER_MODEL)
+                raise InputError(metadata.ANOTHER_MODEL)
             if dict(module.named_parameters()).keys() - tensors.keys():
                 self._restore_frozen(module)
         state = module.state_dict(keep_vars=True) | dict(module.named_buffers())
@@ -69,9 +65,7 @@ class Rebuilder:
             return StoredLayout.from_json(self.about["layout"])
         self._require("model", "algorithm")
         with coordinating(self.experiment):
-            module = self._recipe.build()
-            if is_lazy(module):
-                module.load_state_dict(saved, strict=False)
+            module = self._sized_module(saved)
             algorithm = build_algorithm(self.experiment, self.objects.algorithm, is_new=False)
             personal = set_personal(self.experiment, algorithm, network := Network(module))
         return StoredLayout.of(network, personal.buffers, algorithm.keeps_own_model, widens=True)
@@ -124,6 +118,12 @@ class Rebuilder:
             if factory
             else self.fitted.recipe
         )
+
+    def _sized_module(self, tensors: Vectors) -> nn.Module:
+        module = self._recipe.build()
+        if is_lazy(module):  # loading gives its layers their sizes
+            module.load_state_dict(tensors, strict=False)
+        return module
 
     def _restore_frozen(self, module: nn.Module) -> None:
         """Gives the module the frozen weights that the run's file leaves out."""

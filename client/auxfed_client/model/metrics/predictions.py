@@ -19,10 +19,6 @@ OWN_METRIC = "Write the metric as a function of (output, target), and list it as
 class UnknownOutputs(InputError):
     """A metric depends on what the outputs are, and `evaluation.outputs` doesn't say."""
 
-    def __init__(self, message: str, likely: str = "logits") -> None:
-        super().__init__(message)
-        self.likely = likely
-
 
 def known(kind: str | None) -> str:
     """Returns what the outputs are, for a metric that depends on it."""
