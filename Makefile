@@ -50,6 +50,7 @@ generated: install
 	$(BIN)/python -m grpc_tools.protoc -Iserver --python_out=server --pyi_out=server \
 		--grpc_python_out=server auxfed/control/v1/control.proto
 	$(BIN)/python docker/grafana/dashboard.py > docker/grafana/dashboards/auxfed.json
+	$(BIN)/python -m auxfed.preparation.compatibility > docs/combine-features.md
 
 bench: install
 	$(BIN)/python benchmarks/compare.py $(ARGS)

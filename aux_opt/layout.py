@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 Role = Literal["shared", "personal", "frozen"]
@@ -31,7 +32,6 @@ class Part:
 class Layout:
     """The model's parameters. A flat vector has the P shared weights, and then any personal ones.
 
-    >>> import torch
     >>> layout = Layout.of([("head", (2,), "personal"), ("body", (1, 3), "shared")])
     >>> layout.views(torch.arange(5))
     {'head': tensor([3, 4]), 'body': tensor([[0, 1, 2]])}
@@ -39,21 +39,27 @@ class Layout:
     Attributes:
         parts: Each `Part`, in the model's own order.
         layers: The names of the model's modules.
+        head: The name of the last module with weights that a pass calls.
     """
 
     parts: tuple[Part, ...]
     layers: tuple[str, ...] = ()
+    head: str = ""
 
     @classmethod
     def of(
-        cls, parameters: list[tuple[str, tuple[int, ...], Role]], layers: tuple[str, ...] = ()
+        cls,
+        parameters: list[tuple[str, tuple[int, ...], Role]],
+        layers: tuple[str, ...] = (),
+        head: str = "",
     ) -> "Layout":
         """Lays out parameters, from the name, the shape and the role of each."""
         places, end = {}, 0
         for role in ("shared", "personal"):
             for name, shape, _ in (each for each in parameters if each[2] == role):
                 places[name] = slice(end, end := end + math.prod(shape))
-        return cls(tuple(Part(*p, places.get(p[0], slice(0, 0))) for p in parameters), layers)
+        parts = tuple(Part(*each, places.get(each[0], slice(0, 0))) for each in parameters)
+        return cls(parts, layers, head)
 
     @cached_property
     def size(self) -> int:
@@ -68,6 +74,13 @@ class Layout:
     def names(self, *roles: Role) -> list[str]:
         """Returns the names of the parameters that have any of these roles."""
         return [part.name for part in self.parts if part.role in roles]
+
+    def mask(self, layer: str) -> Tensor:
+        """Returns [N], which is true for the weights of a module and of those inside it."""
+        mask = torch.zeros(self.size, dtype=torch.bool)
+        for name, view in self.views(mask).items():
+            view.fill_(not layer or name.startswith(f"{layer}."))
+        return mask
 
     def views(self, weights: Tensor) -> dict[str, Tensor]:
         """Returns each parameter's part of [..., P] or [..., N], by name and in its shape."""

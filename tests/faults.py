@@ -19,7 +19,7 @@ class Faulty(PerClientAuxMOM):
 
     def __init__(self, fault="none", round=2, client=1, once=None, wait=0.0):
         super().__init__(a=0.5, probe_batch_size=8)
-        self.fault, self.round, self.client, self.once, self.wait = fault, round, client, once, wait
+        self.fault, self.when, self.client, self.once, self.wait = fault, round, client, once, wait
 
     def broadcast(self, state, x, target):
         state = {"round": state.get("round", torch.zeros(())) + 1}
@@ -27,7 +27,7 @@ class Faulty(PerClientAuxMOM):
 
     def correct(self, message, clients):
         time.sleep(self.wait * (clients.ids[0] % 2))
-        due = message["round"] == self.round and self.client in clients.ids
+        due = message["round"] == self.when and self.client in clients.ids
         if due and not (self.once and Path(self.once).exists()):
             if self.once:
                 Path(self.once).touch()

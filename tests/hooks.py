@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from aux_opt import Algorithm, Attack, Channel, Compressor, Correction, Costs, Probe, Rule
+from aux_opt import Algorithm, Attack, Channel, Compressor, Correction, Probe, Rule
 
 
 class Noisy(Algorithm):
@@ -27,9 +27,8 @@ class Noisy(Algorithm):
         noise = message["noise"] + self._noise("correct", message["noise"])
         return Correction(scale=0, offset=noise)
 
-    def upload(self, message, clients, steps):
-        delta = steps.weighted_delta(clients.weight)
-        return {"delta": delta + self._noise("upload", delta)}
+    def send(self, message, clients, steps):
+        return {"delta": steps.delta() + self._noise("send", steps.delta())}
 
     def aggregate(self, state, received):
         return state, received["delta"] + self._noise("aggregate", received["delta"])
@@ -69,9 +68,9 @@ class Fibonacci(Algorithm):
     def __init__(self, names):
         self.client_state = tuple(names)
 
-    def upload(self, message, clients, steps):
+    def send(self, message, clients, steps):
         state = clients.state
-        delta, new = clients.weight @ state["prev"], state["prev"] + state["cur"] + 1
+        delta, new = state["prev"].clone(), state["prev"] + state["cur"] + 1
         state["prev"] = state["cur"]
         state["cur"] = new
         return {"delta": delta}
@@ -84,7 +83,7 @@ class Wrong(Algorithm):
         wrong = {
             "broadcast": lambda state, x, target: (state, {"lr": 0.1}),
             "correct": lambda message, clients: Correction(offset=torch.zeros(7)),
-            "upload": lambda message, clients, steps: steps.delta(),
+            "send": lambda message, clients, steps: steps.delta(),
             "aggregate": lambda state, received: (state, received["delta"].expand(2, -1)),
         }
         setattr(self, hook, wrong[hook])
@@ -93,11 +92,10 @@ class Wrong(Algorithm):
 class Clocked(Algorithm):
     """Moves every weight by the round times its η, after writing over `delta()`."""
 
-    def upload(self, message, clients, steps):
+    def send(self, message, clients, steps):
         moves = steps.delta().clone()
         steps.delta().add_(1)
-        unchanged = (steps.delta() - moves).sum(0)
-        return {"delta": unchanged + clients.weight.sum() * clients.round * clients.lr}
+        return {"delta": steps.delta() - moves + clients.round * clients.lr}
 
 
 class Pulled(Algorithm):
@@ -129,14 +127,6 @@ class ThreeChannels(Algorithm):
         return {"delta": steps.moves, "probe": steps.delta(), "head": steps.delta()[:, :4]}
 
 
-class DeclaredCosts(ThreeChannels):
-    costs = Costs(uploads=4)
-
-
-class FreeUploads(Algorithm):
-    costs = Costs(uploads=0)
-
-
 class Mistyped(Attack):
     def corupt(self, own, honest, attackers):
         return -own
@@ -146,7 +136,7 @@ class SendsASum(Algorithm):
     channels = {"delta": Channel()}
 
     def send(self, message, clients, steps):
-        return {"delta": steps.weighted_delta(clients.weight)}
+        return {"delta": steps.moves.weighted_sum(clients.weight)}
 
 
 class SendsTooMuch(Algorithm):
@@ -190,4 +180,4 @@ class SendsNaN(Attack):
 
 class Uploads(Algorithm):
     def upload(self, message, clients, steps):
-        return super().upload(message, clients, steps)
+        return {"delta": steps.moves.weighted_sum(clients.weight)}

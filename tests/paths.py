@@ -31,7 +31,7 @@ PATHS = {
 def traced_run(*words, **objects):
     """Returns a run's result, and how often each path gave a result after round 1.
 
-    So neither the trial nor a path that gave up is counted.
+    So neither the preflight nor a path that gave up is counted.
     """
     taken = Counter()
 

@@ -228,9 +228,10 @@ class FedALA(FedAvg):
 
         for _ in range(100 if self.visits[i] == 1 else 1):
             for batch in batches:
+                loss = float(self.loss(mixed(w), batch))
                 gradient = slope(lambda y, batch=batch: self.loss(y, batch), mixed(w))[-head:]
                 w = (w - self.settings.inner_lr * gradient * (x - v)).clamp(0, 1)
-            losses.append(float(self.loss(mixed(w), batches[-1])))
+            losses.append(loss)
             if len(losses) >= 11 and statistics.pstdev(losses[-10:]) < 0.1:
                 break
         self.passes.add(len(losses))
@@ -244,6 +245,9 @@ class FedALA(FedAvg):
 
     def predict(self, i, inputs):
         return self.logits(self.start(i)[0], inputs)
+
+    def weights_of(self, i):
+        return self.x
 
 
 class FedProto(FedAvg):
@@ -279,8 +283,9 @@ class FedProto(FedAvg):
 
     def predict(self, i, inputs):
         z = self.features(self.weights_of(i), inputs)
-        classes = range(self.model[-1].out_features)
-        return torch.stack([-((z - self.state[c]) ** 2).mean(1) for c in classes], 1)
+        near = {c: -((z - p) ** 2).mean(1) for c, p in self.state.items()}
+        absent = torch.stack([*near.values()]).amin(0) - 1
+        return torch.stack([near.get(c, absent) for c in range(self.model[-1].out_features)], 1)
 
 
 class IFCA(FedAvg):

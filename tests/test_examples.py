@@ -37,7 +37,8 @@ def test_the_own_algorithm_is_the_median_of_clipped_moves(engine):
 
 def test_the_docs_show_that_algorithm_as_it_is():
     source = (EXAMPLES / "own_algorithm/robust.py").read_text()
-    others = (EXAMPLES / "own_algorithm/methods.py").read_text().split("\n\n\n")[1:]
+    files = (EXAMPLES / f"own_algorithm/{name}.py" for name in ("methods", "plain", "rounds"))
+    others = [each for file in files for each in file.read_text().split("\n\n\n")[1:]]
     page = (ROOT / "docs/write-an-algorithm.md").read_text()
     assert all(each in page for each in (source, *others))
 
@@ -52,6 +53,7 @@ def test_the_docs_show_the_selector_and_all_that_it_is_given():
 def test_the_page_on_algorithms_names_every_hook_and_field():
     page = (ROOT / "docs/write-an-algorithm.md").read_text()
     kinds = "Algorithm Clients Steps Local Oracle Context Layout Correction Costs Probe Channel"
+    kinds += " Client Examples Network Replies State"
     for kind in (getattr(aux_opt, name) for name in kinds.split()):
         names = {*vars(kind), *getattr(kind, "__annotations__", ())} - {"of", "apply_"}
         assert {n for n in names if n[0] != "_" and not re.search(rf"\b{n}\b", page)} == set()

@@ -9,26 +9,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from aux_opt.algorithms.base import Algorithm
+    from aux_opt import Algorithm
 
 # "name" or "name/form": "file:Class". They are text so that reading an experiment needs no torch.
 ALGORITHMS = {
+    "apfl": "apfl:APFL",
     "auxmom/per_client": "auxmom:PerClientAuxMOM",
     "auxmom/shared": "auxmom:SharedAuxMOM",
     "auxmvr/per_client": "auxmvr:PerClientAuxMVR",
     "auxmvr/shared": "auxmvr:SharedAuxMVR",
     "ditto": "ditto:Ditto",
+    "fedala": "fedala:FedALA",
     "fedavg": "fedavg:FedAvg",
+    "fedbabu": "fedbabu:FedBABU",
+    "fedcm": "fedcm:FedCM",
+    "feddf": "feddf:FedDF",
     "feddyn": "feddyn:FedDyn",
     "fednova": "fednova:FedNova",
+    "fedproto": "fedproto:FedProto",
     "fedprox": "fedprox:FedProx",
     "fedrep": "fedrep:FedRep",
+    "fedrolex": "fedrolex:FedRolex",
     "fedsam": "fedsam:FedSAM",
+    "heterofl": "heterofl:HeteroFL",
+    "ifca": "ifca:IFCA",
     "local": "local:LocalOnly",
     "mime": "mime:Mime",
     "mimelite": "mime:MimeLite",
     "moon": "moon:Moon",
     "naive": "naive:Naive",
+    "per_fedavg": "per_fedavg:PerFedAvg",
+    "pfedme": "pfedme:PFedMe",
+    "scafcom": "scafcom:Scafcom",
     "scaffold": "scaffold:Scaffold",
     "target_only": "naive:TargetOnly",
 }

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Vectors
+from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Vectors
 
 
 def momentum_(m: Tensor, estimate: Tensor, a: float | Tensor) -> Tensor:
@@ -21,6 +21,8 @@ def difference(message: Vectors, clients: Clients, point: str) -> Tensor:
 
 class PerClientAuxMOM(Algorithm):
     """G = ∇h_i(y) + m_i, where m_i follows ∇f(x) − ∇h_i(x)."""
+
+    allows_auto_lr = True
 
     # a = 1 did best in experiments/cross-*.yaml. It would leave the other forms no momentum.
     def __init__(self, a: float = 1.0, *, probe_batch_size: int | Literal["full"]) -> None:
@@ -44,10 +46,17 @@ class SharedAuxMOM(Algorithm):
     """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m follows ∇f(x). Clients keep nothing."""
 
     costs = Costs(gradients_per_step=2)
+    allows_auto_lr = True
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         self.a = a
         self.probe = Probe(probe_batch_size)
+
+    def asynchronous(self) -> Algorithm:
+        if type(self) is not SharedAuxMOM:  # a subclass has other equations
+            return self
+        assert self.probe and self.probe.batch_size
+        return AsynchronousAuxMOM(self.a, probe_batch_size=self.probe.batch_size)
 
     def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
         m = momentum_(state["m"].clone(), target["x"], self.a) if state else target["x"]

@@ -7,8 +7,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from aux_opt import Clients, Correction, Probe, Vectors
 from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM, difference
-from aux_opt.algorithms.base import Clients, Correction, Costs, Probe, Vectors
 
 
 def variance_reduced_(m: Tensor, now: Tensor, before: Tensor, keep: float | Tensor) -> Tensor:
@@ -22,8 +22,6 @@ def _points(state: Vectors, x: Tensor) -> Vectors:
 
 class PerClientAuxMVR(PerClientAuxMOM):
     """G = ∇h_i(y) + m_i, where m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev)) and d_i = g_f − g_i."""
-
-    costs = Costs(previous_point="previous")
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         super().__init__(a, probe_batch_size=probe_batch_size)
@@ -45,8 +43,6 @@ class PerClientAuxMVR(PerClientAuxMOM):
 
 class SharedAuxMVR(SharedAuxMOM):
     """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m ← g_f(x) + (1 − a)·(m − g_f(x_prev))."""
-
-    costs = Costs(gradients_per_step=2, previous_point="previous")
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         super().__init__(a, probe_batch_size=probe_batch_size)

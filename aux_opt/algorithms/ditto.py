@@ -1,6 +1,6 @@
 """Ditto (Li et al., 2021, "Fair and Robust Federated Learning Through Personalization")."""
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Local, Steps, Vectors
+from aux_opt import Algorithm, Clients, Correction, Costs, Local, Steps, Vectors
 
 
 class Ditto(Algorithm):

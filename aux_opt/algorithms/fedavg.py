@@ -1,6 +1,6 @@
 """FedAvg (McMahan et al., 2017). Under an outer step with α < 1 it is federated Lookahead."""
 
-from aux_opt.algorithms.base import Algorithm
+from aux_opt import Algorithm
 
 
 class FedAvg(Algorithm):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Channel, Clients, Correction, Steps, Vectors
+from aux_opt import Algorithm, Channel, Clients, Correction, Steps, Vectors
 
 
 class FedDyn(Algorithm):

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Channel, Clients, Steps, Vectors
-from aux_opt.rows import Rows
+from aux_opt import Algorithm, Channel, Clients, Rows, Steps, Vectors
 
 
 class FedNova(Algorithm):
@@ -14,10 +13,10 @@ class FedNova(Algorithm):
     def __init__(self, local_optimizer: str, local_momentum: float) -> None:
         if local_optimizer != "sgd":
             raise ValueError("it is defined only for local.optimizer: sgd")
-        self.rho = local_momentum
+        self.local_optimizer, self.local_momentum = local_optimizer, local_momentum
 
     def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows | Tensor]:
-        k, rho = steps.count, self.rho
+        k, rho = steps.count, self.local_momentum
         tau = (k - rho * (1 - rho**k) / (1 - rho)) / (1 - rho)
         return {"delta": steps.moves.scaled(1 / tau), "tau": tau}
 

@@ -1,6 +1,6 @@
 """FedProx (Li et al., 2020, "Federated Optimization in Heterogeneous Networks")."""
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Vectors
+from aux_opt import Algorithm, Clients, Correction, Vectors
 
 
 class FedProx(Algorithm):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Costs, Local, Steps, Vectors
+from aux_opt import Algorithm, Clients, Costs, Local, Steps, Vectors
 
 
 class FedRep(Algorithm):

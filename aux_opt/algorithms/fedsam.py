@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Costs, Local, Oracle, Steps, Vectors
+from aux_opt import Algorithm, Clients, Costs, Local, Oracle, Steps, Vectors
 
 
 class FedSAM(Algorithm):

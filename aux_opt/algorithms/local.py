@@ -1,6 +1,6 @@
 """The baseline that shows what federating is worth."""
 
-from aux_opt.algorithms.base import Algorithm
+from aux_opt import Algorithm
 
 
 class LocalOnly(Algorithm):

@@ -6,11 +6,13 @@ The server's momentum s stays fixed through the local steps.
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Vectors
+from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Vectors
 
 
 class _ServerMomentum(Algorithm):
     def __init__(self, beta: float) -> None:
+        if beta == 1:
+            raise ValueError("algorithm.beta must be below 1")
         self.beta = beta
 
     def start(self, x: Tensor) -> Vectors:

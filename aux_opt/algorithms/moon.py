@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, logsigmoid
 
-from aux_opt.algorithms.base import Algorithm, Clients, Local, Oracle, Steps, Vectors
+from aux_opt import Algorithm, Clients, Local, Oracle, Steps, Vectors
 
 
 class Moon(Algorithm):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Clients, Correction, Costs, Probe, Vectors
+from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Vectors
 
 
 class Naive(Algorithm):
@@ -23,7 +23,6 @@ class Naive(Algorithm):
 
 
 class TargetOnly(Naive):
-    """G = g_f, for one step: f without a helper."""
+    """G = g_f, for one step: f without a helper. It needs no data, so no exchange either."""
 
-    costs = Costs(uploads=0, free_steps=1)
     steps = 1

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from aux_opt.algorithms.base import Algorithm, Channel, Clients, Correction, Steps, Vectors
-from aux_opt.rows import Rows
+from aux_opt import Algorithm, Channel, Clients, Correction, Rows, Steps, Vectors
 
 
 class Scaffold(Algorithm):

@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 from aux_opt.algorithms.auxmom import momentum_
 from aux_opt.algorithms.auxmvr import variance_reduced_
 from aux_opt.optim.base import State, TwoLoops
-from aux_opt.outer import lookahead
+from aux_opt.transforms import lookahead
 
 Loss = Callable[[], Tensor]
 """Gives the loss on one fixed batch, at the current parameters, without calling `backward`."""

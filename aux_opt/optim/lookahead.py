@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from aux_opt.optim.base import Group, TwoLoops
 from aux_opt.optim.saved import upgraded
-from aux_opt.outer import lookahead
+from aux_opt.transforms import lookahead
 
 _SPARE_KEYS = {"k": "outer_k", "outer_alpha": "lookahead_alpha", "average": "outer_average"}
 """Where a group holds each of Lookahead's settings if the base uses the setting's name."""

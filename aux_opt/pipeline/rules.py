@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from aux_opt.interface.checks import shaped
 from aux_opt.rows import DenseRows
 
 _BLOCK = 2**20
@@ -154,7 +155,7 @@ class Defence:
         elif self.before == "bucketing":
             buckets = torch.randperm(len(rows), generator=generator).split(self.bucket_size)
             rows = torch.stack([(rows[bucket] / len(bucket)).sum(0) for bucket in buckets])
-        return self.rule.combine(rows, f, previous)
+        return shaped("it must return", self.rule.combine(rows, f, previous), previous.shape)
 
 
 def finite_rows(rows: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Purpose(IntEnum):
     DROPOUT = 13
     DIAGNOSIS = 14
     STABILITY = 15
-    TRIAL = 16
+    PREFLIGHT = 16
     HOOKS = 17
     NOISE = 18
     COMPRESSION = 19

@@ -10,6 +10,7 @@ sweep:
     FedRep: {algorithm.name: fedrep, algorithm.head_passes: 1, model.personal: head.*}
     AuxMOM: {algorithm.name: auxmom, model.personal: head.*}
     AuxMOM with its own step: {algorithm.name: auxmom, model.personal: head.*, local.lr: auto}
+    FedProto: {algorithm.name: fedproto}
     FedPer: {algorithm.name: fedavg, model.personal: head.*}
     FedAvg: {algorithm.name: fedavg}
     Local: {algorithm.name: local}

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from auxfed.api import load, resume, simulate, sweep
     from auxfed.config.experiment import Experiment
-    from auxfed.coordinator.cohorts import Candidates
     from auxfed.monitor.trackers import log_to_mlflow, log_to_wandb
+    from auxfed.network.selectors import Candidates
     from auxfed.runs.result import Result
     from auxfed.sweeps.result import SweepResult
     from auxfed_common.errors import DivergedError, InputError, RunError, StopRun, UserCodeError
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Candidates": "auxfed.coordinator.cohorts",
+    "Candidates": "auxfed.network.selectors",
     "Experiment": "auxfed.config.experiment",
     "Result": "auxfed.runs.result",
     "SweepResult": "auxfed.sweeps.result",

@@ -6,7 +6,7 @@ import torch
 
 import reference
 from aux_opt.pipeline.compressors import EDEN, QSGD, RandK, Sign, TopK
-from auxfed_client.workers.pipeline import Compression, encoded_bytes
+from auxfed_client.aggregators.compression import Compression
 
 V = torch.randn(700, generator=torch.Generator().manual_seed(0), dtype=torch.float64) ** 3
 ALL = [TopK(0.1), RandK(0.1), QSGD(2), QSGD(6), EDEN(1), EDEN(4), Sign()]
@@ -54,7 +54,7 @@ def test_known_values():
     ],
 )
 def test_encoded_sizes(compressor, bits):
-    assert encoded_bytes(Compression(compressor, False), 700, torch.float32) == math.ceil(bits / 8)
+    assert Compression(compressor, False).bytes(700, torch.float32) == math.ceil(bits / 8)
 
 
 @pytest.mark.parametrize("compressor", [RandK(0.1), QSGD(2), QSGD(6), EDEN(1), EDEN(4)])

@@ -76,7 +76,7 @@ def reference_for(result):
 
     seeds = PrivacySeeds.plain(0)
     if result.experiment.privacy.protects:
-        seeds = prepare(result.experiment, Objects(MODEL, DATA)).job.privacy_seeds
+        seeds = prepare(result.experiment, Objects(MODEL, DATA)).trial.privacy_seeds
 
     sampled = seeds.samples if result.experiment.privacy.level == "example" else 0
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from auxfed.coordinator.store import ClientStore
+from auxfed.state.store import ClientStore
 from auxfed.storage.checkpoints import Checkpoints
 from auxfed_client.data.sampling import Sampler
 from support import flat, run, seeded
@@ -109,9 +109,8 @@ def test_fedjaxs_values(settings, expected, monkeypatch):
 def test_scaffolds_c_stays_the_weighted_mean_of_all_c_i(tmp_path):
     data, _, _ = regressions()
     settings = "loss=mse algorithm.name=scaffold cohort.size=1 rounds=6 local.momentum=0.5"
-    run(settings, "local.lr=0.01", out=tmp_path, model=MODEL, train=data)
-    store = ClientStore(3, torch.float64, 1e6)
-    c = Checkpoints(tmp_path / "checkpoint", store).load(lambda _: True).algorithm["c"]
-    mean = sum(len(d) / 60 * store.state(i) for i, d in enumerate(data) if store.last_round(i))
+    c = run(settings, "local.lr=0.01", out=tmp_path, model=MODEL, train=data).state["c"]
+    Checkpoints(tmp_path / "checkpoint", store := ClientStore(1e6)).load(lambda _: True)
+    mean = sum(len(data[i]) / 60 * store.state(i)["algorithm/c"] for i in store.rounds)
     torch.testing.assert_close(c, mean, rtol=0, atol=1e-14)
     assert c.norm() > 0.01

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import aux_opt
 from aux_opt.algorithms import ALGORITHMS
-from auxfed import resume
+from auxfed import InputError, resume
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive, torch_generator
 from paths import slow, traced_run
@@ -226,6 +226,28 @@ def test_fedala_goes_on_until_its_loss_settles():
 def test_feddf_with_batch_norm():
     objects = problem((5,), lambda: mlp(nn.BatchNorm1d(6)), [7, 12, 6, 9, 8])
     assert_exact("feddf", BATCHED, EPOCHS, objects=objects)
+
+
+def test_fedproto_scores_a_class_that_has_no_prototype():
+    reference = assert_exact(
+        "fedproto", LOOP, EPOCHS, objects=SMALL | {"train": clients(SIZES, classes=2)}
+    )
+    assert {*reference.state} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "name, words, said",
+    [
+        ("ifca", "", "would share statistics"),
+        ("heterofl", "", "needs track_running_stats=False"),
+        ("feddf", "model.personal=0.*", "no weight may be personal"),
+        ("fedala", "model.personal=0.*", "no personal weights"),
+        ("fedproto", "algorithm.layer=1", "must name the linear layer"),
+    ],
+)
+def test_a_model_that_a_method_would_get_wrong_is_refused(name, words, said):
+    with pytest.raises(InputError, match=said):
+        run(method(name), words, **problem((5,), lambda: mlp(nn.BatchNorm1d(6))))
 
 
 def test_feddf_stops_when_validation_stops_gaining():

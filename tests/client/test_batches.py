@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import plain
 from auxfed import InputError, resume
-from auxfed_client.model.traits import Traits
+from auxfed_client.model.info import ModelInfo
 from support import clients, flat, run, same_bits, seeded
 
 SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=4 execution.chunk_size=3"
@@ -152,7 +152,7 @@ def test_the_users_own_padding_is_scored_as_their_loss_takes_it(monkeypatch):
         """It is right about every token, and wrong about the padding."""
         return nn.Embedding.from_pretrained(torch.eye(7)[[1, 1, 2, 3, 4, 5, 6]], freeze=False)
 
-    monkeypatch.setattr(Traits, "examples_at_once", lambda _: 5)
+    monkeypatch.setattr(ModelInfo, "examples_at_once", lambda _: 5)
     data = [(ids, ids) for ids in sorted(sentences([23])[0], key=len)]
     result = run(
         "local.lr=1e-9", model=copying, train=[data], test=data, loss=loss, collate=collate

@@ -1,4 +1,4 @@
-"""Example-level privacy with losses that give one value for a batch, and what the trial leaves."""
+"""Example-level privacy with losses that give one value for a batch, and its preflight."""
 
 import pytest
 import torch

@@ -42,11 +42,12 @@ def adapted(dtype=torch.float64):
 @pytest.mark.parametrize("as_instance", [False, True])
 def test_workers_read_the_one_copy_that_was_sent(dtype, as_instance):
     model = adapted(dtype) if as_instance else partial(adapted, dtype)
-    payload = pack(prepare(experiment(), Objects(model, clients([9]))).job)
+    setup = prepare(experiment(), Objects(model, clients([9])))
+    payload = pack(setup.problem)
     size = 64 * 64 * dtype.itemsize
     (sent,) = (raw for raw in payload[1] if memoryview(raw).nbytes == size)
     for _ in range(2):
-        held = Worker(unpack(payload), "cpu").network.frozen()["body.weight"]
+        held = Worker(unpack(payload), setup.plan, "cpu").network.frozen()["body.weight"]
         assert held.dtype == dtype
         assert held.data_ptr() == torch.frombuffer(sent, dtype=dtype).data_ptr()
 

@@ -22,7 +22,7 @@ PASSES, LOG = 0, []
 
 
 def with_an_outlier():
-    """The last client has a huge value, and is too small to be the trial's."""
+    """The last client has a huge value, and is too small to be the preflight's."""
     data = clients([12, 9, 9, 4])
     data[3].tensors[0][1, 0] = 99
     return data

@@ -1,6 +1,8 @@
 """A whole round on a stand-in for a GPU, which refuses what a real one refuses."""
 
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
@@ -10,15 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 import zoo
 from auxfed import InputError, UserCodeError
-from auxfed.coordinator.chunks import chunk_count, client_bytes
+from auxfed.backends.inline import InlineBackend
+from auxfed.evaluation.evaluator import Evaluator
+from auxfed.network.chunks import chunk_count, client_bytes
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
+from auxfed.state.store import ClientStore
 from auxfed_client.engines.base import Engine
 from auxfed_client.engines.batched import BatchedEngine
-from auxfed_client.workers import evaluation, probing, training
-from auxfed_client.workers.client_scores import Scoring, score_clients
-from auxfed_client.workers.messages import Broadcast, Chunk
-from auxfed_client.workers.pipeline import probe_name
 from auxfed_client.workers.worker import Worker
 from paths import covering
 from support import clients, experiment, seeded
@@ -60,53 +61,37 @@ def normalised():
     )
 
 
-def run_a_round(settings, make, monkeypatch):
-    """Returns what reaches the coordinator, and how often the steps waited for the device."""
+def run_rounds(settings, make, monkeypatch):
+    """Returns what the coordinator then holds, and the most waits for the device in a descent."""
     objects = Objects(seeded(make), clients([8, 4, 2], (2, 8, 8)))
-    setup = prepare(experiment(UNEVEN, settings), objects)
-    job, state, device, waits = setup.job, setup.first_state, StrictDevice(), []
+    words = "execution.chunk_size=3 evaluation.metrics=[grad_norm]"
+    setup = prepare(experiment(UNEVEN, words, settings), objects).with_chunk_size("cpu")
+    state, store, device, waits = setup.first_state, ClientStore(1e9), StrictDevice(), []
 
-    def counting(train):
-        def counted(engine, task):
-            def steps(original=task.steps):
-                for step in original:  # the first may record a graph
-                    yield step
-                    waits.append(device.waits)
+    def counted(engine, task, train):
+        def steps(seen):
+            for step in task.steps:  # the first may record a graph
+                yield step
+                seen.add(device.waits)
 
-            return train(engine, replace(task, steps=steps()))
-
-        return counted
+        waits.append(set())
+        return train(engine, replace(task, steps=steps(waits[-1])))
 
     for kind in (Engine, BatchedEngine):
-        monkeypatch.setattr(kind, "train", counting(kind.train))
-    chunk = Chunk([0, 1, 2], [0, 1, 2], [0.5, 0.3, 0.2], [0.5, 0.3, 0.2], [0, 1, 1], [None] * 3)
-    points = job.algorithm.probe_at(state.algorithm, state.x) if job.algorithm.probe else {}
-    broadcast = Broadcast(1, state.x, state.buffers, points, lr=0.1, measure=True)
-    broadcast = replace(broadcast, first_personal=state.first_personal)
-    rows = [None, *torch.zeros(2, sum(job.stored_widths.values()), dtype=torch.float64)]
-    with device:
-        worker = Worker(job, "meta")
-        target = probing.probe(worker, broadcast, chunk).sums.vectors if points else {}
-        target = {point: target[probe_name(point)] for point in points}
-        broadcast = replace(
-            broadcast, message=job.algorithm.broadcast(state.algorithm, state.x, target)[1]
-        )
-        update, new_rows = training.train_with_state(worker, broadcast, chunk, rows)
-        part = evaluation.Slice("train", *setup.roles.target_clients.sample("all"))
-        model = evaluation.ModelState(1, state.x, state.buffers, state.first_personal)
-        row = new_rows[0, : job.models_width] if job.models_width else None
-        scoring = Scoring(0, row, [part, replace(part, gradient=True)], [part], fine_tune_steps=0)
-        scores = score_clients(worker, model, [scoring])[0]
-    sent = (
-        target,
-        update.sent.sums.vectors,
-        vars(update.buffers),
-        new_rows,
-        [tally.sums for tally in scores.tallies.values()],
-    )
-    return tree_leaves(sent), len(set(waits)) - 1
+        monkeypatch.setattr(kind, "train", partialmethod(counted, train=kind.train))
+    with device, ExitStack() as stack:
+        backend = InlineBackend(setup.experiment.execution, stack)
+        backend.start(lambda _: Worker(setup.problem, setup.plan, "meta"), None, 1)
+        coordinator = setup.coordinator(store, backend, ["drift"])
+        for round in (1, 2):
+            state = coordinator.round(state)[0]
+            store.commit(round)
+        Evaluator(coordinator.dispatcher, setup.experiment.evaluation, setup.held_out)(state)
+    held = state.x, state.buffers, state.algorithm, [*map(store.state, range(3))]
+    return tree_leaves(held), max(map(len, waits)) - 1
 
 
+OPEN = "fedcm scafcom pfedme per_fedavg apfl fedbabu ifca"
 ROUNDS = [
     ("algorithm.form=per_client local.weight_decay=0.1", normalised),
     ("algorithm.name=auxmvr algorithm.form=shared", zoo.tutorial_cnn),
@@ -116,6 +101,7 @@ ROUNDS = [
     ("algorithm.name=ditto", normalised),
     ("algorithm.name=fedsam", normalised),
     ("algorithm.name=feddyn", zoo.tutorial_cnn),
+    *((f"algorithm.name={name}", zoo.tutorial_cnn) for name in OPEN.split()),
     ("algorithm.name=fednova helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
 ]
 
@@ -123,17 +109,15 @@ ROUNDS = [
 @pytest.mark.parametrize(("case", "engine"), covering(ROUNDS, ["batched", "loop"]))
 def test_a_round_keeps_to_the_device_and_sends_host_tensors(case, engine, monkeypatch):
     settings, make = case
-    sent, waits = run_a_round(f"{settings} execution.engine={engine}", make, monkeypatch)
+    sent, waits = run_rounds(f"{settings} execution.engine={engine}", make, monkeypatch)
     assert sent and all(tensor.is_cpu for tensor in sent)
-    assert engine == "loop" or waits <= (
-        "fedrep" in settings or "ditto" in settings
-    )  # two descents
+    assert engine == "loop" or waits == 0
 
 
 def test_a_tensor_left_on_the_host_is_caught(monkeypatch):
     monkeypatch.setattr(Worker, "tensor", lambda _, values: torch.tensor(values).double())
     with pytest.raises(UserCodeError, match="two devices"):
-        run_a_round("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
+        run_rounds("algorithm.name=fedavg", zoo.tutorial_cnn, monkeypatch)
 
 
 def unrecordable_on_the_device():
@@ -144,11 +128,11 @@ def unrecordable_on_the_device():
 
 
 def test_a_device_that_cant_batch_is_refused_if_the_engine_was_named(monkeypatch, caplog):
-    run_a_round("algorithm.name=fedavg", unrecordable_on_the_device, monkeypatch)
+    run_rounds("algorithm.name=fedavg", unrecordable_on_the_device, monkeypatch)
     assert caplog.text.count("The loop engine takes over") == 1
     with pytest.raises(InputError, match=r"batched can't run this model.*meta device"):
         words = "algorithm.name=fedavg execution.engine=batched"
-        run_a_round(words, unrecordable_on_the_device, monkeypatch)
+        run_rounds(words, unrecordable_on_the_device, monkeypatch)
 
 
 def on_gpus(*words):
@@ -163,8 +147,8 @@ def test_a_gpus_chunks_make_room_for_the_probe_and_the_optimizers_state():
     wide = "model.args.hidden=[2000,2000] local.steps=1 local.batch_size=2 algorithm.a=1"
     extras = "algorithm.name=fedavg", "algorithm.probe_batch_size=2", "", "local.optimizer=adam"
     setups = [on_gpus(wide, extra) for extra in extras]
-    needs = [client_bytes(setup.job) for setup in setups]
-    assert needs == sorted(set(needs)) and needs[3] > 6 * 4 * setups[3].job.size
+    needs = [client_bytes(setup.problem, setup.plan, setup.trial) for setup in setups]
+    assert needs == sorted(set(needs)) and needs[3] > 6 * 4 * setups[3].problem.size
     assert all(
         s.experiment.execution.chunk_size * n < 2e9 for s, n in zip(setups, needs, strict=True)
     )

@@ -18,8 +18,8 @@ import plain
 import random_models
 from auxfed import DivergedError
 from auxfed_client.capture import layer_rules
-from auxfed_client.model import traits
-from auxfed_client.workers import trial
+from auxfed_client.model import info as info
+from auxfed_client.preflight import passes
 from paths import slow
 from support import clients, run
 
@@ -46,14 +46,14 @@ def check(seed, monkeypatch):
     )
     if rng.random() < 0.2:
         words = *words[:-1], "local.optimizer=adam local.eps=1e-3"
-    # The trial's comparison would hide a wrong graph, by sending the model to the loop engine.
-    monkeypatch.setattr(trial, "_disagreement", lambda *_: None)
+    # The preflight's comparison would hide a wrong graph, by sending the model to the loop engine.
+    monkeypatch.setattr(passes, "_disagreement", lambda *_: None)
     if rng.random() < 0.3:  # as on a GPU
         monkeypatch.setattr(layer_rules, "WITHOUT_GROUPING", ())
     if rng.random() < 0.3:  # so that small tensors stay apart, as large ones do
         monkeypatch.setattr(layer_rules, "SMALL", 0)
     if huge := rng.random() < 0.15 and not draws(make(), loss, data[0]):
-        monkeypatch.setattr(traits.Traits, "largest_batch", lambda _: 4)
+        monkeypatch.setattr(info.ModelInfo, "largest_batch", lambda _: 4)
 
     chosen = []
     engines = ["engine=auto", "engine=loop", f"kernels={rng.choice([256, 512])}-bit"]

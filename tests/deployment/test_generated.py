@@ -19,3 +19,8 @@ def test_the_grpc_stubs(tmp_path):
 def test_the_dashboard():
     built = subprocess.check_output([sys.executable, ROOT / "docker/grafana/dashboard.py"])
     assert built == (ROOT / "docker/grafana/dashboards/auxfed.json").read_bytes()
+
+
+def test_the_table_of_features():
+    built = subprocess.check_output([sys.executable, "-m", "auxfed.preparation.compatibility"])
+    assert built == (ROOT / "docs/combine-features.md").read_bytes()

@@ -121,10 +121,11 @@ def margin(output, target):
 
 
 class Anchored(aux_opt.Algorithm):
-    """Uses every hook, and every field that a hook is given."""
+    """Uses every hook, and every field that a hook is given. Its `upload` has become `send`."""
 
+    channels = {"delta": aux_opt.Channel(), "moves": aux_opt.Channel()}
     probe = aux_opt.Probe(batch_size=4, helpers=True)
-    costs = aux_opt.Costs(uploads=2, gradients_per_step=2)
+    costs = aux_opt.Costs(gradients_per_step=2)
     client_state, collected, needs_mean_gradient = ("past",), ("moves",), True
 
     def __init__(self, pull):
@@ -143,10 +144,10 @@ class Anchored(aux_opt.Algorithm):
         offset = message["g"] - clients.gradients["x"] + clients.state["past"] * clients.last_seen
         return aux_opt.Correction(0.1 * offset, scale=0.9, anchor=0.2, proximal=self.pull)
 
-    def upload(self, message, clients, steps: aux_opt.Steps):
+    def send(self, message, clients, steps: aux_opt.Steps):
         odd = torch.tensor([seed % 2 for seed in clients.seeds]) + torch.tensor(clients.ids)
         clients.state["past"].copy_(steps.mean_gradient * (clients.share * odd)[:, None])
-        return {"delta": steps.weighted_delta(clients.weight / steps.count), "moves": steps.delta()}
+        return {"delta": steps.moves.scaled(1 / steps.count), "moves": steps.delta()}
 
     def aggregate(self, state, received):
         return state, received["delta"] + received["moves"].mean(0)

@@ -38,8 +38,13 @@ def test_a_new_run_may_inherit_the_old_readers_and_keeps_them(tmp_path):
     old = RunFolder(shutil.copytree(STORED / "row-number", tmp_path / "old"))
     experiment = old.experiment().override({"partition.seed": 1})
     setup = prepare(experiment, Objects(), None, data_files.read(old).inherited())
-    assert setup.job.data.encoding.features == ["patientid", "index", "x", "z"]
-    assert prepare(experiment, Objects()).job.data.encoding.features == ["index", "x", "z", "site"]
+    assert setup.problem.data.encoding.features == ["patientid", "index", "x", "z"]
+    assert prepare(experiment, Objects()).problem.data.encoding.features == [
+        "index",
+        "x",
+        "z",
+        "site",
+    ]
     (new := tmp_path / "new").mkdir()
     RunFolder(new).write_metadata({})
     data_files.write(RunFolder(new), setup.stored)

@@ -68,9 +68,6 @@ def test_a_users_algorithm_gets_the_message_that_its_client_started_with(tmp_pat
             self.context.record("late", clients.staleness[:, 0])
             return Correction()
 
-        def upload(self, message, clients, steps):
-            return {"delta": steps.weighted_delta(clients.weight)}
-
     objects, words = OBJECTS | {"train": DATA[:2]}, (two_clients(tmp_path), "rounds=4")
     result = run(*words, algorithm=Stamped(), **objects)
     assert [(r["began"], r["late"]) for r in result.history] == [(1, 0), (2, 0), (1, 2), (3, 1)]
@@ -163,13 +160,13 @@ def test_staleness_and_participation_reach_prometheus_and_the_report(tmp_path):
     [
         ("asynchrony.buffer=null", "go together"),
         ("asynchrony.concurrency=9", "only 8 clients"),
-        ("algorithm.name=auxmom", "auxmom's probe is a barrier"),
-        ("algorithm.name=mime", "mime's probe is a barrier"),
+        ("algorithm.name=auxmom", r"a probe that is a barrier \(auxmom\)"),
+        ("algorithm.name=mime", r"a probe that is a barrier \(mime\)"),
         ("algorithm.name=auxmom algorithm.form=shared target.kind=client", "target.kind"),
         ("cohort.size=3", "cohort.size"),
         ("cohort.extra=1", "cohort.extra"),
-        ("cohort.sampling=poisson", "cohort.sampling: poisson"),
-        ("cohort.sampling=power_of_choice", "power_of_choice reads the weights"),
+        ("cohort.sampling=poisson", "can't go with poisson"),
+        ("cohort.sampling=power_of_choice", "aren't chosen by the weights.*power_of_choice"),
         ("cohort.sampling=choosers:worst_served", "can't depend on the weights"),
         ("system.dropout=1", "never fill"),
         ("privacy.clip=1 privacy.noise_multiplier=1", "privacy"),

@@ -7,8 +7,8 @@ import torch
 
 from auxfed import InputError, resume
 from auxfed.backends.base import StateLost
-from auxfed.coordinator.population import Population
-from auxfed.coordinator.store import ClientStore
+from auxfed.network.population import Population
+from auxfed.state.store import ClientStore
 from auxfed_client.data.partition import Partition
 from support import clients, run, same_bits, untimed
 
@@ -46,14 +46,31 @@ def test_uniform_weighting_reaches_the_train_loss():
     assert result.history[-1]["train_loss"] == pytest.approx(sum(each).item() / 2)
 
 
-@pytest.mark.parametrize("budget", [0, 8, 1000])
-def test_the_store_shows_rows_only_once_they_are_committed(budget):
-    store = ClientStore(2, torch.float32, budget)
-    for round in range(1, 4):
-        store.stage([7, 3], torch.tensor([[round, 7.0], [round, 3.0]]))
-        assert store.state(7) is None if round == 1 else store.state(7).tolist() == [round - 1, 7]
-        store.commit(round)
-        assert (store.state(3).tolist(), store.last_round(3)) == ([round, 3], round)
+@pytest.mark.parametrize("budget", [0, 40, 1000])
+def test_the_store_is_three_layers_of_dictionaries_whatever_spills(budget):
+    rng, store = random.Random(budget), ClientStore(budget)
+    committed, settled, staged = {}, {}, {}
+    for round in range(1, 400):
+        action = rng.choice([*["stage"] * 4, "settle", "commit", "undo", "undo the exchange"])
+        if action == "stage":
+            kind = rng.choice([torch.float64, torch.bfloat16, torch.int32, torch.bool])
+            value = torch.rand(rng.choice([(), (0,), (3,), (2, 2)])).mul(9).to(kind)
+            client, name = key = rng.randrange(3), rng.choice("ab")
+            staged[key] = rng.choice([value, value, None])
+            store.stage(client, {name: staged[key]})
+        elif action == "settle":
+            store.settle()
+            settled, staged = settled | staged, {}
+        elif action == "commit":
+            store.commit(round)
+            committed, settled, staged = committed | settled | staged, {}, {}
+        else:
+            store.discard(only_exchange=action != "undo")
+            settled, staged = ({} if action == "undo" else settled), {}
+        found = {(c, name): value for c in range(3) for name, value in store.state(c).items()}
+        expected = {k: value for k, value in (committed | settled).items() if value is not None}
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        assert 0 <= store.memory_bytes <= budget
     store.close()
 
 
@@ -67,15 +84,15 @@ def test_spilled_state_gives_the_same_weights():
 def test_lost_rows_are_replayed_and_each_round_is_seen_once(
     every, losses, tmp_path, monkeypatch, caplog
 ):
-    def losing(store, client):
+    def losing(store, *arguments):
         if next(reads) in losses:
             raise StateLost
-        return place(store, client)
+        return place(store, *arguments)
 
     settings, data, seen = "rounds=6 cohort.size=4 local.steps=1", clients([5] * 6), []
     settings += " model.args.hidden=[4]"
-    expected, place, reads = run(settings, train=data), ClientStore.place, itertools.count()
-    monkeypatch.setattr(ClientStore, "place", losing)
+    expected, place, reads = run(settings, train=data), ClientStore.places, itertools.count()
+    monkeypatch.setattr(ClientStore, "places", losing)
     out, saving = (None, "") if every is None else (tmp_path, f"checkpoint.every_seconds={every}")
     result = run(settings, saving, out=out, train=data, callbacks=[seen.append])
     assert "Replaying" in caplog.text

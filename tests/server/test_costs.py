@@ -58,7 +58,7 @@ def check_accounts(history):
     """With two like clients, the seconds follow from the exchanges, the bytes and the examples."""
     for r in history:
         sending = (r["bytes_down"] / 2 + r["bytes_up"]) * 8e-6 / 2
-        computing = (r["f_examples"] + r["h_examples"]) / 3 / 2
+        computing = (r["f_examples"] + r["h_examples"] + r.get("loss_examples", 0) / 3) / 3 / 2
         assert r["simulated_seconds"] == pytest.approx(r["exchanges"] + sending + computing, 1e-12)
         assert bool(r["exchanges"]) == bool(r["bytes_down"] + r["bytes_up"])
 
@@ -67,8 +67,10 @@ def check_accounts(history):
 def test_every_algorithms_exchanges_bytes_and_seconds_agree(key):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} execution.engine=loop"
-    words += " model.personal=bias" * (name == "fedrep")
-    check_accounts(run(BASE, LINKS, words, **OBJECTS).history)
+    words += " model.personal=*bias" * (name == "fedrep") + " algorithm.widths=[0.5]"
+    model = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)))
+    data = [clients([10])[0]] * 4
+    check_accounts(run(BASE, LINKS, words, "cohort.size=2", model=model, train=data).history[:1])
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from auxfed import RunError, UserCodeError
-from auxfed_client.workers import descents
+from auxfed import InputError, RunError, UserCodeError
+from auxfed_client.exchange import local as descents
 from support import clients, fetch, free_port, run, same_bits
 
 DATA = clients([6, 9, 4])
@@ -57,9 +57,9 @@ def test_running_out_of_memory_is_called_that(exhaust):
         run("execution.engine=loop", loss=loss, train=clients([9, 9, 4, 9, 9]))
 
 
-@pytest.mark.parametrize("hook", ["broadcast", "correct", "upload", "aggregate"])
+@pytest.mark.parametrize("hook", ["broadcast", "correct", "send", "aggregate"])
 def test_a_hook_that_returns_the_wrong_thing_is_named(hook):
-    with pytest.raises(UserCodeError, match=f"by the algorithm's {hook}, .*in round 1"):
+    with pytest.raises(InputError, match=f"In the algorithm's {hook}, .*in round 1"):
         run(f"algorithm.name=hooks:Wrong algorithm.args.hook={hook}", train=DATA)
 
 

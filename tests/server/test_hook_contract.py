@@ -16,7 +16,7 @@ from aux_opt.algorithms.auxmom import SharedAuxMOM
 from aux_opt.algorithms.feddyn import FedDyn
 from aux_opt.algorithms.fednova import FedNova
 from aux_opt.algorithms.scaffold import Scaffold
-from auxfed import InputError, UserCodeError
+from auxfed import InputError
 from support import ROOT, clients, flat, run, same_bits, seeded
 
 MODEL, DATA = seeded(lambda: nn.Linear(5, 3)), clients([6, 9, 4, 12])
@@ -49,8 +49,7 @@ def test_send_is_called_without_channels():
 
 
 @pytest.mark.parametrize("chunks", ["engine=loop", "chunk_size=2", "chunk_size=4"])
-@pytest.mark.parametrize("hook", ["send", "upload"])
-def test_collected_rows_come_in_the_order_of_the_ids(hook, chunks):
+def test_collected_rows_come_in_the_order_of_the_ids(chunks):
     def rows(self, message, clients, steps):
         return {"moves": steps.delta(), "loss": steps.loss}
 
@@ -59,8 +58,8 @@ def test_collected_rows_come_in_the_order_of_the_ids(hook, chunks):
         assert list(self.context.losses.values()) == received["loss"].tolist()
         return state, received["moves"][1]
 
-    channels = {"moves": Channel(), "loss": Channel("number")} if hook == "send" else {}
-    members = {hook: rows, "aggregate": aggregate, "channels": channels}
+    channels = {"moves": Channel(), "loss": Channel("number")}
+    members = {"send": rows, "aggregate": aggregate, "channels": channels}
     own = algorithm(collected=("moves", "loss"), **members)
     torch.testing.assert_close(move(own, f"execution.{chunks}"), MOVES[1])
 
@@ -100,21 +99,13 @@ def returning(hook, result, **members):
             "Declare what it gives in the algorithm's `channels`",
         ),
         (returning("send", {"delta": X}), "a row for each client"),
-        (returning("upload", {"delta": X}, collected=("delta",)), "a row for each of the"),
-        (returning("upload", {"delta": X}, collected=("moves",)), "upload gave only"),
         (algorithm(broadcast=lambda self, state, x, g: (state, {"x": x.mul_(2)})), "write to x"),
         (algorithm(take_steps=lambda s, m, c, at: at.descend(start=at.x.mul_(2))), "to local.x"),
     ],
 )
-def test_a_result_that_would_broadcast_or_get_lost_is_the_users_error(own, said):
-    with pytest.raises(UserCodeError, match=said):
+def test_a_result_that_would_broadcast_or_get_lost_is_refused(own, said):
+    with pytest.raises(InputError, match=said):
         move(own)
-
-
-def test_rows_that_upload_neither_sums_nor_collects_are_refused():
-    own = algorithm(upload=lambda self, message, clients, steps: {"delta": steps.delta()})
-    with pytest.raises(InputError, match=r"can't be added.*list the name in collected"):
-        run(ONE_STEP, "execution.chunk_size=2", algorithm=own, model=MODEL, train=DATA[:3])
 
 
 def unused(self, *arguments):
@@ -127,13 +118,17 @@ def unused(self, *arguments):
         (algorithm(aggregrate=unused), "", "has aggregrate.*Did you mean aggregate"),
         (algorithm(Scaffold, corect=unused), "", "has corect.*Did you mean correct"),
         (algorithm(client_states=("m",)), "", "Did you mean client_state"),
-        (algorithm(cost=Costs(uploads=2)), "", "Did you mean costs"),
-        (algorithm(send=unused, upload=unused), "", "upload, which would take its place"),
+        (algorithm(cost=Costs(gradients_per_step=2)), "", "Did you mean costs"),
+        (algorithm(send=unused, train=unused), "", "send, which its own train never calls"),
         (algorithm(probe_at=unused), "", "called only for a probe"),
         (algorithm(keeps_own_model=True), "", "nothing would train"),
         (algorithm(channels=3), "", "channels must be a dictionary"),
         (algorithm(collected=("moves",)), "", "isn't one of its channels"),
-        (median(), "aggregation.rule=krum aggregation.tolerate=0", "rule would never see them"),
+        (
+            median(),
+            "aggregation.rule=krum aggregation.tolerate=0",
+            "to combine the rows of every channel itself",
+        ),
         (median(), PRIVATE, "noise covers only their sum"),
     ],
 )

@@ -22,7 +22,7 @@ def straight_and_resumed(words, folder):
     return run(words, "rounds=4", **OBJECTS).model, resumed.model
 
 
-@pytest.mark.parametrize("hook", ["probe_at", "broadcast", "correct", "upload", "aggregate"])
+@pytest.mark.parametrize("hook", ["probe_at", "broadcast", "correct", "send", "aggregate"])
 def test_a_hooks_noise_is_fresh_in_each_round_and_follows_the_seed(hook, tmp_path):
     noisy = f"algorithm.name=hooks:Noisy algorithm.args.hook={hook} local.lr=1 local.steps=1"
     first = flat(run(noisy, "rounds=1", out=tmp_path, **OBJECTS).model) - MODEL
@@ -34,11 +34,11 @@ def test_a_hooks_noise_is_fresh_in_each_round_and_follows_the_seed(hook, tmp_pat
 
 
 def test_each_clients_noise_is_its_own():
-    words = "algorithm.name=hooks:Noisy algorithm.args.hook=upload rounds=1 local.steps=1"
+    words = "algorithm.name=hooks:Noisy algorithm.args.hook=send rounds=1 local.steps=1"
     data = clients([2] * 100, (50,))
     model = seeded(lambda: nn.Linear(50, 20))
     move = flat(run(words, model=model, train=data).model) - flat(model)
-    assert move.std() == pytest.approx(100**0.5, rel=0.1)  # a sum of 100, and not 100 times one
+    assert move.std() == pytest.approx(100**-0.5, rel=0.1)  # the mean of 100 draws
 
 
 def test_what_a_constructor_draws_is_the_same_on_resuming(tmp_path):
@@ -75,6 +75,7 @@ def test_client_hooks_see_the_round_its_step_size_and_moves_of_their_own(engine)
 
 
 STATEFUL = "auxmvr/per_client", "ditto", "moon", "scaffold"
+NEED_MORE_LAYERS = ("fedbabu",)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,7 @@ STATEFUL = "auxmvr/per_client", "ditto", "moon", "scaffold"
     [
         pytest.param(k, marks=() if k in STATEFUL else pytest.mark.slow)
         for k in algorithms.ALGORITHMS
+        if k not in NEED_MORE_LAYERS
     ],
 )
 def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_path, caplog):

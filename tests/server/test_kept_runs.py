@@ -69,10 +69,10 @@ def test_an_older_checkpoint_never_takes_the_model_or_the_records_back(tmp_path,
             raise KeyboardInterrupt
         return one_round(coordinator, state, *rest)
 
-    first, one_round, seen = run(out=tmp_path, train=DATA), Coordinator._round, []
+    first, one_round, seen = run(out=tmp_path, train=DATA), Coordinator.round, []
     (tmp_path / "checkpoint/round-0000000003.safetensors").unlink()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Coordinator, "_round", interrupted)
+        patch.setattr(Coordinator, "round", interrupted)
         go_on(tmp_path, "rounds=5")
     assert same_bits(weights(tmp_path), first.model) and records(tmp_path) == first.history
     result = go_on(tmp_path, callbacks=[seen.append])

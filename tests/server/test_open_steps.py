@@ -152,9 +152,17 @@ PRIVATE = "privacy.clip=1 privacy.noise_multiplier=1"
     [
         (stepping(lambda local: None), "", "must return what descend did"),
         (stepping(lambda local: local.descend(only=["0.bais"])), "", "Did you mean '0.bias'"),
-        (stepping(lambda local: local.descend(start=local.x[1:])), "", "39 wide"),
+        (
+            stepping(lambda local: local.descend(start=local.x[1:])),
+            "",
+            r"shape \[39\] or \[1, 39\], not \[38\]",
+        ),
         (stepping(lambda local: local.descend(own_model=True)), "", "keeps_own_model"),
-        (stepping(lambda local: local.descend(penalty=lambda y, _: y.sum())), "", "penalty must"),
+        (
+            stepping(lambda local: local.descend(penalty=lambda y, _: y.sum())),
+            "",
+            "`penalty`.* must",
+        ),
         (
             stepping(lambda local: next(local.batches()).outputs(local.x, "9")),
             "",
@@ -168,7 +176,7 @@ PRIVATE = "privacy.clip=1 privacy.noise_multiplier=1"
         (recording("test_loss", 1), "", "auxfed's own records"),
         (recording("pair", torch.ones(2)), "", "one number"),
         (algorithm(aggregate=lambda self, *_: self.context.losses), PRIVATE, "no noise covers"),
-        (algorithm(upload=lambda *a: a[-1].loss), f"{PRIVATE} privacy.level=example", "steps.loss"),
+        (algorithm(send=lambda *a: a[-1].loss), f"{PRIVATE} privacy.level=example", "steps.loss"),
     ],
 )
 def test_a_slip_is_named(own, words, message):

@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import TensorDataset
 
 from auxfed import InputError
-from auxfed_client.model.traits import Traits
-from auxfed_client.workers import gathering
+from auxfed_client.evaluation import gathering
+from auxfed_client.model.info import ModelInfo
 from auxfed_common import machine
 from support import run
 
@@ -350,7 +350,7 @@ def test_a_split_too_large_to_join_is_taken_in_parts_only_if_its_loss_adds_up(mo
         return 1 - 2 * (output.sigmoid() * truth).sum() / (output.sigmoid() + truth).sum()
 
     monkeypatch.setattr(gathering, "_USUAL_BYTES", 500)
-    monkeypatch.setattr(Traits, "examples_at_once", lambda _: 4)
+    monkeypatch.setattr(ModelInfo, "examples_at_once", lambda _: 4)
     x, y = torch.randn(30, 6).double(), (torch.rand(30, 6) < torch.rand(30, 1)).double()
     for loss in (whole_dice, nn.BCEWithLogitsLoss()):
         assert scores(x, y, loss=loss)["loss"] == pytest.approx(loss(x, y).item(), rel=1e-12)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from auxfed import Candidates, InputError, resume
-from auxfed.coordinator.cohorts import by_size
+from auxfed.network.selectors import by_size
 from support import ROOT, clients, flat, run, same_bits, seeded, untimed, write_trace
 
 SIZES = [4, 8, 12, 6, 20, 10]
@@ -146,9 +146,9 @@ def test_a_selectors_slips_are_named(settings, said):
         ("cohort.size=all cohort.extra=1", "needs a number as cohort.size"),
         ("cohort.size=all cohort.sampling=by_size", "needs a number as cohort.size"),
         ("cohort.extra=5", "would ask 7 clients"),
-        ("cohort.extra=1 cohort.sampling=poisson", "no fixed size"),
+        ("cohort.extra=1 cohort.sampling=poisson", "needs a cohort of fixed size"),
         ("cohort.sampling=power_of_choice cohort.candidates=1", "cohort.candidates"),
-        ("cohort.sampling=by_size algorithm.name=scaffold", "scaffold's mean"),
+        ("cohort.sampling=by_size algorithm.name=scaffold", "reads the cohort's share"),
         (
             "cohort.sampling=by_size algorithm.name=auxmom algorithm.probe_clients=4",
             "cohort or all",
@@ -156,7 +156,7 @@ def test_a_selectors_slips_are_named(settings, said):
         ("cohort.sampling=uniform cohort.args.clients=[0]", "selector of your own"),
         (f"{PRIVATE} cohort.sampling=by_size", "Poisson"),
         (f"{PRIVATE} cohort.sampling=uniform cohort.extra=1", "Poisson"),
-        (f"{PRIVATE} privacy.level=example cohort.sampling=power_of_choice", "no noise"),
+        (f"{PRIVATE} privacy.level=example cohort.sampling=power_of_choice", "needs noise"),
     ],
 )
 def test_what_has_no_meaning_is_refused(settings, said):

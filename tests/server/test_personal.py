@@ -124,9 +124,11 @@ def test_examples_are_held_out_of_each_client_alike_for_every_algorithm():
     def held(words, **more):
         rows = TensorDataset(torch.arange(200.0)[:, None], torch.arange(200) // 70)
         words += " partition.kind=dirichlet partition.clients=4 partition.min_examples=8"
-        job = prepare(experiment(words, "data.test_fraction=0.2"), Objects(train=rows, **more)).job
-        owners = {"train": job.partition.owners()} | dict(job.data.own_held_out().values())
-        each = {n: (job.data.splits()[n].inputs.flatten(), o) for n, o in owners.items()}
+        problem = prepare(
+            experiment(words, "data.test_fraction=0.2"), Objects(train=rows, **more)
+        ).problem
+        owners = {"train": problem.partition.owners()} | dict(problem.data.own_held_out().values())
+        each = {n: (problem.data.splits()[n].inputs.flatten(), o) for n, o in owners.items()}
         return [[set(x[o == c].tolist()) for x, o in each.values()] for c in range(4)]
 
     whole = held("data.test_fraction=0", test=TensorDataset(torch.ones(1, 1), torch.tensor([0])))
@@ -211,7 +213,7 @@ EXAMPLES = "privacy.level=example privacy.clip=1 privacy.probe_clip=1 privacy.no
         ("algorithm.name=local compression.update=sign", {}, "compression: all the weights"),
         ("model.personal=2.* target.kind=client", {}, "target.kind"),
         ("model.personal=2.* algorithm.name=target_only", {}, "on the coordinator"),
-        (f"algorithm.name=fedsam {EXAMPLES}", {}, "fedsam takes steps of its own"),
+        (f"algorithm.name=fedsam {EXAMPLES}", {}, r"steps of the algorithm's own \(fedsam\)"),
         (f"model.personal=2.* algorithm.form=shared {EXAMPLES}", {}, "model.personal"),
         ("algorithm.name=moon algorithm.layer=body", {}, "one of 0, 1, 2"),
         ("evaluation.fine_tune_steps=1", {"test": TEST[0]}, "partition.test_fraction"),

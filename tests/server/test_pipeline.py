@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import zoo
-from auxfed import Experiment, InputError, UserCodeError, load, resume, simulate
+from auxfed import Experiment, InputError, load, resume, simulate
 from auxfed_client.data import limits
 from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
@@ -30,8 +30,6 @@ ALL_SIGNS = "compression.update=sign compression.probe=sign compression.broadcas
         (f"{ALL_SIGNS} algorithm.name=target_only", SIGNS, SIGNS),
         (f"{OWN}:ThreeChannels", VECTOR, 2 * VECTOR + 4 * 8),
         (f"{OWN}:ThreeChannels compression.update=sign", VECTOR, SIGNS + VECTOR + 9),
-        (f"{OWN}:DeclaredCosts", VECTOR, 4 * VECTOR),
-        (f"{OWN}:DeclaredCosts compression.update=sign", VECTOR, 296),  # 4·144 × 164/320
         ("algorithm.name=auxmvr algorithm.form=shared", 3 * VECTOR, 3 * VECTOR),
         (f"{ALL_SIGNS} algorithm.name=auxmvr algorithm.form=shared", 2 * SIGNS, 3 * SIGNS),
     ],
@@ -174,9 +172,7 @@ def test_the_example_of_a_compressor_a_rule_and_an_attack():
         ("attack.kind=ipm attack.clients=[1] target.kind=client target.client=1", "takes steps"),
         ("attack.kind=ipm attack.fraction=0.01", "is nobody"),
         ("attack.kind=backdoor attack.fraction=1 attack.args.label=3", "0 to 2"),
-        (f"{OWN}:Uploads compression.update=sign", "compression: hooks:Uploads overrides upload"),
-        (f"{OWN}:Uploads aggregation.rule=median", "aggregation: hooks:Uploads overrides upload"),
-        (f"{OWN}:FreeUploads compression.update=sign", "say that its clients upload nothing"),
+        (f"{OWN}:Uploads", "hooks:Uploads has upload, which is never called"),
         ("attack.kind=hooks:Mistyped attack.fraction=1", "has corupt.*Did you mean corrupt"),
     ],
 )
@@ -193,8 +189,8 @@ def test_memory_for_every_row_is_checked_first(key, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["SendsASum", "SendsTooMuch"])
-def test_rows_of_the_wrong_shape_are_the_users_error(name):
-    with pytest.raises(UserCodeError, match=r"'delta' must have a row for each client"):
+def test_rows_of_the_wrong_shape_are_refused(name):
+    with pytest.raises(InputError, match=r"'delta' must have a row for each client"):
         run(f"{OWN}:{name}", **OBJECTS)
 
 

@@ -10,10 +10,10 @@ from torch.utils.data import TensorDataset
 
 from aux_opt import algorithms
 from auxfed import InputError, resume
-from auxfed.coordinator.accountant import Accountant, Release, _opacus
-from auxfed.coordinator.dispatch import Dispatcher
-from auxfed.coordinator.participation import Cohort
-from auxfed.coordinator.population import Population
+from auxfed.network.dispatch import Dispatcher
+from auxfed.network.population import Population
+from auxfed.privacy.accountant import Accountant, Release, _opacus
+from auxfed_client.aggregators.privacy import WITHIN
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.randomness import Purpose, derive
@@ -22,6 +22,7 @@ from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([8] * 9 + [4])}
+SEND_NO_PRIVATE_SUM = "fednova local feddf fedproto fedrolex heterofl ifca fedbabu".split()  # noqa: SIM905
 
 
 def opacus_epsilon(*history, kind="RDPAccountant"):
@@ -117,29 +118,22 @@ def test_the_noise_has_its_deviation_and_is_always_fresh(settings, deviation, tm
 
 
 @pytest.mark.parametrize(
-    "key", thinned([k for k in algorithms.ALGORITHMS if k not in ("fednova", "local")], every=7)
+    "key", thinned([k for k in algorithms.ALGORITHMS if k not in SEND_NO_PRIVATE_SUM], every=7)
 )
 def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
     reached = []
 
-    def rest(cohort):
-        if isinstance(cohort, Cohort):
-            return Cohort(cohort.ids[1:], cohort.numbers[1:], cohort.staleness[1:])
-        return cohort[1:]
+    def spy(self, request, seats):
+        without = exchange(self, request, seats[1:]).sent.sums
+        self.store.discard(only_exchange=True)
+        found = exchange(self, request, seats)
+        for channel in found.sent.sums.keys() - {WITHIN}:
+            change = found.sent.sums[channel] - without.get(channel, 0)
+            reached.append(4 * change.norm().item() / (1e-4 if channel == "delta" else 0.3))
+        return found
 
-    def spying(exchange):
-        def spy(self, broadcast, cohort):
-            fewer, found = (exchange(self, broadcast, ids) for ids in (rest(cohort), cohort))
-            without, sums = (getattr(each, "sent", each).sums.vectors for each in (fewer, found))
-            for channel, total in sums.items():
-                clip = 1e-4 if channel == "delta" else 0.3
-                reached.append(4 * (total - without.get(channel, 0)).norm().item() / clip)
-            return found
-
-        return spy
-
-    monkeypatch.setattr(Dispatcher, "probe", spying(Dispatcher.probe))
-    monkeypatch.setattr(Dispatcher, "train", spying(Dispatcher.train))
+    exchange = Dispatcher.run
+    monkeypatch.setattr(Dispatcher, "run", spy)
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=4 rounds=2"
     words += " model.personal=*bias algorithm.head_passes=1" * (name == "fedrep")
@@ -253,8 +247,8 @@ def relative_loss(output, target):
         ("privacy.level=example", {"loss": relative_loss}, "depends on the others"),
         ("privacy.level=example helper.kind=coreset", {}, "coreset"),
         ("privacy.level=example privacy.noise_cohort=9", {}, "privacy.noise_cohort is for"),
-        ("algorithm.name=fednova", {}, "fednova sends the number 'tau'"),
-        ("aggregation.rule=median", {}, "median can't go with client-level privacy"),
+        ("algorithm.name=fednova", {}, "a channel of one number .fednova"),
+        ("aggregation.rule=median", {}, "client-level privacy .* a robust rule"),
         ("cohort.size=3 cohort.sampling=uniform", {}, "cohort.sampling"),
         ("privacy.probe_clip=null", {}, "privacy.probe_clip"),
         ("privacy.clip=null", {}, "off without privacy.clip"),
@@ -262,7 +256,7 @@ def relative_loss(output, target):
         ("privacy.noise_multiplier=1e-9", {}, "privacy.noise_multiplier: it is too small"),
         ("privacy.noise_multiplier=0.01 privacy.accountant=prv", {}, "too small for"),
         ("privacy.noise_multiplier=null privacy.epsilon=0.01", {}, "privacy.epsilon: no noise"),
-        ("attack.kind=mimic attack.clients=[1]", {}, "mimic reads the honest"),
+        ("attack.kind=mimic attack.clients=[1]", {}, "reads honest messages"),
         ("privacy.noise_cohort=11", {}, "more than the population"),
     ],
 )

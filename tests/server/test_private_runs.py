@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset
 
 from auxfed import load, resume
-from auxfed.coordinator.receiving import Receiver
-from auxfed_client.engines.private import PrivateGradients
+from auxfed_client.aggregators.privacy import Private
+from auxfed_client.privacy.gradients import PrivateGradients
 from auxfed_client.randomness import PrivacySeeds, Purpose, derive
 from paths import thinned
 from support import clients, flat, run, same_bits, seeded
@@ -42,7 +42,7 @@ def test_with_the_noised_messages_fixed_no_example_changes_the_run(level, change
 
         return call
 
-    owner, name = (Receiver, "mean") if "client" in level else (PrivateGradients, "__call__")
+    owner, name = (Private, "decode") if "client" in level else (PrivateGradients, "__call__")
     monkeypatch.setattr(owner, name, taped(getattr(owner, name)))
     words = f"{ON} {level} loss=mse dtype=float32 rounds=4 model.name=linear execution.engine=loop"
     tape, replaying = [], False

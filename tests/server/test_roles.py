@@ -15,8 +15,8 @@ MODEL = seeded(lambda: nn.Linear(5, 3))
 FULL = "local.batch_size=full algorithm.probe_batch_size=full"
 
 
-def job(settings, train, model=MODEL):
-    return prepare(experiment(settings), Objects(model, train)).job
+def problem(settings, train, model=MODEL):
+    return prepare(experiment(settings), Objects(model, train)).problem
 
 
 @pytest.mark.parametrize("engine", [pytest.param("loop", marks=pytest.mark.slow), "batched"])
@@ -66,14 +66,14 @@ def test_a_client_with_held_out_examples_is_scored_on_those():
     setup = prepare(
         experiment("target.kind=client data.test_fraction=0.5"), Objects(MODEL, clients([20, 20]))
     )
-    np.testing.assert_array_equal(setup.held_out["test"] > 0, setup.job.data.test_owners == 0)
+    np.testing.assert_array_equal(setup.held_out["test"] > 0, setup.problem.data.test_owners == 0)
 
 
 @pytest.mark.parametrize("labels", ["random", "predicted"])
 def test_unlabeled_helpers_never_read_the_true_labels(labels):
     settings = f"target.kind=server target.examples=6 helper.kind=unlabeled helper.labels={labels}"
     data = clients([15, 15])
-    held = job(settings, data).data.server.inputs
+    held = problem(settings, data).data.server.inputs
     scrambled = [
         TensorDataset(x, torch.where(torch.isin(x[:, 0], held[:, 0]), y, (y + 1) % 3))
         for x, y in (own.tensors for own in data)
@@ -84,14 +84,14 @@ def test_unlabeled_helpers_never_read_the_true_labels(labels):
 
 @pytest.mark.parametrize("noise", [0, 0.3, 1])
 def test_noise_is_the_share_of_wrong_labels(noise):
-    made = job(f"helper.kind=noisy_labels helper.noise={noise}", clients([2000]))
+    made = problem(f"helper.kind=noisy_labels helper.noise={noise}", clients([2000]))
     wrong = made.helper.examples.targets != made.target.examples.targets
     assert wrong.double().mean().item() == pytest.approx(noise, abs=0.03 * (0 < noise < 1))
 
 
 def test_rotated_helpers_are_probed_on_the_same_examples_as_f():
     data, model = clients([30], (1, 4, 4)), nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
-    turned = job("helper.kind=rotated helper.angle=90", data, model).helper.examples.inputs
+    turned = problem("helper.kind=rotated helper.angle=90", data, model).helper.examples.inputs
     torch.testing.assert_close(turned, data[0].tensors[0].rot90(1, (2, 3)), rtol=0, atol=1e-6)
     settings = "helper.kind=rotated helper.angle=0 algorithm.probe_batch_size=3"
     record = run(settings, "evaluation.metrics=[drift]", model=model, train=data).history[-1]
@@ -104,7 +104,7 @@ def test_a_kmeans_coreset_of_repeated_points_is_the_whole_data():
     data = [TensorDataset(x.repeat_interleave(repeats, 0), y.repeat_interleave(repeats))]
     settings = f"{FULL} algorithm.name=fedavg"
     coreset = "helper.kind=coreset helper.method=kmeans helper.fraction=1"
-    assert len(job(coreset, data).helper.partition.indices(0)) == 3
+    assert len(problem(coreset, data).helper.partition.indices(0)) == 3
     small, whole = (run(settings, extra, model=MODEL, train=data) for extra in (coreset, ""))
     torch.testing.assert_close(flat(small.model), flat(whole.model))
 

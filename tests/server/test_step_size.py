@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 import zoo
 from aux_opt.algorithms.auxmom import PerClientAuxMOM
-from aux_opt.steering import Reading, Steering
+from aux_opt.auto_lr import Controller, Reading
 from auxfed import DivergedError, InputError, resume, sweep
 from support import clients, experiment, flat, run, same_bits, seeded, untimed
 
@@ -104,13 +104,13 @@ def test_a_run_that_starts_at_the_solution_stays_there():
 
 
 def test_a_cohorts_noise_lowers_it_as_the_root_of_the_rounds():
-    reading = Reading(gradient=9, bend=0, signal=1, gradient_noise=4, between=1, within=0)
-    start = Steering(0.3, math.inf, reading, growing=False)
+    reading = Reading(gradient=9, curvature=0, signal=1, gradient_noise=4, between=1, within=0)
+    start = Controller(0.3, math.inf, reading, growing=False)
     sampled = everyone = start
     for _ in range(60):
         sampled, everyone = (
-            sampled.steered(reading, 10, 1, 0.1),
-            everyone.steered(reading, 10, 1, 0),
+            sampled.updated(reading, 10, 1, 0.1),
+            everyone.updated(reading, 10, 1, 0),
         )
     assert (everyone.lr, sampled.lr) == (0.3, pytest.approx(0.3 / math.sqrt(1 + 0.1 * 60 * 0.5)))
 
@@ -121,7 +121,7 @@ def test_its_gradients_bytes_and_time_are_counted():
     names = "exchanges", "h_calls", "h_examples", "bytes_down", "bytes_up", "simulated_seconds"
     first, second = ([steered[n][name] - fixed[n][name] for name in names] for n in (0, 1))
     assert first == [0, 4 * 7, 4 * 7 * 4, 0, 4 * 2 * 8, 7 * 4]
-    assert second == [0, 2 * 5, 2 * 5 * 4, 2 * VECTOR, 2 * (VECTOR + 4 * 8), 5 * 4]
+    assert second == [0, 2 * 5, 2 * 5 * 4, 2 * VECTOR, 2 * (VECTOR + 5 * 8), 5 * 4]
 
 
 def test_measuring_costs_nobody_a_race(caplog):
@@ -179,15 +179,15 @@ def test_where_it_doesnt_apply_it_is_refused(settings, said):
 
 
 def test_a_spike_cuts_it_gradually_and_is_made_good():
-    calm = Reading(gradient=1, bend=0, signal=1, gradient_noise=0, between=1, within=0)
-    steering, sizes = Steering(0.3, math.inf, calm, settled=0.3, growing=False), []
+    calm = Reading(gradient=1, curvature=0, signal=1, gradient_noise=0, between=1, within=0)
+    steering, sizes = Controller(0.3, math.inf, calm, settled=0.3, growing=False), []
     for reading in [calm._replace(between=100), *[calm] * 30]:
-        sizes.append((steering := steering.steered(reading, 10, 1, 0)).lr)
+        sizes.append((steering := steering.updated(reading, 10, 1, 0)).lr)
     assert sizes[:2] == pytest.approx([0.27, 0.243]) and sizes[-1] == 0.3
 
 
 def test_a_leap_in_the_loss_halves_it():
-    steering, sizes = Steering(0.4, math.inf, Reading()), []
+    steering, sizes = Controller(0.4, math.inf, Reading()), []
     for loss in (2, 1, 1.3, 1.5, 1.6):
         sizes.append((steering := steering.with_loss(loss, True)).lr)
     assert sizes == [0.4, 0.4, 0.4, 0.2, 0.2]
@@ -197,10 +197,10 @@ def test_a_leap_in_the_loss_halves_it():
     ("second_loss", "expected"), [(2.29, [0.1, 0.1, 0.05]), (2, [0.1, 0.13, 0.169])]
 )
 def test_after_a_plateau_it_falls_as_the_gradient_grows(second_loss, expected):
-    calm = Reading(gradient=1, bend=25, signal=1, gradient_noise=0, between=0, within=0)
-    steering, sizes = Steering(0.1, 0.169, calm), []
+    calm = Reading(gradient=1, curvature=25, signal=1, gradient_noise=0, between=0, within=0)
+    steering, sizes = Controller(0.1, 0.169, calm), []
     for loss, reading in [(2.3, calm), (second_loss, calm), (1.5, calm._replace(gradient=16))]:
-        steering = steering.with_loss(loss, False).steered(reading, 10, 1, 0)
+        steering = steering.with_loss(loss, False).updated(reading, 10, 1, 0)
         sizes.append(steering.lr)
     assert sizes == pytest.approx(expected)
 

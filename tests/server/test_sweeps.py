@@ -9,7 +9,7 @@ import pytest
 from auxfed.preparation import data
 from auxfed.reports.grouping import grouped
 from auxfed.reports.runs import Run
-from auxfed.storage.run_log import FolderLog
+from auxfed.storage.journal import FolderJournal
 from auxfed.sweeps import sweep
 from support import records, same_bits, weights
 
@@ -68,10 +68,10 @@ def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypa
         if next(calls) == 4:
             raise KeyboardInterrupt
 
-    add, calls = FolderLog.add, itertools.count()
+    add, calls = FolderJournal.add, itertools.count()
     words = "sweep", *SMALL, "rounds=3", "local.lr=0.1,0.2,0.3", "--out"
     with monkeypatch.context() as patch:
-        patch.setattr(FolderLog, "add", interrupt)
+        patch.setattr(FolderJournal, "add", interrupt)
         assert cli(*words, "s")[0] == 130
     assert "2 runs to do; 1 are done" in cli(*words, "s")[1]
     assert cli(*words, "whole")[0] == 0

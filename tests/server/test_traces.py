@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from auxfed import InputError, resume
-from auxfed.coordinator.trace import Hours
+from auxfed.network.trace import Hours
 from support import clients, records, run, seeded, untimed
 
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([4, 4, 4])}
@@ -72,7 +72,7 @@ def test_a_client_that_goes_offline_loses_its_work(tmp_path):
 
 
 def test_visits_that_never_fit_end_the_run_with_the_reason(tmp_path, monkeypatch):
-    monkeypatch.setattr("auxfed.coordinator.buffered._PATIENCE", 50)
+    monkeypatch.setattr("auxfed.network.asynchronous._PATIENCE", 50)
     content = f"{HEADER}\n" + "".join(f"{client},7200,3,4\n" for client in range(3))
     with pytest.raises(InputError, match=r"No round had an update.*the hours in system\.trace"):
         history(tmp_path, content)
@@ -117,7 +117,7 @@ def test_a_parquet_trace_reads_as_a_clean_one(tmp_path, clean):
     assert untimed(run(FEDAVG, f"system.trace={tmp_path}/t.parquet", **OBJECTS).history) == clean
 
 
-def test_a_client_whose_only_stretch_has_no_length_is_never_online(tmp_path):
+def test_a_client_whose_only_interval_has_no_length_is_never_online(tmp_path):
     found = history(tmp_path, f"{HEADER}\n0,1,0,24\n1,1,7,7\n2,1,,\n", "rounds=2")
     assert [(record["clients"], record["online"]) for record in found] == [([0, 2], 2)] * 2
     with pytest.raises(InputError, match="nobody is ever online"):

@@ -61,7 +61,7 @@ def _captured(
     for leaf in leaves((batch.inputs, batch.targets)):
         if not isinstance(leaf, Tensor | int | float | str | None):
             raise Uncapturable(f"its batches hold a {type(leaf).__name__}")
-    seed_globals(derive(Purpose.TRIAL), learner.device)
+    seed_globals(derive(Purpose.PREFLIGHT), learner.device)
     undrawn = python_state()
     learner.network.restore_parameters()
     gradients = learner.differentiating() if work is _pass else torch.no_grad()

@@ -18,4 +18,4 @@ class Objective:
     weights: NDArray[np.float64] | None = None
     """One for each of the `examples`, with a mean of one over each client's."""
     predicted: bool = False
-    """Whether the targets are to be replaced by what the slow weights predict."""
+    """Whether the targets are to be replaced by what the global model predicts."""

@@ -1,20 +1,22 @@
 """What every engine offers, and the plain local steps that any fast path must agree with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import aux_opt.transforms as transforms
 from aux_opt import Correction, Rows
 from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
 from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.learner import Learner
-from auxfed_client.model.traits import Traits
 from auxfed_common.errors import InputError
 
 
@@ -44,7 +46,8 @@ class LocalTraining:
     """What the moves are measured from: [N], or [C, N] with each client's personal weights."""
     buffers: ClientBuffers
     """The steps update these."""
-    steps: Iterable[Step]
+    steps: Iterable[Any]
+    """Each is a `Step`, unless a `source` reads them."""
     count: Tensor
     """K_i, on the device."""
     examples: int
@@ -55,14 +58,24 @@ class LocalTraining:
     summary: Summary | None = None
     """Given if nothing else will be asked of the moves."""
     on_step: Callable[[Tensor], None] | None = None
-    """Is shown the fast weights, [C, P], before each step. Only `loop` calls it."""
+    """Is shown the local weights, [C, P], before each step. Only `loop` calls it."""
     start: Tensor | None = None
     """[C, N], if the clients don't start at x."""
     only: Subset | None = None
     redirect: Callable[[Tensor, Tensor, Step, int], Tensor] | None = None
     """From y, ∇h_i(y), the step and its number, makes what takes that gradient's place."""
-    apart: bool = False
+    source: Callable[[Tensor, Any], tuple[Tensor, Tensor]] | None = None
+    """From y and a step, gives the losses and the gradients, in place of the engine."""
+    x_differs: bool = False
     """Whether the rows of x differ in their shared weights too."""
+
+    @property
+    def affine_lr(self) -> float | None:
+        """η, if each step is affine in the engine's gradients, and so has a fused form."""
+        optimizer, opaque = self.optimizer, self.redirect or self.source
+        if opaque or optimizer.transforms or self.correction.first is not None:
+            return None
+        return None if isinstance(optimizer.lr, Tensor) else optimizer.lr
 
     @property
     def any_x(self) -> Tensor:
@@ -85,6 +98,9 @@ class Moves(Rows):
     personal: Tensor | None = None
     """Each client's personal weights after the steps, if there are any."""
     known_loss: Tensor | None = None
+    origin: Tensor
+    """x."""
+    values: Mapping[str, Any] = {}
 
     @property
     def loss(self) -> Tensor:
@@ -99,8 +115,9 @@ class Moves(Rows):
     def delta(self) -> Tensor:
         return self.dense()
 
-    def weighted_delta(self, weights: Tensor) -> Tensor:
-        return self.weighted_sum(weights)
+    def weights(self) -> Tensor:
+        shared = self.dense().add_(self.origin)
+        return shared if self.personal is None else torch.cat([shared, self.personal], 1)
 
 
 @dataclass
@@ -137,9 +154,9 @@ class Engine(ABC):
     `decay` is the λ that is part of every gradient.
     """
 
-    def __init__(self, learner: Learner, decay: float, traits: Traits) -> None:
+    def __init__(self, learner: Learner, decay: float, info: ModelInfo) -> None:
         self.learner, self.network = learner, learner.network
-        self.decay, self.traits = decay, traits
+        self.decay, self.info = decay, info
         self.shared = self.network.layout.shared_size
 
     @abstractmethod
@@ -183,44 +200,28 @@ class Engine(ABC):
         return weights @ self.gradient(x, step, buffers)[1]
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
-        """Takes the local steps. Returns their outcome and each client's mean loss over them."""
-        correction, y = task.correction, task.first_weights().repeat(1, 1)
-        losses = y.new_zeros(len(y))
+        """Takes the local steps. Returns their outcome and each client's mean loss over them.
+
+        This is the one local loop. An engine may fuse affine steps, and must agree with it.
+        """
+        y = task.first_weights().repeat(1, 1)
+        losses, correct = y.new_zeros(len(y)), transforms.Corrected(task.correction, self.shared)
         gradient_sum = torch.zeros_like(y) if task.needs_mean_gradient else None
+        source = task.source or partial(self.gradient, buffers=task.buffers, keep=True)
+        still = task.only.still if task.only else None
         for number, step in enumerate(task.steps):
             active = slice(len(step.sizes))
             x = task.x if task.x.ndim == 1 else task.x[active]
             if task.on_step:
                 task.on_step(y[active])
-            at_x = self.gradient(x, step, task.buffers)[1] if correction.anchor else None
-            loss, direction = self.gradient(y[active], step, task.buffers, keep=True)
+            at_x = self.gradient(x, step, task.buffers)[1] if task.correction.anchor else None
+            loss, direction = source(y[active], step)
             if task.redirect:
                 direction = task.redirect(y[active], direction, step, number)
             losses[active] += loss
             if gradient_sum is not None:
                 gradient_sum[active] += direction
-            self.correct_(correction, number, direction, at_x, y[active], x)
-            if task.only:
-                direction.masked_fill_(task.only.still, 0)
-            task.optimizer.step(y[active], direction)
-            if task.only:  # AdamW's decay, or a kept momentum, moves a weight without a gradient
-                torch.where(task.only.still, task.first_weights(), y, out=y)
+            now = transforms.Step(number, y[active], x, {}, at_x)
+            task.optimizer.step(direction, now, correct, still)
         mean_gradient = None if gradient_sum is None else gradient_sum.div_(task.count[:, None])
         return DenseSteps.of(task.count, mean_gradient, y, task.x, self.shared), losses / task.count
-
-    def correct_(
-        self,
-        correction: Correction,
-        number: int,
-        gradient: Tensor,
-        at_x: Tensor | None,
-        y: Tensor,
-        x: Tensor,
-    ) -> None:
-        """Turns the shared weights' part of the gradients into G, for the step of this number."""
-        shared = ..., slice(self.shared)
-        if correction.first is not None and number == 0:
-            gradient[shared] = correction.first
-        else:
-            at_x = None if at_x is None else at_x[shared]
-            correction.apply_(gradient[shared], at_x, y[shared], x[shared])

@@ -28,7 +28,7 @@ log = logging.getLogger("auxfed")
 
 @dataclass
 class _FusedSteps(Moves):
-    """Moves that stay in the form of each parameter's fast weights."""
+    """Moves that stay in the form of each parameter's local weights."""
 
     count: Tensor
     mean_gradient: Tensor | None
@@ -85,7 +85,7 @@ class BatchedEngine(Engine):
     """
 
     def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph] | None = None) -> None:
-        super().__init__(loop.learner, loop.decay, loop.traits)
+        super().__init__(loop.learner, loop.decay, loop.info)
         self._loop, self._graphs = loop, Graphs(loop, known or {}, self._give_up)
         self._warned = False
 
@@ -98,7 +98,7 @@ class BatchedEngine(Engine):
 
     def _give_up(self, reason: str) -> None:
         """Refuses to leave a run to the loop engine or, if the engine wasn't named, says so."""
-        if self.traits.must_be_batched:
+        if self.info.must_be_batched:
             raise InputError(
                 f"execution.engine: batched can't run this model, because {reason}. "
                 "Use auto or loop"
@@ -143,50 +143,50 @@ class BatchedEngine(Engine):
         return total
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
-        correction, lr = task.correction, task.optimizer.lr
+        correction, lr = task.correction, task.affine_lr
         only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
         only_offset = only_offset and task.start is None and not task.only
         hidden = task.needs_mean_gradient and not (only_offset and lr)
-        if hidden or task.redirect or not task.optimizer.is_plain or correction.first is not None:
+        if hidden or lr is None:
             return super().train(task)
-        pull = lr * (correction.scale * self.decay + correction.proximal)
-        steps, losses = self._train_plainly(task, pull, self._push(task))
+        shrink = lr * (correction.scale * self.decay + correction.proximal)
+        steps, losses = self._train_affine(task, lr, shrink, self._offset(task))
         if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
             mean = steps.delta() / (-lr * task.count[:, None])
             steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
         return steps, losses / task.count
 
-    def _push(self, task: LocalTraining) -> Tensor | None:
+    def _offset(self, task: LocalTraining) -> Tensor | None:
         """Returns the part of G that is the same in every step, for all the weights.
 
-        Decay splits into λ·(y − x), which pulls towards x, and λ·x, which is part of this.
+        Decay splits into λ·(y − x), which shrinks towards x, and λ·x, which is part of this.
         """
-        push, x, shared = task.correction.offset, task.x, self.shared
+        offset, x, shared = task.correction.offset, task.x, self.shared
         if decay := self.decay * (task.correction.scale - task.correction.anchor):
-            common = (x if task.apart else task.any_x)[..., :shared]
-            push = decay * common if push is None else push.add(common, alpha=decay)
-        if x.shape[-1] == shared or (push is None and not self.decay):
-            return push
-        whole = self.decay * x if self.decay else x.new_zeros(*push.shape[:-1], x.shape[-1])  # type: ignore[union-attr]
-        whole[..., :shared] = 0 if push is None else push
+            common = (x if task.x_differs else task.any_x)[..., :shared]
+            offset = decay * common if offset is None else offset.add(common, alpha=decay)
+        if x.shape[-1] == shared or (offset is None and not self.decay):
+            return offset
+        whole = self.decay * x if self.decay else x.new_zeros(*offset.shape[:-1], x.shape[-1])  # type: ignore[union-attr]
+        whole[..., :shared] = 0 if offset is None else offset
         return whole
 
-    def _train_plainly(
-        self, task: LocalTraining, pull: float, push: Tensor | None
+    def _train_affine(
+        self, task: LocalTraining, lr: float, shrink: float, offset: Tensor | None
     ) -> tuple[Moves, Tensor]:
-        """Takes steps of y ← y + pull·(x − y) − η·(push + scale·∇(y) − anchor·∇(x)).
+        """Takes steps of y ← y + shrink·(x − y) − η·(offset + scale·∇(y) − anchor·∇(x)).
 
-        For personal weights, the pull is η·λ, the scale 1 and the anchor 0. Returns the steps'
+        For personal weights, the shrink is η·λ, the scale 1 and the anchor 0. Returns the steps'
         outcome, and the sum of each client's losses.
         """
-        correction, lr, shared = task.correction, task.optimizer.lr, self.network.shared_parameters
+        correction, shared = task.correction, self.network.shared_parameters
         moved = sorted(task.only.places) if task.only else range(len(self.network.parameters))
         weights: list[FastWeights] = []
         at_x = self._at(task.x, len(task.count)) if correction.anchor else []
         losses = task.x.new_zeros(len(task.count))
         for step in task.steps:
             for run in self._runs(step, task.any_x, task.buffers):
-                weights = weights or self._fast_weights(task, push, step, run)
+                weights = weights or self._fast_weights(task, offset, step, run)
                 anchors = self._pass(at_x, step, run, task.buffers, keep=False)[1] if at_x else []
                 loss, gradients = self._pass(weights, step, run, task.buffers, keep=True)
                 losses[run.clients] += loss
@@ -195,8 +195,8 @@ class BatchedEngine(Engine):
                     if place < shared:
                         terms = [(-lr * correction.scale, gradients[place])]
                         terms += [(lr * correction.anchor, anchors[place])] if anchors else []
-                    own_pull = pull if place < shared else lr * self.decay
-                    weights[place] = weights[place].step(run.clients, own_pull, lr, terms)
+                    own_shrink = shrink if place < shared else lr * self.decay
+                    weights[place] = weights[place].step(run.clients, own_shrink, lr, terms)
         own = [w.dense().values.reshape(len(losses), -1) for w in weights[shared:]]
         personal = torch.cat(own, 1) if own else None
         if not shared:
@@ -206,7 +206,7 @@ class BatchedEngine(Engine):
     def _runs(self, step: Step, x: Tensor, buffers: ClientBuffers) -> list[Run]:
         if self._loop.fixed_buffers_hold(buffers):
             return list(self._graphs.runs(step, x))
-        self._give_up("a buffer has changed that stayed the same in the trial before round 1")
+        self._give_up("a buffer has changed that stayed the same in the preflight")
         return [Run(slice(client, client + 1), None) for client in range(len(step.sizes))]
 
     def _at(self, weights: Tensor, clients: int) -> list[FastWeights]:
@@ -214,24 +214,24 @@ class BatchedEngine(Engine):
         return [Dense(view.expand(clients, *view.shape[1:])) for view in views]
 
     def _fast_weights(
-        self, task: LocalTraining, push: Tensor | None, step: Step, first: Run
+        self, task: LocalTraining, offset: Tensor | None, step: Step, first: Run
     ) -> list[FastWeights]:
         """Returns every client at its start."""
         network, clients = self.network, len(task.count)
-        xs = network.views(task.x if task.apart else task.any_x)[: network.shared_parameters]
+        xs = network.views(task.x if task.x_differs else task.any_x)[: network.shared_parameters]
         xs += network.views(task.x)[network.shared_parameters :]
-        pushes = [None] * len(xs) if push is None else network.views(push)
+        offsets = [None] * len(xs) if offset is None else network.views(offset)
         starts = network.views(task.first_weights())
         passes = -(-task.examples // step.sizes[0]) * (2 if task.correction.anchor else 1)
-        together = task.start is None and not task.apart
+        together = task.start is None and not task.x_differs
         linear_rows = first.compiled.linear_rows if first.compiled and together else {}
         weights: list[FastWeights] = []
-        for place, (x, own_push, start) in enumerate(zip(xs, pushes, starts, strict=True)):
+        for place, (x, own_offset, start) in enumerate(zip(xs, offsets, starts, strict=True)):
             rank = passes * linear_rows.get(place, 0) if place < network.shared_parameters else 0
             if rank and rank * sum(x.shape) <= x.numel():  # the factors are the smaller form
-                weights.append(LowRank(clients, rank, x, own_push))
+                weights.append(LowRank(clients, rank, x, own_offset))
             else:
-                weights.append(Dense(start.repeat(*[1] * start.ndim), x, own_push))
+                weights.append(Dense(start.repeat(*[1] * start.ndim), x, own_offset))
         return weights
 
     def _pass(

@@ -20,7 +20,7 @@ from auxfed_client.model.buffers import ClientBuffers
 
 
 @dataclass(frozen=True)
-class Blend:
+class Update:
     """An update: out ← start + α·gradient or, with a shift, out ← β·start + γ·shift + α·gradient.
 
     Each tensor has a row for each client. `out` may be `start`, or the weights of the pass, and its
@@ -39,7 +39,7 @@ class Blend:
         return [self.out, self.start, self.factors, *([] if self.shift is None else [self.shift])]
 
     def apply(self, clients: slice, gradients: Tensor, shared: int) -> None:
-        """Applies the blend with PyTorch, from gradients that were formed elsewhere."""
+        """Applies the update with PyTorch, from gradients that were formed elsewhere."""
         for client, gradient in enumerate(gradients, clients.start):
             roles = slice(shared), slice(shared, None)
             for part, factors in zip(roles, self.factors[client].split(3), strict=False):
@@ -51,9 +51,9 @@ class Blend:
 
 
 class FusedPass:
-    """A pass and its blend, compiled together.
+    """A pass and its update, compiled together.
 
-    A linear layer's gradient is never formed: the product of its factors goes into the blend. The
+    A linear layer's gradient is never formed: the product of its factors goes into the update. The
     first `shared` parameters are shared, and only those at the places `moved` get a gradient.
     """
 
@@ -96,25 +96,25 @@ class FusedPass:
         """Whether PyTorch's part of a step, such as drawing masks, needs nothing from the last."""
 
     def __call__(
-        self, weights: Tensor, step: Step, clients: slice, buffers: ClientBuffers, blend: Blend
+        self, weights: Tensor, step: Step, clients: slice, buffers: ClientBuffers, update: Update
     ) -> tuple[Tensor, Vectors]:
         """Returns the clients' losses, and the buffers that changed."""
         graph, count = self._graph, clients.stop - clients.start
-        vectors = [v if count == v.shape[0] else v[clients] for v in (weights, *blend.vectors())]
+        vectors = [v if count == v.shape[0] else v[clients] for v in (weights, *update.vectors())]
         own = {value: buffers.rows(name, clients) for name, value in graph.buffers.items()}
         loss, *found = self._run(vectors, step, clients, own)
         return loss, {
             name: rows.clone() for name, rows in zip(graph.new_buffers, found, strict=True)
         }
 
-    def take_steps(self, steps: Sequence[Step], blend: Blend) -> Tensor:
-        """Takes each client through all these steps from `blend.out`, and sums its losses."""
+    def take_steps(self, steps: Sequence[Step], update: Update) -> Tensor:
+        """Takes each client through all these steps from `update.out`, and sums its losses."""
         owners = torch.arange(len(steps[0].sizes)).repeat_interleave(len(steps))
-        vectors = [Picked(each, owners) for each in (blend.out, *blend.vectors())]
+        vectors = [Picked(each, owners) for each in (update.out, *update.vectors())]
         return self.take_passes(steps, vectors).sum(1)
 
     def take_passes(self, steps: Sequence[Step], vectors: Sequence[Picked]) -> Tensor:
-        """Returns the losses, [clients, steps]. The weights and the blend have a row for each."""
+        """Returns the losses, [clients, steps]. The weights and the update have a row for each."""
         losses = self._run(vectors, steps[0].joined(steps), slice(0, len(vectors[0])), {})[0]
         return losses.view(-1, len(steps))
 

@@ -1,6 +1,6 @@
 """Which clients of a step run together, and on which graph.
 
-The answer follows from the step and the traits alone. The graphs are only a cache, so a worker
+The answer follows from the step and the info alone. The graphs are only a cache, so a worker
 that has just started gives the same bits as one that has seen every shape.
 """
 
@@ -44,9 +44,9 @@ class Graphs:
     def __init__(
         self, loop: LoopEngine, known: Mapping[Hashable, Graph], give_up: Callable[[str], None]
     ) -> None:
-        self._loop, self._traits, self._give_up = loop, loop.traits, give_up
-        sizes = (shape for shape in self._traits.shapes if isinstance(shape, int))
-        self._widths = sorted(sizes) if self._traits.paddable else []
+        self._loop, self._info, self._give_up = loop, loop.info, give_up
+        sizes = (shape for shape in self._info.shapes if isinstance(shape, int))
+        self._widths = sorted(sizes) if self._info.paddable else []
         self._compiled: dict[Hashable, Compiled | None] = {}
         self._forms: dict[Hashable, str | None] = {}
         for shape, graph in known.items():
@@ -63,7 +63,7 @@ class Graphs:
             compiled = None
             if size < width and self._pads(step, start, width, x):
                 compiled = self._compiled[width]
-            elif shape in self._traits.shapes:
+            elif shape in self._info.shapes:
                 self._see(shape, step, start, size, x)
                 compiled = self._compiled[shape]
             chosen.append((compiled, count))
@@ -92,15 +92,15 @@ class Graphs:
 
     def _learn(self, shape: Hashable, graph: Graph | None) -> None:
         self._forms[shape] = paddable_form(graph) if graph and self._widths else None
-        if shape in self._traits.shapes:
+        if shape in self._info.shapes:
             self._compiled[shape] = Compiled(graph, shape) if graph else None
 
     def _capture(self, shape: Hashable, batch: Batch, x: Tensor) -> Graph | None:
         loop = self._loop
         loop.network.load(x)
         try:
-            return capture(loop.learner, batch, loop.first_buffers, self._traits.moving_buffers)
+            return capture(loop.learner, batch, loop.first_buffers, self._info.moving_buffers)
         except Uncapturable as error:
-            if shape == self._traits.main_shape:
+            if shape == self._info.main_shape:
                 self._give_up(f"on a worker's {x.device.type} device {error}")
             return None

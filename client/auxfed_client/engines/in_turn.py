@@ -56,7 +56,7 @@ def train_in_turn(
 ) -> tuple[SummedMoves, Tensor]:
     """Returns the moves, and the sum of each client's losses.
 
-    `factors` has a row for the blend of the gradient at y, and may have a second for that at x.
+    `factors` has a row for the update of the gradient at y, and may have a second for that at x.
     """
     assert task.summary
     clients, (weights, measure, clip) = len(task.count), task.summary
@@ -75,7 +75,7 @@ def train_in_turn(
         elif clip and norms[-1] > clip:
             share = share * (clip / norms[-1])
         vectors.collect_move(y, x, share, sum_row, following, unit)
-        if task.apart and len(factors) > 1:
+        if task.x_differs and len(factors) > 1:
             points[1:] = following
 
     passes = [step for step in steps for _ in factors]

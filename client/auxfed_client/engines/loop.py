@@ -10,9 +10,9 @@ from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, Step
 from auxfed_client.engines.base import Engine
 from auxfed_client.model.buffers import ClientBuffers
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.purity import Uncapturable
-from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
 
 
@@ -23,9 +23,9 @@ class LoopEngine(Engine):
     """
 
     def __init__(
-        self, learner: Learner, decay: float, traits: Traits, check_state: Callable[[Batch], None]
+        self, learner: Learner, decay: float, info: ModelInfo, check_state: Callable[[Batch], None]
     ) -> None:
-        super().__init__(learner, decay, traits)
+        super().__init__(learner, decay, info)
         self._check_state = check_state
         self.first_buffers = self.network.buffers()
         self._forms: dict[int, str | None] = {}
@@ -64,7 +64,7 @@ class LoopEngine(Engine):
             network.save(weights)
             network.check_buffers()
             for name, value in network.live_buffers():
-                moving = name in self.traits.moving_buffers or name in buffers.own
+                moving = name in self.info.moving_buffers or name in buffers.own
                 if moving or not value.equal(buffers.start[name]):
                     buffers.store(name, slice(client, client + 1), value)
         self._check_state(pieces[-1])
@@ -72,12 +72,12 @@ class LoopEngine(Engine):
 
     def fixed_buffers_hold(self, buffers: ClientBuffers) -> bool:
         """Returns whether the buffers that graphs take for constants keep their first values."""
-        moving = self.traits.moving_buffers
+        moving = self.info.moving_buffers
         return buffers.own.keys() <= set(moving) and buffers.as_first(self.first_buffers, moving)
 
     def _pieces(self, batch: Batch, buffers: ClientBuffers) -> list[Batch]:
         """Cuts a very large batch, if the whole and each piece treat an example in the same way."""
-        size = self.traits.largest_batch()
+        size = self.info.largest_batch()
         if len(batch) <= size or not self.fixed_buffers_hold(buffers):
             return [batch]
         starts = [*range(0, len(batch) - 1, size), len(batch)]  # no piece is a lone example
@@ -88,7 +88,7 @@ class LoopEngine(Engine):
     def _form(self, batch: Batch) -> str | None:
         if len(batch) not in self._forms:
             try:
-                parts = self.learner, batch, self.first_buffers, self.traits.moving_buffers
+                parts = self.learner, batch, self.first_buffers, self.info.moving_buffers
                 self._forms[len(batch)] = per_example_form(capture(*parts, dry=True))
             except Uncapturable:
                 self._forms[len(batch)] = None

@@ -1,54 +1,54 @@
-"""The local optimizers, as torch.optim defines them, with a row for each client."""
+"""The local optimizer: the chain of transforms that `local` describes, on rows of clients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from aux_opt import Vectors
+from aux_opt.transforms import Adam, Clip, Decay, Masked, Momentum, Step, Transform, chain
 from auxfed_common.settings.training import LocalSettings
+
+
+def transforms_of(settings: LocalSettings) -> list[Transform]:
+    """Returns what follows the correction. Plain SGD has nothing."""
+    transforms: list[Transform] = [] if settings.clip is None else [Clip(settings.clip)]
+    if settings.optimizer != "sgd":
+        transforms.append(Adam(*settings.betas, settings.eps))
+    elif settings.momentum:
+        transforms.append(Momentum(settings.momentum))
+    if settings.optimizer == "adamw" and settings.weight_decay:
+        transforms.append(Decay(settings.weight_decay))
+    return transforms
 
 
 def state_widths(settings: LocalSettings, weights: int) -> dict[str, int]:
     """Returns how many numbers of each kind the optimizer holds for a client. All start at zero."""
-    if settings.optimizer != "sgd":
-        return {"local.mean": weights, "local.square": weights, "local.steps": 1}
-    return {"local.velocity": weights} if settings.momentum else {}
+    each = (transform.state_widths(weights) for transform in transforms_of(settings))
+    return {name: width for widths in each for name, width in widths.items()}
 
 
 @dataclass(frozen=True)
 class LocalOptimizer:
-    """SGD, Adam or AdamW for a group of clients, with a row of state for each."""
+    """y ← y − η·(the direction, after the transforms), for a group of clients."""
 
-    settings: LocalSettings
-    lr: float
+    transforms: Sequence[Transform]
+    lr: float | Tensor
+    """A number, or [C, K] with one for each client and step."""
     state: Vectors
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether a step is just y ← y − η·G."""
-        return not self.state and self.settings.clip is None
-
-    def step(self, y: Tensor, direction: Tensor) -> None:
-        """Moves the first len(y) clients in place. `direction` is used up."""
-        settings = self.settings
-        state = {name: rows[: len(y)] for name, rows in self.state.items()}
-        if settings.clip is not None:
-            norm = torch.linalg.vector_norm(direction, dim=1, keepdim=True)
-            direction *= settings.clip / norm.clamp(min=settings.clip)
-        if settings.optimizer == "adamw":
-            y *= 1 - self.lr * settings.weight_decay
-        if settings.optimizer != "sgd":
-            direction = self._adam(state, direction)
-        elif settings.momentum:
-            velocity = state["local.velocity"]
-            direction = torch.add(direction, velocity, alpha=settings.momentum, out=velocity)
-        y.sub_(direction, alpha=self.lr)
-
-    def _adam(self, state: Vectors, gradient: Tensor) -> Tensor:
-        beta1, beta2 = self.settings.betas
-        steps = state["local.steps"].add_(1)
-        mean = state["local.mean"].lerp_(gradient, 1 - beta1)
-        square = state["local.square"].lerp_(gradient.square_(), 1 - beta2)
-        spread = (square / (1 - beta2**steps)).sqrt_().add_(self.settings.eps)
-        return (mean / (1 - beta1**steps)).div_(spread)
+    def step(
+        self, direction: Tensor, step: Step, correct: Transform, still: Tensor | None = None
+    ) -> None:
+        """Moves the first clients' weights, `step.y`, except those that are to stay `still`."""
+        y, lr = step.y, self.lr
+        step = step._replace(state={name: rows[: len(y)] for name, rows in self.state.items()})
+        masks = [] if still is None else [Masked(still)]
+        direction = chain([correct, *masks, *self.transforms], direction, step)
+        if still is not None:  # AdamW's decay, or a kept momentum, moves a weight with no gradient
+            direction = direction.masked_fill(still, 0)
+        if isinstance(lr, Tensor):
+            torch.addcmul(y, lr[: len(y), step.number, None], direction, value=-1, out=y)
+        else:
+            y.sub_(direction, alpha=lr)

@@ -55,7 +55,7 @@ class CompiledOutputs:
             loop, self._forms[len(batch)] = self._loop, None
             with suppress(Uncapturable):
                 graph = capture_output(
-                    loop.learner, batch, loop.first_buffers, loop.traits.moving_buffers
+                    loop.learner, batch, loop.first_buffers, loop.info.moving_buffers
                 )
                 self._forms[len(batch)] = paddable_form(graph)
                 if len(batch) == PIECE and self._forms[PIECE]:

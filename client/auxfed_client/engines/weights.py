@@ -1,4 +1,4 @@
-"""One parameter's fast weights for a whole group of clients, in two representations.
+"""One parameter's local weights for a whole group of clients, in two representations.
 
 A linear layer's gradient is δᵀ·a, from the layer's inputs a and its outputs' gradients δ. Both
 representations take plain SGD steps straight from those factors, without forming the gradient.
@@ -99,15 +99,17 @@ Terms = list[tuple[float, Gradient]]
 class Dense:
     """Every client's own copy, [C, *shape]. A step is
 
-    y ← y + pull·(x − y) − lr·push + Σ coefficient·gradient,
+    y ← y + shrink·(x − y) − lr·offset + Σ coefficient·gradient,
 
-    where `push`, of the parameter's shape or with a row per client, is constant through a round.
+    where `offset`, of the parameter's shape or with a row per client, is constant through a round.
     """
 
-    def __init__(self, values: Tensor, x: Tensor | None = None, push: Tensor | None = None) -> None:
+    def __init__(
+        self, values: Tensor, x: Tensor | None = None, offset: Tensor | None = None
+    ) -> None:
         self.values = values
         self._x = values if x is None else x
-        self._push = None if push is None else push.expand_as(values)
+        self._offset = None if offset is None else offset.expand_as(values)
 
     def dense(self) -> "Dense":
         return self
@@ -116,12 +118,12 @@ class Dense:
         whole = clients.stop - clients.start == self.values.shape[0]
         return self.values if whole else self.values[clients]
 
-    def step(self, clients: slice, pull: float, lr: float, terms: Terms) -> "Dense":
+    def step(self, clients: slice, shrink: float, lr: float, terms: Terms) -> "Dense":
         y = self.rows(clients)
-        if pull:
-            y.lerp_(self._x if self._x.ndim < y.ndim else self._x[clients], pull)
-        if self._push is not None:
-            y.sub_(self._push[clients], alpha=lr)
+        if shrink:
+            y.lerp_(self._x if self._x.ndim < y.ndim else self._x[clients], shrink)
+        if self._offset is not None:
+            y.sub_(self._offset[clients], alpha=lr)
         for coefficient, gradient in terms:
             gradient.add_to(y, coefficient)
         return self
@@ -140,32 +142,32 @@ class Dense:
 
 
 class LowRank:
-    """A linear layer's weights as y = x + pushed·push + Dᵀ·A, where D and A stack the factors.
+    """A linear layer's weights as y = x + factor·offset + Dᵀ·A, where D and A stack the factors.
 
     A few small batches move a wide layer by a matrix of low rank. Left in that form, no client
     has a copy of the layer, and they all share one large product with x.
     """
 
-    def __init__(self, clients: int, rank: int, x: Tensor, push: Tensor | None) -> None:
-        self._x, self._push = x, push
+    def __init__(self, clients: int, rank: int, x: Tensor, offset: Tensor | None) -> None:
+        self._x, self._offset = x, offset
         self._deltas = x.new_zeros(clients, rank, x.shape[0])
         self._inputs = x.new_zeros(clients, rank, x.shape[1])
         self._ranks = [0] * clients
-        self._pushed = x.new_zeros(clients)
-        self._pushed_on_host = [0.0] * clients
+        self._offset_factor = x.new_zeros(clients)
+        self._offset_factor_on_host = [0.0] * clients
 
     def dense(self) -> Dense:
-        return Dense(self.delta().add_(self._x), self._x, self._push)
+        return Dense(self.delta().add_(self._x), self._x, self._offset)
 
     def times(self, clients: slice, inputs: Tensor, transposed: bool) -> Tensor:
         """Returns inputs·yᵀ or inputs·y, for clients that have all taken the same steps."""
-        x, push, pushed = self._x, self._push, self._pushed_on_host[clients.start]
-        if push is not None and pushed and push.ndim == 2:
-            x = x.add(push, alpha=pushed)
+        x, offset, factor = self._x, self._offset, self._offset_factor_on_host[clients.start]
+        if offset is not None and factor and offset.ndim == 2:
+            x = x.add(offset, alpha=factor)
         outputs = product(inputs, x.T if transposed else x)
-        if push is not None and pushed and push.ndim == 3:
+        if offset is not None and factor and offset.ndim == 3:
             outputs.baddbmm_(
-                inputs, push[clients].mT if transposed else push[clients], alpha=pushed
+                inputs, offset[clients].mT if transposed else offset[clients], alpha=factor
             )
         if rank := max(self._ranks[clients]):
             first, second = self._deltas[clients, :rank], self._inputs[clients, :rank]
@@ -173,19 +175,19 @@ class LowRank:
             outputs.baddbmm_(inputs @ first.mT, second)
         return outputs
 
-    def step(self, clients: slice, pull: float, lr: float, terms: Terms) -> "LowRank | Dense":
+    def step(self, clients: slice, shrink: float, lr: float, terms: Terms) -> "LowRank | Dense":
         """Returns the weights after the step, which are dense if the factors no longer fit."""
         factors = [(c, *pair) for c, gradient in terms for pair in gradient.factors]
         rank, count = max(self._ranks[clients]), clients.stop - clients.start
         room = rank + sum(delta.shape[1] for _, delta, _ in factors) <= self._deltas.shape[1]
         if not room or any(gradient.dense is not None for _, gradient in terms):
-            return self.dense().step(clients, pull, lr, terms)
-        if pull:
-            self._deltas[clients, :rank] *= 1 - pull
-        if self._push is not None:
-            pushed = (1 - pull) * self._pushed_on_host[clients.start] - lr
-            self._pushed_on_host[clients] = [pushed] * count
-            self._pushed[clients].fill_(pushed)
+            return self.dense().step(clients, shrink, lr, terms)
+        if shrink:
+            self._deltas[clients, :rank] *= 1 - shrink
+        if self._offset is not None:
+            factor = (1 - shrink) * self._offset_factor_on_host[clients.start] - lr
+            self._offset_factor_on_host[clients] = [factor] * count
+            self._offset_factor[clients].fill_(factor)
         for coefficient, delta, inputs in factors:
             rows = slice(rank, rank := rank + delta.shape[1])
             torch.mul(delta, coefficient, out=self._deltas[clients, rows])
@@ -195,13 +197,13 @@ class LowRank:
 
     def delta(self) -> Tensor:
         delta = self._deltas.mT @ self._inputs
-        if self._push is None:
+        if self._offset is None:
             return delta
-        return delta.addcmul_(self._pushed[:, None, None], self._push)
+        return delta.addcmul_(self._offset_factor[:, None, None], self._offset)
 
     def squared_norms(self) -> Tensor:
-        """Returns each ‖y_i − x‖². A push nearly cancels the factors, so it forms the move."""
-        if self._push is not None:
+        """Returns each ‖y_i − x‖². A offset nearly cancels the factors, so it forms the move."""
+        if self._offset is not None:
             return _squared_norms(self.delta())
         return _squared_product_norms(self._deltas, self._inputs)
 
@@ -210,12 +212,12 @@ class LowRank:
 
     def weighted_delta(self, weights: Tensor) -> Tensor:
         total = product(*_weighted_factors(self._deltas, self._inputs, weights)).view(-1)
-        if self._push is None:
+        if self._offset is None:
             return total
-        pushed = weights * self._pushed
-        if self._push.ndim == 2:
-            return total.addcmul_(pushed.sum(), self._push.reshape(-1))
-        return total.addmv_(self._push.flatten(1).T, pushed)
+        factor = weights * self._offset_factor
+        if self._offset.ndim == 2:
+            return total.addcmul_(factor.sum(), self._offset.reshape(-1))
+        return total.addmv_(self._offset.flatten(1).T, factor)
 
 
 FastWeights = Dense | LowRank

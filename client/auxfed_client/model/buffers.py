@@ -99,6 +99,11 @@ class MergedBuffers:
         return after
 
 
+def changed_since(first: Vectors, now: Vectors) -> Vectors:
+    """Returns the buffers that no longer have their `first` values."""
+    return {name: b for name, b in now.items() if not (b is first[name] or b.equal(first[name]))}
+
+
 def discounted(buffers: ClientBuffers, late: Tensor, discounts: Tensor | None) -> ClientBuffers:
     """Returns late clients' buffers, drawn towards the round's by their discounts.
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from auxfed_client.data.examples import IGNORED, Form
 from auxfed_client.model import losses
-from auxfed_client.model.traits import Traits
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.unchecked import unchecked
 from auxfed_client.trees import Tree, leaves
 from auxfed_common.errors import InputError, user_errors
@@ -74,17 +74,17 @@ class Criterion:
         form: Form,
         dtype: torch.dtype,
         device: torch.device,
-        traits: Traits | None = None,
+        info: ModelInfo | None = None,
     ) -> None:
-        traits = traits or Traits()
+        info = info or ModelInfo()
         self.built_in, self._target_key = recipe.built_in, form.target_key
-        self._labelled, self.class_axis = form.labelled, traits.class_axis
-        self.meaning, self._traits = traits.meaning, traits
+        self._labelled, self.class_axis = form.labelled, info.class_axis
+        self.meaning, self._info = info.meaning, info
         self.function = recipe.load()
         if isinstance(self.function, nn.Module):
             self.function = copy.deepcopy(self.function).to(device, dtype)
         ignored = getattr(self.function, "ignore_index", None)
-        self.ignored: int = ignored if isinstance(ignored, int) else traits.ignored
+        self.ignored: int = ignored if isinstance(ignored, int) else info.ignored
 
     @property
     def is_torchs(self) -> bool:
@@ -102,8 +102,8 @@ class Criterion:
 
     def checks(self) -> AbstractContextManager[None]:
         """Returns the context for a pass, which under privacy rejects no value."""
-        traits = self._traits
-        return unchecked(traits.takes_probabilities) if traits.unchecked else nullcontext()
+        info = self._info
+        return unchecked(info.takes_probabilities) if info.unchecked else nullcontext()
 
     def __call__(
         self, module: nn.Module, inputs: Tree, targets: Tree, examples: int

@@ -31,6 +31,8 @@ class Network:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._owners = dict(module.named_modules(remove_duplicate=False))
+        self.head = ""
+        """As in a `Layout`, once a pass has shown it."""
         self.lay_out(())
         # Modules may replace a tensor rather than write to it, so it is always looked up anew.
         self._buffer_homes = self._homes(module.named_buffers(remove_duplicate=False))
@@ -48,7 +50,7 @@ class Network:
             return trained if named[name].requires_grad else "frozen"
 
         parts = [(name, tuple(parameter.shape), role(name)) for name, parameter in named.items()]
-        self.layout = Layout.of(parts, tuple(self._owners))
+        self.layout = Layout.of(parts, tuple(self._owners), self.head)
         self.names = self.layout.names("shared") + self.layout.names("personal")
         self.parameters = [named[name] for name in self.names]
         self.shared_parameters = len(self.layout.names("shared"))

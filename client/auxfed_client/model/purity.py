@@ -28,7 +28,7 @@ class Uncapturable(Exception):
 
 @dataclass(frozen=True)
 class Scratch:
-    """The slots that the trial's passes write to, by name."""
+    """The slots that the preflight's passes write to, by name."""
 
     notes: frozenset[str] = frozenset()
     """Each pass changes these again, as it does a count of calls. None may be read."""
@@ -55,9 +55,9 @@ class Purity:
 
     def __init__(self, roots: dict[str, Any], scratch: Scratch) -> None:
         self._roots, everything = roots, Snapshot(roots)
-        self._trial_notes = {n: slot for n in scratch.notes if (slot := everything.find(n))}
-        self._trial_writes = scratch.notes | scratch.caches
-        self._notes = dict(self._trial_notes)
+        self._preflight_notes = {n: slot for n in scratch.notes if (slot := everything.find(n))}
+        self._preflight_writes = scratch.notes | scratch.caches
+        self._notes = dict(self._preflight_notes)
         self._start = self.snapshot() if self._notes else everything
         self._latest, self._examining = self._start, False
         self._moves: dict[frozenset[str], Move] = {}
@@ -132,18 +132,18 @@ class Purity:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """Runs a pass that must leave no trace, and that may change only what the trial's did.
+        """Runs a pass that must leave no trace, and that may change only what the preflight's did.
 
         Notes that were found later don't count, since every worker must record the same graphs.
         """
-        before = Snapshot(self._roots, frozenset(self._trial_notes))
+        before = Snapshot(self._roots, frozenset(self._preflight_notes))
         try:
-            with unreadable(self._trial_notes, muted=True):
+            with unreadable(self._preflight_notes, muted=True):
                 yield
         finally:
             changed = before.changes()
             before.restore(changed.values())
-        if not self._examining and (unforeseen := changed.keys() - self._trial_writes):
+        if not self._examining and (unforeseen := changed.keys() - self._preflight_writes):
             raise Uncapturable(f"it changes {min(unforeseen)}")
 
     def reset(self) -> bool:

@@ -1,1 +1,1 @@
-"""A worker, and the tasks that it runs: probes, local steps, evaluations and the trial."""
+"""A worker, and the tasks that it runs: probes, local steps, evaluations and the preflight."""

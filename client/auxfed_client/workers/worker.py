@@ -1,8 +1,9 @@
 """A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.native import NativeEngine
 from auxfed_client.engines.outputs import CompiledOutputs
+from auxfed_client.hooks.running import errors_of
 from auxfed_client.model.criterion import Criterion
 from auxfed_client.model.frozen import replace_frozen
 from auxfed_client.model.learner import Learner
@@ -29,68 +31,92 @@ from auxfed_client.model.metrics.predictions import THRESHOLDS
 from auxfed_client.model.moves import Replay, examine_moves
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
-from auxfed_client.randomness import Purpose, derive, seed_globals
+from auxfed_client.randomness import Purpose, derive, preserved_globals, seed_globals
 from auxfed_client.workers.feed import Feed
-from auxfed_client.workers.hooks import errors_of
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.trial import Trial
 
 _FEW = 8
 
 
 class Worker:
-    """A model, an engine and the data, on one device.
+    """A problem's model, data and engine, on one device.
 
-    `network` spares building the model, if it is already on the device.
+    It works for one trial at a time. `network` spares building the model, if it is on the device.
     """
+
+    trial: Trial
 
     def __init__(
         self,
-        job: Job,
+        problem: Problem,
+        plan: Plan,
         device: str,
         network: Network | None = None,
         on_step: Callable[[Tensor], None] | None = None,
     ) -> None:
-        assert on_step is None or job.engine == "loop"
-        self.job, self.device, self.on_step = job, torch.device(device), on_step
-        augment = build_augment(job.reading.augment)
-        read = [job.target.examples, job.helper.examples]
-        read += [split for name, split in job.data.splits().items() if name != "train"]
+        assert on_step is None or plan.engine == "loop"
+        self.problem, self.plan = problem, plan
+        self.device, self.on_step = torch.device(device), on_step
+        augment = build_augment(problem.reading.augment)
+        read = [problem.target.examples, problem.helper.examples]
+        read += [split for name, split in problem.data.splits().items() if name != "train"]
         distinct = {id(examples): examples for examples in read}
-        reading = job.scaling, augment, self.device, job.kernels
+        reading = problem.scaling, augment, self.device, plan.kernels
         self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
         self.network = network or self._build_network()
-        avoid_faulty_layouts(self.network.module)
-        form = job.data.train.form
-        criterion = Criterion(job.loss, form, job.model.dtype, self.device, job.traits)
-        self.learner = Learner(self.network, criterion, job.precision, job.traits.scratch)
-        self.loop = LoopEngine(self.learner, job.local.coupled_decay, job.traits, self.check_state)
-        self.engine: Engine = BatchedEngine(self.loop) if job.engine == "batched" else self.loop
-        if job.kernels:
-            self.engine = NativeEngine(self.loop, job.kernels)
+        self.learner = self._learner(self.network)
+        self.loop = LoopEngine(self.learner, 0.0, plan.info, self.check_state)
+        self.engine: Engine = BatchedEngine(self.loop) if plan.engine == "batched" else self.loop
+        if plan.kernels:
+            self.engine = NativeEngine(self.loop, plan.kernels)
         self.outputs = self._compiled_outputs()
+
+    def working_for(self, trial: Trial) -> Self:
+        """Makes this the trial of the tasks that follow."""
+        self.trial = trial
+        self.loop.decay = self.engine.decay = trial.local.coupled_decay
+        return self
+
+    def with_plan(self, plan: Plan) -> "Worker":
+        """Returns a worker for the same trial and the same network, with another plan."""
+        return Worker(self.problem, plan, str(self.device), self.network).working_for(self.trial)
+
+    @cached_property
+    def lent(self) -> Learner:
+        """A second model, for hooks in plain PyTorch. Nothing they do to it reaches an engine."""
+        with preserved_globals():
+            return self._learner(self._build_network())
+
+    def _learner(self, network: Network) -> Learner:
+        problem, info = self.problem, self.plan.info
+        avoid_faulty_layouts(network.module)
+        form, dtype = problem.data.train.form, problem.model.dtype
+        criterion = Criterion(problem.loss, form, dtype, self.device, info)
+        return Learner(network, criterion, problem.precision, info.scratch)
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
-        return load_metrics(self.job.metrics)
+        return load_metrics(self.problem.metrics)
 
     def _compiled_outputs(self) -> CompiledOutputs | None:
-        job = self.job
         return (
-            CompiledOutputs(self.loop, job.kernels)
-            if job.kernels and job.traits.scores_with_kernels
+            CompiledOutputs(self.loop, self.plan.kernels)
+            if self.plan.kernels and self.plan.info.scores_with_kernels
             else None
         )
 
     def _build_network(self) -> Network:
-        job = self.job
+        problem = self.problem
         seed_globals(0)
-        example, _ = job.data.train.take(torch.zeros(2, dtype=torch.int64))
-        module = job.model.build(job.scaling(example))
-        replace_frozen(module, job.frozen)  # the model's own copies are freed
+        example, _ = problem.data.train.take(torch.zeros(2, dtype=torch.int64))
+        module = problem.model.build(problem.scaling(example))
+        replace_frozen(module, problem.frozen)  # the model's own copies are freed
         network = Network(module.to(self.device).train())
-        network.use_frozen(network.frozen(), job.model.widened)
-        network.lay_out(job.layout.names("personal"))
-        network.load_buffers(job.first_buffers)
+        network.use_frozen(network.frozen(), problem.model.widened)
+        network.lay_out(problem.layout.names("personal"))
+        network.load_buffers(problem.first_buffers)
         return network
 
     def begin(self, training: bool) -> None:
@@ -103,7 +129,7 @@ class Worker:
         if training:
             self.network.module.train()
         else:
-            self.learner.eval(self.job.traits.scores_in_training_mode)
+            self.learner.eval(self.plan.info.scores_in_training_mode)
 
     def check_state(self, *taken: Batch) -> None:
         """Refuses the model if its latest passes have left state that another pass depends on.
@@ -115,13 +141,13 @@ class Worker:
             own = [Replay(batch, self.network.module.training) for batch in taken]
             return [*own, *(Replay(self.few_examples, training) for training in (True, False))]
 
-        examine_moves(self.learner, replays, self.job.traits.scores_in_training_mode)
+        examine_moves(self.learner, replays, self.plan.info.scores_in_training_mode)
 
     @cached_property
     def few_examples(self) -> Batch:
         """A small batch of the target's examples, for checks of the model."""
-        examples = self.job.target.examples
-        count = max(2, self.job.step_sampler.width(_FEW))
+        examples = self.problem.target.examples
+        count = max(2, self.trial.step_sampler.width(_FEW))
         seed_globals(0, self.device)
         indices = torch.linspace(0, len(examples) - 1, count).long()
         return Batch(*self.feed(examples).plain(indices), self.tensor([1 / count] * count))
@@ -137,7 +163,7 @@ class Worker:
         return {name: value.to(self.device, copy=True) for name, value in vectors.items()}
 
     def tensor(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=self.job.model.dtype).to(self.device)
+        return torch.tensor(values, dtype=self.problem.model.dtype).to(self.device)
 
     def steps(
         self,
@@ -150,7 +176,7 @@ class Worker:
 
         The `models` label the examples, if they need labels.
         """
-        poisoned = attacking and type(self.job.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
+        poisoned = attacking and type(self.trial.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
         for step in self.feed(objective.examples).steps(indices, objective.weights):
             if objective.predicted or poisoned:
                 batches = [step.batch(client) for client in range(len(step.sizes))]
@@ -171,23 +197,13 @@ class Worker:
         if first is None:
             return ClientModels(x, buffers)
         rows = [(first if row is None else row).to(self.device) for row in personal]
-        return self.job.personal.unpack(torch.stack(rows), x, buffers)
-
-    def stack_states(self, clients: int, stored: Sequence[Tensor | None]) -> Tensor:
-        """Returns a row for each client's stored state, with zeros on a first visit."""
-        job = self.job
-        states = torch.empty(
-            clients, job.state_width if stored else 0, dtype=job.model.dtype, device=self.device
-        )
-        for row, state in zip(states, stored, strict=False):
-            row.zero_() if state is None else row.copy_(state)
-        return states
+        return self.problem.personal.unpack(torch.stack(rows), x, buffers)
 
     def _poison(self, batch: Batch) -> Batch:
-        attack, classes = self.job.pipeline.attack, len(self.job.data.classes or ())
+        attack, classes = self.trial.pipeline.attack, len(self.problem.data.classes or ())
         assert attack is not None
         seed_globals(derive(batch.seed, Purpose.ATTACK), self.device)
-        with errors_of(attack, "by the attack's poison"):
+        with errors_of(attack, "the attack's poison"):
             inputs, targets = attack.poison(batch.inputs, batch.targets, classes)
         return replace(batch, inputs=inputs, targets=targets)
 
@@ -203,6 +219,6 @@ class Worker:
         self.check_state()
         network.module.train(was_training)
         one_logit = scores.numel() == len(batch)
-        threshold = THRESHOLDS[self.job.traits.meaning.outputs or "logits"]
+        threshold = THRESHOLDS[self.plan.info.meaning.outputs or "logits"]
         labels = (scores.reshape(-1) > threshold).long() if one_logit else scores.argmax(1)
         return replace(batch, targets=labels)

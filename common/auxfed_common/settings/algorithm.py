@@ -9,8 +9,8 @@ from aux_opt import algorithms
 from auxfed_common.settings.base import (
     BatchSize,
     Count,
-    Fraction,
     NonNegative,
+    Probability,
     Settings,
     is_reference,
     one_of,
@@ -36,7 +36,7 @@ class AlgorithmSettings(Settings):
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
     mu: NonNegative = 0.01
-    beta: Fraction = 0.9
+    beta: Probability = 0.9
     args: dict[str, JsonValue] = {}
 
     @property

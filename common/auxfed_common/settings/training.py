@@ -135,7 +135,7 @@ class LocalSettings(Settings):
 
 
 class OuterSettings(Settings):
-    """The coordinator's step, which applies a round's Δ to the slow weights."""
+    """The coordinator's step, which applies a round's Δ to the global model."""
 
     optimizer: Literal["lookahead", "momentum", "nesterov", "adam", "yogi", "adagrad"] = "lookahead"
     alpha: Positive | None = None
@@ -150,7 +150,7 @@ class OuterSettings(Settings):
 
 
 class EvaluationSettings(Settings):
-    """When the slow weights are measured, and by what."""
+    """When the global model is measured, and by what."""
 
     every: Count = 1
     train_examples: Count | Literal["all"] = 2048

@@ -22,7 +22,7 @@ from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
 from auxfed.backends.base import StateLost
 from auxfed.backends.payloads import Payload, pack, unpack
 from auxfed.backends.scheduler import WorkerLost
-from auxfed.backends.shared_memory import StateSlots
+from auxfed.backends.shared_memory import Span, write
 from auxfed_client import gpus
 from auxfed_client.numerics import numerics
 from auxfed_common import usercode
@@ -53,17 +53,20 @@ class Environment:
 
 @dataclass(frozen=True)
 class TaskStates:
-    """The states that come with a task, and the slots of those that are in the machine's file."""
+    """The states that come with a task, and where the new ones are to go if they are large."""
 
-    given: dict[int, Tensor]
-    file: StateSlots | None = None
-    old_slots: dict[int, int] = field(default_factory=dict)
-    new_slots: dict[int, int] = field(default_factory=dict)
+    given: dict[int, dict[str, Tensor | Span | int]]
+    """For each client's tensors: their values, or their places in the file or among the handles."""
+    file: Path | None = None
+    slots: dict[int, int] = field(default_factory=dict)
 
-    def of(self, client: int) -> Tensor | None:
-        if self.file and client in self.old_slots:
-            return self.file.read(self.old_slots[client])
-        return self.given.get(client)
+    def of(self, client: int, objects: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        def read(name: str, place: Tensor | Span | int) -> Tensor:
+            if isinstance(place, int):
+                return objects[place][name]
+            return place.read() if isinstance(place, Span) else place
+
+        return {name: read(name, place) for name, place in self.given[client].items()}
 
 
 def is_large(payload: Payload) -> bool:
@@ -120,39 +123,39 @@ class Actor:
         self,
         shared: Payload,
         work: Payload,
-        remote: dict[int, Any],
-        clients_apart: int,
+        handles: list[Any],
+        clients_left: int,
         *lasting: Any,
     ) -> tuple[Any, ...]:
-        """Adds up a subtree. `remote` has the handles of states that don't come with the work.
+        """Adds up a subtree. `handles` are those of states that don't come with the work.
 
-        Returns the reply, the sum if it is large, and the new states of `clients_apart` clients.
-        The reply has whatever isn't returned apart.
+        Returns the reply, the sum if it is large, and a place for the new state of each of
+        `clients_left` clients. The reply has the rest, and the size of each tensor left there.
         """
-        apart: list[Payload | None] = [None] * (1 + clients_apart)
+        apart: list[Payload | None] = [None] * (1 + clients_left)
 
-        def total() -> tuple[Any, list[Tensor]]:
-            (task, common), (tree, states), new = unpack(shared, *lasting), unpack(work), []
+        def total() -> tuple[Any, list[dict[str, Any]]]:
+            (task, common), (tree, states) = unpack(shared, *lasting), unpack(work)
+            objects, new = _fetched(handles, StateLost), list[dict[str, Any]]()
 
             def compute(item: Any) -> Any:
                 if states is None:
                     return task(self._host, common, item)
-                outcome, own = task(self._host, common, item, [states.of(c) for c in item.keys])
-                if states.file:
-                    states.file.write([states.new_slots[client] for client in item.keys], own)
-                else:
+                stored = [states.of(client, objects) for client in item.ids]
+                outcome, changes = task(self._host, common, item, stored)
+                for client, own in zip(item.ids, changes, strict=True):
+                    tensors = {name: t for name, t in own.items() if t is not None and t.numel()}
+                    large = sum(tensor.nbytes for tensor in tensors.values()) >= INLINE_BYTES
+                    if large and states.file:
+                        own |= write(states.file, states.slots[client], tensors)
+                    elif large and clients_left:
+                        apart[1 + len(new)] = pack(tensors)
+                        own |= {name: tensor.nbytes for name, tensor in tensors.items()}
                     new.append(own)
                 return outcome
 
-            if remote:
-                states.given.update(
-                    zip(remote, _fetched([*remote.values()], StateLost), strict=True)
-                )
             with self._numerics():
-                found = _unless_large(tree.total(compute), apart)
-            if clients_apart:
-                apart[1:], new = [pack(state) for tile in new for state in tile], []
-            return found, new
+                return _unless_large(tree.total(compute), apart), new
 
         return _reply(total), *apart
 
@@ -215,7 +218,7 @@ def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
 
 def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:
     try:
-        return [unpack(payload) for payload in ray.get(handles)]
+        return [unpack(payload) for payload in (ray.get(handles) if handles else ())]
     except ObjectLostError:
         raise lost from None
 

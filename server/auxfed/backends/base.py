@@ -1,12 +1,12 @@
 """What the coordinator asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from auxfed.backends.sums import Tree
@@ -22,33 +22,53 @@ class StateLost(Exception):
 
 
 class RemoteState(ABC):
-    """A client's state that has stayed on the node that computed it."""
+    """One tensor of a client's state, which has stayed where it was computed."""
 
     node: str
+    nbytes: int
+    on_this_machine = False
 
     @abstractmethod
     def fetch(self) -> Tensor:
-        """Returns the state, or raises `StateLost` if the node has gone."""
+        """Returns the tensor, or raises `StateLost` if the node has gone."""
 
 
-class StateStore(Protocol):
-    """What a backend needs of the clients' state."""
+Place = Tensor | RemoteState
 
-    width: int
-    dtype: torch.dtype
-    state_bytes: int
-    in_memory: int
-    """How many states this machine may keep in memory."""
-    most_states: int
+
+class States(Protocol):
+    """What a backend needs of the clients' states, in one exchange."""
 
     @property
-    def remote(self) -> int: ...
+    def state_bytes(self) -> int:
+        """About how many bytes the task may store for a client."""
 
-    def place(self, client: int) -> Tensor | RemoteState | None: ...
+    @property
+    def room(self) -> float:
+        """How many more bytes of states this machine may keep in memory."""
+
+    @property
+    def remote_bytes(self) -> int: ...
+
+    def places(self, client: int) -> dict[str, Place]:
+        """Returns the tensors that the task reads, or their handles. They are read-only."""
 
     def node_of(self, client: int) -> str | None: ...
 
-    def stage(self, clients: Sequence[int], states: Iterable[Tensor | RemoteState]) -> None: ...
+    def stage(self, client: int, changes: Mapping[str, Place | None]) -> None: ...
+
+
+@dataclass(frozen=True)
+class TrialTask:
+    """A task for a worker, with its trial. Tasks of one `kind` are timed together."""
+
+    function: Callable[..., Any]
+    trial: Any = field(compare=False)
+    """As `Backend.share` returned it."""
+    kind: Hashable = None
+
+    def __call__(self, worker: Any, *arguments: Any) -> Any:
+        return self.function(worker.working_for(self.trial), *arguments)
 
 
 class Backend(ABC):
@@ -73,6 +93,10 @@ class Backend(ABC):
     ) -> Iterator[Outcome]:
         """Yields task(host, shared, item) for each item, in order. A few are in flight at once."""
 
+    def share(self, value: Any) -> Any:
+        """Returns what to put in tasks in place of a value, so that a worker opens it only once."""
+        return value
+
     def will_resend(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
         """Promises that these never change, so that `total` needn't copy them again."""
 
@@ -82,10 +106,10 @@ class Backend(ABC):
         task: Callable[..., Any],
         shared: Any,
         tree: Tree[Any],
-        store: StateStore | None = None,
+        store: States | None = None,
     ) -> Any:
         """Returns task(host, shared, item), added up along the tree. It may not be written to.
 
-        With a store, the task also takes the states of `item.keys`, and also returns their new
-        ones, which are staged.
+        With a store, the task also takes the states of `item.ids`, and also returns the changes to
+        them, which are staged.
         """

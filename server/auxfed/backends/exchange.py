@@ -16,11 +16,11 @@ from torch import Tensor
 
 from auxfed.backends import sums
 from auxfed.backends.actor import SumLost, TaskStates, is_large
-from auxfed.backends.base import RemoteState, StateLost, StateStore
+from auxfed.backends.base import Place, RemoteState, StateLost, States
 from auxfed.backends.lasting import Lasting
 from auxfed.backends.payloads import pack, unpack
 from auxfed.backends.scheduler import Call, Done, Scheduler
-from auxfed.backends.shared_memory import FileState, StateFile
+from auxfed.backends.shared_memory import FileState, Slot, Span, StateFile
 from auxfed.backends.sums import Tree
 
 _READ_DEPTH = 2
@@ -35,11 +35,14 @@ _TASK_BYTES = 256 * 2**20
 @dataclass(eq=False)
 class ObjectState(RemoteState):
     handle: Any
+    """Of all the tensors that its client stored with it."""
+    name: str
+    nbytes: int
     node: str
 
     def fetch(self) -> Tensor:
         try:
-            return unpack(ray.get(self.handle))  # type: ignore[no-any-return]
+            return unpack(ray.get(self.handle))[self.name]  # type: ignore[no-any-return]
         except ObjectLostError as error:
             raise StateLost from error
 
@@ -53,20 +56,21 @@ class _Remote:
 
 
 class Exchange:
-    """Runs one tree of tasks. `room` states may stay in Ray's memory, or all go to `file`."""
+    """Runs one tree of tasks. Large states go to `file`, or it `leaves_states` in Ray's memory."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         task: Any,
         shared: Any,
-        store: StateStore | None,
-        room: int,
+        store: States | None,
+        leaves_states: bool,
         file: StateFile | None,
         lasting: Lasting,
     ) -> None:
         self._scheduler, self._task, self._store, self._file = scheduler, task, store, file
-        (common, self._lasting), self._room = lasting.apart(pack((task, shared))), room
+        common, self._lasting = lasting.apart(pack((task, shared)))
+        self._leaves_states = leaves_states
         self._common = ray.put(common) if is_large(common) else common
         self._parts: dict[Call, Tree[Any]] = {}
         self._parents: dict[Tree[Any], tuple[Tree[Any], int]] = {}
@@ -78,10 +82,9 @@ class Exchange:
         scheduler, store = self._scheduler, self._store
         workers, seconds = max(1, scheduler.workers), scheduler.pace.get(self._task, 0) * tree.cost
         each = min(_MOST_TASKS_EACH, max(1, int(seconds / workers / _TASK_SECONDS)))
-        most = _TASK_BYTES // store.state_bytes if store else tree.size
+        most = _TASK_BYTES // store.state_bytes if store and store.state_bytes else tree.size
         parts = sums.tasks(tree, workers, workers * each if workers > 1 else 1, most)
         self._note_parents(tree, set(parts), 0)
-        self._leaves_states = store is not None and store.remote + tree.size <= self._room
         for part in parts:
             self._start(
                 part, Call(self._task, partial(self._send, part), part.cost, self._home(part))
@@ -100,42 +103,48 @@ class Exchange:
         self._scheduler.waiting.append(call)
 
     def _clients(self, part: Tree[Any]) -> list[int]:
-        return [c for item in part.items() for c in item.keys] if self._store else []
+        return [c for item in part.items() for c in item.ids] if self._store else []
 
     def _home(self, part: Tree[Any]) -> str | None:
         """Returns the node that holds most of the part's states."""
-        if self._store is None or self._file:
+        if self._store is None or not self._store.remote_bytes:
             return None
         nodes = Counter(self._store.node_of(client) for client in self._clients(part))
         return max(nodes.keys() - {None}, key=nodes.__getitem__, default=None)
 
     def _send(self, part: Tree[Any], actor: Any) -> list[Any]:
-        store, clients = self._store, self._clients(part)
-        places = {client: store.place(client) for client in clients} if store else {}
-        if store is None:
-            return actor.total.remote(self._common, pack((part, None)), {}, 0, *self._lasting)  # type: ignore[no-any-return]
-        remote = {c: state.handle for c, state in places.items() if isinstance(state, ObjectState)}
-        states = TaskStates({c: state for c, state in places.items() if isinstance(state, Tensor)})
-        if self._file:
-            old = {c: state.slot for c, state in places.items() if isinstance(state, FileState)}
-            states = TaskStates(
-                states.given, self._file.slots, old, {c: self._file.take() for c in clients}
-            )
-            self._slots |= states.new_slots
-        apart = len(clients) if self._leaves_states else 0
-        method = actor.total.options(num_returns=2 + apart) if apart else actor.total
-        return method.remote(self._common, pack((part, states)), remote, apart, *self._lasting)  # type: ignore[no-any-return]
+        store, clients, handles = self._store, self._clients(part), dict[Any, int]()
+
+        def reference(place: Place) -> Any:
+            if isinstance(place, ObjectState):
+                return handles.setdefault(place.handle, len(handles))
+            return place.span if isinstance(place, FileState) else place
+
+        states = None
+        if store is not None:
+            given = {c: {n: reference(p) for n, p in store.places(c).items()} for c in clients}
+            slots = {client: self._file.take() for client in clients} if self._file else {}
+            states = TaskStates(given, self._file.path if self._file else None, slots)
+            self._slots |= slots
+        left = len(clients) if self._leaves_states else 0
+        method = actor.total.options(num_returns=2 + left) if left else actor.total
+        return method.remote(self._common, pack((part, states)), [*handles], left, *self._lasting)  # type: ignore[no-any-return]
 
     def _finish(self, done: Done) -> None:
-        part, (small_sum, tiles) = self._parts.pop(done.call), done.reply
+        part, (small_sum, changes) = self._parts.pop(done.call), done.reply
         handle, *handles = done.results
-        if self._store and done.call.kind is self._task:
-            clients = self._clients(part)
-            states: list[Tensor | RemoteState] = [state for tile in tiles for state in tile]
-            states += [ObjectState(each, done.node) for each in handles]
-            if self._file:
-                states = [FileState(self._file, self._slots[c], done.node) for c in clients]
-            self._store.stage(clients, states)
+        for place, client in enumerate(self._clients(part) if changes else ()):
+            assert self._store is not None
+            slot, own = (
+                Slot(self._file, self._slots[client]) if self._file else None,
+                changes[place],
+            )
+            for name, value in own.items():
+                if isinstance(value, Span) and slot:
+                    own[name] = FileState(slot, value, done.node)
+                elif isinstance(value, int):
+                    own[name] = ObjectState(handles[place], name, value, done.node)
+            self._store.stage(client, own)
         self._settle(part, _Remote(handle, done.node) if small_sum is None else small_sum)
 
     def _settle(self, part: Tree[Any], found: Any) -> None:

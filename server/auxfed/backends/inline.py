@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
+from auxfed.backends.base import Backend, Item, Outcome, Shared, States
 from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
 from auxfed_client.numerics import numerics
@@ -46,13 +46,14 @@ class InlineBackend(Backend):
         task: Callable[..., Any],
         shared: Any,
         tree: Tree[Any],
-        store: StateStore | None = None,
+        store: States | None = None,
     ) -> Any:
         def compute(item: Any) -> Any:
             if store is None:
                 return task(self._host, shared, item)
-            outcome, states = task(self._host, shared, item, [store.place(c) for c in item.keys])
-            store.stage(item.keys, states)
+            outcome, changes = task(self._host, shared, item, [*map(store.places, item.ids)])
+            for client, own in zip(item.ids, changes, strict=True):
+                store.stage(client, own)
             return outcome
 
         with numerics(self.device, self._settings.threads, self._settings.deterministic):

@@ -6,6 +6,7 @@ opened only when the receiver chooses, by which time it can import the user's mo
 
 import io
 import pickle
+import uuid
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -55,3 +56,22 @@ def unpack(payload: Payload, *apart: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given buffer is not writable")
         return pickle.loads(payload[0], buffers=buffers)
+
+
+_opened: dict[str, Any] = {}
+
+
+class OpenedOnce:
+    """A value that is packed once. Each process that is sent it unpacks it the first time."""
+
+    def __init__(self, value: Any) -> None:
+        self._arguments = uuid.uuid4().hex, pack(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_once, self._arguments
+
+
+def _open_once(token: str, payload: Payload) -> Any:
+    if token not in _opened:
+        _opened[token] = unpack(payload)
+    return _opened[token]

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -25,10 +25,10 @@ from auxfed.backends.actor import (
     RunActor,
     SumLost,
 )
-from auxfed.backends.base import Backend, Item, Outcome, Shared, StateStore
+from auxfed.backends.base import Backend, Item, Outcome, Shared, States
 from auxfed.backends.exchange import Exchange
 from auxfed.backends.lasting import Lasting
-from auxfed.backends.payloads import pack, unpack
+from auxfed.backends.payloads import OpenedOnce, pack, unpack
 from auxfed.backends.resources import (
     Resources,
     check_workers,
@@ -126,6 +126,17 @@ class _Actors:
     now = staticmethod(time.monotonic)
 
 
+@contextmanager
+def _sending() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"The model, data or algorithm can't be sent to workers: {error}. Define it in a "
+            "module, without open files or locks, or set execution.backend: inline"
+        ) from error
+
+
 class RayBackend(Backend):
     """Workers as Ray actors. `queue` and `whole_runs` are those of `open_backend`."""
 
@@ -158,13 +169,8 @@ class RayBackend(Backend):
 
     def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
         settings = self._settings
-        try:
+        with _sending():
             payload = pack((make_host, usercode.named_in_main))
-        except Exception as error:
-            raise InputError(
-                f"The model, data or algorithm can't be sent to workers: {error}. Define it in a "
-                "module, without open files or locks, or set execution.backend: inline"
-            ) from error
         self._actors = actors = _Actors(
             settings, self.device, self._resources, self._unusable, useful, self._whole_runs
         )
@@ -217,6 +223,10 @@ class RayBackend(Backend):
         finally:
             scheduler.end_exchange()
 
+    def share(self, value: Any) -> Any:
+        with _sending():
+            return OpenedOnce(value)
+
     def will_resend(self, tensors: Iterable[Tensor]) -> None:
         self._lasting.add(tensors)
 
@@ -225,12 +235,12 @@ class RayBackend(Backend):
         task: Callable[..., Any],
         shared: Any,
         tree: Tree[Any],
-        store: StateStore | None = None,
+        store: States | None = None,
     ) -> Any:
         scheduler = self._started()
         for _ in range(self._settings.retries + 1):
             try:
-                places = self._room(store), self._file_for(store)
+                places = self._place_for(store, tree.size)
                 return Exchange(scheduler, task, shared, store, *places, self._lasting).total(tree)
             except SumLost:
                 log.warning("A node left with a partial sum, so the exchange runs again.")
@@ -238,19 +248,16 @@ class RayBackend(Backend):
                 scheduler.end_exchange()
         raise RunError("Nodes keep leaving with their results (execution.retries)")
 
-    def _room(self, store: StateStore | None) -> int:
-        """Returns how many of the store's states may stay in the memory of a cluster's nodes."""
-        if store is None or store.state_bytes < INLINE_BYTES or self._private:
-            return 0
-        return int(self._store_bytes / 2 // store.state_bytes)
-
-    def _file_for(self, store: StateStore | None) -> StateFile | None:
-        """Returns the file that a machine's workers share, if all states fit the store's limit."""
-        if store is None or store.state_bytes < INLINE_BYTES or store.most_states > store.in_memory:
-            return None
-        if self._private and hasattr(os, "memfd_create") and self._file is None:
-            self._file = StateFile(store.width, store.dtype)
-        return self._file
+    def _place_for(self, store: States | None, clients: int) -> tuple[bool, StateFile | None]:
+        """Returns whether large new states stay on a cluster's nodes, or else any file for them."""
+        if store is None or store.state_bytes < INLINE_BYTES:
+            return False, None
+        needed = clients * store.state_bytes
+        if not self._private:
+            return store.remote_bytes + needed <= self._store_bytes / 2, None
+        if hasattr(os, "memfd_create") and self._file is None:
+            self._file = StateFile()
+        return False, self._file if needed <= store.room else None
 
     def _started(self) -> Scheduler:
         assert self._scheduler is not None

@@ -5,50 +5,63 @@ state. The file goes when the coordinator does, however that ends. It needs Linu
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from auxfed.backends.base import RemoteState
 
+_SLOT_BYTES = 2**38
+"""How far apart the slots are. The file is sparse, so only what is written takes memory."""
 
-@dataclass(frozen=True)
-class StateSlots:
-    """How any process of this machine reaches the file."""
+
+def raw(tensor: Tensor) -> Any:
+    """Returns a contiguous tensor's memory, as bytes."""
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+class Span(NamedTuple):
+    """Where a tensor lies, for any process of this machine."""
 
     path: Path
-    width: int
+    start: int
+    shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def read(self, slot: int) -> Tensor:
-        state = torch.empty(self.width, dtype=self.dtype)
+    def read(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype)
         with self.path.open("rb") as file:
-            file.seek(slot * state.nbytes)
-            count = file.readinto(state.numpy().data)
-        assert count == state.nbytes
-        return state
+            file.seek(self.start)
+            count = file.readinto(raw(tensor))
+        assert count == tensor.nbytes
+        return tensor
 
-    def write(self, slots: Sequence[int], states: Tensor) -> None:
-        with self.path.open("r+b") as file:
-            for slot, state in zip(slots, states, strict=True):
-                file.seek(slot * state.nbytes)
-                file.write(state.numpy().data)
+
+def write(path: Path, slot: int, tensors: Mapping[str, Tensor]) -> dict[str, Span]:
+    """Writes one client's tensors into a slot."""
+    spans = {}
+    with path.open("r+b") as file:
+        file.seek(slot * _SLOT_BYTES)
+        for name, tensor in tensors.items():
+            spans[name] = Span(path, file.tell(), tuple(tensor.shape), tensor.dtype)
+            file.write(raw(tensor.contiguous()))
+    return spans
 
 
 class StateFile:
     """The coordinator's side, which knows the free slots.
 
-    A slot is free again only if it became a `FileState`. So one given to a worker that hung
-    is never reused, and that worker can spoil nothing if it wakes.
+    A slot is free again only if it became a `Slot`. So one given to a worker that hung is never
+    reused, and that worker can spoil nothing if it wakes.
     """
 
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
+    def __init__(self) -> None:
         self._descriptor = os.memfd_create("auxfed-states")
-        path = Path("/proc/self").resolve() / "fd" / str(self._descriptor)
-        self.slots = StateSlots(path, width, dtype)
+        self.path = Path("/proc/self").resolve() / "fd" / str(self._descriptor)
         self.free: list[int] = []
         self._used = 0
 
@@ -63,13 +76,26 @@ class StateFile:
 
 
 @dataclass(eq=False)
-class FileState(RemoteState):
-    file: StateFile
-    slot: int
-    node: str
+class Slot:
+    """A slot that has been written. It is free once no state refers to it."""
 
-    def fetch(self) -> Tensor:
-        return self.file.slots.read(self.slot)
+    file: StateFile
+    number: int
 
     def __del__(self) -> None:
-        self.file.free.append(self.slot)
+        self.file.free.append(self.number)
+
+
+@dataclass(eq=False)
+class FileState(RemoteState):
+    slot: Slot
+    span: Span
+    node: str
+
+    on_this_machine = True
+
+    def __post_init__(self) -> None:
+        self.nbytes = torch.Size(self.span.shape).numel() * self.span.dtype.itemsize
+
+    def fetch(self) -> Tensor:
+        return self.span.read()

@@ -68,13 +68,6 @@ def halved(costs: ArrayLike, most: int, item: Callable[[int, int], Item]) -> Tre
     return tree(0, len(ends) - 1)
 
 
-def grafted(tree: Tree[Item], other: Tree[Item]) -> Tree[Item]:
-    """Joins two trees whose sums don't mix, half beside half, so that tasks stay even."""
-    pairs = zip(tree.halves, other.halves, strict=False)
-    halves = tuple(grafted(ours, theirs) for ours, theirs in pairs) or (tree, other)
-    return Tree(tree.cost + other.cost, tree.size + other.size, None, halves)
-
-
 def of_items(items: Sequence[Item], costs: ArrayLike) -> Tree[Item]:
     return halved(costs, 1, lambda start, _: items[start])
 

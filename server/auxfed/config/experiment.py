@@ -71,7 +71,7 @@ class Experiment(Settings):
         target: Whose loss is the target f.
         helper: How a client's helper loss h_i is made from its examples.
         local: The clients' local steps: how many, on what batches, with which optimizer.
-        outer: The coordinator's step, which applies a round's Δ to the slow weights.
+        outer: The coordinator's step, which applies a round's Δ to the global model.
         privacy: Differential privacy, for clients or for examples.
         compression: How the updates, the probes and the weights are compressed.
         aggregation: A robust rule, in place of the mean.
@@ -148,10 +148,4 @@ class Experiment(Settings):
             raise ValueError("execution.precision: bfloat16 needs dtype float32")
         if self.algorithm.args and not is_reference(self.algorithm.name):
             raise ValueError("algorithm.args is for a class of your own, named as module:Class")
-        if self.privacy.protects == "client" and self.aggregation.is_robust:
-            key = "before" if self.aggregation.rule == "mean" else "rule"
-            raise ValueError(
-                f"aggregation.{key}: {getattr(self.aggregation, key)} can't go with client-level "
-                "privacy, whose noise is set by how far one client can move a sum"
-            )
         return self

@@ -55,7 +55,7 @@ class _Service(stubs.CoordinatorServicer):
     ) -> Iterator[messages.WatchRoundsResponse]:
         with self._stream(context):
             over = False
-            for record in self._run.log.follow():
+            for record in self._run.journal.follow():
                 if record is None:
                     if over or not context.is_active():
                         break

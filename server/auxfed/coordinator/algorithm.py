@@ -1,140 +1,254 @@
-"""Calls the algorithm's hooks on the coordinator, and checks what they return."""
+"""Runs an algorithm's `round`, and checks all that it asks for and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
+import numpy as np
 from torch import Tensor
 
-from aux_opt import Vectors
-from auxfed_client.workers.hook_memory import MemoryCheck, copied, same
-from auxfed_client.workers.hooks import (
-    Hooks,
-    collected_names,
-    is_built_in,
-    named,
-    named_tensors,
-    shaped,
-)
-from auxfed_client.workers.job import Job
-from auxfed_client.workers.messages import Update
+from aux_opt import HookError, Replies, State, Vectors
+from aux_opt.interface.checks import named, shaped, tensors
+from aux_opt.interface.coordinator import ServerOptimizer, Value
+from auxfed.network.base import Network
+from auxfed.network.bill import identity
+from auxfed.network.replies import Received
+from auxfed.state.run_state import RunState
+from auxfed_client.data.partition import Indices
+from auxfed_client.exchange.messages import Task, Training
+from auxfed_client.hooks.memory import MemoryCheck, copied
+from auxfed_client.hooks.running import Hooks, is_built_in
+from auxfed_client.randomness import preserved_globals
 from auxfed_common.errors import InputError
 
-Result = TypeVar("Result")
 
+def run_round(
+    net: Network,
+    state: RunState,
+    optimizer: ServerOptimizer,
+    offers: Mapping[str, Callable[[], Any]],
+    after_probe: Callable[[Received], None],
+) -> tuple[State, Vectors]:
+    """Returns the algorithm's new state, and what its hooks have added to the record.
 
-class Received(Vectors):
-    """What `aggregate` gets from the channels. It lacks "share" where that has no meaning."""
-
-    def __missing__(self, name: str) -> NoReturn:
-        if name != "share":
-            raise KeyError(name)
-        raise InputError(
-            'cohort.sampling: the algorithm reads received["share"], but a cohort that is drawn by '
-            "size is averaged equally, which can't keep a mean over all the clients' examples"
-        )
-
-
-class CoordinatorHooks:
-    """The coordinator's hooks in the round that starts from x.
-
-    A user's hooks get copies of their arguments, so that a round can be undone or replayed.
+    A user's hooks get copies of the state, so that a round can be undone or replayed.
     """
+    trial, layout = net.dispatcher.trial, net.dispatcher.problem.layout
+    algorithm, answers, results = trial.algorithm, list[Received](), list[State]()
 
-    def __init__(self, job: Job, round: int, x: Tensor) -> None:
-        self._job, self._algorithm, self._x = job, job.algorithm, x
-        self._hooks = Hooks(job.algorithm, job.layout, job.seed, round)
-        self._memory = MemoryCheck(job.algorithm, job.attributes)
-        self._private = job.pipeline.is_private
+    def run() -> tuple[Any, ...]:
+        view = _NetworkView(net, answers, after_probe, again=bool(results))
+        own = {"lr": lambda: net.lr, "losses": view.losses, "steps": view.steps}
+        hooks = Hooks(algorithm, layout, trial.seed, net.round, offers=own | dict(offers))
+        values = state.algorithm if is_built_in(algorithm) else copied(state.algorithm)
+        new = State(state.x.clone() if results else net.x, values, optimizer, state.outer)
+        try:
+            with hooks.running("round"):
+                if algorithm.round(new, view) is not new:
+                    raise HookError("it must return the state that it was given")
+                shaped("state.x must be", new.x, state.x.shape)
+                tensors("the state", new)
+        except _Escape as escape:
+            raise escape.error from escape.error.__cause__
+        results.append(new)
+        return hooks.recorded, view.requests, new.x, dict(new)
 
-    @property
-    def recorded(self) -> Vectors:
-        """What the hooks have added to the round's record."""
-        return self._hooks.recorded
+    memory = MemoryCheck(algorithm, trial.attributes)
+    recorded, *_ = memory.run(run, elsewhere=trial.attributes.clients)
+    return results[0], recorded
 
-    def probe_at(self, state: Vectors) -> Vectors:
-        """Returns the weights to take gradients at."""
 
-        def call() -> Vectors:
-            own_state, x = self._lent((state, self._x))
-            points = named_tensors("the points", self._algorithm.probe_at(own_state, x))
-            if not same((own_state, x), (state, self._x)):
-                raise ValueError("it may not write to the state or to x")
-            self._check_points(points)
-            return points
+class _Escape(BaseException):
+    """Carries an exception of auxfed's past the algorithm's code, which must not catch it."""
 
-        return self._run("probe_at", call)
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
-    def broadcast(self, state: Vectors, g_f: Vectors) -> tuple[Vectors, Vectors]:
-        """Returns the algorithm's new state, and its message."""
 
-        def call() -> tuple[Vectors, Vectors]:
-            own_state, x, target = self._lent((state, self._x, g_f))
-            new_state, message = _pair(self._algorithm.broadcast(own_state, x, target))
-            if not same(x, self._x):
-                raise ValueError("it may not write to x. To move it, return a Δ from aggregate")
-            return new_state, named_tensors("the message", message)
+@contextmanager
+def _ours() -> Iterator[None]:
+    """Marks work that a hook has asked for, whose draws and failures aren't the hook's."""
+    try:
+        with preserved_globals():
+            yield
+    except HookError:
+        raise
+    except Exception as error:
+        raise _Escape(error) from None
 
-        return self._run("broadcast", call)
 
-    def aggregate(
-        self, state: Vectors, received: Vectors, update: Update
-    ) -> tuple[Vectors, Tensor]:
-        """Returns the algorithm's new state, and Δ."""
+class _RepliesView:
+    """Replies, as an algorithm sees them."""
 
-        def call() -> tuple[Vectors, Tensor]:
-            new_state, delta = _pair(self._algorithm.aggregate(*self._lent((state, received))))
-            return new_state, shaped("Δ must be", delta, self._x.shape).detach()
+    def __init__(self, replies: Received) -> None:
+        self._replies = replies
 
-        losses = partial(self._losses, update)
-        return self._run("aggregate", call, losses, update.changed_attributes)
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(Replies) or name.startswith("_"):
+            raise AttributeError(f"replies have no {name!r}")
+        with _ours():
+            found = getattr(self._replies, name)
+        return _ours()(found) if callable(found) else found
 
-    def _run(
+
+class _Secret(Sequence[int]):
+    """Clients whom the algorithm may ask, and may not know."""
+
+    def __init__(self, ids: Indices, reason: str) -> None:
+        self._ids, self._reason = ids, reason
+
+    def __len__(self) -> NoReturn:
+        raise InputError(f"{self._reason}, so the algorithm can only pass it on to net.exchange")
+
+    def __getitem__(self, place: Any) -> Any:
+        return len(self)
+
+
+class _NetworkView:
+    """An `aux_opt.Network`. If the round runs `again` for a check, it gets the first `answers`."""
+
+    def __init__(
         self,
-        hook: str,
-        call: Callable[[], Result],
-        losses: Callable[[], dict[int, float]] | None = None,
-        changed_by_clients: tuple[str, ...] = (),
-    ) -> Result:
-        def recording() -> tuple[Result, Vectors]:
-            with self._hooks.running(hook, losses):
-                result = call()
-            return result, dict(self.recorded)
+        net: Network,
+        answers: list[Received],
+        after_probe: Callable[[Received], None],
+        again: bool,
+    ) -> None:
+        self._net, self._answers, self._after_probe, self._again = net, answers, after_probe, again
+        self._trial, self._roles = net.dispatcher.trial, net.dispatcher.roles
+        self.requests: list[tuple[Any, ...]] = []
 
-        result, _ = self._memory.run(recording, elsewhere=changed_by_clients)
-        self._job.attributes.coordinators |= self._memory.changed
-        return result
+    def sample(self) -> Sequence[int]:
+        return self._shown(self._net.cohort)
 
-    def _lent(self, arguments: Result) -> Result:
-        return arguments if is_built_in(self._algorithm) else copied(arguments)
+    def probed(self) -> Sequence[int]:
+        return self._shown(self._net.probing)
 
-    def _check_points(self, points: Vectors) -> None:
-        probe = self._algorithm.probe
-        assert probe
-        for name, point in points.items():
-            shaped(f"the point {name!r} must be", point, self._x.shape)
-        if probe.with_update and "x" not in points:
-            raise KeyError('a probe with_update gives the gradient at the point named "x"')
-        if len(points) > probe.points and (self._private or self._job.probe_residuals):
-            raise InputError(
-                f"algorithm: it probes at {len(points)} points, which privacy and error feedback "
-                f"must know beforehand. Give its Probe points={len(points)}"
-            )
+    def exchange(
+        self,
+        task: Any,
+        clients: Iterable[int],
+        message: Mapping[Any, Value] | None = None,
+        /,
+        *,
+        x: Value | None = None,
+        points: Vectors | None = None,
+        **values: Value,
+    ) -> Any:
+        task, size = self._task(task), self._net.dispatcher.problem.size
+        ids, values = self._ids(task, clients), named("the message", message or {}) | values
+        values = {n: self._value(f"{n!r} in the message", v, ids) for n, v in values.items()}
+        x = None if x is None else self._value("x", x, ids, size)
+        points = self._points(task, points, x)
+        self.requests.append((task.function, ids, values, x, points))
+        if not self._again:
+            with _ours():
+                self._answers.append(self._net.exchange(task, ids, values, x, points))
+                if task.probes:
+                    self._after_probe(self._answers[-1])
+        return _RepliesView(self._answers[len(self.requests) - 1])
 
-    def _losses(self, update: Update) -> dict[int, float]:
-        if self._private:
+    def losses(self) -> dict[int, float]:
+        if self._trial.pipeline.is_private:
             raise InputError("privacy: the algorithm reads context.losses, which no noise covers")
-        losses = {client: loss for (client, _), loss in sorted(update.losses)}
-        if len(losses) < len(update.losses) and collected_names(self._algorithm):
+        training = self._training("losses")
+        losses = {each.visit[0]: each.loss for each in sorted(training)}
+        if len(losses) < len(training) and self._trial.algorithm.collected:
             raise InputError(
                 "asynchrony: a client came twice, so context.losses, which has one loss for each "
                 "client, wouldn't match the collected rows. Send steps.loss, and collect that too"
             )
         return losses
 
+    def steps(self) -> float:
+        if not self._trial.pipeline.protects_clients:
+            return sum(each.weight * each.steps for each in self._training("steps"))
+        if steps := self._trial.step_sampler.steps:
+            return steps
+        raise InputError(
+            "local.epochs: the algorithm reads how many steps were taken, which tells the clients' "
+            "sizes. Under client-level privacy, set local.steps"
+        )
 
-def _pair(returned: object) -> tuple[Vectors, Any]:
-    """Returns what a hook returned, if that is the coordinator's state and one more thing."""
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
-        raise TypeError("the hook must return a pair, of which the first is the new state")
-    return named("the new state, which is the first of the pair,", returned[0]), returned[1]
+    def _training(self, field: str) -> list[Training]:
+        so_far = (replies.answers.training for replies in self._answers[: len(self.requests)][::-1])
+        if not (training := next(filter(None, so_far), None)):
+            raise HookError(f"context.{field} exists only after an exchange with local steps")
+        return training
+
+    def _shown(self, ids: Indices) -> Sequence[int]:
+        if self._trial.staleness_exponent is not None:
+            return _Secret(ids, "asynchrony: the cohort is whoever arrives")
+        if self._trial.pipeline.protects_clients:
+            return _Secret(ids, "privacy: the accounts assume that the sample is secret")
+        return ids.tolist()  # type: ignore[no-any-return]
+
+    def _task(self, task: Any) -> Task:
+        algorithm = self._trial.algorithm
+        names = [getattr(task, "__name__", ""), *vars(algorithm), *dir(type(algorithm))]
+        methods = (
+            name
+            for name in names
+            if callable(method := getattr(algorithm, name, None)) and method == task
+        )
+        if (name := next(methods, None)) is None:
+            raise HookError("a task must be one of the algorithm's methods, such as self.train")
+        if name == "gradient" and not algorithm.probe:
+            raise HookError("the task self.gradient needs a probe, as in probe = Probe()")
+        return Task(name)
+
+    def _ids(self, task: Task, clients: Iterable[int]) -> Indices:
+        if isinstance(clients, _Secret):
+            return clients._ids
+        if self._trial.staleness_exponent is not None or self._trial.pipeline.protects_clients:
+            len(self.sample())  # it refuses
+        listed = clients.tolist() if isinstance(clients, Tensor) else [*clients]
+        ids = np.sort(np.array(listed)) if listed else np.zeros(0, np.int64)
+        able = (self._roles.target_clients if task.probes else self._roles.population).ids
+        if ids.dtype.kind not in "iu" or ids.ndim != 1 or (np.diff(ids) == 0).any():
+            raise HookError("an exchange takes a list of clients' numbers, each at most once")
+        for client in ids[able[able.searchsorted(ids).clip(max=len(able) - 1)] != ids][:1]:
+            does = "hold f. Ask net.probed()" if task.probes else "can train"
+            raise HookError(f"client {client} isn't one of those that {does}")
+        return ids.astype(np.int64)
+
+    def _value(self, what: str, value: object, ids: Indices, size: int | None = None) -> Value:
+        """Returns a tensor, or one for each of the clients. With a `size`, it is weights."""
+
+        def checked(value: object) -> Tensor:
+            if not isinstance(value, Tensor):
+                raise HookError(f"only tensors can be sent, and {what} is a {type(value).__name__}")
+            if size is not None:
+                value = shaped(f"{what} must be", value, [size]).to(self._net.x.dtype)
+            return value.detach()
+
+        if not isinstance(value, Mapping):
+            return checked(value)
+        if self._trial.staleness_exponent is not None or self._trial.pipeline.protects_clients:
+            len(self.sample())  # it refuses
+        for client in (client for client in ids.tolist() if client not in value):
+            raise HookError(f"{what} is a dictionary by client, and has nothing for {client}")
+        return {client: checked(value[client]) for client in ids.tolist()}
+
+    def _points(self, task: Task, points: Vectors | None, x: Value | None) -> Vectors | None:
+        """Returns the points that the task needs, unless they are x alone."""
+        probe = self._trial.algorithm.probe
+        if points is None or (
+            task.function == "train" and not (probe and (probe.helpers or probe.with_update))
+        ):
+            return None
+        check = partial(self._value, ids=np.zeros(0, np.int64), size=len(self._net.x))
+        points = tensors(
+            "the points",
+            {n: check(f"the point {n!r}", p) for n, p in named("the points", points).items()},
+        )
+        if probe and len(points) > probe.points and self._trial.pipeline.is_private:
+            raise InputError(
+                f"algorithm: it probes at {len(points)} points, which privacy must know "
+                f"beforehand. Give its Probe points={len(points)}"
+            )
+        only_x = (
+            [*points] == ["x"] and isinstance(x, Tensor) and identity(points["x"]) == identity(x)
+        )
+        return None if only_x else points

@@ -1,231 +1,151 @@
-"""The round loop: sample, probe, take the local steps, aggregate, take the outer step.
-
-The same code serves every algorithm, target, helper, engine and backend.
-"""
+"""One round: the algorithm's exchanges on a network, and the state and the record that follow."""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial, reduce
 
-import torch
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
-from aux_opt import Vectors
-from aux_opt.outer import OuterStep
-from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
-from auxfed.coordinator.algorithm import CoordinatorHooks, Received
-from auxfed.coordinator.buffered import Buffered
-from auxfed.coordinator.dispatch import Dispatcher
-from auxfed.coordinator.participation import Participation
-from auxfed.coordinator.population import Roles
-from auxfed.coordinator.receiving import Receiver, TooFewAnswers
-from auxfed.coordinator.state import Record, State
-from auxfed.coordinator.step_size import AutoStepSize, BlownUp, StepSize
-from auxfed.coordinator.store import ClientStore
-from auxfed.coordinator.synchronous import Synchronous
-from auxfed.coordinator.system import System
-from auxfed.coordinator.trace import Numbers
-from auxfed_client.data.partition import Indices
-from auxfed_client.model.buffers import with_changes
-from auxfed_client.workers.job import Job
-from auxfed_client.workers.messages import Broadcast, Sent, Update, stacked
-from auxfed_client.workers.pipeline import BUFFERS, Route, probe_name
-from auxfed_common.errors import InputError
+from aux_opt import HookError, Vectors
+from aux_opt.transforms import Adaptive, Momentum, Step, Transform, chain, lookahead
+from auxfed.coordinator.algorithm import run_round
+from auxfed.coordinator.auto_lr import AutoStepSize, BlownUp, StepSize
+from auxfed.network.asynchronous import Asynchronous
+from auxfed.network.base import Network
+from auxfed.network.bill import no_costs
+from auxfed.network.dispatch import Dispatcher
+from auxfed.network.synchronous import Synchronous
+from auxfed.network.system import System
+from auxfed.privacy.accounting import Accounting
+from auxfed.privacy.clipping import adapt_clip
+from auxfed.state.run_state import Record, RunState
+from auxfed_client.aggregators.base import TooFewAnswers, added
+from auxfed_client.exchange.examples import ExampleSet
+from auxfed_client.hooks.running import is_built_in
+from auxfed_client.randomness import preserved_globals
+from auxfed_client.workers.worker import Worker
 from auxfed_common.settings.training import AsynchronySettings, OuterSettings
-
-
-class _Stopwatch:
-    def __init__(self) -> None:
-        self.times: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.times[name] += time.perf_counter() - started
 
 
 @dataclass(frozen=True)
 class Coordinator:
-    """Runs rounds. A `State` goes in and the next comes out; clients' states are in `store`."""
+    """Runs rounds. A state goes in and the next comes out. The clients' are staged in the store."""
 
-    job: Job
-    roles: Roles
+    dispatcher: Dispatcher
     system: System
     asynchrony: AsynchronySettings
     outer: OuterSettings
-    store: ClientStore
-    workers: Dispatcher
+    model: nn.Module
     accounting: Accounting | None = None
     measured: Collection[str] = ()
     """Which of drift and momentum_norm to add to the records. Neither changes the weights."""
 
-    def rounds(self, state: State, until: int) -> Iterator[tuple[State, Record]]:
-        """Yields the state and the record of each round after `state`.
+    def network(self, state: RunState) -> Network:
+        """Returns the network of the round after `state`."""
+        x = state.x if is_built_in(self.dispatcher.trial.algorithm) else state.x.clone()
+        parts = self.dispatcher, self.system, state, x, bool(self.measured)
+        if self.asynchrony.is_on:
+            return Asynchronous(*parts, settings=self.asynchrony)
+        return Synchronous(*parts)
 
-        A round's client states are only staged when it is yielded, so a caller that leaves the
-        loop abandons it whole. They are committed when the loop goes on, unless the caller has.
-        """
-        while state.round < until:
-            round, stopwatch = state.round + 1, _Stopwatch()
-            with stopwatch("seconds"):
-                participation, step_size = self._participation(state), self._step_size(state)
-                try:
-                    state, record = self._round(state, participation, step_size, stopwatch)
-                except (TooFewAnswers, BlownUp) as reason:
-                    self.store.discard()
-                    participation.discard()
-                    state, record = replace(state, round=round), {"clients": [], "local_loss": None}
-                    too_few = isinstance(reason, TooFewAnswers) and self.job.pipeline.has_rule
-                    record |= {"skipped": True} if too_few else {}
-            state, record = replace(state, step_size=step_size.kept()), record | step_size.record()
-            kept = state.pipeline
-            if self.accounting:
-                senders = participation.trained, participation.probed
-                kept, spent = self.accounting.charge(kept, round, *senders)
-                record |= spent
-            state = replace(state, pipeline=kept, participation=participation.kept())
-            yield state, {"round": round, **record, **stopwatch.times, **participation.record()}
-            self.store.commit(round)
-
-    def _participation(self, state: State) -> Participation:
-        parts = self.job, self.roles, self.system, state
-        return Buffered(*parts, self.asynchrony) if self.asynchrony.is_on else Synchronous(*parts)
-
-    def _step_size(self, state: State) -> StepSize:
-        if self.job.local.lr == "auto":
-            return AutoStepSize(self.job, state, self.roles, self.outer)
-        return StepSize(self.job, state)
-
-    def _round(
-        self, state: State, participation: Participation, step_size: StepSize, stopwatch: _Stopwatch
-    ) -> tuple[State, Record]:
-        """Runs the round after `state`, or raises `TooFewAnswers` or `BlownUp`."""
-        round, probe, pipeline = state.round + 1, self.job.algorithm.probe, self.job.pipeline
-        receiver = Receiver(self.job, round, state.pipeline)
-        hooks = CoordinatorHooks(self.job, round, state.x)
-
-        # 1. Choose the cohort, and those whose gradients make g_f.
-        points = hooks.probe_at(state.algorithm) if probe else {}
-        broadcast = Broadcast(round, state.x, state.buffers, points, measure=bool(self.measured))
-        broadcast = replace(broadcast, clip=receiver.clip, first_personal=state.first_personal)
-        participation.draw(broadcast, partial(self._query, broadcast))
-
-        # 2. Probe, if the local steps need g_f.
-        g_f: Vectors = {}
-        if probe and not probe.with_update:
-            _need_answers(answered := participation.probe(broadcast), pipeline.probe)
-            with stopwatch("probe_seconds"):
-                sent = self.workers.probe(step_size.ask(broadcast, participation), answered)
-                g_f = self._g_f(sent, broadcast, receiver)
-                step_size.steer(participation, sent, g_f)
-
-        # 3. Send the algorithm's message, and take the local steps.
-        algorithm_state, message = hooks.broadcast(state.algorithm, g_f)
-        broadcast = replace(
-            broadcast,
-            message=receiver.message(message, state.x),
-            lr=step_size.lr,
-            changed_attributes=frozenset(self.job.attributes.coordinators),
-        )
-        cohort, answered = participation.train(broadcast)
-        _need_answers(cohort.ids, *pipeline.channels.values())
-        if probe and probe.with_update:
-            _need_answers(answered, pipeline.probe)
-        with stopwatch("steps_seconds"):
-            update = self.workers.train(broadcast, cohort)
-        received = self._received(update, cohort.ids, receiver)
-        buffers = self._buffers(update, state.buffers, receiver, participation)
-        if self.job.probes_with_steps:
-            received["g_f"] = receiver.mean(probe_name("x"), pipeline.probe, update.sent, 0)
-        elif probe and probe.with_update:  # their gradients travelled with the updates
-            with stopwatch("probe_seconds"):
-                received["g_f"] = self.probe(broadcast, answered, receiver)["x"]
-
-        # 4. Aggregate, and move the slow weights.
-        algorithm_state, delta = hooks.aggregate(algorithm_state, received, update)
-        outer_state, x = self._outer_step(state, delta)
-        step_size.check(delta, update.loss)
-        x, record = receiver.weights(state.x, x), self._record(update, cohort.ids, hooks)
-        record |= receiver.adapt_clip(update.sent, self.roles.cohort_size)
-        kept = algorithm_state, outer_state, receiver.kept, state.personal
-        return State(round, x, buffers, *kept), record
-
-    def probe(self, broadcast: Broadcast, clients: Indices, receiver: Receiver) -> Vectors:
-        """Returns g_f, the estimate of Σ p_i·g_i, at each of the broadcast's points."""
-        return self._g_f(self.workers.probe(broadcast, clients), broadcast, receiver)
-
-    def _g_f(self, sent: Sent, broadcast: Broadcast, receiver: Receiver) -> Vectors:
-        route, size = self.job.pipeline.probe, self.roles.probe_size
-        return {n: receiver.mean(probe_name(n), route, sent, size) for n in broadcast.points}
-
-    def _received(self, update: Update, cohort: Indices, receiver: Receiver) -> Vectors:
-        """Returns what the algorithm's `aggregate` is given."""
-        routes, population = self.job.pipeline.channels, self.roles.population
-        if not routes:
-            rows = {name: stacked(each) for name, each in update.sent.rows.items()}
-            return update.sent.sums.copied() | rows
-        received, expected = Received(), self.roles.cohort_size
-        for name, route in routes.items():
-            if route.collected:
-                value = stacked(update.sent.rows[name])
-            else:
-                value = receiver.mean(name, route, update.sent, expected)
-            received[name] = value[..., 0] if route.kind == "number" else value
-        if not population.evenly:
-            private = self.job.pipeline.protects_clients
-            share = expected / len(population) if private else population.shares(cohort).sum()
-            received["share"] = torch.tensor(share, dtype=self.job.model.dtype)
-        return received
-
-    def _buffers(
-        self, update: Update, before: Vectors, receiver: Receiver, participation: Participation
-    ) -> Vectors:
-        """Returns the new shared buffers. No attack reaches one that clients don't send."""
-        buffers, pipeline = update.buffers.result(before), self.job.pipeline
-        changed = sorted(update.buffers.changed_names())
-        if pipeline.protects_clients:
-            refuse_changing_buffers(changed)
-        participation.add_moving({name: before[name] for name in changed})
-        if route := pipeline.buffers:
-            found = with_changes(before, receiver.mean(BUFFERS, route, update.sent, 0))
-            buffers |= {name: b for name, b in found.items() if name in participation.moving}
-        return buffers
-
-    def _query(self, broadcast: Broadcast, clients: Indices) -> Numbers:
+    def round(self, state: RunState) -> tuple[RunState, Record]:
+        """Runs the round after `state`. Nothing counts until a journal commits it."""
+        started, trial = time.perf_counter(), self.dispatcher.trial
+        self.dispatcher.store.discard()
+        net = self.network(state)
+        auto = trial.local.lr == "auto"
+        step_size = AutoStepSize(net, state, self.outer) if auto else StepSize(net)
+        try:
+            state, record = self._attempt(state, net, step_size)
+        except (TooFewAnswers, BlownUp) as reason:
+            net.discard()
+            record = {"clients": [], "local_loss": None}
+            if isinstance(reason, TooFewAnswers) and trial.pipeline.rule:
+                record["skipped"] = True
+        record, kept = record | step_size.record(), state.pipeline
         if self.accounting:
-            raise InputError("privacy: cohort.sampling asks for losses, which no noise covers")
-        if self.roles.target == "server":
-            raise InputError("cohort.sampling: it asks for losses of f, which only the server has")
-        return self.workers.losses(broadcast, clients)
+            kept, spent = self.accounting.charge(kept, net.round, net.trained, net.probed)
+            record |= spent
+        state = replace(
+            state,
+            round=net.round,
+            pipeline=kept,
+            participation=net.kept(),
+            step_size=step_size.kept(),
+        )
+        seconds = {"seconds": time.perf_counter() - started}
+        return state, {"round": net.round, **record, **net.seconds, **seconds, **net.record()}
 
-    def _record(self, update: Update, cohort: Indices, hooks: CoordinatorHooks) -> Record:
-        weight = update.loss_weight if self.job.pipeline.bounds_clients else 1
-        record = {
-            "clients": cohort.tolist(),
-            "local_loss": update.loss / weight if weight else None,
+    def _attempt(
+        self, state: RunState, net: Network, step_size: StepSize
+    ) -> tuple[RunState, Record]:
+        """Runs the algorithm's round, or raises `TooFewAnswers` or `BlownUp`."""
+        net.draw()
+        offers: dict[str, Callable[[], object]] = {
+            "model": lambda: self.model,
+            "population": lambda: len(self.dispatcher.problem.partition),
+            "public": partial(self._examples, "server", state, net),
+            "validation": partial(self._examples, "validation", state, net),
         }
-        record |= {name: (v[0] / v[1]).item() for name, v in update.recorded.vectors.items()}
-        record |= {name: value.item() for name, value in hooks.recorded.items()}
-        squares = {"drift": update.squared_moves, "momentum_norm": update.squared_offsets}
-        measured = self.measured if len(cohort) else ()
-        return record | {name: math.sqrt(squares[name] / len(cohort)) for name in measured}
+        optimizer = partial(self._server_step, net.round)
+        new, recorded = run_round(net, state, optimizer, offers, step_size.after_probe)
+        record = self._record(net) | {name: value.item() for name, value in recorded.items()}
+        step_size.check(new._delta, record["local_loss"])
+        x = net.broadcast(new.x.detach().to(state.x.dtype))
+        record |= adapt_clip(net)
+        return replace(
+            state,
+            x=x,
+            buffers=net.buffers,
+            algorithm={name: value.detach() for name, value in new.items()},
+            outer=new._moments,
+            pipeline=net.decoder.kept,
+        ), record
 
-    def _outer_step(self, state: State, delta: Tensor) -> tuple[Vectors, Tensor]:
-        outer = self.outer
+    def _record(self, net: Network) -> Record:
+        training = [each for replies in net.replies for each in replies.answers.training]
+        counted = training
+        if self.dispatcher.trial.pipeline.bounds_clients:  # one that diverged spoils nothing
+            counted = [each for each in training if math.isfinite(each.loss)]
+        loss, weight = sum(t.weight * t.loss for t in counted), sum(t.weight for t in counted)
+        record: Record = {"clients": net.used, "local_loss": loss / weight if weight else None}
+        sums = reduce(added, (replies.answers.recorded for replies in net.replies), Vectors())
+        record |= {name: (value[0] / value[1]).item() for name, value in sums.items()}
+        squares = {"drift": "squared_move", "momentum_norm": "squared_offset"}
+        for name in self.measured if training else ():
+            record[name] = math.sqrt(
+                sum(getattr(t, squares[name]) for t in training) / len(training)
+            )
+        return record
+
+    def _server_step(self, round: int, moments: Vectors, x: Tensor, delta: Tensor) -> Tensor:
+        outer, transforms = self.outer, list[Transform]()
         assert outer.alpha is not None
-        step = OuterStep(outer.optimizer, outer.beta, outer.beta2, outer.tau)
-        alpha = outer.alpha * outer.schedule.factor(state.round + 1)
-        outer_state, x = step(state.outer, state.x, delta, alpha)
-        return outer_state, x.to(state.x.dtype)
+        if outer.is_adaptive:
+            transforms = [Adaptive(outer.optimizer, outer.beta, outer.beta2, outer.tau)]
+        elif outer.optimizer != "lookahead":
+            transforms = [Momentum(outer.beta, nesterov=outer.optimizer == "nesterov")]
+        moments |= {name: value.clone() for name, value in moments.items()}
+        direction = chain(
+            transforms, delta.clone() if transforms else delta, Step(round, x, x, moments)
+        )
+        return lookahead(x, direction, outer.alpha * outer.schedule.factor(round))
 
+    def _examples(self, split: str, state: RunState, net: Network) -> ExampleSet | None:
+        """Returns the coordinator's own examples of a split, which it evaluates itself."""
+        examples = self.dispatcher.problem.data.splits().get(split)
+        if examples is None and split == "server":
+            raise HookError("context.public needs the algorithm to set public_fraction")
+        if examples is None or (split == "validation" and self.accounting):
+            return None
+        model = self._worker.models(state.x, net.buffers, state.first_personal, [None]).of(0)
+        return ExampleSet(self._worker, split, np.arange(len(examples)), model, no_costs(1)[0])
 
-def _need_answers(clients: Indices, *routes: Route) -> None:
-    """Ends the round if these clients are too few. Under privacy, even none are enough."""
-    least = [r.defence.least_rows(r.defence.f) if r.defence else int(not r.privacy) for r in routes]
-    if len(clients) < max(least, default=1):
-        raise TooFewAnswers
+    @cached_property
+    def _worker(self) -> Worker:
+        plan = replace(self.dispatcher.plan, engine="loop", kernels=None)
+        with preserved_globals():
+            return Worker(self.dispatcher.problem, plan, "cpu").working_for(self.dispatcher.trial)

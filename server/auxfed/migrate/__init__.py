@@ -7,6 +7,7 @@ run's folder, a checkpoint or a sweep's manifest may import this package.
 from auxfed.migrate.runs import (
     upgrade_checkpoint,
     upgrade_client_scores,
+    upgrade_client_states,
     upgrade_clients,
     upgrade_manifest,
     upgrade_run,
@@ -15,6 +16,7 @@ from auxfed.migrate.runs import (
 __all__ = [
     "upgrade_checkpoint",
     "upgrade_client_scores",
+    "upgrade_client_states",
     "upgrade_clients",
     "upgrade_manifest",
     "upgrade_run",

@@ -4,7 +4,8 @@ Two releases wrote format 1. The second added keys to it, among them run.json's 
 """
 
 import copy
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from auxfed.migrate.data import upgrade_data
@@ -15,6 +16,7 @@ _GROUPS = (
     *("buffers", "algorithm", "outer", "pipeline"),
     *("personal", "best", "participation", "step_size"),
 )
+_MOST_CLIENTS = 100_000_000
 _FOR_ANY_ALGORITHM = ("name", "args", "probe_clients")
 _UNREAD = {"a": None, "form": "per_client", "probe_batch_size": 256, "mu": 0.01, "beta": 0.9}
 
@@ -99,7 +101,7 @@ def _new_keys(experiment: Stored) -> Stored:
 
 
 def _new_fingerprints() -> Stored:
-    unknown = dict.fromkeys(("layers", "weights", "start"), "unknown")
+    unknown = dict.fromkeys(("layers", "weights", "start", "made_by_start"), "unknown")
     return unknown | dict.fromkeys(("trace", "loss", "algorithm", "definitions"))
 
 
@@ -127,6 +129,35 @@ def upgrade_checkpoint(tensors: Stored, header: Stored) -> tuple[Stored, Stored]
     moving = {f"participation/moving/{name}": f"moving/{name}" for _, name in keys["buffers"]}
     keys["participation"] = [*keys["participation"], *moving.items()]
     return tensors | {name: torch.tensor(True) for name in moving}, header | {"keys": keys}
+
+
+def upgrade_client_states(
+    tensors: Stored, declared: Mapping[str, int]
+) -> tuple[dict[int, Stored], dict[int, int]]:
+    """Cuts a segment's flat rows into named tensors. Also returns the rounds that wrote them.
+
+    `declared` has each tensor's bytes, in the order of a row. The sign of a row's key said whether
+    it was a client's state, its probes' residuals, or its state at the best round.
+    """
+    rows, states, rounds = tensors["rows"], defaultdict[int, Stored](dict), {}
+    widths = {name: size // rows.itemsize for name, size in declared.items()}
+    probes = {name: width for name, width in widths.items() if name.startswith("probe residual/")}
+    if sum(widths.values()) != rows.shape[1]:  # under asynchrony, they were part of the state
+        widths = {name: width for name, width in widths.items() if name not in probes}
+    best = {f"best/{name}": width for name, width in widths.items() if name.startswith("model/")}
+    for key, round, row in zip(
+        tensors["ids"].tolist(), tensors["rounds"].tolist(), rows, strict=True
+    ):
+        client, parts = key, widths
+        if key >= 0:
+            rounds[client] = round
+        elif key >= -_MOST_CLIENTS:
+            client, parts = -1 - key, probes
+        else:
+            client, parts = -1 - _MOST_CLIENTS - key, best
+        for name, width in parts.items():
+            states[client][name], row = row[:width], row[width:]
+    return states, rounds
 
 
 def upgrade_manifest(manifest: Stored) -> Stored:

@@ -9,9 +9,9 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.monitor.wording import summarise
+from auxfed.state.run_state import Record
 from auxfed_client.data.examples import Encoding
 from auxfed_client.data.names import described
 from auxfed_common.terminal import printable
@@ -87,7 +87,7 @@ class ConsoleObserver(Observer):
     def _conclude(self, run: LiveRun, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.state.round}, in {seconds:.1f} s"
         self._print(f"{ending}.  {summarise(self._latest)}".rstrip())
-        if goal := (selection := run.log.selection).goal:
+        if goal := (selection := run.journal.selection).goal:
             name = goal.record.replace("_", " ")
             if selection.best is None:
                 self._print(f"No round is the best, since the {name} was never defined.")
@@ -103,7 +103,7 @@ class ConsoleObserver(Observer):
 
 def _pipeline(run: LiveRun) -> dict[str, str]:
     """Describes those of privacy, compression, the rule and the attack that are on."""
-    experiment, pipeline, lines = run.experiment, run.job.pipeline, {}
+    experiment, pipeline, lines = run.experiment, run.trial.pipeline, {}
     if accountant := run.accountant:
         privacy = experiment.privacy
         noise = ", ".join(f"{z:g} ({kind})" for kind, z in accountant.multipliers.items())
@@ -114,7 +114,7 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
             lines["privacy"] += f"; model.weights has spent {earlier}"
     if used := [f"{key}: {each.kind}" for key, each in experiment.compression if each.kind]:
         lines["compress"] = ", ".join(used)
-    for defence in (r.defence for r in (pipeline.probe, *pipeline.channels.values()) if r.defence):
+    if defence := pipeline.rule and pipeline.rule.defence:
         before = f" after {defence.before}" if defence.before else ""
         lines["rule"] = f"{experiment.aggregation.rule}{before}, tolerating {defence.f}"
     if pipeline.attack:
@@ -137,7 +137,7 @@ def _cohort(run: LiveRun) -> str:
 
 def _target(run: LiveRun) -> str:
     if run.roles.target == "client":
-        return f"client {described(run.roles.target_clients.ids[0], run.job.data.names)}"
+        return f"client {described(run.roles.target_clients.ids[0], run.problem.data.names)}"
     return "the clients' average" if run.roles.target == "average" else "the server set"
 
 
@@ -148,31 +148,33 @@ def _encoding(encoding: Encoding) -> str:
 
 
 def _overview(run: LiveRun) -> dict[str, str]:
-    experiment, job = run.experiment, run.job
+    experiment, problem, plan = run.experiment, run.problem, run.plan
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
-    sizes = job.partition.sizes
-    counts = ", ".join(f"{len(each):,} {name}" for name, each in job.data.splits().items())
+    sizes = problem.partition.sizes
+    counts = ", ".join(f"{len(each):,} {name}" for name, each in problem.data.splits().items())
     own = algorithm.args | {key: getattr(algorithm, key) for key in algorithm.parameters()}
     details: list[str] = [algorithm.form] if algorithm.is_aux else []
     details += [f"{key} = {value}" for key, value in own.items()]
     name = f"{algorithm.name} ({', '.join(details)})" if details else algorithm.name
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
     where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
-    why = f", since {job.traits.obstacle}" if job.traits.obstacle else ""
-    why_not = f", since {job.traits.kernel_obstacle}" if job.traits.kernel_obstacle else ""
+    why = f", since {plan.info.obstacle}" if plan.info.obstacle else ""
+    why_not = f", since {plan.info.kernel_obstacle}" if plan.info.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
     lr = local.lr if local.lr == "auto" else f"{local.lr:g}"
-    personal = f", of which {job.personal.weights:,} are personal" if job.personal.weights else ""
+    personal = (
+        f", of which {problem.personal.weights:,} are personal" if problem.personal.weights else ""
+    )
     monitor = experiment.monitor
     endpoints = {
         "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
         "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
     }
     return {
-        "data": f"{counts} examples{_encoding(job.data.encoding)}",
+        "data": f"{counts} examples{_encoding(problem.data.encoding)}",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
-        "model": f"{run.model_name}, {job.layout.size:,} trainable weights{personal}",
+        "model": f"{run.model_name}, {problem.layout.size:,} trainable weights{personal}",
         "algorithm": name,
         "losses": f"f is {_target(run)}; helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
@@ -180,6 +182,6 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),
         "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
-        f"{job.engine} engine{why}",
-        "kernels": f"auxfed's, {execution.kernels}" if job.kernels else f"PyTorch's{why_not}",
+        f"{plan.engine} engine{why}",
+        "kernels": f"auxfed's, {execution.kernels}" if plan.kernels else f"PyTorch's{why_not}",
     } | {name: address for name, address in endpoints.items() if address}

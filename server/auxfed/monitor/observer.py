@@ -11,35 +11,42 @@ import torch
 
 from auxfed.backends.base import Backend
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.accountant import Accountant
-from auxfed.coordinator.population import Roles
-from auxfed.coordinator.state import Record, State
+from auxfed.network.population import Roles
 from auxfed.preparation.export import Exporter
+from auxfed.privacy.accountant import Accountant
+from auxfed.state.run_state import Record, RunState
 from auxfed.storage import model_files, spent_privacy
-from auxfed.storage.run_log import RunLog
+from auxfed.storage.journal import Journal
 from auxfed_client.numerics import numerics
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import StopRun
 
 
 @dataclass
 class LiveRun:
-    """A run in progress. `state` is replaced and never changed, so any thread may read it."""
+    """A run in progress."""
 
     experiment: Experiment
-    job: Job
+    problem: Problem
+    plan: Plan
+    trial: Trial
     model_name: str
     roles: Roles
     accountant: Accountant | None
     backend: Backend
-    log: RunLog
+    journal: Journal
     out: Path | None
     exporter: Exporter
-    state: State
     earlier_privacy: list[spent_privacy.Spent]
     """What the weights that it started from had spent."""
     status: str = "running"
     stop_requested: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def state(self) -> RunState:
+        return self.journal.state
 
     @property
     def name(self) -> str:
@@ -47,9 +54,9 @@ class LiveRun:
         name = self.experiment.monitor.name or (self.out.name if self.out else "run")
         return name.encode(errors="backslashreplace").decode()
 
-    def model_file(self, state: State) -> bytes:
+    def model_file(self, state: RunState) -> bytes:
         """Returns the bytes of a state's model.safetensors, with the privacy spent so far."""
-        spent = spent_privacy.in_run(self.experiment, self.log.latest, self.earlier_privacy)
+        spent = spent_privacy.in_run(self.experiment, self.journal.latest, self.earlier_privacy)
         notes = self.exporter.notes | spent_privacy.as_notes(spent)
         return model_files.as_bytes(self.exporter.tensors(state), notes)
 

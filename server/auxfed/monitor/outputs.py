@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.monitor.trackers import numbers
+from auxfed.state.run_state import Record
 from auxfed.storage.folder import RunFolder
 from auxfed_common.errors import InputError
 
@@ -55,7 +55,7 @@ class TensorBoardObserver(Observer):
         for stale in (run.out / "tensorboard").glob("events.out.tfevents.*"):
             stale.unlink()  # a crash may have left it short of the records, or ahead of them
         self._writer: SummaryWriter = SummaryWriter(run.out / "tensorboard", flush_secs=10)
-        for record in run.log.records():
+        for record in run.journal.records():
             self.round_done(run, record)
 
     def round_done(self, run: LiveRun, record: Record) -> None:

@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from auxfed.coordinator.state import Record
 from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.state.run_state import Record
 from auxfed_common.errors import InputError
 from auxfed_common.settings.operation import MonitorSettings
 from auxfed_common.settings.training import METRICS
@@ -18,13 +18,16 @@ from auxfed_common.settings.training import METRICS
 # The latest value of a key of the records.
 _GAUGES = {
     "local_loss": ("local_loss", "Mean loss over the last round's local steps."),
-    "train_loss": ("train_loss", "Loss of the slow weights on a fixed sample of f's examples."),
-    "test_loss": ("test_loss", "Loss of the slow weights on the test set."),
-    "test_accuracy": ("test_accuracy", "Accuracy of the slow weights on the test set, 0 to 1."),
+    "train_loss": ("train_loss", "Loss of the global model on a fixed sample of f's examples."),
+    "test_loss": ("test_loss", "Loss of the global model on the test set."),
+    "test_accuracy": ("test_accuracy", "Accuracy of the global model on the test set, 0 to 1."),
     "round_duration_seconds": ("seconds", "Wall time of the last round, without evaluation."),
     "clients": ("updates", "Clients whose updates the last round used."),
     "momentum_norm": ("momentum_norm", "Norm of the f-h momentum, root mean square over clients."),
-    "client_drift": ("drift", "Distance from slow to fast weights, root mean square over clients."),
+    "client_drift": (
+        "drift",
+        "Distance from x to the local weights, root mean square over clients.",
+    ),
     "epsilon": ("epsilon", "Privacy spent so far, at privacy.delta."),
     "clipped_fraction": ("clipped_fraction", "Share of the last round's rows that were clipped."),
     "attack_success": ("attack_success", "Share of triggered test examples that fool the model."),
@@ -110,7 +113,7 @@ class PrometheusObserver(Observer, Collector):
             thread.join()
 
     def started(self, run: LiveRun) -> None:
-        for record in run.log.records():
+        for record in run.journal.records():
             self.round_done(run, record)
         self._run = run
 
@@ -134,7 +137,7 @@ class PrometheusObserver(Observer, Collector):
     def collect(self) -> Iterator[Metric]:
         if (run := self._run) is None:  # a resumed run's counters must not dip to zero
             return
-        (latest, sums), saved_at = self._view, run.log.saved_at
+        (latest, sums), saved_at = self._view, run.journal.saved_at
         named = (_SCORES | _GAUGES).items()
         gauges = {name: (latest.get(key), text) for name, (key, text) in named} | {
             "planned_rounds": (run.experiment.rounds, "Rounds that the run is to have."),

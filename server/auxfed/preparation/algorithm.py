@@ -2,22 +2,33 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 
 from torch import Tensor
 
-from aux_opt import Algorithm, Costs, Probe, Vectors, algorithms
-from aux_opt.algorithms.auxmom import AsynchronousAuxMOM, SharedAuxMOM
-from aux_opt.algorithms.fednova import FedNova
+from aux_opt import Algorithm, Channel, Costs, Probe, Vectors, algorithms
+from aux_opt.interface.algorithm import overrides
+from aux_opt.interface.checks import tensors
 from auxfed.config.experiment import Experiment
-from auxfed.preparation.misspellings import refuse_misspellings
+from auxfed.preparation.misspellings import names_read, refuse_misspellings
+from auxfed_client.hooks.memory import copied
+from auxfed_client.hooks.running import Hooks, is_built_in
+from auxfed_client.model.network import Network
 from auxfed_client.randomness import Purpose, derive, seed_globals
-from auxfed_client.workers.hook_memory import copied
-from auxfed_client.workers.hooks import Hooks, is_built_in, named, overrides
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError
 from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
 from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.training import LocalSettings
 from auxfed_common.usercode import Reference
+
+_HOOKS = [name for name, member in vars(Algorithm).items() if inspect.isfunction(member)]
+_CALLERS = {
+    **dict.fromkeys(("probe_at", "broadcast", "aggregate"), "round"),
+    **dict.fromkeys(("take_steps", "send"), "train"),
+    "train_client": "take_steps",
+}
+"""The hook that calls each of these, unless it is overridden."""
 
 
 def build_algorithm(
@@ -49,52 +60,83 @@ def build_algorithm(
             algorithm = kind(**{name: values[name] for name in names})
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
-    _check_declarations(algorithm)
+    _check_local_settings(algorithm, local)
     if is_new:
         refuse_misspellings("algorithm", algorithm, Algorithm)
         _refuse_idle_hooks(algorithm)
-    if isinstance(algorithm, FedNova) and (local.optimizer, local.momentum) != (
-        "sgd",
-        algorithm.rho,
-    ):
+    check_declarations(algorithm)
+    return algorithm.asynchronous() if experiment.asynchrony.is_on else algorithm
+
+
+def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: int) -> Vectors:
+    """Returns what `start` does, and notes the algorithm's attributes as the rounds find them."""
+    algorithm = trial.algorithm
+    offers = {"model": lambda: network.module, "population": lambda: clients}
+    if callable(getattr(algorithm, "upload", None)):
         raise InputError(
-            f"local.momentum: {settings.name} counts the steps of SGD with a momentum of "
-            f"{algorithm.rho:g}, and the clients take those of {local.optimizer} with "
-            f"{local.momentum:g}"
+            f"algorithm: {name} has upload, which is never called. Declare its `channels`, and "
+            "give a row for each client from `send`, as CHANGELOG.md shows"
         )
-    if type(algorithm) is SharedAuxMOM and experiment.asynchrony.is_on:
-        assert algorithm.probe and algorithm.probe.batch_size
-        return AsynchronousAuxMOM(algorithm.a, probe_batch_size=algorithm.probe.batch_size)
-    return algorithm
-
-
-def first_state(name: str, job: Job, x: Tensor) -> Vectors:
-    """Returns what `start` does. A built-in algorithm refuses a model there, with a ValueError.
-
-    It also notes the algorithm's attributes in the job, as the rounds will find them.
-    """
-    algorithm = job.algorithm
-    with Hooks(algorithm, job.layout, job.seed, round=0).running("start"):
+    with Hooks(algorithm, network.layout, trial.seed, round=0, offers=offers).running("start"):
         try:
-            state = named("the first state", algorithm.start(x))
+            state = algorithm.start(x if is_built_in(algorithm) else x.clone())
         except ValueError as error:
-            if not is_built_in(algorithm):
-                raise
-            raise InputError(f"algorithm: {name}: {error}") from None
-    job.attributes.first = None if is_built_in(algorithm) else copied(vars(algorithm))
+            raise InputError(f"algorithm: {name}'s start: {error}") from None
+        state = tensors("the first state", state)
+    check_declarations(algorithm)
+    trial.attributes.first = None if is_built_in(algorithm) else copied(vars(algorithm))
     return state
 
 
-def _check_declarations(algorithm: Algorithm) -> None:
-    if algorithm.probe and not isinstance(algorithm.probe, Probe):
-        raise InputError("algorithm: its probe must be an aux_opt.Probe, or None")
-    if not isinstance(costs := algorithm.costs, Costs):
-        raise InputError("algorithm: its costs must be an aux_opt.Costs")
-    counts = costs.uploads or 0, costs.gradients_per_step, costs.free_steps
-    if not all(0 <= count < math.inf for count in counts):
-        raise InputError(f"algorithm: its costs must be finite and not negative, unlike {costs}")
-    if isinstance(kept := algorithm.client_state, str) and len(kept) > 1:
-        raise InputError(f"algorithm: client_state is a tuple of names, as in ({kept!r},)")
+def check_declarations(algorithm: Algorithm) -> None:
+    """Refuses an attribute that isn't of the kind that `Algorithm` gives it."""
+    probe, costs, channels, kept = (
+        algorithm.probe,
+        algorithm.costs,
+        algorithm.channels,
+        algorithm.client_state,
+    )
+    if isinstance(algorithm.collected, str):
+        algorithm.collected = (algorithm.collected,)
+    firsts = kept.values() if isinstance(kept, Mapping) else ()
+    wanted = {
+        "probe must be an aux_opt.Probe, or None": not probe or isinstance(probe, Probe),
+        "costs must be an aux_opt.Costs, of numbers that are finite and not negative": (
+            isinstance(costs, Costs) and all(0 <= n < math.inf for n in vars(costs).values())
+        ),
+        "channels must be a dictionary of aux_opt.Channel": isinstance(channels, Mapping),
+        'client_state is a tuple of names, as in ("m",), or a dictionary of first values': (
+            not (isinstance(kept, str) and len(kept) > 1)
+            and all(isinstance(name, str) for name in kept)
+            and all(isinstance(first, Tensor | float | int) for first in firsts)
+        ),
+        "public_fraction must be at least 0, and below 1": 0 <= algorithm.public_fraction < 1,
+    }
+    wanted |= {
+        f"{hook} is a hook, and must be a method": callable(getattr(algorithm, hook))
+        for hook in _HOOKS
+    }
+    for text in (text for text, holds in wanted.items() if not holds):
+        raise InputError(f"algorithm: its {text}")
+    for key, channel in channels.items():
+        known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
+        if not known or key in ("share", "g_f", "buffers") or not str(key).isidentifier():
+            raise InputError(
+                f"algorithm: its channels[{key!r}] must be an aux_opt.Channel of kind update, "
+                "probe or number, under an identifier other than share, g_f and buffers"
+            )
+
+
+def _check_local_settings(algorithm: Algorithm, local: LocalSettings) -> None:
+    """Refuses a built-in algorithm that was made for other local steps than the run's."""
+    built_in = (kind for kind in type(algorithm).__mro__ if kind.__module__.startswith("aux_opt."))
+    for name in inspect.signature(next(built_in)).parameters:
+        key = name.removeprefix(LOCAL)
+        if key != name and getattr(algorithm, name) != getattr(local, key):
+            raise InputError(
+                f"local.{key}: {type(algorithm).__name__} was made for {getattr(algorithm, name)}, "
+                f"and the clients have {getattr(local, key)}"
+            )
 
 
 def _refuse_idle_hooks(algorithm: Algorithm) -> None:
@@ -106,11 +148,18 @@ def _refuse_idle_hooks(algorithm: Algorithm) -> None:
             f"algorithm: {kind.__name__} has probe_at, which is called only for a probe. Give it "
             "one, as in probe = Probe()"
         )
-    if algorithm.keeps_own_model and not overrides(algorithm, "take_steps"):
+    if algorithm.keeps_own_model and not overrides(algorithm, "take_steps", "train", "round"):
         raise InputError(
             f"algorithm: {kind.__name__} keeps a model on each client, which nothing would train. "
-            "Give it a take_steps that calls local.descend(own_model=True)"
+            "Give it a take_steps that calls local.descend(own_model=True), or local.keep"
         )
+    read = names_read(owners[1:])
+    for hook, caller in _CALLERS.items():
+        reached = {hook, caller, "train_each" if hook == "train_client" else hook} & read
+        if overrides(algorithm, hook) and overrides(algorithm, caller) and not reached:
+            raise InputError(
+                f"algorithm: {kind.__name__} has {hook}, which its own {caller} never calls"
+            )
 
 
 def _refuse_unreached_keys(algorithm: Algorithm, settings: AlgorithmSettings) -> None:

@@ -3,7 +3,6 @@
 import numpy as np
 from torch import Tensor, nn
 
-from aux_opt.algorithms.auxmom import PerClientAuxMOM, SharedAuxMOM
 from auxfed.config.experiment import Experiment
 from auxfed.preparation import model as modelling
 from auxfed_client.data import labels
@@ -13,7 +12,6 @@ from auxfed_client.data.readers import Readers
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.model.criterion import Criterion, is_causal
 from auxfed_client.model.losses import unwrapped
-from auxfed_client.workers.hooks import is_built_in
 from auxfed_common.errors import InputError
 
 MAX_STEPS, MAX_EXAMPLES = 10_000_000, 250_000_000
@@ -108,25 +106,3 @@ def check_labels(
             "loss: the labels are the input tokens, which this model shifts only in its own loss. "
             "Set loss: model"
         )
-
-
-def check_auto_lr(experiment: Experiment, given_algorithm: object) -> None:
-    """Refuses `local.lr: auto` where its measurements or its rule don't apply."""
-    is_aux = experiment.algorithm.is_aux
-    if given_algorithm is not None:
-        aux = PerClientAuxMOM, SharedAuxMOM  # AuxMVR's classes derive from these
-        is_aux = isinstance(given_algorithm, aux) and is_built_in(given_algorithm)
-    own_data = (experiment.target.kind, experiment.helper.kind) == ("average", "own")
-    needs = {
-        "algorithm.name: auxmom or auxmvr": is_aux,
-        "local.optimizer: sgd": experiment.local.optimizer == "sgd",
-        "target.kind: average and helper.kind: own": own_data,
-        "a probe ahead of the steps, which asynchrony lacks": not experiment.asynchrony.is_on,
-        "exact measurements, so it can't go with privacy": not experiment.privacy.protects,
-        "a Δ about as long as the clients' moves, so it can't go with randk updates": (
-            experiment.compression.update.kind != "randk"
-        ),
-        "honest measurements, so it can't go with an attack": not experiment.attack.kind,
-    }
-    for need in (need for need, met in needs.items() if experiment.local.lr == "auto" and not met):
-        raise InputError(f"local.lr: auto needs {need}")

@@ -1,6 +1,7 @@
 """Reading an experiment's data, and dividing it among the clients."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from aux_opt import Algorithm
+from aux_opt.interface.algorithm import overrides
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
 from auxfed_client.data import holdout, labels
@@ -158,6 +160,7 @@ def with_data_defaults(
         normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
         normalize &= is_built_in(experiment, objects) or not experiment.privacy.protects
     personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
+    personal = personal or overrides(algorithm, "personalise", "predict")
     own_tests = settings.test_fraction or (data.tests_given and kind in ("natural", "file"))
     by_client = personal or own_tests or evaluation.fine_tune_steps or evaluation.by_client
     if (
@@ -222,6 +225,8 @@ class Division:
     objects: Objects
     stored: StoredData
     choices: Choices
+    public_fraction: float = 0.0
+    """Of the training examples, for the algorithm's use on the coordinator."""
 
     def partitioned(self, data: Data, own_outputs: int | None) -> tuple[Data, Partition]:
         """Numbers the classes, gives the clients their examples, and holds some of each's out."""
@@ -284,7 +289,8 @@ class Division:
             raise InputError("data.validation_fraction: the data already has a validation set")
         if experiment.evaluation.by_client:
             source = source.model_copy(update={"validation_fraction": 0})
-        server = experiment.target.examples if experiment.target.kind == "server" else 0
+        server = math.ceil(self.public_fraction * len(data.train))
+        server = experiment.target.examples if experiment.target.kind == "server" else server
         return holdout.hold_out(data, source, server, data_seed(experiment), self.choices)
 
 

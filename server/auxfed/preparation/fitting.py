@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment
-from auxfed.preparation import checks, public_statistics
+from auxfed.preparation import checks
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Division, Objects
 from auxfed.preparation.first_pass import first_pass
 from auxfed.preparation.inspection import looks_up
+from auxfed.privacy import public_statistics
 from auxfed_client.data import labels
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch
@@ -29,12 +30,12 @@ from auxfed_client.data.scaling import Scaling
 from auxfed_client.data.stored import StoredData
 from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.criterion import Criterion
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import class_axes, unwrapped
 from auxfed_client.model.network import Network
 from auxfed_client.model.purity import Scratch
 from auxfed_client.model.recipe import ModelRecipe, is_lazy
-from auxfed_client.model.traits import Traits
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.feed import Feed
 from auxfed_common.errors import InputError, UserCodeError, advised, user_errors
@@ -53,7 +54,7 @@ class Fitted:
     scaling: Scaling
     recipe: ModelRecipe
     network: Network
-    traits: Traits
+    info: ModelInfo
     """Those that a pass in evaluation mode shows."""
     classifies: bool
     stored: StoredData
@@ -75,26 +76,28 @@ def fit(
         data = preparing.read(experiment, objects, stored)
     data = preparing.assigned(experiment, data, stored)
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
-    return experiment, _fit_targets(experiment, objects, data, stored)
+    return experiment, _fit_targets(experiment, objects, data, stored, algorithm.public_fraction)
 
 
 def _fit_targets(
-    experiment: Experiment, objects: Objects, data: Data, stored: StoredData
+    experiment: Experiment, objects: Objects, data: Data, stored: StoredData, public: float
 ) -> Fitted:
     """Fits them. A target that is a tuple becomes one tensor, if the loss takes it only so."""
     try:
         with advised(data.advice):
-            return _fit(experiment, objects, data, stored)
+            return _fit(experiment, objects, data, stored, public)
     except (InputError, UserCodeError):
         if data.train.form.stackable:
             with suppress(InputError, UserCodeError):
                 stacked = preparing.read(experiment, objects, stored, stack_targets=True)
                 stacked = preparing.assigned(experiment, stacked, stored)
-                return _fit(experiment, objects, stacked, stored)
+                return _fit(experiment, objects, stacked, stored, public)
         raise
 
 
-def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredData) -> Fitted:
+def _fit(
+    experiment: Experiment, objects: Objects, source: Data, stored: StoredData, public: float
+) -> Fitted:
     """Reads the data as the user's model takes it, or sizes a built-in model from the data."""
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     factory, outputs = modelling.own_factory(experiment.model, objects.model), None
@@ -103,7 +106,7 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
         recipe, network, scaling, outputs = _own_model(
             experiment, objects, factory, source, private
         )
-    division = Division(experiment, objects, stored, Choices(stored.choices))
+    division = Division(experiment, objects, stored, Choices(stored.choices), public)
     data, partition = division.partitioned(source, outputs)
     checks.check_inputs(experiment, data)
     if experiment.data.normalize:
@@ -123,8 +126,8 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
         criterion.class_axis = _class_axis(network.module, data, scaling)
     checks.check_labels(criterion, network.module, data, batch, stored.readers)
     try:
-        with user_errors(f"on client {described(client, data.names)}, in a trial before round 1"):
-            traits, classifies = first_pass(learner, batch)
+        with user_errors(f"on client {described(client, data.names)}, in the preflight"):
+            info, classifies = first_pass(learner, batch)
     except UserCodeError as error:
         if factory or not criterion.built_in:
             raise
@@ -133,7 +136,7 @@ def _fit(experiment: Experiment, objects: Objects, source: Data, stored: StoredD
             f"{list(batch.inputs.shape[1:])} and their targets: {str(error).splitlines()[-2]}"
         ) from None
     stored = replace(stored, encoding=data.encoding, choices=division.choices.made)
-    return Fitted(data, partition, scaling, recipe, network, traits, classifies, stored)
+    return Fitted(data, partition, scaling, recipe, network, info, classifies, stored)
 
 
 def _standardised(scaling: Scaling, data: Data, division: Division) -> Scaling:

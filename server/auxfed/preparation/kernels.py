@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import torch
 
-from auxfed.coordinator.population import Roles
+from auxfed.network.population import Roles
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.nests import VectorUnit
-from auxfed_client.model.network import Network
-from auxfed_client.workers import trial
-from auxfed_client.workers.job import Job
+from auxfed_client.preflight import passes
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
 from auxfed_common.settings.operation import ExecutionSettings
 
@@ -29,25 +29,26 @@ time. Beyond these, PyTorch's kernels do better, since a chunk's clients share o
 
 
 def choose_kernels(
-    job: Job, network: Network, roles: Roles, settings: ExecutionSettings, device: str
-) -> tuple[Job, str]:
-    """Returns the job with its kernels, and their name for `execution.kernels`.
+    worker: Worker, roles: Roles, settings: ExecutionSettings, device: str
+) -> tuple[Plan, str]:
+    """Returns the worker's plan with its kernels, and their name for `execution.kernels`.
 
     Kernels that are asked for by name are used, or refused.
     """
-    asked, tried = settings.kernels, job
+    asked, tried = settings.kernels, worker.plan
     chosen, obstacle = _native_width() if asked == "auto" else asked, None
     if asked == "auto":
-        obstacle = _poor_fit(job, roles, settings.threads, chosen)
+        obstacle = _poor_fit(worker, roles, settings.threads, chosen)
     if chosen != "pytorch" and not (
-        obstacle := _impossible(job, device) or obstacle or _unavailable()
+        obstacle := _impossible(worker, device) or obstacle or _unavailable()
     ):
-        (size, registers), dtype = _VECTORS[chosen], job.model.dtype
+        (size, registers), dtype = _VECTORS[chosen], worker.problem.model.dtype
+        unit = VectorUnit(size // dtype.itemsize, registers, dtype == torch.float64)
+        tried = replace(tried, kernels=unit)
         tried = replace(
-            job, kernels=VectorUnit(size // dtype.itemsize, registers, dtype == torch.float64)
+            tried, info=passes.try_kernels(worker.with_plan(tried), roles.population.ids)
         )
-        tried = replace(tried, traits=trial.try_kernels(tried, network, roles.population.ids))
-        obstacle = tried.traits.kernel_obstacle
+        obstacle = tried.info.kernel_obstacle
     if not obstacle:
         return tried, chosen
     if asked != "auto":
@@ -56,7 +57,7 @@ def choose_kernels(
             "execution.kernels=pytorch. To resume a stored run with that, also allow changes "
             "(allow_changes), since its sums will round in another way"
         )
-    return replace(job, traits=replace(tried.traits, kernel_obstacle=obstacle)), "pytorch"
+    return replace(worker.plan, info=replace(tried.info, kernel_obstacle=obstacle)), "pytorch"
 
 
 def _native_width() -> str:
@@ -66,26 +67,30 @@ def _native_width() -> str:
     return widths.get(torch.backends.cpu.get_cpu_capability(), "pytorch")
 
 
-def _impossible(job: Job, device: str) -> str | None:
+def _impossible(worker: Worker, device: str) -> str | None:
     if device != "cpu":
         return "auxfed's are for CPUs"
-    if job.engine != "batched":
+    if worker.plan.engine != "batched":
         return "the loop engine has no others"
-    if job.pipeline.examples:
+    if worker.trial.pipeline.examples:
         return "auxfed's don't give each example's gradient"
-    if job.precision != "full":
-        return f"auxfed's don't compute in {job.precision}"
-    return None if job.traits.compiled_shapes else "no shape of batch is common"
+    if worker.problem.precision != "full":
+        return f"auxfed's don't compute in {worker.problem.precision}"
+    return None if worker.plan.info.compiled_shapes else "no shape of batch is common"
 
 
-def _poor_fit(job: Job, roles: Roles, threads: int, width: str) -> str | None:
-    examples = job.step_sampler.totals(job.helper.partition.sizes[roles.population.ids])[0]
+def _poor_fit(worker: Worker, roles: Roles, threads: int, width: str) -> str | None:
+    examples = worker.trial.step_sampler.totals(
+        worker.problem.helper.partition.sizes[roles.population.ids]
+    )[0]
     if width == "pytorch":
         return "this processor has neither AVX2 nor NEON"
-    if roles.cohort_size * examples.mean() * job.traits.work < _LEAST_WORK:
+    if roles.cohort_size * examples.mean() * worker.plan.info.work < _LEAST_WORK:
         return "a round is too short to repay compiling"
-    weights = job.layout.size + sum(tensor.numel() for tensor in job.frozen.values())
-    if weights > (_MOST_USED_ONCE if job.traits.work < 2 * weights else _MOST_WEIGHTS):
+    weights = worker.problem.layout.size + sum(
+        tensor.numel() for tensor in worker.problem.frozen.values()
+    )
+    if weights > (_MOST_USED_ONCE if worker.plan.info.work < 2 * weights else _MOST_WEIGHTS):
         return "they are as fast for so large a model"
     return "auxfed's use one thread" if threads > 1 else None
 

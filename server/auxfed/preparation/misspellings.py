@@ -3,13 +3,13 @@
 import difflib
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 
 from aux_opt import Channel, Costs, Probe
 from auxfed_common.errors import InputError
 
-_ORDINARY = ("step", "cost", "probes", "descent", "channel", "scales")
+_ORDINARY = ("step", "cost", "probes", "descent", "channel", "scales", "rounds")
 """Close to our names, and yet common for a number that a class keeps for itself."""
 
 
@@ -18,7 +18,7 @@ def refuse_misspellings(key: str, own: object, base: type) -> None:
     classes = [kind for kind in type(own).__mro__ if not kind.__module__.startswith("aux_opt.")]
     classes = [kind for kind in classes if kind not in base.__mro__]
     members = {name: v for owner in (*classes[::-1], own) for name, v in vars(owner).items()}
-    read = {name for kind in classes for each in vars(kind).values() for name in _read_by(each)}
+    read = names_read(classes)
     ours = [name for name in vars(base) if name not in {*members, "context"} and name[0] != "_"]
     for name in sorted(members.keys() - vars(base).keys() - read):
         value = members[name]
@@ -32,6 +32,11 @@ def refuse_misspellings(key: str, own: object, base: type) -> None:
                 f"{key}: {type(own).__name__} has {name}, which nothing would use. Did you mean "
                 f"{meant[0]}? If not, start its name with an underscore"
             )
+
+
+def names_read(classes: Iterable[object]) -> set[str]:
+    """Returns the attributes that these classes' own code reads."""
+    return {name for kind in classes for each in vars(kind).values() for name in _read_by(each)}
 
 
 def _is_declaration(value: object) -> bool:

@@ -83,7 +83,7 @@ def needs_pairs(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def try_output(module: nn.Module, inputs: Tree) -> Any:
-    """Returns the output in evaluation mode, or None. The trial reports a model that fails here."""
+    """Returns the output in evaluation mode, or None. The preflight reports any failure."""
     try:
         with untouched(module):
             return call_model(module.eval(), map_tensors(Tensor.clone, inputs))

@@ -1,11 +1,12 @@
 """Which weights and buffers stay on the clients, and what can't go with that."""
 
+import glob
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import torch
 
-from aux_opt import Algorithm
+from aux_opt import HEAD, Algorithm
 from auxfed.config.experiment import Experiment
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import Packing
@@ -14,7 +15,9 @@ from auxfed_common.errors import InputError, suggestion
 
 def set_personal(experiment: Experiment, algorithm: Algorithm, network: Network) -> Packing:
     """Lays the network out with its personal weights last, and returns all that is personal."""
-    names = _matching(network, [*experiment.model.personal, *algorithm.personal_patterns])
+    head = f"{glob.escape(network.head)}.*" if network.head else "*"
+    patterns = [*experiment.model.personal, *algorithm.personal_patterns]
+    names = _matching(network, [head if pattern == HEAD else pattern for pattern in patterns])
     network.lay_out(names)
     buffers = {name: value for name, value in network.buffers().items() if name in names}
     weights = network.size - network.layout.shared_size
@@ -43,13 +46,8 @@ def _matching(network: Network, patterns: Sequence[str]) -> set[str]:
 
 
 def _check(experiment: Experiment, algorithm: Algorithm, shared: int) -> None:
-    name, target = experiment.algorithm.name, experiment.target.kind
-    if target != "average":
-        raise InputError(
-            f"target.kind: {target} can't go with personal weights, since whoever holds f takes no "
-            "steps, and so would never train its own"
-        )
-    if algorithm.costs.uploads == 0:
+    name = experiment.algorithm.name
+    if 0 < (algorithm.steps or 0) <= algorithm.costs.free_steps:
         raise InputError(f"model.personal: {name} takes its steps on the coordinator")
     if algorithm.probe and not shared:
         raise InputError(

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -12,26 +13,27 @@ import torch
 
 from aux_opt import Algorithm, Attack, Channel, Compressor, Rule
 from aux_opt.pipeline import ATTACKS, COMPRESSORS, RULES, attacks, compressors, rules
+from aux_opt.pipeline.privacy import Gaussian
 from aux_opt.pipeline.rules import Defence
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Roles
+from auxfed.network.population import Roles
 from auxfed.preparation.misspellings import refuse_misspellings
 from auxfed.preparation.roles import named_client
+from auxfed.privacy.calibration import Noise
+from auxfed_client.aggregators.base import Aggregator, Collected, Mean
+from auxfed_client.aggregators.compression import Compressed, Compression
+from auxfed_client.aggregators.pipeline import Pipeline, Route
+from auxfed_client.aggregators.privacy import Clipped, Private
+from auxfed_client.aggregators.robustness import Attacked, Robust, Watched
 from auxfed_client.data.limits import check_size
 from auxfed_client.data.names import described
 from auxfed_client.data.partition import Indices
+from auxfed_client.hooks.memory import Attributes, copied
+from auxfed_client.hooks.running import errors_of, is_built_in
 from auxfed_client.model.buffers import float_buffers
 from auxfed_client.randomness import Purpose, derive, generator, seed_globals
-from auxfed_client.workers.hook_memory import Attributes, copied
-from auxfed_client.workers.hooks import collected_names, errors_of, is_built_in, overrides
-from auxfed_client.workers.job import Job
-from auxfed_client.workers.pipeline import (
-    CheckedDefence,
-    Compression,
-    Pipeline,
-    Route,
-    encoded_bytes,
-)
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.pipeline import AggregationSettings, AttackSettings, CompressorSettings
@@ -46,132 +48,125 @@ _BUILT_IN: dict[type, tuple[ModuleType, Mapping[str, str]]] = {
 }
 
 
-def build_pipeline(experiment: Experiment, job: Job, roles: Roles) -> Pipeline:
-    """Returns the run's pipeline, without privacy, or refuses settings that make no sense."""
+def channels_of(algorithm: Algorithm) -> Mapping[str, Channel]:
+    return algorithm.channels or {"delta": Channel()}
+
+
+def build_pipeline(
+    experiment: Experiment, problem: Problem, trial: Trial, roles: Roles, noise: Noise
+) -> Pipeline:
+    """Returns the run's pipeline. Each channel's aggregators nest in this order:
+
+    attack(privacy(compression(the clip again(the mean, a rule or all the rows))))
+    """
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
-    algorithm, channels = job.algorithm, _channels(experiment, job.algorithm)
-    compressions = {key: _compression(key, each, job) for key, each in experiment.compression}
-    if not job.size and (section := _in_use(experiment)):
-        raise InputError(f"{section}: all the weights are personal, so no message is sent")
-    _check_unsent_steps(experiment, job)
-    attack, defence = _attack(experiment.attack, job), _defence(experiment.aggregation)
+    algorithm, channels = trial.algorithm, channels_of(trial.algorithm)
+    compressions = {key: _compression(key, each, problem) for key, each in experiment.compression}
+    attack, robust = build_attack(experiment.attack), _robust(experiment.aggregation)
+    _check_attack(experiment.attack, attack, problem)
 
-    def route(kind: str, size: int, sent: bool = True) -> Route:
-        if not sent:
-            return Route(size, kind)
-        return Route(
-            size,
-            kind,
-            attack=attack,
-            attack_attributes=_attributes("attack.kind", attack, "Use only corrupt's arguments"),
-            compression=compressions.get(kind),
-            defence=defence,
-        )
+    def nested(
+        kind: str,
+        inner: Aggregator,
+        mechanism: Gaussian | None,
+        sent: bool,
+        counted: bool = False,
+        honest: bool = False,
+    ) -> Aggregator:
+        adapts, compression = bool(noise.adaptive) and kind == "update", compressions.get(kind)
+        if robust and sent and not honest:
+            inner = replace(robust, remembers=robust.remembers and kind != "buffers")
+        if compression and sent:  # compressing can lengthen a row
+            inner = Compressed(
+                Clipped(inner, mechanism, adapts) if mechanism else inner, compression
+            )
+        if mechanism:
+            inner = Private(inner, mechanism, adapts, counted)
+        if attack and sent and not honest:
+            attributes = _attributes("attack.kind", attack, "Use only corrupt's arguments")
+            inner = (Watched if attack.omniscient else Attacked)(inner, attack, attributes)
+        return inner
 
-    # Where a server could take the steps, the moves are no message.
-    sent, routes = algorithm.costs.uploads != 0, dict[str, Route]()
+    routes, updates = {}, [name for name, channel in channels.items() if channel.kind == "update"]
     for name, channel in channels.items():
-        size = 1 if channel.kind == "number" else channel.size or job.size
-        first = channel.kind == "update" and not any(each.counted for each in routes.values())
-        collected = name in collected_names(algorithm)
-        routes[name] = replace(route(channel.kind, size, sent), counted=first, collected=collected)
-    probe = route("probe", job.size, algorithm.probe is not None and roles.target != "server")
-    if roles.target == "client":  # there is one row, and it is honest
-        probe = replace(probe, attack=None, defence=None)
-    floats = sum(buffer.numel() for buffer in float_buffers(job.shared_buffers).values())
-    has_probes = algorithm.probe or any(c.kind == "probe" for c in channels.values())
+        shape, keys = _shapes(name, channel, problem.size)
+        mechanism = noise.channels.get(channel.kind)
+        inner: Aggregator = Mean(channel.weighted or bool(mechanism), partial=bool(keys))
+        if name in algorithm.collected:
+            inner = Collected()
+        aggregator = nested(
+            channel.kind, inner, mechanism, not trial.steps_need_no_data, [name] == updates[:1]
+        )
+        routes[name] = Route(shape, channel.kind, aggregator, keys)
+    _check_routes(experiment, algorithm, routes)
+    probes = algorithm.probe is not None and roles.target != "server"
+    probe = nested("probe", Mean(), noise.probe, probes, honest=roles.target == "client")
+    floats, buffers = sum(b.numel() for b in float_buffers(problem.shared_buffers).values()), None
+    if floats and (attack or robust) and not noise.channels:  # under privacy, none may change
+        buffers = Route((floats,), "buffers", nested("buffers", Mean(), None, sent=True))
+    has_probes = algorithm.probe or any(channel.kind == "probe" for channel in channels.values())
     pipeline = Pipeline(
-        routes,
-        probe,
-        buffers=route("buffers", floats) if floats and (attack or defence) else None,
+        channels=routes,
+        probe=Route((problem.size,), "probe", probe),
+        buffers=buffers,
         message=compressions["probe"] if has_probes else None,
         broadcast=compressions["broadcast"],
         attack=attack,
-        attackers=_attackers(experiment, job, roles),
+        attackers=_attackers(experiment, problem, roles),
+        adaptive=noise.adaptive,
+        examples=noise.examples,
     )
-    updates = [*routes.values(), *filter(None, [pipeline.buffers])]
-    _check_rows(experiment, job, roles, roles.cohort_size, updates)
     points = algorithm.probe.points if algorithm.probe else 0
-    _check_rows(experiment, job, roles, roles.probe_size, [probe] * points)
+    _check_rows(
+        experiment, problem, roles, roles.cohort_size, [*routes.values(), *filter(None, [buffers])]
+    )
+    _check_rows(experiment, problem, roles, roles.probe_size, [pipeline.probe] * points)
     return pipeline
 
 
-def _channels(experiment: Experiment, algorithm: Algorithm) -> Mapping[str, Channel]:
-    """Returns what the algorithm's clients send, or nothing if its `upload` hides that."""
-    name, channels = experiment.algorithm.name, algorithm.channels
-    if not isinstance(channels, Mapping):
-        raise InputError(f"algorithm: {name}'s channels must be a dictionary of aux_opt.Channel")
-    if overrides(algorithm, "upload"):
-        if channels or overrides(algorithm, "send"):
+def _shapes(name: str, channel: Channel, weights: int) -> tuple[tuple[int, ...], Any]:
+    """Returns the shape of a client's value on a channel, and each key's if it has any."""
+
+    def shape(size: object) -> tuple[int, ...]:
+        sides = tuple(size) if isinstance(size, tuple | list) else (size,)
+        if not all(isinstance(side, Integral) and int(side) >= 0 for side in sides):
             raise InputError(
-                f"algorithm: {name} has {'channels' if channels else 'send'}, so it must override "
-                "send, not upload, which would take its place"
+                f"algorithm: the channel {name!r} needs a length or a shape, not {size!r}"
             )
-        if section := _in_use(experiment):
-            raise InputError(
-                f"{section}: {name} overrides upload, which sums before anything can come between. "
-                "Declare its channels, and override send instead"
-            )
-        return {}
-    channels = channels or {"delta": Channel()}
-    for key, channel in channels.items():
-        known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
-        if not known or key in ("share", "g_f") or not str(key).isidentifier():
-            raise InputError(
-                f"algorithm: its channels[{key!r}] must be an aux_opt.Channel of kind update, "
-                "probe or number, under an identifier other than share and g_f"
-            )
-    _check_collected(experiment, collected_names(algorithm), channels)
-    return channels
+        return tuple(map(int, sides))
+
+    own = (
+        () if channel.kind == "number" else shape(weights if channel.size is None else channel.size)
+    )
+    if channel.keys is None:
+        return own, None
+    if isinstance(channel.keys, Mapping):
+        keys = {key: shape(size) for key, size in channel.keys.items()}
+    else:
+        keys = dict.fromkeys(range(*shape(channel.keys)[:1]), own)
+    if not keys or len({*map(str, keys)}) < len(keys):
+        raise InputError(f"algorithm: the channel {name!r} needs at least one key, and none twice")
+    return own, keys
 
 
-def _check_collected(
-    experiment: Experiment, collected: frozenset[str], channels: Mapping[str, Channel]
+def _check_routes(
+    experiment: Experiment, algorithm: Algorithm, routes: Mapping[str, Route]
 ) -> None:
-    name = experiment.algorithm.name
-    if unknown := collected - channels.keys():
+    name, dense = experiment.algorithm.name, [key for key in routes if not routes[key].keys]
+    if unknown := {*algorithm.collected} - {*dense, "buffers"}:
         raise InputError(
-            f"algorithm: {name} collects {min(unknown)!r}, which isn't one of its channels, "
-            f"{sorted(channels)}. Declare it in `channels`"
+            f"algorithm: {name} collects {min(unknown)!r}, which isn't one of its channels without "
+            f"keys, {sorted(dense)}. Declare it in `channels`"
         )
-    if collected and experiment.privacy.protects == "client":
-        raise InputError(
-            f"privacy: {name} collects each client's row of {min(collected)!r}, and client-level "
-            "noise covers only their sum. Use privacy.level: example"
-        )
-    if collected and experiment.aggregation.is_robust:
-        raise InputError(
-            f"aggregation.rule: {name} collects the rows of {min(collected)!r} and combines them "
-            "itself, so the rule would never see them. Set it to mean"
-        )
-
-
-def _check_unsent_steps(experiment: Experiment, job: Job) -> None:
-    """Refuses `Costs(uploads=0)` where it would spare real updates their compressor or rule."""
-    costs, steps = job.algorithm.costs, job.algorithm.steps
-    if costs.uploads != 0 or (steps and steps <= costs.free_steps):
-        return
-    used = {
-        "compression.update": experiment.compression.update.kind,
-        "aggregation.rule": experiment.aggregation.is_robust,
-        "attack.kind": experiment.attack.kind,
-    }
-    if key := next((key for key, value in used.items() if value), None):
-        raise InputError(
-            f"{key}: the costs of {experiment.algorithm.name} say that its clients upload nothing, "
-            "so there is no update to apply it to. Leave `uploads` out of its Costs"
-        )
-
-
-def _in_use(experiment: Experiment) -> str | None:
-    """Returns the first section that does something to the clients' messages."""
     in_use = {
         "privacy": experiment.privacy.protects == "client",
         "compression": any(each.kind for _, each in experiment.compression),
         "aggregation": experiment.aggregation.is_robust,
         "attack": experiment.attack.kind,
     }
-    return next((section for section, used in in_use.items() if used), None)
+    for section in (section for section, used in in_use.items() if used):
+        if not all(route.size for route in routes.values()):
+            raise InputError(f"{section}: all the weights are personal, so no message is sent")
 
 
 def _build(base: type[Part], key: str, name: str, args: Mapping[str, Any], **keys: Any) -> Part:
@@ -215,7 +210,7 @@ def _as_declared(parameter: inspect.Parameter, value: Any) -> Any:
     return value
 
 
-def _compression(key: str, settings: CompressorSettings, job: Job) -> Compression | None:
+def _compression(key: str, settings: CompressorSettings, problem: Problem) -> Compression | None:
     if settings.kind is None:
         return None
     keys = {"fraction": settings.fraction, "bits": settings.bits}
@@ -223,12 +218,12 @@ def _compression(key: str, settings: CompressorSettings, job: Job) -> Compressio
     advice = f"For what it leaves out, set compression.{key}.error_feedback"
     attributes = _attributes(f"compression.{key}.kind", made, advice)
     compression = Compression(made, settings.error_feedback, attributes)
-    if encoded_bytes(compression, job.size, job.model.dtype) < 0:
+    if compression.bytes(problem.size, problem.model.dtype) < 0:
         raise InputError(f"compression.{key}.kind: {settings.kind}'s encoded_bits is negative")
     return compression
 
 
-def _defence(settings: AggregationSettings) -> Defence | None:
+def _robust(settings: AggregationSettings) -> Robust | None:
     if not settings.is_robust:
         return None
     rule = _build(Rule, "aggregation.rule", settings.rule, settings.args)  # type: ignore[type-abstract]
@@ -236,20 +231,26 @@ def _defence(settings: AggregationSettings) -> Defence | None:
     if f is None:
         f = 1 if rule.reads_f or settings.before == "nnm" else 0
     attributes = _attributes("aggregation.rule", rule, "Set remembers, and read `previous`")
-    return CheckedDefence(rule, f, settings.before, settings.bucket_size, attributes)
+    return Robust(
+        Defence(rule, f, settings.before, settings.bucket_size), attributes, rule.remembers
+    )
 
 
-def _attack(settings: AttackSettings, job: Job) -> Attack | None:
+def build_attack(settings: AttackSettings) -> Attack | None:
     if settings.kind is None:
         return None
     attack = _build(Attack, "attack.kind", settings.kind, settings.args)
     if settings.scale is not None:
         attack.scale = settings.scale
-    examples, classes = job.data.train, len(job.data.classes or ())
+    return attack
+
+
+def _check_attack(settings: AttackSettings, attack: Attack | None, problem: Problem) -> None:
+    examples, classes = problem.data.train, len(problem.data.classes or ())
     if isinstance(attack, attacks.LabelFlip | attacks.Backdoor) and classes < 2:
         raise InputError(f"attack.kind: {settings.kind} needs a class label for each example")
     if isinstance(attack, attacks.Backdoor):
-        first = job.scaling(examples.take(torch.zeros(1, dtype=torch.int64))[0])
+        first = problem.scaling(examples.take(torch.zeros(1, dtype=torch.int64))[0])
         if not (examples.form.plain_inputs and first.is_floating_point() and first.ndim > 1):
             raise InputError(
                 "attack.kind: backdoor stamps pixels or features. For other inputs, subclass "
@@ -257,18 +258,17 @@ def _attack(settings: AttackSettings, job: Job) -> Attack | None:
             )
         if not 0 <= attack.label < classes:
             raise InputError(f"attack.args.label: the classes are numbered 0 to {classes - 1}")
-    return attack
 
 
-def _attackers(experiment: Experiment, job: Job, roles: Roles) -> Indices:
+def _attackers(experiment: Experiment, problem: Problem, roles: Roles) -> Indices:
     """Returns the attackers. Those of a smaller fraction are among those of a larger."""
     settings, ids = experiment.attack, roles.population.ids
     if settings.kind is None:
         return ids[:0]
     if settings.clients is not None:
-        listed = {named_client("attack.clients", client, job) for client in settings.clients}
+        listed = {named_client("attack.clients", client, problem) for client in settings.clients}
         if outside := sorted(listed - set(ids.tolist())):
-            client = described(outside[0], job.data.names)
+            client = described(outside[0], problem.data.names)
             raise InputError(f"attack.clients: {client} isn't a client that takes steps")
         return np.array(sorted(listed), np.int64)
     count = math.floor((settings.fraction or 0) * len(ids) + 0.5)
@@ -280,12 +280,13 @@ def _attackers(experiment: Experiment, job: Job, roles: Roles) -> Indices:
 
 
 def _check_rows(
-    experiment: Experiment, job: Job, roles: Roles, size: int, routes: list[Route]
+    experiment: Experiment, problem: Problem, roles: Roles, size: int, routes: list[Route]
 ) -> None:
     """Refuses `size` clients, if they are too few for the rule, or too many to hold."""
     settings = experiment.aggregation
-    for defence in (route.defence for route in routes if route.defence):
-        with errors_of(defence.rule, "by the rule's least_rows"):
+    found = (route.aggregator.find(Robust) for route in routes)
+    for defence in (rule.defence for rule in found if rule):
+        with errors_of(defence.rule, "the rule's least_rows"):
             least = defence.least_rows(defence.f)
         if size < least:
             after = f" after {settings.before}" if settings.before else ""
@@ -295,13 +296,13 @@ def _check_rows(
             )
     if roles.population.poisson:
         size = min(len(roles.population), math.ceil(size + 6 * math.sqrt(size)))
-    ruled = sum(route.size for route in routes if route.defence or route.collected)
-    seen = sum(route.size for route in routes if route.attack and route.attack.omniscient)
+    ruled = sum(route.size for route in routes if route.aggregator.find(Collected))
+    seen = sum(route.size for route in routes if route.aggregator.find(Watched))
     if ruled or seen:
         distances = 8 * size**2 if settings.before == "nnm" or "krum" in settings.rule else 0
         key = "aggregation.rule" if settings.is_robust else "algorithm" if ruled else "attack.kind"
         check_size(
-            size * (ruled + seen) * job.model.dtype.itemsize + distances,
+            size * (ruled + seen) * problem.model.dtype.itemsize + distances,
             f"{key}: it needs every client's message at once, and {size:,} of them",
             "Use a smaller cohort.size, or fewer trainable weights",
         )

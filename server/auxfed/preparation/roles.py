@@ -7,33 +7,35 @@ import torch
 from numpy.typing import NDArray
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Population, Roles
+from auxfed.network.population import Population, Roles
 from auxfed_client.data.examples import Data
 from auxfed_client.data.names import described, number_of
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices, Partition
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError
 
 log = logging.getLogger("auxfed")
 
 
-def target_objective(data: Data, own: Objective) -> Objective:
+def target_objective(experiment: Experiment, data: Data, own: Objective) -> Objective:
     """Returns f. The coordinator's examples go to workers as those of a client of their own."""
-    if data.server is None:
+    if data.server is None or experiment.target.kind != "server":
         return own
     return Objective(data.server, Partition.of_sizes([len(data.server)]))
 
 
-def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
+def assign_roles(experiment: Experiment, problem: Problem, trial: Trial, pairs: bool) -> Roles:
     """Finds who takes steps and who holds f. With `pairs`, no batch may be of one example."""
-    if pairs and 1 in (job.step_sampler.batch_size, job.probe_sampler.batch_size):
+    if pairs and 1 in (trial.step_sampler.batch_size, trial.probe_sampler.batch_size):
         raise InputError(
             "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
         )
     target, floor = experiment.target, max(experiment.partition.min_examples, 1 + pairs)
-    names = job.data.names
-    able = (job.partition.sizes >= floor) & (job.helper.partition.sizes > pairs)
+    names = problem.data.names
+    able = (problem.partition.sizes >= floor) & (problem.helper.partition.sizes > pairs)
     if len(excluded := np.flatnonzero(~able)):
         log.warning(
             "%d clients can't train, having fewer than %d examples, and are left out: [%s]%s",
@@ -42,7 +44,7 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
         )
     owner = 0
     if target.kind == "client":
-        owner = named_client("target.client", target.client, job)
+        owner = named_client("target.client", target.client, problem)
         if not able[owner]:
             raise InputError(
                 f"target.client: {described(owner, names)} isn't one of the clients with {floor} "
@@ -63,17 +65,17 @@ def assign_roles(experiment: Experiment, job: Job, pairs: bool) -> Roles:
             )
     weighting, seed = experiment.cohort.weighting, experiment.seed
     poisson = experiment.cohort.sampling == "poisson"
-    population = target_clients = Population(job.partition, ids, weighting, seed, poisson)
+    population = target_clients = Population(problem.partition, ids, weighting, seed, poisson)
     if target.kind != "average":
-        target_clients = Population(job.target.partition, np.array([owner]), weighting, seed)
+        target_clients = Population(problem.target.partition, np.array([owner]), weighting, seed)
     sizes = experiment.cohort.size, experiment.algorithm.probe_clients
     return Roles(population, target_clients, target.kind, *sizes)
 
 
-def named_client(key: str, client: int | str, job: Job) -> int:
+def named_client(key: str, client: int | str, problem: Problem) -> int:
     """Returns the number of the client in a setting, unless it is also another client's name."""
-    names = job.data.names or ()
-    number = number_of(client, names, len(job.partition), key)
+    names = problem.data.names or ()
+    number = number_of(client, names, len(problem.partition), key)
     namesakes = [name for name in names if name.isdecimal() and int(name) == client]
     if namesakes and names[number] not in namesakes:
         raise InputError(
@@ -83,15 +85,15 @@ def named_client(key: str, client: int | str, job: Job) -> int:
     return number
 
 
-def held_out_weights(roles: Roles, job: Job) -> dict[str, NDArray[np.float64]]:
+def held_out_weights(roles: Roles, problem: Problem, plan: Plan) -> dict[str, NDArray[np.float64]]:
     """Returns each held-out example's weight in its split's metrics."""
     weights, client = {}, int(roles.target_clients.ids[0])
-    for name, (examples, owners) in job.data.held_out().items():
+    for name, (examples, owners) in problem.data.held_out().items():
         mass: NDArray[np.float64] | None = np.ones(len(examples))
         if roles.target == "client":
-            labels = examples.all_targets().numpy() if job.data.classes else None
-            mass = client_weights(job, client, owners, labels)
-            if mass is not None and not job.traits.per_example and np.ptp(mass[mass > 0]):
+            labels = examples.all_targets().numpy() if problem.data.classes else None
+            mass = client_weights(problem, client, owners, labels)
+            if mass is not None and not plan.info.per_example and np.ptp(mass[mass > 0]):
                 raise InputError(
                     f"target.kind: client weighs each {name} example by its label, which needs a "
                     "loss with one value per example. Use one, or data with natural clients"
@@ -99,22 +101,24 @@ def held_out_weights(roles: Roles, job: Job) -> dict[str, NDArray[np.float64]]:
         if mass is None:
             raise InputError(
                 f"target.client: no {name} example belongs to client "
-                f"{described(client, job.data.names)}, or has one of its classes, so nothing would "
-                "measure it"
+                f"{described(client, problem.data.names)}, or has one of its classes, so "
+                "nothing would measure it"
             )
         weights[name] = mass / mass.sum()
     return weights
 
 
 def client_weights(
-    job: Job, client: int, owners: Indices | None, labels: Indices | None
+    problem: Problem, client: int, owners: Indices | None, labels: Indices | None
 ) -> NDArray[np.float64] | None:
     """Picks out a client's own held-out examples, or else reweights all of them to its labels."""
     if owners is not None and (own := owners == client).any():
         return np.asarray(own, np.float64)
-    if labels is None or job.data.classes is None:
+    if labels is None or problem.data.classes is None:
         return None
-    held = job.data.train.targets_of(torch.from_numpy(job.partition.indices(client))).numpy()
-    wanted = np.bincount(held, minlength=len(job.data.classes))
+    held = problem.data.train.targets_of(
+        torch.from_numpy(problem.partition.indices(client))
+    ).numpy()
+    wanted = np.bincount(held, minlength=len(problem.data.classes))
     mass = wanted[labels] / np.bincount(labels)[labels]
     return mass if mass.any() else None

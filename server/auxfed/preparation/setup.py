@@ -8,46 +8,51 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from aux_opt import Algorithm
 from auxfed.backends.base import Backend
 from auxfed.config.choices import check_choices, check_schedules
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.accounting import Accounting, refuse_changing_buffers
-from auxfed.coordinator.chunks import choose_chunk_size
-from auxfed.coordinator.dispatch import Dispatcher
-from auxfed.coordinator.population import Roles
 from auxfed.coordinator.rounds import Coordinator
-from auxfed.coordinator.selection import Goal
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
-from auxfed.coordinator.system import System
-from auxfed.coordinator.trace import Trace
-from auxfed.preparation import checks
+from auxfed.evaluation.choosing import check_own_examples, goal_of, metric_names, with_metrics
+from auxfed.evaluation.selection import Goal
+from auxfed.network.base import refuse_changing_buffers
+from auxfed.network.chunks import choose_chunk_size
+from auxfed.network.dispatch import Dispatcher
+from auxfed.network.population import Roles
+from auxfed.network.system import System
+from auxfed.network.trace import Trace
+from auxfed.network.trace_files import read_trace
+from auxfed.preparation import checks, compatibility
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
-from auxfed.preparation.evaluation import check_own_examples, goal_of, metric_names, with_metrics
-from auxfed.preparation.fitting import fit
+from auxfed.preparation.fitting import Fitted, fit
 from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
 from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
-from auxfed.preparation.pipeline import build_pipeline
-from auxfed.preparation.privacy import check_stopping, with_privacy
+from auxfed.preparation.pipeline import build_attack, build_pipeline, channels_of
 from auxfed.preparation.privacy_seeds import privacy_seeds
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
-from auxfed.preparation.trace import read_trace
+from auxfed.privacy.accounting import Accounting
+from auxfed.privacy.calibration import calibrate, check_stopping
+from auxfed.state.run_state import RunState
+from auxfed.state.store import ClientStore
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.names import described
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
-from auxfed_client.model.traits import Traits
+from auxfed_client.preflight import passes
 from auxfed_client.randomness import PrivacySeeds
-from auxfed_client.workers import trial
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.trial import Trial
+from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, attributed_errors
 
 log = logging.getLogger("auxfed")
@@ -59,12 +64,14 @@ class Setup:
 
     experiment: Experiment
     """With every default filled in. The `with_` methods add those that need the device."""
-    job: Job
+    problem: Problem
+    plan: Plan
+    trial: Trial
     roles: Roles
     held_out: dict[str, NDArray[np.float64]]
     """For each held-out split, its examples' weights."""
     network: Network
-    first_state: State
+    first_state: RunState
     accounting: Accounting | None
     goal: Goal | None
     trace: Trace | None
@@ -72,25 +79,27 @@ class Setup:
 
     def with_kernels(self, device: str) -> "Setup":
         """Chooses the kernels."""
-        settings = self.experiment.execution
-        job, name = choose_kernels(self.job, self.network, self.roles, settings, device)
+        worker = Worker(self.problem, self.plan, "cpu", self.network).working_for(self.trial)
+        plan, name = choose_kernels(worker, self.roles, self.experiment.execution, device)
         experiment = self.experiment.override({"execution.kernels": name})
-        return replace(self, job=job, experiment=experiment)
+        return replace(self, plan=plan, experiment=experiment)
 
     def with_chunk_size(self, device: str) -> "Setup":
         """Chooses the chunks' size, unless the experiment gives it."""
-        size = self.experiment.execution.chunk_size
-        size = size or choose_chunk_size(self.job, self.roles.cohort_size, device)
-        return replace(self, experiment=self.experiment.override({"execution.chunk_size": size}))
+        size = self.experiment.execution.chunk_size or choose_chunk_size(
+            self.problem, self.plan, self.trial, self.roles.cohort_size, device
+        )
+        experiment = self.experiment.override({"execution.chunk_size": size})
+        return replace(self, plan=replace(self.plan, chunk_size=size), experiment=experiment)
 
     def with_partition(self, partition: Partition, seed: int) -> "Setup":
         """Returns the same experiment with this partition, and with other batches."""
-        experiment, job = self.experiment.model_copy(update={"seed": seed}), self.job
-        own, classes = Objective(job.data.train, partition), job.data.classes
-        helper = make_helper(experiment.helper, own, classes, job.scaling, seed)
-        target = target_objective(job.data, own)
-        job = replace(job, seed=seed, partition=partition, target=target, helper=helper)
-        job = replace(job, privacy_seeds=PrivacySeeds.plain(seed))
+        experiment, problem = self.experiment.model_copy(update={"seed": seed}), self.problem
+        own, classes = Objective(problem.data.train, partition), problem.data.classes
+        helper = make_helper(experiment.helper, own, classes, problem.scaling, seed)
+        target = target_objective(experiment, problem.data, own)
+        problem = replace(problem, partition=partition, target=target, helper=helper)
+        trial = replace(self.trial, seed=seed, privacy_seeds=PrivacySeeds.plain(seed))
         roles = replace(
             self.roles,
             population=replace(self.roles.population, partition=partition, seed=seed),
@@ -98,18 +107,24 @@ class Setup:
                 self.roles.target_clients, partition=target.partition, seed=seed
             ),
         )
-        return replace(self, experiment=experiment, job=job, roles=roles)
+        return replace(self, experiment=experiment, problem=problem, trial=trial, roles=roles)
 
     def coordinator(
         self, store: ClientStore, backend: Backend, measured: Collection[str] = ()
     ) -> Coordinator:
         """Returns what runs the rounds. The chunks' size must have been chosen."""
-        experiment, size = self.experiment, self.experiment.execution.chunk_size
-        system = System(experiment.system, experiment.seed, self.trace)
-        assert size is not None
-        workers = Dispatcher(self.job, self.roles, size, store, backend)
-        parts = system, experiment.asynchrony, experiment.outer, store, workers, self.accounting
-        return Coordinator(self.job, self.roles, *parts, measured)
+        experiment = self.experiment
+        dispatcher = Dispatcher(self.problem, self.plan, self.trial, self.roles, store, backend)
+        _ = dispatcher.shared_trial  # one that can't be sent is refused before anything is written
+        return Coordinator(
+            dispatcher=dispatcher,
+            system=System(experiment.system, experiment.seed, self.trace),
+            asynchrony=experiment.asynchrony,
+            outer=experiment.outer,
+            model=self.network.module,
+            accounting=self.accounting,
+            measured=measured,
+        )
 
 
 def prepare(
@@ -132,86 +147,128 @@ def prepare(
         check_choices(given)
         check_schedules(experiment)
     checks.check_factors(experiment)
-    checks.check_auto_lr(experiment, objects.algorithm)
     algorithm = build_algorithm(experiment, objects.algorithm, is_new)
+    compatibility.check(experiment, algorithm, attack := build_attack(experiment.attack))
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
+    problem, network = _problem(experiment, objects, algorithm, fitted), fitted.network
+    trial = Trial(
+        seed=experiment.seed,
+        privacy_seeds=seeds or privacy_seeds(experiment, objects, fitted),
+        algorithm=algorithm,
+        local=experiment.local,
+        has_personal_models=bool(problem.personal.width or algorithm.keeps_own_model),
+        staleness_exponent=experiment.asynchrony.staleness_exponent
+        if experiment.asynchrony.is_on
+        else None,
+        hooks_by_chunk=experiment.execution.hooks == "by_chunk",
+    )
+    state = _first_state(experiment.algorithm.name, problem, trial, network)
+    compatibility.check(experiment, algorithm, attack)  # `start` may have declared channels
+    checks.check_round_size(trial.step_sampler, int(problem.helper.partition.sizes.max()))
+    roles = assign_roles(experiment, problem, trial, pairs := needs_pairs(network.module))
+    if experiment.privacy.protects == "client":
+        roles = replace(
+            roles, population=replace(roles.population, seed=trial.privacy_seeds.samples)
+        )
+    roles = with_participation(experiment, algorithm, roles)
+    trace = read_trace(experiment, problem, roles)
+    kinds = [channel.kind for channel in channels_of(algorithm).values()]
+    noise, accounting = calibrate(experiment, problem, trial, roles, [*kinds], pairs)
+    trial = replace(trial, pipeline=build_pipeline(experiment, problem, trial, roles, noise))
+    if accounting and is_new:
+        check_stopping(experiment)
+    plan = _plan(experiment, problem, trial, fitted, roles, is_new)
+    experiment = experiment.override({"execution.engine": plan.engine})
+    held_out = held_out_weights(roles, problem, plan)
+    problem, plan = with_metrics(experiment.evaluation, problem, plan, trial, network, held_out)
+    check_own_examples(experiment.evaluation, problem)
+    return Setup(
+        experiment=experiment,
+        problem=problem,
+        plan=plan,
+        trial=trial,
+        roles=roles,
+        held_out=held_out,
+        network=network,
+        first_state=state,
+        accounting=accounting,
+        goal=goal_of(experiment.evaluation, problem),
+        trace=trace,
+        stored=fitted.stored,
+    )
+
+
+def _problem(
+    experiment: Experiment, objects: Objects, algorithm: Algorithm, fitted: Fitted
+) -> Problem:
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
     weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")
-    if weighted and not fitted.traits.per_example:
+    if weighted and not fitted.info.per_example:
         raise InputError(
             "helper.method: kmeans weighs examples, so it needs a loss with one value per example"
         )
     personal = set_personal(experiment, algorithm, network)
-    first, asynchrony = ClientModels(network.weights(), network.buffers()), experiment.asynchrony
-    seeds = seeds or privacy_seeds(experiment, objects, fitted)
-    job = Job(
-        seed=experiment.seed,
-        privacy_seeds=seeds,
+    return Problem(
         data=data,
         partition=fitted.partition,
-        target=target_objective(data, own),
+        target=target_objective(experiment, data, own),
         helper=make_helper(experiment.helper, own, data.classes, fitted.scaling, experiment.seed),
         scaling=fitted.scaling,
         reading=experiment.data,
         model=fitted.recipe,
         frozen=network.frozen(),
-        first_buffers=first.buffers,
+        first_buffers=network.buffers(),
         layout=network.layout,
         personal=personal,
-        traits=fitted.traits,
-        engine="loop",
         precision=experiment.execution.precision,
         loss=objects.loss_recipe(experiment),
         metrics=metric_names(experiment.evaluation, fitted.classifies),
-        algorithm=algorithm,
-        local=experiment.local,
-        hooks_by_chunk=experiment.execution.hooks == "by_chunk",
-        staleness_exponent=asynchrony.staleness_exponent if asynchrony.is_on else None,
-    )
-    checks.check_round_size(job.step_sampler, int(job.helper.partition.sizes.max()))
-    roles = assign_roles(experiment, job, needs_pairs(network.module))
-    if experiment.privacy.protects == "client":
-        roles = replace(roles, population=replace(roles.population, seed=seeds.samples))
-    roles = with_participation(experiment, job, roles)
-    trace = read_trace(experiment, job, roles)
-    job = replace(job, pipeline=build_pipeline(experiment, job, roles))
-    pipeline, accounting = with_privacy(experiment, job, roles, needs_pairs(network.module))
-    job = replace(job, pipeline=pipeline)
-    if accounting and is_new:
-        check_stopping(experiment)
-    asked, ids = experiment.execution.engine, roles.population.ids
-    tried = described(trial.trial_client(job, ids), data.names)
-    with attributed_errors(f"on client {tried}, in a trial before round 1"):
-        job = replace(job, traits=trial.examine(job, network, ids, asked != "loop"))
-    if accounting:
-        kept = () if pipeline.examples else personal.buffers  # there they would pass on examples
-        refuse_changing_buffers([name for name in job.traits.moving_buffers if name not in kept])
-    job = replace(job, traits=replace(job.traits, must_be_batched=asked == "batched" and is_new))
-    if asked != "loop" and is_new and not (job.traits.obstacle or job.traits.shapes):
-        job = replace(job, traits=replace(job.traits, obstacle="all its batches are very large"))
-    job = replace(job, engine=_engine(asked, job.traits))
-    experiment = experiment.override({"execution.engine": job.engine})
-    held_out = held_out_weights(roles, job)
-    job = with_metrics(experiment.evaluation, job, network, held_out)
-    check_own_examples(experiment.evaluation, job)
-    state, goal = state_of(job, first, 0), goal_of(experiment.evaluation, job)
-    state = replace(state, algorithm=first_state(experiment.algorithm.name, job, state.x))
-    return Setup(
-        experiment, job, roles, held_out, network, state, accounting, goal, trace, fitted.stored
     )
 
 
-def state_of(job: Job, model: ClientModels, round: int) -> State:
-    """Returns a state that has this whole model, and nothing else."""
-    personal = {"first": job.personal.pack(model, 1)[0]} if job.personal.width else {}
-    buffers = {name: model.buffers[name] for name in job.shared_buffers}
-    return State(round, model.weights[: job.size], buffers, {}, personal=personal)
+def _first_state(name: str, problem: Problem, trial: Trial, network: Network) -> RunState:
+    model, packing = ClientModels(network.weights(), problem.first_buffers), problem.personal
+    personal = {"first": packing.pack(model, 1)[0]} if packing.width else {}
+    x = model.weights[: problem.size]
+    values = first_state(name, trial, network, x, len(problem.partition))
+    return RunState(0, x, problem.shared_buffers, values, personal=personal)
 
 
-def _engine(asked: str, traits: Traits) -> Literal["loop", "batched"]:
-    if asked == "batched" and traits.obstacle:
+def _plan(
+    experiment: Experiment,
+    problem: Problem,
+    trial: Trial,
+    fitted: Fitted,
+    roles: Roles,
+    is_new: bool,
+) -> Plan:
+    """Runs the preflight, and chooses the engine."""
+    asked, ids, info = experiment.execution.engine, roles.population.ids, fitted.info
+    own_loss, size = problem.loss.built_in == "model", info.examples_at_once()
+    compares = not (problem.loss.built_in and info.per_example)
+    plan = Plan(
+        info=info,
+        scoring_size=trial.step_sampler.width(size) if own_loss else size,
+        loss_may_compare=compares,
+        scores_whole_splits=compares and not own_loss,
+    )
+    worker = Worker(problem, plan, "cpu", fitted.network).working_for(trial)
+    tried = described(passes.preflight_client(worker, ids), problem.data.names)
+    with attributed_errors(f"on client {tried}, in the preflight"):
+        info = passes.examine(worker, ids, asked != "loop")
+    if trial.pipeline.is_private:  # at the example level, a personal buffer would pass examples on
+        kept = () if trial.pipeline.examples else problem.personal.buffers
+        refuse_changing_buffers([name for name in info.moving_buffers if name not in kept])
+    info = replace(info, must_be_batched=asked == "batched" and is_new)
+    if asked != "loop" and is_new and not (info.obstacle or info.shapes):
+        info = replace(info, obstacle="all its batches are very large")
+    return replace(plan, info=info, engine=_engine(asked, info))
+
+
+def _engine(asked: str, info: ModelInfo) -> Literal["loop", "batched"]:
+    if asked == "batched" and info.obstacle:
         raise InputError(
-            f"execution.engine: batched can't run this model, because {traits.obstacle}. "
+            f"execution.engine: batched can't run this model, because {info.obstacle}. "
             "Use auto or loop"
         )
-    return "loop" if asked == "loop" or traits.obstacle else "batched"
+    return "loop" if asked == "loop" or info.obstacle else "batched"

@@ -1,14 +1,13 @@
 """Finding room for the per-client state, or refusing the run before it starts."""
 
-import math
 import shutil
 import tempfile
 from pathlib import Path
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Roles
-from auxfed.coordinator.store import ClientStore
-from auxfed_client.workers.job import Job
+from auxfed.preparation.setup import Setup
+from auxfed.state.store import ClientStore
+from auxfed_client.workers.states import MODELS, PROBE_RESIDUALS, declared_sizes
 from auxfed_common import machine
 from auxfed_common.errors import InputError
 
@@ -19,22 +18,24 @@ def memory_budget(experiment: Experiment) -> float:
     return machine.memory() / 4 if gigabytes is None else gigabytes * 1e9
 
 
-def open_store(experiment: Experiment, job: Job, roles: Roles, out: Path | None) -> ClientStore:
+def open_store(setup: Setup, out: Path | None) -> ClientStore:
     """Returns an empty store, if the states that the run will make fit in memory and on disk."""
-    budget = memory_budget(experiment)
-    store = ClientStore(job.state_width, job.model.dtype, budget, out)
-    if not store.width:
+    experiment, roles, declared = (
+        setup.experiment,
+        setup.roles,
+        declared_sizes(setup.problem, setup.trial),
+    )
+    store, clients = ClientStore(memory_budget(experiment), declared, out), len(roles.population)
+    if not declared:
         return store
-    # A probe's residuals are a state of their own, and so is a client's model at the best round.
-    clients, sizes = len(roles.population), [roles.cohort_size] if job.stored_widths else []
-    sizes += [roles.probe_size] if job.probe_residuals else []
     selects = experiment.evaluation.select or experiment.evaluation.patience
-    sizes += [roles.cohort_size] if selects and job.has_personal_models else []
-    cohort = sum(sizes)
-    visited = sum(clients * (1 - max(0, 1 - size / clients) ** experiment.rounds) for size in sizes)
-    store.most_states = math.ceil(visited) + cohort
-    state = visited * store.state_bytes
-    needed = max(0, state + cohort * store.state_bytes - budget)
+    state = new = visited = 0.0
+    for name, size in declared.items():
+        size *= 2 if selects and name.startswith(MODELS) else 1  # it is kept for the best round too
+        cohort = roles.probe_size if name.startswith(PROBE_RESIDUALS) else roles.cohort_size
+        holders = clients * (1 - max(0, 1 - cohort / clients) ** experiment.rounds)
+        state, new, visited = state + holders * size, new + cohort * size, max(visited, holders)
+    needed = max(0, state + new - store.budget)
     place = Path(tempfile.gettempdir())
     if out:  # two checkpoints are kept, less what a resumed run has already written
         place = next(folder for folder in (out, *out.parents) if folder.exists())

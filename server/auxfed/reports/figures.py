@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from auxfed.coordinator.trace import Numbers
+from auxfed.network.trace import Numbers
 from auxfed.reports.runs import Group, in_words, is_share, rises
 from auxfed.reports.tables import COSTS, UNITS
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from auxfed.coordinator.trace import Numbers
+from auxfed.network.trace import Numbers
 from auxfed.reports import figures
 from auxfed.reports.runs import Group, Run
 from auxfed.reports.section import Section

@@ -11,8 +11,8 @@ import numpy as np
 
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
-from auxfed.coordinator.selection import UNSCHEDULED, Goal, Selection
-from auxfed.coordinator.trace import Numbers
+from auxfed.evaluation.selection import UNSCHEDULED, Goal, Selection
+from auxfed.network.trace import Numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
 

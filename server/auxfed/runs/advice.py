@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.state import Record
+from auxfed.state.run_state import Record
 
 
 def on_divergence(experiment: Experiment, round: int) -> str:

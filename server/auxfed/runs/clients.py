@@ -12,7 +12,7 @@ from auxfed.preparation.holdings import Holdings
 from auxfed.preparation.roles import client_weights
 from auxfed_client.data.names import number_of
 from auxfed_client.data.partition import Indices
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.problem import Problem
 
 _MOST_CLIENTS, _MOST_LABELS, _MOST_SIZES = 500, 100, 100_000
 
@@ -27,7 +27,7 @@ class Roster:
     """Gives each client's number of training examples, and of its own held-out ones."""
 
     @classmethod
-    def of(cls, fitted: Fitted | Job) -> "Roster":
+    def of(cls, fitted: Fitted | Problem) -> "Roster":
         count, held = len(fitted.partition), fitted.data.own_held_out().items()
         sizes = {f"{kind}_examples": np.bincount(own, minlength=count) for kind, (_, own) in held}
         return cls(count, fitted.data.names, ({"examples": fitted.partition.sizes} | sizes).copy)
@@ -41,9 +41,9 @@ class Roster:
         return {"client": range(self.count), "name": names, **self.sizes()}
 
 
-def holdings(job: Job) -> dict[str, Any]:
+def holdings(problem: Problem) -> dict[str, Any]:
     """Returns a run's clients.json."""
-    held, roster = Holdings.of(job.data, job.partition, _MOST_CLIENTS), Roster.of(job)
+    held, roster = Holdings.of(problem.data, problem.partition, _MOST_CLIENTS), Roster.of(problem)
     common = np.sort(np.argsort(-held.counts.sum(0), kind="stable")[:_MOST_LABELS])
     sizes = roster.sizes() if roster.count <= _MOST_SIZES else {}
     return {
@@ -55,13 +55,13 @@ def holdings(job: Job) -> dict[str, Any]:
     }
 
 
-def accuracies(job: Job, by_example: NDArray[np.float64]) -> dict[str, Any]:
+def accuracies(problem: Problem, by_example: NDArray[np.float64]) -> dict[str, Any]:
     """Returns the accuracy on each client, from that on each test example."""
-    data, owners = job.data, job.data.test_owners
+    data, owners = problem.data, problem.data.test_owners
     assert data.test is not None
     labels = data.test.all_targets().numpy() if owners is None and data.classes else None
-    clients = range(min(_MOST_CLIENTS, len(job.partition)))
-    masses = (client_weights(job, client, owners, labels) for client in clients)
+    clients = range(min(_MOST_CLIENTS, len(problem.partition)))
+    masses = (client_weights(problem, client, owners, labels) for client in clients)
     labelled, by_example = ~np.isnan(by_example), np.nan_to_num(by_example)
     weights = (w * labelled if w is not None and (w * labelled).any() else None for w in masses)
     scores = [None if w is None else float(np.average(by_example, weights=w)) for w in weights]

@@ -23,7 +23,7 @@ _PATCHES = "what a module patches on import"
 def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns the `code` and the `definitions` of a run.json."""
     used = _used(setup, objects)
-    everything = [*(each for own in used.values() for each in own), *setup.job.pipeline.parts()]
+    everything = [*(each for own in used.values() for each in own), *setup.trial.pipeline.parts()]
     is_users = cache(partial(usercode.is_users, defining=usercode.defining(everything)))
     found = {key: definitions.fingerprints(own, is_users, _of_array) for key, own in used.items()}
     sources = dict(sorted(usercode.sources(everything).items()))
@@ -36,7 +36,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
 
 def _used(setup: Setup, objects: Objects) -> dict[str, list[Any]]:
     """Returns the objects that each setting stands for."""
-    job, settings = setup.job, {leaf.key: leaf.value for leaf in setup.experiment.leaves()}
+    settings = {leaf.key: leaf.value for leaf in setup.experiment.leaves()}
     given = {
         "model.name": objects.model,
         "data.source": objects.train,
@@ -50,8 +50,8 @@ def _used(setup: Setup, objects: Objects) -> dict[str, list[Any]]:
         named = (usercode.Reference(key, name).load() for name in names if is_reference(name))
         used[key] = [*named] if given.get(key) is None else [given[key]]
     used["model.name"] += setup.network.module.modules()
-    used["loss"].append(job.loss.load())
-    used["algorithm.name"].append(job.algorithm)
+    used["loss"].append(setup.problem.loss.load())
+    used["algorithm.name"].append(setup.trial.algorithm)
     return used
 
 

@@ -11,23 +11,23 @@ from typing import Any
 from auxfed import signals
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.chunks import chunk_count
-from auxfed.coordinator.evaluation import Evaluator
-from auxfed.coordinator.state import Record, State
-from auxfed.coordinator.store import ClientStore
+from auxfed.evaluation.evaluator import Evaluator
 from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.network.chunks import chunk_count
 from auxfed.preparation.data import Objects
 from auxfed.preparation.export import Exporter
 from auxfed.preparation.setup import Setup, prepare
 from auxfed.preparation.store import memory_budget, open_store
 from auxfed.runs import advice, clients, metadata
-from auxfed.runs.loop import keep_if_best, out_of_time, run_rounds, unscheduled
-from auxfed.runs.models import LiveModels, model_rows
+from auxfed.runs.loop import out_of_time, run_rounds, unscheduled
+from auxfed.runs.models import LiveModels, kept_models
 from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
+from auxfed.state.run_state import Record, RunState
+from auxfed.state.store import ClientStore
 from auxfed.storage import data_files, spent_privacy
 from auxfed.storage.folder import RunFolder, strict
-from auxfed.storage.run_log import FolderLog, RunLog
+from auxfed.storage.journal import FolderJournal, Journal
 from auxfed.storage.spent_privacy import Spent
 from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
@@ -78,22 +78,24 @@ def run_experiment(
         # Settle everything, and refuse what can't run, before anything is written or started.
         setup = _prepare(experiment.override({"code": code}), folder, options, earlier)
         stack.enter_context(numerics("cpu", 1, True))  # again, after the user's imports
-        store = stack.enter_context(closing(open_store(experiment, setup.job, setup.roles, out)))
+        store = stack.enter_context(closing(open_store(setup, out)))
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.execution))
         setup = setup.with_kernels(backend.device).with_chunk_size(backend.device)
-        experiment, job, roles = setup.experiment, setup.job, setup.roles
+        experiment, problem, roles = setup.experiment, setup.problem, setup.roles
+        personal, everything = setup.trial.has_personal_models, experiment.model.save == "all"
         run = LiveRun(
             experiment=experiment,
-            job=job,
+            problem=problem,
+            plan=setup.plan,
+            trial=setup.trial,
             model_name=type(setup.network.module).__name__,
             roles=roles,
             accountant=setup.accounting.accountant if setup.accounting else None,
             backend=backend,
-            log=RunLog(setup.first_state, setup.goal),
+            journal=Journal(setup.first_state, store, setup.goal),
             out=out,
-            exporter=Exporter(setup.network, job, experiment.model.save == "all"),
-            state=setup.first_state,
+            exporter=Exporter(setup.network, problem, personal, everything),
             earlier_privacy=_earlier_privacy(experiment, earlier),
         )
         if folder:
@@ -106,44 +108,49 @@ def run_experiment(
             about["implied_settings"] = earlier["implied_settings"] if earlier else options.implied
             about["earlier_privacy"] = [*map(asdict, run.earlier_privacy)]
             about["warnings"] = warnings
-            run.log = FolderLog(
+            run.journal = FolderJournal(
                 setup.first_state, setup.goal, folder, store, experiment, about, run.model_file
             )
         coordinator = setup.coordinator(store, backend, _measured(experiment))
-        evaluate = Evaluator(job, experiment.evaluation, roles, setup.held_out, backend, store)
+        evaluate = Evaluator(coordinator.dispatcher, experiment.evaluation, setup.held_out)
         for observer in observers:
             watching.enter_context(observer.watching(run))
         with signals.deferred():
-            run.state = run.log.open()
+            run.journal.open()
 
         try:
             if folder:
                 data_files.write(folder, setup.stored)
-                folder.write_clients(clients.holdings(job))
+                folder.write_clients(clients.holdings(problem))
             for observer in observers:
                 observer.started(run)
-            has_ended = run.log.selection.exhausted or out_of_time(run, run.state)
-            has_new_rounds = run.log.rounds < experiment.rounds and not has_ended
+            has_ended = run.journal.selection.exhausted or out_of_time(run, run.state)
+            has_new_rounds = run.journal.rounds < experiment.rounds and not has_ended
             status = "finished"
-            if has_new_rounds or run.log.replaying or not earlier or earlier["status"] != status:
-                useful = chunk_count(roles.cohort_size, coordinator.workers.chunk_size)
-                backend.start(partial(Worker, job), code, useful)
+            if (
+                has_new_rounds
+                or run.journal.replaying
+                or not earlier
+                or earlier["status"] != status
+            ):
+                useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)
+                backend.start(partial(Worker, problem, setup.plan), code, useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
                 if folder and status == "finished" and not has_new_rounds:
-                    _evaluate_last_round(run, folder, store, evaluate, observers)
-                if status != "diverged" and run.state.round and not run.log.replaying:
+                    _evaluate_last_round(run, folder, evaluate, observers)
+                if status != "diverged" and run.state.round and not run.journal.replaying:
                     _score_clients(run, evaluate)
-                if status == "finished" and not any(r["clients"] for r in run.log.records()):
+                if status == "finished" and not any(r["clients"] for r in run.journal.records()):
                     status = _without_updates(experiment)
             else:
-                run.state = keep_if_best(run, run.state, store)
+                run.journal.commit(run.state)  # it may be the best
             run.status = status
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
             raise
         finally:
             with signals.deferred():
-                run.log.close(run.state, run.status)
+                run.journal.close(run.status)
         result = _result(run, store, warnings)
     if run.status == "diverged":
         raise DivergedError(advice.on_divergence(experiment, run.state.round), result)
@@ -187,30 +194,31 @@ def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> 
 
 
 def _result(run: LiveRun, store: ClientStore, warnings: list[str]) -> Result:
-    job, state, rows = run.job, run.state, None
-    if job.has_personal_models and not run.log.replaying:
-        rows = model_rows(store, job.models_width, memory_budget(run.experiment))
-    best, scaling = run.log.selection.best_state(state), job.scaling
+    problem, state, rows = run.problem, run.state, None
+    if run.trial.has_personal_models and not run.journal.replaying:
+        rows = kept_models(store, memory_budget(run.experiment))
+    best, scaling = run.journal.selection.best_state(state), problem.scaling
     models = LiveModels(
         round=state.round,
         best_round=best.round if best else None,
         rows=rows,
         exporter=run.exporter,
         module=run.exporter.model(state),
-        last=State(state.round, state.x, state.buffers, {}, personal=state.personal),
+        last=RunState(state.round, state.x, state.buffers, {}, personal=state.personal),
         best=best,
     )
     return Result(
         experiment=run.experiment,
         status=run.status,
         out=run.out,
-        classes=job.data.classes,
+        classes=problem.data.classes,
         warnings=warnings,
-        _records=run.log.history(),
-        _client_scores=run.log.client_history(),
-        _roster=clients.Roster.of(job),
+        _records=run.journal.history(),
+        _client_scores=run.journal.client_history(),
+        _roster=clients.Roster.of(problem),
         _scaling=partial(replace, scaling),
         _models=models,
+        _state=state.algorithm,
     )
 
 
@@ -224,7 +232,6 @@ def _measured(experiment: Experiment) -> tuple[str, ...]:
 def _evaluate_last_round(
     run: LiveRun,
     folder: RunFolder,
-    store: ClientStore,
     evaluate: Evaluator,
     observers: Sequence[Observer],
 ) -> None:
@@ -236,10 +243,10 @@ def _evaluate_last_round(
     scores = {name: strict(value) for name, value in scores.items()} | unscheduled(run, run.state)
     with signals.deferred():
         if by_client:
-            run.log.add_client_scores(by_client)
+            run.journal.add_client_scores(by_client)
         folder.replace_last_record(record | scores)
-        run.log.selection = run.log.selection.after(record | scores)
-        run.state = keep_if_best(run, run.state, store)
+        run.journal.selection = run.journal.selection.after(record | scores)
+        run.journal.commit(run.state)
     for observer in observers:
         observer.evaluated_late(run, scores)
 
@@ -248,6 +255,6 @@ def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
     """Records how well the final weights serve each client, if the rounds haven't."""
     line = evaluate.final_client_scores(run.state)
     if not line and (by_example := evaluate.test_accuracies(run.state)) is not None:
-        line = {"round": run.state.round, **clients.accuracies(run.job, by_example)}
+        line = {"round": run.state.round, **clients.accuracies(run.problem, by_example)}
     if line:
-        run.log.set_client_scores(line)
+        run.journal.set_client_scores(line)

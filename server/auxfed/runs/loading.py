@@ -9,17 +9,18 @@ import torch
 from torch import nn
 
 from aux_opt import Vectors
-from auxfed.coordinator.selection import Goal, Selection, is_model_key
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
+from auxfed.evaluation.selection import Goal, Selection
 from auxfed.preparation.data import Objects
 from auxfed.preparation.store import memory_budget
 from auxfed.runs.models import Models
 from auxfed.runs.rebuilding import Rebuilder
 from auxfed.runs.result import Lines, Result
+from auxfed.state.run_state import RunState
+from auxfed.state.store import ClientStore
 from auxfed.storage import checkpoints, model_files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.layout import StoredLayout, unpack
+from auxfed_client.workers.states import BEST, MODELS
 from auxfed_common.errors import InputError
 
 
@@ -28,7 +29,7 @@ class _Saved:
     """A global model, in its file and in a checkpoint. Either may be missing."""
 
     file: Vectors
-    state: State | None
+    state: RunState | None
     file_is_current: bool
 
 
@@ -56,13 +57,13 @@ class StoredModels(Models):
 
     def _tensors(self, client: int | None, best: bool, with_state: bool) -> Vectors:
         """A checkpoint also has the buffers that a model's file leaves out."""
-        row, saved = self._row(client, best), self.best if best else self.last
+        own, saved = self._own(client, best), self.best if best else self.last
         tensors = dict(saved.file)
         if with_state and (state := saved.state):
             tensors |= unpack(self._layout.shared, state.x) | state.buffers
             if state.first_personal is not None:
                 tensors |= unpack(self._layout.personal, state.first_personal)
-        return tensors if row is None else tensors | self._layout.client(row)
+        return tensors | self._layout.client(own) if own else tensors
 
     @cached_property
     def _layout(self) -> StoredLayout:
@@ -87,7 +88,7 @@ def load(folder: RunFolder, objects: Objects) -> Result:
     current = state is None or (about["status"] != "running" and round == about["round"])
     file = _read(folder, folder.model_file.name, needed=state is None)
     best = _read(folder, folder.best_file.name, needed=bool(selection.round and not state))
-    rows = _rows(folder, segments, experiment.dtype, memory_budget(experiment)) if state else None
+    rows = _models(folder, segments, rebuilder, file) if state else None
     models = StoredModels(
         round=round,
         best_round=selection.round,
@@ -107,6 +108,7 @@ def load(folder: RunFolder, objects: Objects) -> Result:
         _roster=rebuilder.roster(),
         _scaling=rebuilder.scaling,
         _models=models,
+        _state=state.algorithm if state else None,
     )
 
 
@@ -115,15 +117,15 @@ def _read(folder: RunFolder, name: str, needed: bool) -> Vectors:
     return model_files.read(path)[0] if needed or path.exists() else {}
 
 
-def _rows(folder: RunFolder, segments: list[str], dtype: str, budget: float) -> ClientStore:
-    store = None
+def _models(folder: RunFolder, segments: list[str], run: Rebuilder, file: Vectors) -> ClientStore:
+    store, word = ClientStore(memory_budget(run.experiment)), getattr(torch, run.experiment.dtype)
+    sizes = run.layout(file).sizes(word.itemsize) if segments else {}
     for name in segments:
-        ids, _, rows = checkpoints.read_segment(folder.checkpoints / name)
-        store = store or ClientStore(rows.shape[1], rows.dtype, budget)
-        kept = [place for place, key in enumerate(ids) if is_model_key(key)]
-        store.stage([ids[place] for place in kept], rows[kept])
-        store.commit(0)
-    return store or ClientStore(0, getattr(torch, dtype), budget)
+        states, _, whole = checkpoints.read_segment(folder.checkpoints / name, sizes)
+        for client, state in states.items():
+            models = {n: t for n, t in state.items() if n.startswith((MODELS, BEST))}
+            store.restore(client, models, 0, whole)
+    return store
 
 
 def _until(round: int, lines: Lines) -> Iterable[dict[str, Any]]:

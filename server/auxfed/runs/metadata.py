@@ -26,6 +26,7 @@ from auxfed_client.data.partition import Partition
 from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.metrics import load_metrics
+from auxfed_client.trees import leaves
 from auxfed_common.definitions import edited, first_edit
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Affects
@@ -47,33 +48,38 @@ def describe(
     setup: Setup, objects: Objects, device: str, of_code: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the run.json of a run that is starting. `of_code` overrides fingerprints of code."""
-    experiment, job, roles = setup.experiment, setup.job, setup.roles
-    scaling, splits, included = job.scaling, job.data.splits(), roles.population.ids
+    experiment, roles = setup.experiment, setup.roles
+    problem, plan, trial = setup.problem, setup.plan, setup.trial
+    scaling, splits, included = problem.scaling, problem.data.splits(), roles.population.ids
     if roles.target == "client":
         included = np.append(included, roles.target_clients.ids)
-    own_model, built_in = job.algorithm.keeps_own_model, job.model.factory
-    layout = StoredLayout.of(setup.network, job.personal.buffers, own_model, job.model.widens)
+    own_model, built_in = trial.algorithm.keeps_own_model, problem.model.factory
+    layout = StoredLayout.of(
+        setup.network, problem.personal.buffers, own_model, problem.model.widens
+    )
     return {
         "status": "running",
         "round": 0,
         "best_round": None,
-        "engine": job.engine,
-        "engine_reason": job.traits.obstacle,
+        "engine": plan.engine,
+        "engine_reason": plan.info.obstacle,
         "kernels": experiment.execution.kernels,
-        "kernels_reason": job.traits.kernel_obstacle,
+        "kernels_reason": plan.info.kernel_obstacle,
         "device": device,
         "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
         "versions": {"python": platform.python_version(), **_versions()},
         "checkpoint_seconds": 0.0,
         "objects": objects.given(),
         "examples": {name: len(examples) for name, examples in splits.items()},
-        "trainable_weights": job.layout.size,
-        "personal_weights": job.personal.weights,
-        "higher_is_better": {n: m.higher_is_better for n, m in load_metrics(job.metrics).items()},
+        "trainable_weights": problem.layout.size,
+        "personal_weights": problem.personal.weights,
+        "higher_is_better": {
+            n: m.higher_is_better for n, m in load_metrics(problem.metrics).items()
+        },
         "goal": setup.goal and asdict(setup.goal),
-        "privacy_seeds": asdict(job.privacy_seeds),
-        "classes": job.data.classes,
-        "excluded_clients": np.delete(np.arange(len(job.partition)), included).tolist(),
+        "privacy_seeds": asdict(trial.privacy_seeds),
+        "classes": problem.data.classes,
+        "excluded_clients": np.delete(np.arange(len(problem.partition)), included).tolist(),
         "input_mean": None if scaling.mean is None else scaling.mean.flatten().tolist(),
         "input_std": None if scaling.std is None else scaling.std.flatten().tolist(),
         "scaling": {
@@ -94,17 +100,20 @@ def describe(
 
 def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
-    experiment, job, model = setup.experiment, setup.job, setup.network.module
+    experiment, problem, model = setup.experiment, setup.problem, setup.network.module
     weights, trace = experiment.model.weights, experiment.system.trace
     return {
-        "data": of_data(experiment, job.data, job.partition),
+        "data": of_data(experiment, problem.data, problem.partition),
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and _file_fingerprint(weights),
         "trace": trace and _file_fingerprint(trace),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
-        "frozen": of_frozen(job.frozen, job.model.dtype),
-        "loss": fingerprint.of_loss(job.loss.given),
+        "made_by_start": digest_each(
+            leaf for leaf in leaves(vars(setup.trial.algorithm)) if isinstance(leaf, torch.Tensor)
+        ),
+        "frozen": of_frozen(problem.frozen, problem.model.dtype),
+        "loss": fingerprint.of_loss(problem.loss.given),
         "algorithm": objects.algorithm and fingerprint.of_object(objects.algorithm),
         **code.fingerprints(setup, objects),
     }
@@ -167,6 +176,11 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
             raise InputError(f"{what} has changed since this run began, so it can't be resumed")
     if differs(was, is_now, "model"):
         raise InputError(ANOTHER_MODEL)
+    if differs(was, is_now, "start") and differs(was, is_now, "made_by_start"):
+        raise InputError(
+            "The algorithm's start makes tensors from the first weights, which aren't those that "
+            "this run began with. Build the model with the same seed, or give it as a function"
+        )
     changed = [f"module {name}" for name in edited(was["code"], is_now["code"])]
     if not changed and (edit := first_edit(was, is_now, values=False)):
         changed.append(edit)
@@ -183,6 +197,7 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     for key in ("versions", "processor"):
         if before[key] != now[key]:
             log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
-    kept = {"weights": was["weights"], "start": was["start"], "code": was["code"] | is_now["code"]}
+    kept = {key: was[key] for key in ("weights", "start", "made_by_start")}
+    kept["code"] = was["code"] | is_now["code"]
     lasting = {key: value for key, value in before.items() if key.startswith(_LASTING)}
     return now | lasting | {"fingerprints": is_now | kept}

@@ -4,14 +4,14 @@ import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from aux_opt import Vectors
 from auxfed.backends.base import StateLost
-from auxfed.coordinator.selection import best_key, is_model_key
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
 from auxfed.preparation.export import Exporter
+from auxfed.state.run_state import RunState
+from auxfed.state.store import ClientStore
+from auxfed_client.workers.states import BEST, MODELS
 from auxfed_common.errors import InputError
 
 log = logging.getLogger("auxfed")
@@ -37,19 +37,21 @@ class Models(ABC):
     @abstractmethod
     def weights(self, client: int | None, best: bool) -> Vectors: ...
 
-    def _row(self, client: int | None, best: bool) -> Tensor | None:
+    def _own(self, client: int | None, best: bool) -> Vectors:
         """Returns what a client has of its own, if anything."""
         if best and self.best_round is None:
             raise InputError("evaluation.select: this run has picked no best round")
         if client is None or not self.personal:
-            return None
+            return {}
         if self.rows is None:
             raise InputError(
                 "The clients' models are in the run's checkpoint, which is missing or behind its "
                 "records. If the run was interrupted, resume it"
             )
-        earlier = best and self.best_round != self.round
-        return self.rows.state(best_key(client) if earlier else client)
+        prefix = BEST if best and self.best_round != self.round else ""
+        return {
+            n.removeprefix(prefix): t for n, t in self.rows.state(client, prefix + MODELS).items()
+        }
 
 
 @dataclass(frozen=True)
@@ -58,37 +60,35 @@ class LiveModels(Models):
 
     exporter: Exporter
     module: nn.Module
-    last: State
-    best: State | None
+    last: RunState
+    best: RunState | None
 
     @property
     def personal(self) -> bool:
         return self.exporter.has_personal_models
 
     def model(self, client: int | None, best: bool) -> nn.Module:
-        row = self._row(client, best)
+        own = self._own(client, best)
         if client is None and not best:
             return self.module
-        return self.exporter.another(self._state(best), row)
+        return self.exporter.another(self._state(best), own)
 
     def weights(self, client: int | None, best: bool) -> Vectors:
-        row = self._row(client, best)
-        return dict(sorted(self.exporter.tensors(self._state(best), row).items()))
+        own = self._own(client, best)
+        return dict(sorted(self.exporter.tensors(self._state(best), own).items()))
 
-    def _state(self, best: bool) -> State:
+    def _state(self, best: bool) -> RunState:
         return self.best if best and self.best else self.last
 
 
-def model_rows(store: ClientStore, width: int, budget: float) -> ClientStore | None:
-    """Returns the first `width` of each client's state, in a store that outlasts the workers."""
-    rows = ClientStore(width, store.dtype, budget)
+def kept_models(store: ClientStore, budget: float) -> ClientStore | None:
+    """Returns the clients' models, in a store that outlasts the workers."""
+    models = ClientStore(budget)
     store.discard()  # what a round that was abandoned had staged
     try:
-        for key in filter(is_model_key, store.changed_after(-1)):
-            if (row := store.latest(key, width)) is not None:
-                rows.stage([key], [row])
+        for client in store.rounds:
+            models.restore(client, store.state(client, (MODELS, BEST)), 0, whole=True)
     except StateLost:
         log.warning("A node left with clients' models. Resume the run to make them again.")
         return None
-    rows.commit(0)
-    return rows
+    return models

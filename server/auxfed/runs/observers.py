@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable
 
-from auxfed.coordinator.state import Record
 from auxfed.monitor.console import ConsoleObserver
 from auxfed.monitor.observer import Callback, Observer
 from auxfed.monitor.outputs import ReportObserver, TensorBoardObserver
+from auxfed.state.run_state import Record
 from auxfed_common.settings.operation import MonitorSettings
 
 

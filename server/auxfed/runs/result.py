@@ -43,6 +43,17 @@ class Result:
     _roster: Roster = field(repr=False)
     _scaling: Callable[[], Scaling] = field(repr=False)
     _models: Models = field(repr=False)
+    _state: dict[Any, Tensor] | None = field(repr=False)
+
+    @cached_property
+    def state(self) -> dict[Any, Tensor]:
+        """The algorithm's tensors on the coordinator, after the last round."""
+        if self._state is None:
+            raise InputError(
+                "The algorithm's state is in the run's checkpoint, which is missing or behind its "
+                "records. If the run was interrupted, resume it"
+            )
+        return {name: value.clone() for name, value in self._state.items()}
 
     @cached_property
     def model(self) -> nn.Module:
@@ -73,7 +84,7 @@ class Result:
         return self._models.model(None, best=True) if self.best_round else None
 
     def client_model(self, client: int | str, best: bool = False) -> nn.Module:
-        """Returns a client's own model, without any fine-tuning.
+        """Returns a client's own model, without any fine-tuning or the algorithm's `personalise`.
 
         Args:
             client: Its number, or its name.

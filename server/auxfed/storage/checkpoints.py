@@ -8,8 +8,8 @@ The last two checkpoints are kept.
 
 import json
 import logging
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ from safetensors.torch import save
 from aux_opt import Vectors
 from auxfed import migrate
 from auxfed.config.stored import FORMAT_VERSION, is_outdated
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
+from auxfed.state.run_state import RunState
+from auxfed.state.store import ClientStore
 from auxfed.storage import files, model_files
 from auxfed_client.data.examples import digest
 from auxfed_common.errors import InputError
@@ -56,16 +56,10 @@ class Checkpoints:
         self._homes: dict[int, str] = {}
         self._live: Counter[str] = Counter()
 
-    def save(self, state: State) -> None:
+    def save(self, state: RunState) -> None:
         """Writes a checkpoint. If that fails, the earlier one is whole."""
         if state.round == self.round:
             return
-        for key, value in state.algorithm.items():
-            if not isinstance(value, torch.Tensor):
-                raise InputError(
-                    f"algorithm: its state[{key!r}] is a {type(value).__name__}, and a checkpoint "
-                    "holds only tensors"
-                )
         self._folder.mkdir(exist_ok=True)
         due, kept = self._changes()
         added = self._write_segments(state.round, sorted(due))
@@ -81,12 +75,14 @@ class Checkpoints:
             if path.name.startswith(("round-", "clients-")) and path.name not in needed:
                 path.unlink()
 
-    def load(self, usable: Callable[[int], bool]) -> State | None:
+    def load(self, usable: Callable[[int], bool]) -> RunState | None:
         """Returns the newest whole checkpoint, if any. Its clients' states go into the store."""
         state, names = newest(self._folder, usable, with_clients=True)
         if state:
             segments = {name: self._load_segment(name) for name in names}
+            outdated = self._store.unsaved.difference(*segments.values())
             self._adopt(state.round, segments, segments)
+            self._store.unsaved |= outdated
         return state
 
     def _file(self, round: int) -> Path:
@@ -109,29 +105,36 @@ class Checkpoints:
         return due, kept
 
     def _write_segments(self, round: int, clients: list[int]) -> dict[str, list[int]]:
+        """Writes these clients' whole states, as a table for each name, shape and type."""
         store, written = self._store, {}
-        size = max(1, _SEGMENT_BYTES // store.state_bytes)
+        size = max(1, _SEGMENT_BYTES // max(1, store.state_bytes))
         for number, start in zip(count(), range(0, len(clients), size)):
             name, ids = f"clients-{round:010d}-{number}.safetensors", clients[start : start + size]
-            tensors = {
-                "ids": torch.tensor(ids),
-                "rounds": torch.tensor([store.last_round(client) for client in ids]),
-                "rows": torch.stack([each for c in ids if (each := store.state(c)) is not None]),
-            }
-            _write(self._folder / name, tensors, {"name": name})
+            tables: dict[tuple[str, Any, Any], dict[int, torch.Tensor]] = defaultdict(dict)
+            for client in ids:
+                for table, value in store.state(client).items():
+                    tables[table, value.shape, value.dtype][client] = value
+            rounds = [store.rounds.get(client, 0) for client in ids]
+            tensors = {"ids": torch.tensor(ids), "rounds": torch.tensor(rounds)}
+            for place, rows in enumerate(tables.values()):
+                tensors[f"ids/{place}"] = torch.tensor([*rows])
+                tensors[f"rows/{place}"] = torch.stack([*rows.values()])
+            _write(self._folder / name, tensors, {"tables": [table for table, *_ in tables]})
             written[name] = ids
         return written
 
     def _load_segment(self, name: str) -> list[int]:
-        ids, rounds, rows = read_segment(self._folder / name)
-        if rows.shape[1] != self._store.width:
-            raise InputError(
-                f"{self._folder}: its clients' states don't fit the algorithm and the local "
-                "optimizer in experiment.yaml. Was that edited?"
-            )
-        self._store.stage(ids, rows)
-        self._store.commit(rounds)
-        return ids
+        """Puts a segment's states into the store. Returns the clients that it has whole."""
+        declared = self._store.declared
+        states, rounds, whole = read_segment(self._folder / name, declared)
+        for client, state in states.items():
+            if any(declared.get(table, t.nbytes) != t.nbytes for table, t in state.items()):
+                raise InputError(
+                    f"{self._folder}: its clients' states don't fit the algorithm and the local "
+                    "optimizer in experiment.yaml. Was that edited?"
+                )
+            self._store.restore(client, state, rounds.get(client, 0), whole)
+        return [*states] if whole else []
 
     def _adopt(self, round: int, segments: dict[str, list[int]], new: dict[str, list[int]]) -> None:
         for name, clients in new.items():
@@ -144,7 +147,7 @@ class Checkpoints:
 
 def newest(
     folder: Path, usable: Callable[[int], bool], with_clients: bool
-) -> tuple[State | None, list[str]]:
+) -> tuple[RunState | None, list[str]]:
     """Returns the newest whole checkpoint of a usable round, and perhaps its segments' names."""
     paths = sorted(folder.glob("round-*.safetensors"), reverse=True)
     for path in paths:
@@ -159,16 +162,29 @@ def newest(
             log.warning("Checkpoint %s is damaged, so an earlier one is tried: %s", path, error)
             continue
         groups = {group: _group(group, tensors, header) for group in _GROUPS}
-        return State(header["round"], tensors["x"], **groups), names
+        return RunState(header["round"], tensors["x"], **groups), names
     if paths:
         raise InputError(f"{folder}: every checkpoint is damaged. {START_AGAIN}")
     return None, []
 
 
-def read_segment(path: Path) -> tuple[list[int], list[int], torch.Tensor]:
-    """Returns the keys of a segment's states, the rounds that wrote them, and their rows."""
-    tensors, _ = _read(path)
-    return tensors["ids"].tolist(), tensors["rounds"].tolist(), tensors["rows"]
+def read_segment(
+    path: Path, declared: Mapping[str, int]
+) -> tuple[dict[int, Vectors], dict[int, int], bool]:
+    """Returns some clients' states, the rounds that wrote them, and whether each state is whole.
+
+    An earlier format has flat rows, which are cut by the `declared` size of each tensor.
+    """
+    tensors, header = _read(path)
+    if "tables" not in header:
+        return *migrate.upgrade_client_states(tensors, declared), False
+    rounds = dict(zip(tensors["ids"].tolist(), tensors["rounds"].tolist(), strict=True))
+    states: dict[int, Vectors] = {client: {} for client in rounds}
+    for place, table in enumerate(header["tables"]):
+        ids, rows = tensors[f"ids/{place}"].tolist(), tensors[f"rows/{place}"]
+        for client, row in zip(ids, rows, strict=True):
+            states[client][table] = row
+    return states, rounds, True
 
 
 def _group(group: str, tensors: Vectors, header: dict[str, Any]) -> Vectors:
@@ -192,7 +208,7 @@ def _checksum(tensors: Vectors, header: str) -> str:
 def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
     header = json.dumps({"format_version": FORMAT_VERSION, **fields}, default=_key_as_json)
     # safetensors refuses tensors that share memory, as x and an algorithm's copy of it may.
-    own = {n: t if n == "rows" else t.contiguous().clone() for n, t in tensors.items()}
+    own = {n: t if n.startswith("rows/") else t.contiguous().clone() for n, t in tensors.items()}
     files.write_bytes(path, save(own, {"header": header, "checksum": _checksum(own, header)}))
 
 

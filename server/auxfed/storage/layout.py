@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client.model.network import Network
+from auxfed_client.workers.states import OWN_MODEL, PERSONAL
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class Part:
 
 @dataclass(frozen=True)
 class StoredLayout:
-    """The parts of the shared weights, and of the start of each client's state."""
+    """The parts of the shared weights, and of the models in each client's state."""
 
     shared: list[Part]
     personal: list[Part]
     own: list[Part]
-    """The whole second model that follows the personal part, if the algorithm keeps one."""
+    """The whole second model of a client, if the algorithm keeps one."""
     unsaved: list[str]
     """The buffers that the model's `state_dict` leaves out."""
     widens: bool
@@ -61,17 +62,31 @@ class StoredLayout:
         }
         return cls(**parts, unsaved=values["unsaved"], widens=values["widens"])
 
-    def client(self, row: Tensor) -> Vectors:
+    def sizes(self, word: int) -> dict[str, int]:
+        """Returns the bytes of each model in a client's state, whose numbers have `word` bytes."""
+        models = {PERSONAL: self.personal, OWN_MODEL: self.own}
+        return {
+            name: sum(word * math.ceil(_empty(part).nbytes / word) for part in parts)
+            for name, parts in models.items()
+            if parts
+        }
+
+    def client(self, models: Vectors) -> Vectors:
         """Returns the tensors in which a client's model differs from the shared one."""
-        return unpack([*self.personal, *self.own], row)
+        name = OWN_MODEL if OWN_MODEL in models else PERSONAL
+        return unpack(self.own if name == OWN_MODEL else self.personal, models[name])
+
+
+def _empty(part: Part) -> Tensor:
+    return torch.empty(part.shape, dtype=getattr(torch, part.dtype))
 
 
 def unpack(parts: Iterable[Part], vector: Tensor) -> Vectors:
-    """Returns the tensors at the start of a vector, by name. Of two namesakes, the later counts."""
+    """Returns the tensors at the start of a vector, by name."""
     tensors: Vectors = {}
     start = 0
     for part in parts:
-        tensor = torch.empty(part.shape, dtype=getattr(torch, part.dtype))
+        tensor = _empty(part)
         end = start + math.ceil(tensor.nbytes / vector.itemsize)
         if tensor.nbytes:
             tensor.view(-1).view(torch.uint8).copy_(

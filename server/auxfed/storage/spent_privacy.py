@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.state import Record
+from auxfed.state.run_state import Record
 from auxfed.storage.folder import RunFolder
 from auxfed_common.errors import InputError
 

@@ -22,7 +22,7 @@ class Constants(NamedTuple):
     step: float
     """η·L."""
     reach: float
-    """η·K·δ: how far the fast weights may go on the helper's curvature."""
+    """η·K·δ: how far the local weights may go on the helper's curvature."""
     a: float
     """At that reach. A shorter reach lets the momentum average over more rounds."""
 

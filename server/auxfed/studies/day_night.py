@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.system import System
-from auxfed.coordinator.trace import SPEEDS
-from auxfed.preparation.trace import HOURS
+from auxfed.network.system import System
+from auxfed.network.trace import SPEEDS
+from auxfed.network.trace_files import HOURS
 from auxfed.reports.table import Table
 from auxfed.storage import files
 from auxfed.studies.partition_view import partitioned
@@ -26,7 +26,7 @@ _CLIENT_BYTES = 500
 
 
 def write_trace(experiment: Experiment, out: Path, hours: float, time_zones: float) -> int:
-    """Writes a row for each stretch online, with the speeds that `system` gives. Counts clients."""
+    """Writes a row for each interval online, with `system`'s speeds. Counts the clients."""
     if out.exists():
         raise InputError(f"{out} already exists. Choose another --out")
     if out.suffix.lower() != ".csv" or not out.parent.is_dir():

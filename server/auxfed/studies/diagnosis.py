@@ -10,18 +10,18 @@ from torch import Tensor
 
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Roles
-from auxfed.coordinator.receiving import Receiver
 from auxfed.coordinator.rounds import Coordinator
-from auxfed.coordinator.state import State
-from auxfed.coordinator.store import ClientStore
+from auxfed.network.population import Roles
+from auxfed.network.synchronous import Synchronous
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import prepare
+from auxfed.state.run_state import RunState
+from auxfed.state.store import ClientStore
+from auxfed_client.aggregators.pipeline import Route
+from auxfed_client.curvature.hessians import Difference, helper_gradient, hessian_norm
 from auxfed_client.data.partition import Partition
-from auxfed_client.workers.curvature import Difference, hessian_norm
-from auxfed_client.workers.evaluation import ModelState
-from auxfed_client.workers.messages import Broadcast, Chunk
-from auxfed_client.workers.probing import probe_helpers
+from auxfed_client.evaluation.scores import ModelState
+from auxfed_client.exchange.messages import Task
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
 from auxfed_common.settings.pipeline import PIPELINE_SECTIONS
@@ -60,17 +60,17 @@ def diagnose(
     )
     with coordinating(experiment) as code:
         setup = prepare(experiment, Objects())
-        job, roles, state = setup.job, setup.roles, setup.first_state
-        if not job.traits.per_example:
+        problem, plan, roles, state = setup.problem, setup.plan, setup.roles, setup.first_state
+        if not plan.info.per_example:
             raise InputError("loss: diagnose needs a loss with one value per example")
-        store = ClientStore(0, job.model.dtype, 0)
+        store = ClientStore(0)
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
             coordinator = setup.with_chunk_size(backend.device).coordinator(store, backend)
             ids = roles.population.cohort(0, min(helpers, len(roles.population))).tolist()
-            backend.start(partial(Worker, job), code, 2 * len(ids) + 1)
+            backend.start(partial(Worker, problem, plan), code, 2 * len(ids) + 1)
             model = ModelState(0, state.x, state.buffers)
-            hessians = _hessians(roles, job.helper.partition, ids, examples)
-            norms = list(backend.map(hessian_norm, model, hessians))
+            hessians = _hessians(roles, problem.helper.partition, ids, examples)
+            norms = list(backend.map(coordinator.dispatcher.task(hessian_norm), model, hessians))
             variances = np.mean([_variances(coordinator, state, i, draws) for i in ids], axis=0)
     return Diagnosis(ids, max(norms[len(ids) :]), norms[: len(ids)], *variances.tolist())
 
@@ -85,19 +85,20 @@ def _hessians(
     return [*(Difference(f, h) for h in hs), Difference(f), *(Difference(None, h) for h in hs)]
 
 
-def _variances(coordinator: Coordinator, state: State, helper: int, draws: int) -> list[float]:
+def _variances(coordinator: Coordinator, state: RunState, helper: int, draws: int) -> list[float]:
     """Returns the variances of g_f, g_i and their difference, over cohorts with this helper."""
     mean: Tensor = torch.zeros(3, len(state.x), dtype=torch.float64)
-    squares = torch.zeros(3, dtype=torch.float64)
+    squares, roles = torch.zeros(3, dtype=torch.float64), coordinator.dispatcher.roles
+    own_gradient = Task(helper_gradient, {"g": Route((len(state.x),), "probe")})
     for round in range(1, draws + 1):
-        cohort = coordinator.roles.cohort(round)
+        cohort = roles.cohort(round)
         if helper not in cohort:
             cohort = np.union1d(np.delete(cohort, round % len(cohort)), [helper])
-        broadcast = Broadcast(round, state.x, state.buffers, {"x": state.x})
-        probing, chunk = coordinator.roles.probing(round, cohort), Chunk([helper], [], [1.0])
-        g_f = coordinator.probe(broadcast, probing, Receiver(coordinator.job, round, {}))["x"]
-        (own,) = coordinator.workers.backend.map(probe_helpers, broadcast, [chunk])
-        deviation = torch.stack([g_f, own["x"][0], g_f - own["x"][0]]) - mean
+        net = coordinator.network(replace(state, round=round - 1))
+        assert isinstance(net, Synchronous)
+        g_f = net.exchange(Task("gradient"), roles.probing(round, cohort), {}, net.x).mean("probe")
+        g_i = net.ask(own_gradient, np.array([helper]), {}).mean("g")
+        deviation = torch.stack([g_f, g_i, g_f - g_i]) - mean
         mean += deviation / round  # Welford's method
         squares += deviation.square().sum(1) * (1 - 1 / round)
     return (squares / (draws - 1)).tolist()

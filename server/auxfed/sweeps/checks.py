@@ -10,8 +10,11 @@ from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import first_change, with_choices_of, with_implied
-from auxfed.preparation.checks import check_auto_lr, check_factors
+from auxfed.preparation import compatibility
+from auxfed.preparation.algorithm import build_algorithm
+from auxfed.preparation.checks import check_factors
 from auxfed.preparation.data import Datasets
+from auxfed.preparation.pipeline import build_attack
 from auxfed.preparation.setup import Setup, prepare
 from auxfed.runs import metadata
 from auxfed.storage import data_files
@@ -24,6 +27,7 @@ from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.definitions import first_edit
 from auxfed_common.errors import InputError, UserCodeError
 from auxfed_common.settings.base import Affects
+from auxfed_common.usercode import importable
 
 _INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
 """The settings that decide what a run makes of its files."""
@@ -96,7 +100,11 @@ class Checker:
                 given = self._datasets.objects.named_in(candidate.experiment)
                 check_choices(given)
                 check_schedules(with_defaults(given))
-            check_auto_lr(candidate.experiment, self._datasets.objects.algorithm)
+            if candidate.experiment.local.lr == "auto":  # it is prepared as one with any other η
+                experiment = with_defaults(candidate.experiment)
+                with importable(experiment.code or Path.cwd()):
+                    algorithm = build_algorithm(experiment, self._datasets.objects.algorithm, False)
+                compatibility.check(experiment, algorithm, build_attack(experiment.attack))
             check_factors(candidate.experiment)
         return {each.stem: self._plan(each, spec) for each in spec.candidates}
 
@@ -193,12 +201,12 @@ class Checker:
 
 def _corrected(setup: Setup) -> str | None:
     """Names what a new seed would do otherwise than a stored run of an earlier release."""
-    job = setup.job
     corrections = {
         "what a private run may take from its training examples": setup.experiment.privacy.protects,
-        "how accuracy counts an example's targets": "accuracy" in job.metrics
-        and (job.data.by_position or job.data.train.form.padded_targets),
-        "the bill for constant buffers": job.shared_buffers.keys() - {*job.traits.moving_buffers},
+        "how accuracy counts an example's targets": "accuracy" in setup.problem.metrics
+        and (setup.problem.data.by_position or setup.problem.data.train.form.padded_targets),
+        "the bill for constant buffers": setup.problem.shared_buffers.keys()
+        - {*setup.plan.info.moving_buffers},
     }
     return next((what for what, applies in corrections.items() if applies), None)
 

@@ -1,4 +1,4 @@
-"""What a metric is: batches give tallies, tallies add up, and their sum gives the value."""
+"""What a metric is: batches give statistics, statistics add up, and their sum gives the value."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,14 +19,14 @@ from auxfed_common.errors import InputError
 
 
 @dataclass(frozen=True)
-class Tally:
+class Statistics:
     """What a metric keeps of some examples: tensors that add up, or parts that it needs whole."""
 
     sums: tuple[Tensor, ...] = ()
     kept: tuple[Any, ...] = ()
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(tuple(map(add, self.sums, other.sums)), self.kept + other.kept)
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(tuple(map(add, self.sums, other.sums)), self.kept + other.kept)
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,9 @@ class Metric(ABC):
     """What it takes the outputs for: scores of classes, estimates, or the loss's own tokens."""
 
     @abstractmethod
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         """Returns what it keeps of a batch, or raises an `InputError` if that doesn't fit."""
 
     @abstractmethod
-    def compute(self, tally: Tally) -> float:
+    def compute(self, stats: Statistics) -> float:
         """Returns its value, which is NaN where it is undefined."""

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from auxfed_client.model.metrics.base import Metric, Scored, Tally
+from auxfed_client.model.metrics.base import Metric, Scored, Statistics
 from auxfed_client.model.metrics.predictions import SKIPPED
 
 
@@ -30,17 +30,17 @@ class Auroc(Metric):
 
     reads = "classes"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         found = batch.predictions.labelled()
         scores, truth = found.scores.double(), found.labels
         if found.exclusive and scores.shape[1] == 2:  # every kind of output has the same order
             scores, truth = scores.diff(), truth[:, None]
         elif found.exclusive:
             scores, truth = found.log_probabilities(), truth[:, None] == _classes(scores)
-        return Tally(kept=((scores, truth.to(torch.int8)),))
+        return Statistics(kept=((scores, truth.to(torch.int8)),))
 
-    def compute(self, tally: Tally) -> float:
-        scores, truth = (torch.cat(parts).T for parts in zip(*tally.kept, strict=True))
+    def compute(self, stats: Statistics) -> float:
+        scores, truth = (torch.cat(parts).T for parts in zip(*stats.kept, strict=True))
         if scores.isnan().any():
             return math.nan
         columns = zip(scores, truth.long(), truth != SKIPPED, strict=True)
@@ -75,7 +75,7 @@ class _Counted(Metric):
 
     reads = "classes"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         from torchmetrics.functional import classification
 
         found = batch.predictions.labelled()
@@ -89,24 +89,24 @@ class _Counted(Metric):
             counts += classification.multilabel_stat_scores(
                 predicted, labels, classes, average=None, ignore_index=SKIPPED, validate_args=False
             )
-        return Tally((counts[:, :4].T.double(), torch.tensor(found.exclusive)))
+        return Statistics((counts[:, :4].T.double(), torch.tensor(found.exclusive)))
 
 
 class F1(_Counted):
-    def compute(self, tally: Tally) -> float:
-        (tp, fp, _, fn), exclusive = tally.sums
+    def compute(self, stats: Statistics) -> float:
+        (tp, fp, _, fn), exclusive = stats.sums
         values = 2 * tp / (2 * tp + fp + fn)
         return float(values[1] if exclusive and len(values) == 2 else values.nanmean())
 
 
 class IoU(_Counted):
-    def compute(self, tally: Tally) -> float:
-        tp, fp, _, fn = tally.sums[0]
+    def compute(self, stats: Statistics) -> float:
+        tp, fp, _, fn = stats.sums[0]
         return float((tp / (tp + fp + fn)).nanmean())
 
 
 class BalancedAccuracy(_Counted):
-    def compute(self, tally: Tally) -> float:
-        (tp, fp, tn, fn), exclusive = tally.sums
+    def compute(self, stats: Statistics) -> float:
+        (tp, fp, tn, fn), exclusive = stats.sums
         recalls = [tp / (tp + fn), *([] if exclusive else [tn / (tn + fp)])]
         return torch.stack(recalls).nanmean(0).nanmean().item()

@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from auxfed_client.model import losses
-from auxfed_client.model.metrics.base import Metric, Scored, Tally
+from auxfed_client.model.metrics.base import Metric, Scored, Statistics
 from auxfed_client.model.metrics.predictions import SKIPPED, Predictions, known
 
 
-def ratio(tally: Tally) -> float:
-    return (tally.sums[0] / tally.sums[1]).item()
+def ratio(stats: Statistics) -> float:
+    return (stats.sums[0] / stats.sums[1]).item()
 
 
-def weighted(values: Tensor, weights: Tensor) -> Tally:
+def weighted(values: Tensor, weights: Tensor) -> Statistics:
     """Returns the weighted sum of the values, and its mass."""
     weights = _row_weights(len(values), weights)
-    return Tally(((weights * values.double()).sum(), weights.sum()))
+    return Statistics(((weights * values.double()).sum(), weights.sum()))
 
 
 def _row_weights(rows: int, weights: Tensor) -> Tensor:
@@ -27,8 +27,10 @@ def _row_weights(rows: int, weights: Tensor) -> Tensor:
     return weights if rows == len(weights) else weights.mean().expand(rows)
 
 
-def _unweighted(values: Tensor) -> Tally:
-    return Tally((values.double().sum(), values.new_tensor(values.numel(), dtype=torch.float64)))
+def _unweighted(values: Tensor) -> Statistics:
+    return Statistics(
+        (values.double().sum(), values.new_tensor(values.numel(), dtype=torch.float64))
+    )
 
 
 def hits(found: Predictions, examples: int) -> Tensor:
@@ -44,20 +46,20 @@ def hits(found: Predictions, examples: int) -> Tensor:
 
 
 class Mean(Metric):
-    """A metric whose tally is a sum and its mass."""
+    """A metric whose stats is a sum and its mass."""
 
-    def compute(self, tally: Tally) -> float:
-        return ratio(tally)
+    def compute(self, stats: Statistics) -> float:
+        return ratio(stats)
 
 
 class Loss(Mean):
     higher_is_better, by_example = False, True
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         if batch.loss.ndim:
             return weighted(batch.loss, batch.weights)
         mass = batch.mass()
-        return Tally((mass * batch.loss.double().where(mass > 0, 0), mass))
+        return Statistics((mass * batch.loss.double().where(mass > 0, 0), mass))
 
 
 class Accuracy(Mean):
@@ -65,15 +67,15 @@ class Accuracy(Mean):
 
     by_example, reads = True, "classes"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         counts = hits(batch.predictions, len(batch.weights))
-        return Tally(tuple((batch.weights * count).sum() for count in counts))
+        return Statistics(tuple((batch.weights * count).sum() for count in counts))
 
 
 class TokenAccuracy(Mean):
     reads = "tokens"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         call = batch.tokens()
         return _unweighted((call.scores.argmax(1) == call.labels)[call.labels != call.ignored])
 
@@ -83,7 +85,7 @@ class Perplexity(TokenAccuracy):
 
     higher_is_better = False
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         call, criterion = batch.tokens(), batch.criterion
         scores = losses.logits(call.scores)
         if (
@@ -96,14 +98,14 @@ class Perplexity(TokenAccuracy):
         )
         return _unweighted(values[call.labels != call.ignored])
 
-    def compute(self, tally: Tally) -> float:
-        return (tally.sums[0] / tally.sums[1]).exp().item()
+    def compute(self, stats: Statistics) -> float:
+        return (stats.sums[0] / stats.sums[1]).exp().item()
 
 
 class MeanAbsoluteError(Mean):
     higher_is_better, reads = False, "numbers"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         predicted, targets = batch.paired()
         return _unweighted((predicted.double() - targets).abs())
 
@@ -116,11 +118,11 @@ class R2(Metric):
 
     reads = "numbers"
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         predicted, targets = batch.paired()
-        return Tally(((predicted.double() - targets).square().sum(0),), (targets.double(),))
+        return Statistics(((predicted.double() - targets).square().sum(0),), (targets.double(),))
 
-    def compute(self, tally: Tally) -> float:
-        targets = torch.cat(tally.kept)
+    def compute(self, stats: Statistics) -> float:
+        targets = torch.cat(stats.kept)
         spread = (targets - targets.mean(0)).square().sum(0)
-        return (1 - tally.sums[0] / spread)[(targets != targets[0]).any(0)].mean().item()
+        return (1 - stats.sums[0] / spread)[(targets != targets[0]).any(0)].mean().item()

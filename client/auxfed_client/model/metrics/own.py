@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.model import losses
-from auxfed_client.model.metrics.base import Metric, Scored, Tally
+from auxfed_client.model.metrics.base import Metric, Scored, Statistics
 from auxfed_client.model.metrics.means import Mean, weighted
 from auxfed_client.model.metrics.predictions import SKIPPED
 from auxfed_client.trees import leaves, map_tensors
@@ -68,7 +68,7 @@ class _ByExample(Mean):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         values = torch.as_tensor(self._function(batch.output, batch.targets))
         examples = len(batch.weights)
         rows = [(*t.shape[:1],) for t in leaves(batch.targets) if isinstance(t, Tensor)]
@@ -108,27 +108,27 @@ class _FromTorchmetrics(Metric):
             self._adds = self._adds and summed and not state.any()
         self._zeros = [state.clone() for state in states.values() if self._adds]
 
-    def update(self, batch: Scored) -> Tally:
+    def update(self, batch: Scored) -> Statistics:
         arguments = self._classified(batch) if self._classifier else _alike(batch)
         if self._classifier and not len(arguments[0]):  # torchmetrics refuses an empty batch
-            return Tally(tuple(map(_summand, self._zeros)))
+            return Statistics(tuple(map(_summand, self._zeros)))
         if not self._adds:
-            return Tally(kept=(arguments,))
+            return Statistics(kept=(arguments,))
         self._metric.reset()
         with user_errors("by a metric's update"):
             self._metric.update(*arguments)
-        return Tally(tuple(map(_summand, self._metric.metric_state.values())))
+        return Statistics(tuple(map(_summand, self._metric.metric_state.values())))
 
-    def compute(self, tally: Tally) -> float:
+    def compute(self, stats: Statistics) -> float:
         metric = self._metric
         metric.reset()
-        if not (tally.sums or tally.kept):
+        if not (stats.sums or stats.kept):
             return math.nan
         with user_errors("by a metric"), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            for name, state in zip(metric.metric_state, tally.sums, strict=False):
+            for name, state in zip(metric.metric_state, stats.sums, strict=False):
                 setattr(metric, name, state.clone())
-            for arguments in tally.kept:
+            for arguments in stats.kept:
                 metric.update(*map_tensors(Tensor.clone, arguments))
             try:
                 value = metric.compute()

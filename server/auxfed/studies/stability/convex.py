@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
-from auxfed.coordinator.population import Population
+from auxfed.network.population import Population
 from auxfed_client.model.losses import cross_entropy
-from auxfed_client.workers.job import Job
+from auxfed_client.workers.problem import Problem
 from auxfed_common.settings.training import SystemSettings
 
 
@@ -24,28 +24,34 @@ class Convex:
     """None if the search for it didn't converge."""
 
 
-def analyse(job: Job, module: nn.Module, population: Population) -> Convex | None:
+def analyse(
+    problem: Problem, decay: float, module: nn.Module, population: Population
+) -> Convex | None:
     """Returns the constants of least squares or logistic regression, or else None."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
     plain = all(type(m) in (nn.Linear, nn.Flatten, nn.Sequential) for m in module.modules())
-    if not plain or len(layers) != 1 or job.frozen or job.loss.name not in ("mse", "cross_entropy"):
+    if (
+        not plain
+        or len(layers) != 1
+        or problem.frozen
+        or problem.loss.name not in ("mse", "cross_entropy")
+    ):
         return None
-    if not (job.target.examples.form.plain_inputs and job.target.examples.form.labelled):
+    if not (problem.target.examples.form.plain_inputs and problem.target.examples.form.labelled):
         return None
     indices, shares = population.sample("all")
-    inputs, targets = job.target.examples.take(torch.from_numpy(indices))
-    inputs, layer = job.scaling(inputs).double().reshape(len(indices), -1), layers[0]
-    if inputs.shape[1] != layer.in_features or job.target.examples.form.random:
+    inputs, targets = problem.target.examples.take(torch.from_numpy(indices))
+    inputs, layer = problem.scaling(inputs).double().reshape(len(indices), -1), layers[0]
+    if inputs.shape[1] != layer.in_features or problem.target.examples.form.random:
         return None
     if layer.bias is not None:
         inputs = nn.functional.pad(inputs, (0, 1), value=1)
     # The loss's curvature in the outputs is 2/outputs for mse, and at most ½ under a softmax.
-    curvature = 2 / layer.out_features if job.loss.name == "mse" else 0.5
-    decay = job.local.coupled_decay
+    curvature = 2 / layer.out_features if problem.loss.name == "mse" else 0.5
     smoothness = curvature * inputs.square().sum(1).max().item() + decay
-    problem = inputs, targets, torch.from_numpy(shares), layer.out_features, decay
-    minimum = _least_squares if job.loss.name == "mse" else _logistic
-    return Convex(smoothness, decay, minimum(*problem))
+    terms = inputs, targets, torch.from_numpy(shares), layer.out_features, decay
+    minimum = _least_squares if problem.loss.name == "mse" else _logistic
+    return Convex(smoothness, decay, minimum(*terms))
 
 
 def _least_squares(x: Tensor, y: Tensor, shares: Tensor, outputs: int, decay: float) -> float:

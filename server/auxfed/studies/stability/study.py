@@ -61,11 +61,16 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError("local.lr: twins take the same steps, so a stability study needs a number")
     experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
-    if not setup.job.traits.per_example:
+    if not setup.plan.info.per_example:
         raise InputError("loss: a stability study needs a loss with one value per example")
-    if setup.job.has_personal_models:
+    if setup.trial.has_personal_models:
         raise InputError("model.personal, algorithm.name: a stability study is of one shared model")
-    convex = analyse(setup.job, setup.network.module, setup.roles.target_clients)
+    convex = analyse(
+        setup.problem,
+        setup.trial.local.coupled_decay,
+        setup.network.module,
+        setup.roles.target_clients,
+    )
     reason = obstacle(setup.experiment, convex, n)
     if rule := case.settings.rule:
         try:

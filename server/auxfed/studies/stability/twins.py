@@ -14,16 +14,15 @@ from torch import Tensor
 
 from auxfed.backends import heartbeat
 from auxfed.backends.opening import open_backend
-from auxfed.coordinator.population import Population
-from auxfed.coordinator.state import State
+from auxfed.network.population import Population
 from auxfed.preparation.setup import Setup
 from auxfed.preparation.store import open_store
+from auxfed.state.run_state import RunState
+from auxfed.storage.journal import Journal
 from auxfed_client.data.partition import Partition
+from auxfed_client.evaluation.scores import ModelState, Slice, evaluate
 from auxfed_client.model.losses import BUILT_IN
-from auxfed_client.model.network import Network
 from auxfed_client.randomness import Purpose, derive, generator
-from auxfed_client.workers.evaluation import ModelState, Slice, evaluate
-from auxfed_client.workers.job import Job
 from auxfed_client.workers.worker import Worker
 
 
@@ -56,28 +55,33 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
     study, pair = studies[which[0]], which[1]
     whole, iterates = study.setup, list[Tensor]()
     seed = derive(whole.experiment.seed, Purpose.STABILITY, pair)
-    partitions = _neighbours(whole.job.partition, study.examples, seed)
+    partitions = _neighbours(whole.problem.partition, study.examples, seed)
     first, second = (whole.with_partition(partition, seed) for partition in partitions)
     if study.traced:
-        job = replace(first.job, engine="loop")  # the one that shows each step
-        worker = Worker(job, device, on_step=lambda y: iterates.append(y[0].to("cpu", copy=True)))
+        plan = replace(first.plan, engine="loop")  # the one that shows each step
+        worker = Worker(
+            first.problem,
+            plan,
+            device,
+            on_step=lambda y: iterates.append(y[0].to("cpu", copy=True)),
+        )
     else:
-        worker = Worker(first.job, device)
-    state, twin = _train(first, worker), _train(second, Worker(second.job, device))
+        worker = Worker(first.problem, first.plan, device)
+    state, twin = _train(first, worker), _train(second, Worker(second.problem, second.plan, device))
     population, training_set = whole.roles.target_clients, first.roles.target_clients
 
     def risk(x: Tensor, over: Population) -> float:
         part = Slice("train", *over.sample("all"))
         scores = evaluate(worker, ModelState(state.round, x, state.buffers), part)
         loss = scores.values(worker.metrics)["train_loss"]
-        return float(loss + whole.job.local.coupled_decay / 2 * x.double().square().sum())
+        return float(loss + whole.trial.local.coupled_decay / 2 * x.double().square().sum())
 
     distance = (state.x - twin.x).norm().item()
     outcome = Outcome(distance, risk(state.x, population), risk(state.x, training_set))
     if not study.traced:
         return outcome
     fast = torch.stack(iterates)
-    risks = _linear_risks(first.job, first.network, fast).view(first.experiment.rounds, -1)
+    risks = _linear_risks(first, fast).view(first.experiment.rounds, -1)
     return replace(outcome, fast_risks=risks, averaged_risk=risk(fast.mean(0), population))
 
 
@@ -95,30 +99,33 @@ def _neighbours(partition: Partition, examples: int, seed: int) -> tuple[Partiti
     return Partition.of_sizes(sizes, indices), Partition.of_sizes(sizes, other)
 
 
-def _train(twin: Setup, worker: Worker) -> State:
+def _train(twin: Setup, worker: Worker) -> RunState:
     """Runs all of a twin's rounds on this worker."""
-    experiment, state = twin.experiment, twin.first_state
+    experiment = twin.experiment
     with (
-        closing(open_store(experiment, twin.job, twin.roles, None)) as store,
+        closing(open_store(twin, None)) as store,
         open_backend(experiment.execution) as backend,
     ):
         backend.start(lambda _: worker, Path(), useful=1)
         coordinator = twin.with_chunk_size(worker.device.type).coordinator(store, backend)
-        for state, _ in coordinator.rounds(twin.first_state, experiment.rounds):  # noqa: B007
+        journal = Journal(twin.first_state, store)
+        for _ in range(experiment.rounds):
+            journal.commit(coordinator.round(journal.state)[0])
             heartbeat.beat()
-    return state
+    return journal.state
 
 
 @torch.no_grad()
-def _linear_risks(job: Job, network: Network, iterates: Tensor) -> Tensor:
+def _linear_risks(twin: Setup, iterates: Tensor) -> Tensor:
     """Returns F_S at many weights of a linear model."""
-    inputs, targets = job.data.train.take(torch.from_numpy(job.partition.indices(0)))
-    inputs, loss = job.scaling(inputs).reshape(len(targets), -1), BUILT_IN[job.loss.name]
+    problem, trial, network = twin.problem, twin.trial, twin.network
+    inputs, targets = problem.data.train.take(torch.from_numpy(problem.partition.indices(0)))
+    inputs, loss = problem.scaling(inputs).reshape(len(targets), -1), BUILT_IN[problem.loss.name]
     risks = []
     for part in iterates.split(max(1, 2**18 // len(inputs))):
         weight, *bias = network.views(part)
         outputs = inputs @ weight.mT + (bias[0][:, None] if bias else 0)
         losses = loss(outputs.flatten(0, 1), torch.cat([targets] * len(part)))
-        decay = job.local.coupled_decay / 2 * part.square().sum(1)
+        decay = trial.local.coupled_decay / 2 * part.square().sum(1)
         risks.append(losses.view(len(part), -1).mean(1) + decay)
     return torch.cat(risks).double()

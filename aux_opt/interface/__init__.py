@@ -1,0 +1,1 @@
+"""What an algorithm is, and all that it is given."""

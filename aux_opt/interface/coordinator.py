@@ -1,0 +1,123 @@
+"""What an algorithm's `round` is given: the coordinator's state, and the network to the clients."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, Self
+
+from torch import Tensor
+
+from aux_opt.interface.checks import shaped
+from aux_opt.interface.clients import Clients, Local
+from aux_opt.interface.declarations import Vectors
+
+Task = Callable[[Vectors, Clients, Local], Mapping[str, Any]]
+"""A method that runs on clients, and returns their values on some of the algorithm's channels."""
+Value = Tensor | Mapping[int, Tensor]
+"""One tensor for all clients, or one for each by its number."""
+ServerOptimizer = Callable[[Vectors, Tensor, Tensor], Tensor]
+"""From its state, which it updates, some weights and their Δ, gives the new weights."""
+
+
+class State(dict[Any, Tensor]):
+    """The algorithm's tensors on the coordinator, by name, and the global model.
+
+    Attributes:
+        x: The global model's shared weights, [P]. Move them with `step`, or assign new ones.
+    """
+
+    def __init__(
+        self, x: Tensor, values: Mapping[Any, Tensor], optimizer: ServerOptimizer, moments: Vectors
+    ) -> None:
+        super().__init__(values)
+        self.x, self._optimizer, self._moments = x, optimizer, dict(moments)
+        self._delta: Tensor | None = None
+
+    def step(self, delta: Tensor, name: str | None = None) -> Self:
+        """Moves x, or the tensor of this name, along Δ with the server optimizer.
+
+        Each has its own state of the optimizer. It returns this same `State`.
+        """
+        weights, prefix = (self.x, "") if name is None else (self[name], f"{name}/")
+        delta = shaped("Δ must be", delta, weights.shape).detach()
+        own = {n: self._moments[prefix + n] for n in "vu" if prefix + n in self._moments}
+        weights = self._optimizer(own, weights, delta).to(weights.dtype)
+        self._moments |= {prefix + n: value for n, value in own.items()}
+        if name is None:
+            self.x, self._delta = weights, delta
+        else:
+            self[name] = weights
+        return self
+
+
+class Replies(Protocol):
+    """What reaches the coordinator in one exchange, after any privacy, compression or rule.
+
+    Reading a channel that too few have answered ends the round, which then changes nothing.
+    """
+
+    @property
+    def clients(self) -> list[int]:
+        """Who answered, in the order of the ids."""
+
+    @property
+    def channels(self) -> list[str]:
+        """The names of the declared channels that they sent."""
+
+    @property
+    def share(self) -> Tensor:
+        """Their Σ q_i, or its expectation under client-level privacy."""
+
+    def mean(self, channel: str) -> Any:
+        """Returns the estimate of Σ p_i·value_i.
+
+        For a channel with keys it is a dictionary, with the mean over each key's senders. A key
+        that nobody sent is left out.
+        """
+
+    def sum(self, channel: str) -> Tensor:
+        """Returns the estimate of Σ q_i·value_i: their part of a mean over the population."""
+
+    def rows(self, channel: str) -> Tensor:
+        """Returns each client's value on a channel that is `collected`."""
+
+    def weights(self, channel: str | None = None) -> Any:
+        """Returns p_i for each client or, for a channel with keys, Σ p_i for each key."""
+
+    def buffers(self) -> list[Vectors]:
+        """Returns each client's buffers after its steps, if "buffers" is `collected`."""
+
+    def gradients(self) -> Vectors:
+        """Returns g_f at each probed point. `mean("probe")` is the one at x."""
+
+
+class Network(Protocol):
+    """The way to the clients in one round. It decides who answers, and keeps the accounts."""
+
+    def sample(self) -> Sequence[int]:
+        """Returns the round's cohort."""
+
+    def probed(self) -> Sequence[int]:
+        """Returns those whose gradients are to make g_f. Usually they are the cohort."""
+
+    def exchange(
+        self,
+        task: Task,
+        clients: Iterable[int],
+        message: Mapping[Any, Value] | None = None,
+        /,
+        *,
+        x: Value | None = None,
+        points: Vectors | None = None,
+        **values: Value,
+    ) -> Replies:
+        """Sends the clients a message, runs the task on them, and returns what they send back.
+
+        A client is billed for each tensor once in a round, however often it is sent.
+
+        Args:
+            task: One of the algorithm's methods, such as `self.train` or `self.gradient`.
+            clients: Whom to ask. One that has missed an exchange is absent from the round's rest.
+            message: The tensors of the task's `message`, by name.
+            x: The weights that the clients' models hold, and that their steps start from.
+            points: The weights to probe at, by name. By default it is x alone.
+            **values: More of the message.
+        """

@@ -1,0 +1,1 @@
+"""What happens to a channel's rows, from the clients to the coordinator's estimate."""

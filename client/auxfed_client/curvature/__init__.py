@@ -1,0 +1,1 @@
+"""Measurements of curvature, for `local.lr: auto` and for a diagnosis."""

@@ -1,0 +1,1 @@
+"""The checks of a model on real batches, before round 1."""

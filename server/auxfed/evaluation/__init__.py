@@ -1,0 +1,1 @@
+"""Choosing a run's metrics, measuring them, and selecting the best round."""

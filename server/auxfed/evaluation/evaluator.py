@@ -1,0 +1,157 @@
+"""Measures the global model and the clients' own models. The workers do the computing."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from aux_opt import Attack
+from auxfed.backends import sums
+from auxfed.evaluation.client_scores import PREFIXES, ClientScorer, ClientScores, Owned
+from auxfed.network.dispatch import Dispatcher
+from auxfed.network.population import Population
+from auxfed.state.run_state import Record, RunState
+from auxfed_client.evaluation.scores import (
+    GRADIENT,
+    ModelState,
+    Scores,
+    Slice,
+    evaluate,
+    example_hits,
+)
+from auxfed_client.model.metrics import load_metrics
+from auxfed_common.settings.training import EvaluationSettings
+
+_MOST_SCORED_AT_THE_END = 10_000
+
+
+class Evaluator:
+    """Gives a state's metrics. `held_out` has the weight of each example of each held-out split."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        settings: EvaluationSettings,
+        held_out: dict[str, NDArray[np.float64]],
+    ) -> None:
+        problem, trial = self._problem, self._trial = dispatcher.problem, dispatcher.trial
+        self._dispatcher, self._plan, self._roles = dispatcher, dispatcher.plan, dispatcher.roles
+        self._settings, self._metrics = settings, load_metrics(problem.metrics)
+        attack = trial.pipeline.attack
+        triggers = attack is not None and type(attack).trigger is not Attack.trigger
+        self._triggers = triggers and "accuracy" in problem.metrics
+        # With personal weights there is no single model.
+        slices = [] if problem.personal.width else self._slices(held_out)
+        costs = [len(part.indices) * (3 if part.gradient else 1) for part in slices]
+        self._tree = sums.of_items(slices, costs) if slices else None
+        self._scorer = self._client_scorer() if settings.by_client else None
+
+    def __call__(self, state: RunState) -> tuple[Record, ClientScores | None]:
+        """Returns what to add to the record, and each client's scores if they are wanted."""
+        started, scores, by_client = time.perf_counter(), Scores(), None
+        if self._tree:
+            scores = self._dispatcher.backend.total(
+                self._dispatcher.task(evaluate), _model(state), self._tree
+            )
+        if self._scorer:
+            pooled, by_client = self._scorer(state)
+            scores += pooled
+        record = scores.values(self._metrics)
+        if GRADIENT in scores.statistics:
+            gradient = (
+                scores.statistics[GRADIENT].sums[0][: len(state.x)]
+                + self._trial.local.coupled_decay * state.x
+            )
+            record["grad_norm"] = gradient.norm().item()
+        return record | {"evaluation_seconds": time.perf_counter() - started}, by_client
+
+    def final_client_scores(self, state: RunState) -> ClientScores | None:
+        """Returns each client's scores, if the rounds don't and a metric isn't a plain mean."""
+        asked = not all(metric.by_example for metric in self._metrics.values())
+        if self._scorer or not asked or len(self._problem.partition) > _MOST_SCORED_AT_THE_END:
+            return None
+        return self._client_scorer()(state)[1]
+
+    def _slices(self, held_out: dict[str, NDArray[np.float64]]) -> list[Slice]:
+        """Returns the slices that measure the one shared model."""
+        target_clients = self._roles.target_clients
+        wholes = [Slice("train", *target_clients.sample(self._settings.train_examples))]
+        for name, weights in held_out.items():
+            wholes.append(Slice(name, indices := np.flatnonzero(weights), weights[indices]))
+        slices = [*wholes] if self._plan.scores_whole_splits else self._cut(*wholes)
+        if "grad_norm" in self._settings.metrics:
+            slices += self._for_gradient(target_clients)
+        if self._triggers:
+            slices += self._cut(*(replace(w, triggered=True) for w in wholes if w.split == "test"))
+        return slices
+
+    def _client_scorer(self) -> ClientScorer:
+        problem, settings, roles = self._problem, self._settings, self._roles
+        clients, trained, own = len(problem.partition), [], []
+        for kind, (split, owners) in problem.data.own_held_out().items():
+            whole = Slice(
+                split, np.arange(len(owners)), np.ones(len(owners)), prefix=PREFIXES[kind]
+            )
+            own.append(Owned.of(whole, owners, clients))
+            if kind == "test" and self._triggers and problem.personal.width:
+                own.append(Owned.of(replace(whole, triggered=True), owners, clients))
+        if problem.personal.width:
+            samples = {False: settings.train_examples}
+            samples |= {True: "all"} if "grad_norm" in settings.metrics else {}
+            for gradient, size in samples.items():
+                indices, weights, owners = roles.target_clients.sample_with_owners(size)
+                trained.append(
+                    Owned.of(Slice("train", indices, weights, gradient), owners, clients)
+                )
+        return ClientScorer(
+            self._dispatcher, trained, own, settings.fine_tune_steps, self._task_size()
+        )
+
+    def test_accuracies(self, state: RunState) -> NDArray[np.float64] | None:
+        """Returns, for each test example, the accuracy on its client's examples or on its class's.
+
+        It is NaN where those have no label, and None if there is no such thing.
+        """
+        test = self._problem.data.test
+        if test is None or "accuracy" not in self._problem.metrics or self._scorer:
+            return None
+        groups = self._problem.data.test_owners
+        if groups is None:
+            by_class = self._problem.data.classes
+            groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
+        slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
+        task = self._dispatcher.task(example_hits)
+        hits = torch.cat([*self._dispatcher.backend.map(task, _model(state), slices)], 1)
+        places = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
+        right, counted = (torch.bincount(places, counts) for counts in hits)
+        return (right / counted)[places].numpy()
+
+    def _for_gradient(self, target_clients: Population) -> list[Slice]:
+        """Returns slices for ∇f. A loss that may compare examples sees one client's at a time."""
+        indices, weights = target_clients.sample("all")
+        if not self._plan.loss_may_compare:
+            return self._cut(Slice("train", indices, weights, gradient=True))
+        ends = np.cumsum(target_clients.partition.sizes[target_clients.ids])[:-1]
+        each = zip(np.split(indices, ends), np.split(weights, ends), strict=True)
+        return [Slice("train", *own, gradient=True) for own in each]
+
+    def _task_size(self) -> int:
+        return int(np.clip(2e9 / max(1, self._plan.info.work), 256, 2048))
+
+    def _cut(self, *wholes: Slice) -> list[Slice]:
+        size = self._task_size()
+        if self._problem.loss.built_in == "model":  # its batches are fixed
+            size = -(-size // self._plan.scoring_size) * self._plan.scoring_size
+        return [
+            replace(
+                whole, indices=whole.indices[at : at + size], weights=whole.weights[at : at + size]
+            )
+            for whole in wholes
+            for at in range(0, len(whole.indices), size)
+        ]
+
+
+def _model(state: RunState) -> ModelState:
+    return ModelState(state.round, state.x, state.buffers)

@@ -1,0 +1,69 @@
+"""How many clients make a chunk. It depends on the experiment, never on the workers or timing."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from auxfed.backends.sums import halved
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import Sampler
+from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.workers.plan import Plan
+from auxfed_client.workers.problem import Problem
+from auxfed_client.workers.states import PROBE_RESIDUALS, declared_sizes
+from auxfed_client.workers.trial import Trial
+
+# Costs are in multiplications of a forward pass.
+_STEP_COST = {"loop": 3e6, "batched": 1e5}
+"""What each client's step costs besides its arithmetic."""
+_WORK = {"kernels": 2.5e8, "cpu": 4e8, "cuda": 2e11}
+"""What a chunk must cost for its own overhead to be slight."""
+_BYTES = {"cpu": 32e6, "cuda": 4e9}
+"""What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""
+_GPU_CLIENTS = 128
+"""More in a chunk make a GPU no busier, and leave a large cohort too few chunks for many GPUs."""
+
+
+def chunk_count(cohort: int, size: int) -> int:
+    """Returns how many chunks of at most `size` clients a round usually has."""
+    return sum(1 for _ in halved(np.ones(cohort), size, range).items())
+
+
+def client_costs(plan: Plan, sampler: Sampler, sizes: Indices) -> NDArray[np.float64]:
+    """Returns what the batches of clients with these many examples cost."""
+    examples, steps = sampler.totals(sizes)
+    return examples * float(plan.info.work) + np.maximum(steps, 1) * _STEP_COST[plan.engine]
+
+
+def client_bytes(problem: Problem, plan: Plan, trial: Trial) -> int:
+    """Returns about the most that each client of a chunk takes on its device at once."""
+    stored, word = declared_sizes(problem, trial), problem.model.dtype.itemsize
+    if not trial.probes_with_steps:
+        stored = {name: n for name, n in stored.items() if not name.startswith(PROBE_RESIDUALS)}
+    numbers, probe = sum(stored.values()) // word, trial.algorithm.probe
+    if plan.engine == "batched":
+        moments = sum(state_widths(trial.local, problem.layout.size).values())
+        vectors = 1 + bool(probe) + 2 * bool(moments or trial.local.clip)
+        vectors += 2 * (trial.has_personal_models or trial.takes_own_steps)
+        numbers += vectors * problem.layout.size + (moments if trial.local.state == "reset" else 0)
+    if plan.engine == "batched" and not plan.kernels:  # kernels hold one client's activations
+        widths = [trial.step_sampler.width(int(problem.helper.partition.sizes.max()))]
+        if probe:
+            widths.append(trial.probe_sampler.width(int(problem.target.partition.sizes.max())))
+        numbers += min(max(widths), plan.info.largest_batch()) * plan.info.activations
+    return max(1, numbers * word)
+
+
+def choose_chunk_size(problem: Problem, plan: Plan, trial: Trial, cohort: int, device: str) -> int:
+    """Returns a size that fits and spreads over many workers, yet repays a chunk's overhead."""
+    kind = "kernels" if plan.kernels else device
+    typical = np.array([math.ceil(problem.helper.partition.sizes.mean())])
+    cost = client_costs(plan, trial.step_sampler, typical)[0]
+    work = _WORK[kind if plan.engine == "batched" else "cpu"]  # one at a time fills no device
+    on_gpu = device == "cuda"
+    # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
+    fitting = _BYTES[device] / (client_bytes(problem, plan, trial) * (3 if on_gpu else 1))
+    return max(
+        1, int(min(work / cost, fitting, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2, cohort))
+    )

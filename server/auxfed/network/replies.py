@@ -1,0 +1,153 @@
+"""The coordinator's end of an exchange, which decodes each channel when it is first read."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aux_opt import HookError, Vectors
+from auxfed.network.dispatch import Dispatcher
+from auxfed_client.aggregators.base import Collected, Receiver, TooFewAnswers
+from auxfed_client.aggregators.pipeline import Route, probe_name
+from auxfed_client.data.partition import Indices
+from auxfed_client.exchange.messages import Answers, Request
+from auxfed_client.randomness import Purpose, generator, preserved_globals
+from auxfed_common.errors import InputError
+
+
+@dataclass
+class Decoder:
+    """What a round's exchanges share. `kept` starts as what the last round left."""
+
+    dispatcher: Dispatcher
+    round: int
+    kept: Vectors
+    _draws: Counter[str] = field(default_factory=Counter)
+
+    def noise(self, channel: str, size: int) -> Tensor:
+        """Draws standard normals. They are new each time, since a difference would cancel them."""
+        again = [self._draws[channel]] if self._draws[channel] else []
+        self._draws[channel] += 1
+        seeds, dtype = self.dispatcher.trial.privacy_seeds, self.dispatcher.problem.model.dtype
+        rng = generator(seeds.noise, Purpose.NOISE, self.round, channel, *again)
+        single = dtype == torch.float32
+        return torch.from_numpy(rng.standard_normal(size, "float32" if single else "float64"))
+
+
+class Received:
+    """An `aux_opt.Replies`. `probe` has any gradients that came with the answers."""
+
+    def __init__(
+        self, decoder: Decoder, request: Request, answers: Answers, probe: Answers | None
+    ) -> None:
+        self._decoder, self.request, self.answers, self._probe = decoder, request, answers, probe
+        self._roles, self._problem = decoder.dispatcher.roles, decoder.dispatcher.problem
+        self._trial, self._decoded = decoder.dispatcher.trial, dict[str, Tensor]()
+        self._routes = request.task.routes or self._trial.pipeline.channels
+        self._private = self._trial.pipeline.protects_clients
+
+    @property
+    def _ids(self) -> Indices:
+        if self._private:
+            raise InputError("privacy: the algorithm reads who answered, which must stay secret")
+        return torch.tensor(sorted(client for client, _ in self.answers.visits)).long().numpy()
+
+    @property
+    def clients(self) -> list[int]:
+        return self._ids.tolist()  # type: ignore[no-any-return]
+
+    @property
+    def channels(self) -> list[str]:
+        if not (self.answers.visits or self._private):
+            raise TooFewAnswers
+        sent = self.answers.channels if self.answers.visits else self._routes
+        return [] if self.request.task.probes else [name for name in self._routes if name in sent]
+
+    @property
+    def share(self) -> Tensor:
+        population = self._roles.population
+        if population.evenly:
+            raise InputError(
+                "cohort.sampling: the algorithm reads the cohort's share, but a cohort that is "
+                "drawn by size is averaged equally, which can't keep a mean over all the clients' "
+                "examples"
+            )
+        if self._private:
+            return self._tensor(self._roles.cohort_size / len(population))
+        return self._tensor(population.shares(self._ids).sum())
+
+    def mean(self, channel: str) -> Any:
+        if channel == "probe" and (self.request.task.probes or channel not in self._routes):
+            return self.gradients()["x"]
+        route = self._route(channel)
+        if type(route.aggregator.find(Collected)) is Collected:
+            return torch.tensordot(self.weights(), self.rows(channel), 1)
+        if not route.keys:
+            return self.decoded(channel, route, route.shape)
+        keys = self.weights(channel)
+        return {key: self.decoded(f"{channel}/{key}", route, route.keys[key]) for key in keys}
+
+    def sum(self, channel: str) -> Tensor:
+        if self._route(channel).keys:
+            raise HookError(f"the channel {channel!r} has keys, and so only a mean for each")
+        return self.share * self.mean(channel)  # type: ignore[no-any-return]
+
+    def rows(self, channel: str) -> Tensor:
+        route = self._route(channel)
+        if type(route.aggregator.find(Collected)) is not Collected:
+            raise HookError(
+                f"it reads the rows of {channel!r}, so it must list that in `collected`"
+            )
+        return self.decoded(channel, route, route.shape)
+
+    def weights(self, channel: str | None = None) -> Any:
+        if channel is None or not (keys := self._route(channel).keys):
+            return self._tensor(self._roles.population.weights(self._ids, self._ids))
+        sums = self.answers.sent.sums
+        names: dict[Hashable, str] = {key: f"{channel}/{key}/weight" for key in keys}
+        return {key: sums[name].clone() for key, name in names.items() if name in sums}
+
+    def buffers(self) -> list[Vectors]:
+        if "buffers" not in self._trial.algorithm.collected:
+            raise HookError(
+                'it reads the clients\' buffers, so it must list "buffers" in `collected`'
+            )
+        each = (buffers for _, buffers in sorted(self.answers.own_buffers.items()))
+        return [{name: value.clone() for name, value in own.items()} for own in each]
+
+    def gradients(self) -> Vectors:
+        if self._probe is None:
+            raise HookError("it reads g_f from an exchange that took no probe")
+        route, points = self._trial.pipeline.probe, self.request.messages[0].points or ["x"]
+        return {name: self.decoded(probe_name(name), route, route.shape) for name in points}
+
+    def decoded(self, name: str, route: Route, shape: tuple[int, ...]) -> Tensor:
+        """Returns a copy of what the route's aggregator makes of a channel."""
+        if name not in self._decoded:
+            probe, size = name.startswith(probe_name("")) and self._probe, math.prod(shape)
+            receiver = Receiver(
+                channel=name,
+                seed=self.request.seed,
+                round=self.request.round,
+                noise=partial(self._decoder.noise, name, size),
+                expected=self._roles.probe_size if probe else self._roles.cohort_size,
+                clip=self.request.clip,
+                kept=self._decoder.kept,
+            )
+            with preserved_globals():  # a rule seeds them
+                value = route.aggregator.decode((probe or self.answers).sent, receiver)
+            self._decoded[name] = value.reshape((*value.shape[:-1], *shape))
+        return self._decoded[name].clone()
+
+    def _route(self, channel: str) -> Route:
+        if channel not in self.channels:
+            raise HookError(f"it reads {channel!r}, and the clients sent only {self.channels}")
+        return self._routes[channel]
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=self._problem.model.dtype)

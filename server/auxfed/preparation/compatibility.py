@@ -1,0 +1,293 @@
+"""What goes with what. Each feature says what it needs and what it breaks, and the rest follows.
+
+`python -m auxfed.preparation.compatibility` prints docs/combine-features.md.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import NamedTuple
+
+from aux_opt import Algorithm, Attack
+from aux_opt.interface.algorithm import overrides
+from auxfed.config.experiment import Experiment
+from auxfed_client.aggregators.base import Aggregator, Collected
+from auxfed_client.aggregators.privacy import Private
+from auxfed_client.aggregators.robustness import Robust, Watched
+from auxfed_common.errors import InputError
+
+
+class Need(Flag):
+    """Something that holds in a plain run."""
+
+    SUMS = auto()
+    CLIPS = auto()
+    POISSON = auto()
+    NOISE = auto()
+    EXAMPLES = auto()
+    ROWS = auto()
+    NO_BARRIER = auto()
+    FORECAST = auto()
+    FIXED_COHORT = auto()
+    EXACT = auto()
+    PROBE_FIRST = auto()
+    SGD = auto()
+    AUXMOM = auto()
+    AVERAGE = auto()
+    OWN_DATA = auto()
+    CLIENTS_HOLD_F = auto()
+
+
+_WORDS = {
+    Need.SUMS: "secret rows, since its noise covers only their sum",
+    Need.CLIPS: "a clip and noise on all that is sent",
+    Need.POISSON: "Poisson sampling, in which no client's part depends on who else came",
+    Need.NOISE: "noise on every number that comes from training examples",
+    Need.EXAMPLES: "one descent, on gradients that each depend on a single example",
+    Need.ROWS: "to combine the rows of every channel itself",
+    Need.NO_BARRIER: "clients that never wait for one another, and aren't chosen by the weights",
+    Need.FORECAST: "to know a message's size before it is computed",
+    Need.FIXED_COHORT: "a cohort of fixed size to go beyond",
+    Need.EXACT: "exact and honest measurements, and a Δ about as long as the clients' moves",
+    Need.PROBE_FIRST: "a probe ahead of the steps",
+    Need.SGD: "local.optimizer: sgd",
+    Need.AUXMOM: "algorithm.name: auxmom or auxmvr",
+    Need.AVERAGE: "target.kind: average, so that whoever holds f also takes steps",
+    Need.OWN_DATA: "helper.kind: own",
+    Need.CLIENTS_HOLD_F: "clients that hold f",
+}
+
+
+_INTRODUCTION = """# Combine features
+
+Any algorithm goes with any server optimizer, sampler, compressor, rule, attack and level of
+privacy, unless this table says otherwise. Such a pair is refused before the run. The table is
+generated from what each feature needs and what it breaks.
+
+Among the built-in algorithms, FedNova has a channel of one number, and FedDF has collected ones.
+FedProto, IFCA, HeteroFL and FedRolex have channels with keys. They, FedSAM, MOON, FedRep, Ditto,
+pFedMe, Per-FedAvg, APFL, FedBABU and FedALA take steps of their own. The attacks that read honest
+messages are `ipm`, `alie` and `mimic`.
+"""
+
+
+class Run(NamedTuple):
+    """What decides which features are on."""
+
+    e: Experiment
+    algorithm: Algorithm
+    attack: Attack | None
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that a run may have. `key` is the setting that a refusal names."""
+
+    name: str
+    key: str
+    is_on: Callable[[Run], object]
+    needs: Need = Need(0)  # noqa: RUF009
+    breaks: Need = Need(0)  # noqa: RUF009
+    advice: str = ""
+    aggregator: type[Aggregator] | None = None
+    """The one that it adds, whose properties say more of what it needs and breaks."""
+
+    def conflict(self, other: "Feature") -> Need:
+        """Returns what this needs and the other breaks."""
+        bounds = self.aggregator and self.aggregator.bounds_sensitivity
+        reads = other.aggregator and other.aggregator.needs_rows
+        needs = self.needs | (Need.SUMS | Need.CLIPS if bounds else Need(0))
+        return needs & (other.breaks | (Need.SUMS if reads else Need(0)))
+
+
+def _waits_for_probe(run: Run) -> bool:
+    probe = run.algorithm.probe
+    return bool(probe and (not probe.with_update or overrides(run.algorithm, "probe_at")))
+
+
+def _has_channel(test: Callable[..., object]) -> Callable[[Run], bool]:
+    return lambda run: any(map(test, run.algorithm.channels.values()))
+
+
+FEATURES = (
+    Feature(
+        "client-level privacy",
+        "privacy",
+        lambda run: run.e.privacy.protects == "client",
+        needs=Need.POISSON | Need.NOISE,
+        breaks=Need.EXACT,
+        aggregator=Private,
+    ),
+    Feature(
+        "example-level privacy",
+        "privacy.level",
+        lambda run: run.e.privacy.protects == "example",
+        needs=Need.EXAMPLES | Need.NOISE,
+        breaks=Need.EXACT,
+    ),
+    Feature(
+        "asynchrony",
+        "asynchrony",
+        lambda run: run.e.asynchrony.is_on,
+        needs=Need.NO_BARRIER | Need.FORECAST,
+        breaks=Need.POISSON | Need.PROBE_FIRST,
+    ),
+    Feature(
+        "a robust rule",
+        "aggregation.rule",
+        lambda run: run.e.aggregation.is_robust,
+        needs=Need.ROWS,
+        aggregator=Robust,
+    ),
+    Feature(
+        "local.lr: auto",
+        "local.lr",
+        lambda run: run.e.local.lr == "auto",
+        needs=Need.AUXMOM | Need.SGD | Need.AVERAGE | Need.OWN_DATA | Need.PROBE_FIRST | Need.EXACT,
+    ),
+    Feature(
+        "personal weights",
+        "model.personal",
+        lambda run: run.e.model.personal or run.algorithm.personal_patterns,
+        needs=Need.AVERAGE,
+    ),
+    Feature(
+        "over-selection",
+        "cohort.extra",
+        lambda run: run.e.cohort.extra,
+        needs=Need.FIXED_COHORT,
+        breaks=Need.POISSON | Need.NO_BARRIER,
+    ),
+    Feature(
+        "power_of_choice",
+        "cohort.sampling",
+        lambda run: run.e.cohort.sampling == "power_of_choice",
+        needs=Need.CLIENTS_HOLD_F,
+        breaks=Need.NOISE | Need.POISSON | Need.NO_BARRIER,
+    ),
+    Feature(
+        "by_size or a selector of your own",
+        "cohort.sampling",
+        lambda run: run.e.cohort.sampling not in ("uniform", "poisson", "power_of_choice"),
+        breaks=Need.POISSON,
+    ),
+    Feature(
+        "poisson sampling",
+        "cohort.sampling",
+        lambda run: run.e.cohort.sampling == "poisson",
+        breaks=Need.NO_BARRIER | Need.FIXED_COHORT,
+    ),
+    Feature("an attack", "attack.kind", lambda run: run.attack, breaks=Need.EXACT),
+    Feature(
+        "an attack that reads honest messages",
+        "attack.kind",
+        lambda run: run.attack and run.attack.omniscient,
+        aggregator=Watched,
+    ),
+    Feature(
+        "randk on the updates",
+        "compression.update",
+        lambda run: run.e.compression.update.kind == "randk",
+        breaks=Need.EXACT,
+    ),
+    Feature(
+        "a collected channel",
+        "algorithm",
+        lambda run: run.algorithm.collected,
+        breaks=Need.ROWS,
+        aggregator=Collected,
+    ),
+    Feature(
+        "a channel with keys",
+        "algorithm",
+        _has_channel(lambda channel: channel.keys),
+        breaks=Need.CLIPS | Need.FORECAST,
+    ),
+    Feature(
+        "a channel of one number",
+        "algorithm",
+        _has_channel(lambda channel: channel.kind == "number"),
+        breaks=Need.CLIPS,
+    ),
+    Feature(
+        "a probe that is a barrier",
+        "algorithm",
+        _waits_for_probe,
+        breaks=Need.NO_BARRIER,
+        advice=" Use an algorithm without one, or auxmom with algorithm.form: shared",
+    ),
+    Feature(
+        "steps of the algorithm's own",
+        "algorithm",
+        lambda run: overrides(run.algorithm, "gradient", "train", "take_steps", "train_client"),
+        breaks=Need.EXAMPLES,
+    ),
+    Feature(
+        "an algorithm other than auxmom or auxmvr",
+        "algorithm",
+        lambda run: not run.algorithm.allows_auto_lr,
+        breaks=Need.AUXMOM,
+    ),
+    Feature(
+        "a local Adam",
+        "local.optimizer",
+        lambda run: run.e.local.optimizer != "sgd",
+        breaks=Need.SGD,
+    ),
+    Feature(
+        "a client as the target",
+        "target.kind",
+        lambda run: run.e.target.kind == "client",
+        breaks=Need.AVERAGE,
+    ),
+    Feature(
+        "the server as the target",
+        "target.kind",
+        lambda run: run.e.target.kind == "server",
+        breaks=Need.AVERAGE | Need.CLIENTS_HOLD_F,
+    ),
+    Feature(
+        "other helpers than the clients' own data",
+        "helper.kind",
+        lambda run: run.e.helper.kind != "own",
+        breaks=Need.OWN_DATA,
+    ),
+    Feature(
+        "a coreset",
+        "helper.kind",
+        lambda run: run.e.helper.kind == "coreset",
+        breaks=Need.EXAMPLES,
+    ),
+)
+
+
+def conflicts(features: tuple[Feature, ...]) -> Iterator[tuple[Feature, Need, Feature]]:
+    """Yields each feature, something that it needs, and another that breaks it."""
+    for feature in features:
+        for other in features:
+            if other is not feature and (broken := feature.conflict(other)):
+                yield feature, next(iter(broken)), other
+
+
+def check(experiment: Experiment, algorithm: Algorithm, attack: Attack | None = None) -> None:
+    """Refuses two features that can't go together. The experiment must have its defaults."""
+    run = Run(experiment, algorithm, attack)
+    for feature, need, other in conflicts(tuple(each for each in FEATURES if each.is_on(run))):
+        whose = f" ({experiment.algorithm.name})" if other.key == "algorithm" else ""
+        raise InputError(
+            f"{feature.key}, {other.key}: {feature.name} needs {_WORDS[need]}, so it can't go with "
+            f"{other.name}{whose}.{other.advice}"
+        )
+
+
+def table() -> str:
+    """Returns the conflicts, as a table in Markdown."""
+    rows: dict[tuple[str, Need], list[str]] = {}
+    for feature, need, other in conflicts(FEATURES):
+        rows.setdefault((feature.name, need), []).append(other.name)
+    lines = [f"| {name} | {_WORDS[need]} | {'; '.join(rows[name, need])} |" for name, need in rows]
+    return "\n".join(["| feature | needs | and so is refused with |", "|---|---|---|", *lines])
+
+
+if __name__ == "__main__":
+    print(_INTRODUCTION, table(), sep="\n")

@@ -1,0 +1,1 @@
+"""Differential privacy: calibrating the noise, and accounting for ε."""

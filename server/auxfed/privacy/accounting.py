@@ -1,0 +1,109 @@
+"""What a run has released about its clients or their examples, and so its ε."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from aux_opt import Vectors
+from auxfed.network.population import Roles
+from auxfed.privacy.accountant import Accountant, Exposure, Release
+from auxfed.state.run_state import Record
+from auxfed_client.data.partition import Indices
+from auxfed_client.data.sampling import Sampler
+
+_COUNTS, _EPSILON = "releases", "epsilon"
+
+
+@dataclass(frozen=True)
+class Accounting(ABC):
+    """The accounts of one level of privacy."""
+
+    accountant: Accountant
+
+    @abstractmethod
+    def planned(self, rounds: int) -> list[Exposure]:
+        """Returns the exposures that may be the largest after these rounds, if nobody is absent."""
+
+    @abstractmethod
+    def charge(
+        self, kept: Vectors, round: int, trained: Indices, probed: Indices
+    ) -> tuple[Vectors, Record]:
+        """Returns what to keep after a round in which these clients sent, and what to record."""
+
+    def _record(self, epsilon: float) -> Record:
+        return {"epsilon": epsilon, "noise_multiplier": self.accountant.multipliers["update"]}
+
+
+@dataclass(frozen=True)
+class ClientAccounting(Accounting):
+    """Charges each round alike, since amplification assumes that its sample is secret."""
+
+    each_round: Sequence[Release]
+    """For each kind of client, what a round releases."""
+
+    def planned(self, rounds: int) -> list[Exposure]:
+        return [[release._replace(times=rounds)] for release in self.each_round]
+
+    def charge(
+        self, kept: Vectors, round: int, trained: Indices, probed: Indices
+    ) -> tuple[Vectors, Record]:
+        return kept, self._record(self.accountant.epsilon(self.planned(round)))
+
+
+@dataclass(frozen=True)
+class ExampleAccounting(Accounting):
+    """Each client is charged for the steps and the probes that it has taken."""
+
+    roles: Roles
+    steps: Sampler
+    probe: Sampler
+    probe_messages: tuple[str, ...]
+    """The gradients that a client takes on its probe's batch."""
+    steps_need_probe: bool
+    """Whether a client that trains takes its g_i, whether or not it sends it."""
+
+    def planned(self, rounds: int) -> list[Exposure]:
+        roles, counts = self.roles, self._no_counts()
+        for round in range(1, rounds + 1):
+            cohort = roles.cohort(round)
+            sends = self.probe_messages and roles.target != "server"
+            self._count(counts, cohort, roles.probing(round, cohort) if sends else cohort[:0])
+        return self._exposures(counts, np.flatnonzero(counts.any(0)))
+
+    def charge(
+        self, kept: Vectors, round: int, trained: Indices, probed: Indices
+    ) -> tuple[Vectors, Record]:
+        counts = kept[_COUNTS].numpy().copy() if _COUNTS in kept else self._no_counts()
+        self._count(counts, trained, probed)
+        exposures = self._exposures(counts, np.union1d(trained, probed))
+        epsilon = self.accountant.epsilon(exposures, float(kept.get(_EPSILON, 0)))
+        spent = torch.tensor(epsilon, dtype=torch.float64)
+        return kept | {_COUNTS: torch.from_numpy(counts), _EPSILON: spent}, self._record(epsilon)
+
+    def _no_counts(self) -> Indices:
+        """Returns a row for the rounds in which each client has trained, and one for its probes."""
+        return np.zeros((2, len(self.roles.population.partition)), np.int64)
+
+    def _count(self, counts: Indices, trained: Indices, probed: Indices) -> None:
+        others = trained[~np.isin(trained, probed) & self.steps_need_probe]
+        np.add.at(counts[0], trained, 1)  # a client may come twice in an asynchronous round
+        np.add.at(counts[1], np.concatenate([probed, others]), 1)
+
+    def _exposures(self, counts: Indices, clients: Indices) -> list[Exposure]:
+        """Leaves out each client who holds no fewer examples than another, and took no more."""
+        sizes = self.roles.population.partition.sizes[clients]
+        front: list[tuple[int, int]] = []
+        found: list[Exposure] = []
+        distinct = np.unique(np.stack([sizes, *-counts[:, clients]], 1), axis=0)
+        for held, visits, probes in np.abs(distinct).tolist():
+            steps = visits * len(self.steps.sizes(held))
+            if not any(steps <= most and probes <= most_probes for most, most_probes in front):
+                front.append((steps, probes))
+                found.append([
+                    Release(("update",), self.steps.width(held) / held, steps),
+                    Release(self.probe_messages, self.probe.width(held) / held, probes),
+                ])  # fmt: skip
+        return found

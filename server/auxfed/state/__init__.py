@@ -1,0 +1,1 @@
+"""What lasts from one round to the next."""
