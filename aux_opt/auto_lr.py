@@ -79,10 +79,8 @@ class Controller:
     @classmethod
     def first(cls, reading: Reading, steps: float, gain: float, fallback: float) -> "Controller":
         """Starts from L alone, which bounds δ. A loss with no curvature gets the `fallback`."""
-        estimate, product = (
-            Reading().mixed(reading),
-            min(_FIRST_CURVATURE, _FIRST_DRIFT / gain / steps),
-        )
+        estimate = Reading().mixed(reading)
+        product = min(_FIRST_CURVATURE, _FIRST_DRIFT / gain / steps)
         lr = product / estimate.smoothness() if estimate.smoothness() else fallback
         return cls(lr, _MOST_GROWTH * lr, estimate)
 

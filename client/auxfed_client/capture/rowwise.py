@@ -74,11 +74,9 @@ class _Proof:
         self._names: dict[Value | None, int] = {value: i for i, value in enumerate(inputs)}
 
     def fingerprint(self) -> str:
-        graph, forward, parts = (
-            self._graph,
-            set(needed(self._graph.nodes, [self._graph.losses])),
-            [],
-        )
+        graph = self._graph
+        forward = set(needed(self._graph.nodes, [self._graph.losses]))
+        parts = []
         for node in graph.nodes:
             wiring = [self._names.get(value) for value in node.inputs]
             parts.append((_name(node.op), wiring, self._follow(node) if node in forward else None))

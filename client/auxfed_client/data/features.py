@@ -38,10 +38,8 @@ class Roles:
     def of(cls, table: Table, options: TableOptions) -> "Roles":
         given = options.categories
         listed = {c: given[name] for name in given for c in named(table, "categories", [name])}
-        categorical, codes = (
-            named(table, "categorical", options.categorical),
-            named(table, "codes", options.codes),
-        )
+        categorical = named(table, "categorical", options.categorical)
+        codes = named(table, "codes", options.codes)
         roles = cls([*categorical, *(c for c in listed if c not in codes)], codes, listed)
         for name in set(roles.categorical) & set(roles.codes):
             raise InputError(f"data.args.codes: column {name!r} is in data.args.categorical too")

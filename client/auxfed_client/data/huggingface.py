@@ -304,10 +304,8 @@ def _table(
 
     from auxfed_client.data.table import Table
 
-    frames, needed = (
-        {},
-        [settings.label] if _is(train[0].features.get(settings.label), "Value") else [],
-    )
+    frames = {}
+    needed = [settings.label] if _is(train[0].features.get(settings.label), "Value") else []
     for split, parts in {"train": train, "test": tests}.items():
         for number, part in enumerate(parts):
             shown = part[0] if everything else needed

@@ -236,9 +236,8 @@ class LocalSteps:
         noised, batches = private_batches(worker, worker.problem.helper, model, visit, attacking)
         steps, _ = worker.engine.train(noised.source_of(replace(task, steps=batches)))
         self.counts = Sent({WITHIN: torch.tensor([int(noised.within), noised.examples])})
-        return steps, noised.losses / task.count.new_tensor(
-            [noised.examples]
-        )  # NaN if it drew none
+        drawn = task.count.new_tensor([noised.examples])
+        return steps, noised.losses / drawn  # NaN if it drew none
 
     def _count(self, indices: BatchIndices, correction: Correction) -> None:
         """Counts a descent's gradients. A first step that is given takes none."""

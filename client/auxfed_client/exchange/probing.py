@@ -50,8 +50,6 @@ class ProbeRows(Rows):
         if own or "_rows" in vars(self) or group.protects(self._objective):
             return self._rows.weighted_sum(weights)
         with engines_turn():
-            step, buffers = (
-                group.probe_batch(self._objective),
-                group.models.client_buffers(len(weights)),
-            )
+            step = group.probe_batch(self._objective)
+            buffers = group.models.client_buffers(len(weights))
             return worker.engine.weighted_probe(self._point, step, buffers, weights)

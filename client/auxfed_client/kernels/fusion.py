@@ -35,10 +35,8 @@ def fused(
             if place is not None and (joined := _joined(done, place, statement, view, unit)):
                 done[place], statement = None, joined
                 break
-        (first, *others), written = (
-            statement.destinations,
-            {view.buffer for view in statement.destinations},
-        )
+        (first, *others) = statement.destinations
+        written = {view.buffer for view in statement.destinations}
         if not written.isdisjoint(kept):
             sums = {b: at for b, at in sums.items() if not _reads(done[at], kept)}
         if (

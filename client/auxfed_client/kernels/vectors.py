@@ -30,10 +30,8 @@ def collect_move(
 
 @cache
 def _weighted_moves(size: int, unit: VectorUnit, resets: bool) -> Routine:
-    script, views = (
-        Script(unit),
-        [View.fresh([n]) for n in (size, size, 1, size, size)[: 4 + resets]],
-    )
+    script = Script(unit)
+    views = [View.fresh([n]) for n in (size, size, 1, size, size)[: 4 + resets]]
     y, x, weight, total, *following = views
     script.assign((total, fma(weight, y - x, total)), *((y, each) for each in following))
     return Routine(script.statements, [view.buffer for view in views], [], unit, Workspace())

@@ -197,10 +197,8 @@ def try_kernels(worker: Worker, clients: Indices) -> ModelInfo:
 @torch.no_grad()
 def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
     network = worker.network
-    examples, splits = (
-        worker.problem.target.examples,
-        [worker.problem.target.examples, *worker.problem.data.splits().values()],
-    )
+    examples = worker.problem.target.examples
+    splits = [worker.problem.target.examples, *worker.problem.data.splits().values()]
     if worker.problem.loss.built_in == "model" or not all(each.form.stacked for each in splits):
         return False
     if any(getattr(part, "use_nested_tensor", False) and not getattr(part, "mask_check", True)
@@ -220,10 +218,8 @@ def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
 
 def _preflight_steps(worker: Worker, clients: Indices) -> list[Step]:
     model = ClientModels(worker.network.weights(), worker.network.buffers())
-    client, sampler = (
-        [preflight_client(worker, clients)],
-        replace(worker.trial.step_sampler, steps=1, epochs=None),
-    )
+    client = [preflight_client(worker, clients)]
+    sampler = replace(worker.trial.step_sampler, steps=1, epochs=None)
     drawn = (
         BatchIndices.draw(sampler, worker.problem.helper.partition, client, Purpose.PREFLIGHT, n)
         for n in (1, 2)

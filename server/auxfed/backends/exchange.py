@@ -135,10 +135,8 @@ class Exchange:
         handle, *handles = done.results
         for place, client in enumerate(self._clients(part) if changes else ()):
             assert self._store is not None
-            slot, own = (
-                Slot(self._file, self._slots[client]) if self._file else None,
-                changes[place],
-            )
+            slot = Slot(self._file, self._slots[client]) if self._file else None
+            own = changes[place]
             for name, value in own.items():
                 if isinstance(value, Span) and slot:
                     own[name] = FileState(slot, value, done.node)

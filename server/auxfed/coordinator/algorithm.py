@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,7 +11,7 @@ from aux_opt import HookError, Replies, State, Vectors
 from aux_opt.interface.checks import named, shaped, tensors
 from aux_opt.interface.coordinator import ServerOptimizer, Value
 from auxfed.network.base import Network
-from auxfed.network.bill import identity
+from auxfed.network.bill import NOBODY, identity
 from auxfed.network.replies import Received
 from auxfed.state.run_state import RunState
 from auxfed_client.data.partition import Indices
@@ -98,11 +97,10 @@ class _Secret(Sequence[int]):
     def __init__(self, ids: Indices, reason: str) -> None:
         self._ids, self._reason = ids, reason
 
-    def __len__(self) -> NoReturn:
+    def refuse(self, *_: Any) -> NoReturn:
         raise InputError(f"{self._reason}, so the algorithm can only pass it on to net.exchange")
 
-    def __getitem__(self, place: Any) -> Any:
-        return len(self)
+    __len__ = __getitem__ = refuse
 
 
 class _NetworkView:
@@ -136,10 +134,10 @@ class _NetworkView:
         points: Vectors | None = None,
         **values: Value,
     ) -> Any:
-        task, size = self._task(task), self._net.dispatcher.problem.size
+        task = self._task(task)
         ids, values = self._ids(task, clients), named("the message", message or {}) | values
         values = {n: self._value(f"{n!r} in the message", v, ids) for n, v in values.items()}
-        x = None if x is None else self._value("x", x, ids, size)
+        x = None if x is None else self._value("x", x, ids, is_weights=True)
         points = self._points(task, points, x)
         self.requests.append((task.function, ids, values, x, points))
         if not self._again:
@@ -184,6 +182,10 @@ class _NetworkView:
             return _Secret(ids, "privacy: the accounts assume that the sample is secret")
         return ids.tolist()  # type: ignore[no-any-return]
 
+    def _refuse_naming_clients(self) -> None:
+        if isinstance(cohort := self._shown(NOBODY), _Secret):
+            cohort.refuse()
+
     def _task(self, task: Any) -> Task:
         algorithm = self._trial.algorithm
         names = [getattr(task, "__name__", ""), *vars(algorithm), *dir(type(algorithm))]
@@ -201,54 +203,47 @@ class _NetworkView:
     def _ids(self, task: Task, clients: Iterable[int]) -> Indices:
         if isinstance(clients, _Secret):
             return clients._ids
-        if self._trial.staleness_exponent is not None or self._trial.pipeline.protects_clients:
-            len(self.sample())  # it refuses
+        self._refuse_naming_clients()
         listed = clients.tolist() if isinstance(clients, Tensor) else [*clients]
-        ids = np.sort(np.array(listed)) if listed else np.zeros(0, np.int64)
+        ids = np.sort(np.array(listed)) if listed else NOBODY
         able = (self._roles.target_clients if task.probes else self._roles.population).ids
         if ids.dtype.kind not in "iu" or ids.ndim != 1 or (np.diff(ids) == 0).any():
             raise HookError("an exchange takes a list of clients' numbers, each at most once")
-        for client in ids[able[able.searchsorted(ids).clip(max=len(able) - 1)] != ids][:1]:
+        if len(unable := ids[able[able.searchsorted(ids).clip(max=len(able) - 1)] != ids]):
             does = "hold f. Ask net.probed()" if task.probes else "can train"
-            raise HookError(f"client {client} isn't one of those that {does}")
+            raise HookError(f"client {unable[0]} isn't one of those that {does}")
         return ids.astype(np.int64)
 
-    def _value(self, what: str, value: object, ids: Indices, size: int | None = None) -> Value:
-        """Returns a tensor, or one for each of the clients. With a `size`, it is weights."""
+    def _tensor(self, what: str, value: object, is_weights: bool) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise HookError(f"only tensors can be sent, and {what} is a {type(value).__name__}")
+        if is_weights:
+            value = shaped(f"{what} must be", value, self._net.x.shape).to(self._net.x.dtype)
+        return value.detach()
 
-        def checked(value: object) -> Tensor:
-            if not isinstance(value, Tensor):
-                raise HookError(f"only tensors can be sent, and {what} is a {type(value).__name__}")
-            if size is not None:
-                value = shaped(f"{what} must be", value, [size]).to(self._net.x.dtype)
-            return value.detach()
-
+    def _value(self, what: str, value: object, ids: Indices, is_weights: bool = False) -> Value:
+        """Returns a tensor, or one for each of the clients."""
         if not isinstance(value, Mapping):
-            return checked(value)
-        if self._trial.staleness_exponent is not None or self._trial.pipeline.protects_clients:
-            len(self.sample())  # it refuses
-        for client in (client for client in ids.tolist() if client not in value):
-            raise HookError(f"{what} is a dictionary by client, and has nothing for {client}")
-        return {client: checked(value[client]) for client in ids.tolist()}
+            return self._tensor(what, value, is_weights)
+        self._refuse_naming_clients()
+        if missing := [client for client in ids.tolist() if client not in value]:
+            raise HookError(f"{what} is a dictionary by client, and has nothing for {missing[0]}")
+        return {client: self._tensor(what, value[client], is_weights) for client in ids.tolist()}
 
     def _points(self, task: Task, points: Vectors | None, x: Value | None) -> Vectors | None:
         """Returns the points that the task needs, unless they are x alone."""
         probe = self._trial.algorithm.probe
-        if points is None or (
-            task.function == "train" and not (probe and (probe.helpers or probe.with_update))
-        ):
+        unused = task.function == "train" and not (probe and (probe.helpers or probe.with_update))
+        if points is None or unused:
             return None
-        check = partial(self._value, ids=np.zeros(0, np.int64), size=len(self._net.x))
-        points = tensors(
-            "the points",
-            {n: check(f"the point {n!r}", p) for n, p in named("the points", points).items()},
-        )
+        points = {
+            name: self._tensor(f"the point {name!r}", point, is_weights=True)
+            for name, point in named("the points", points).items()
+        }
         if probe and len(points) > probe.points and self._trial.pipeline.is_private:
             raise InputError(
                 f"algorithm: it probes at {len(points)} points, which privacy must know "
                 f"beforehand. Give its Probe points={len(points)}"
             )
-        only_x = (
-            [*points] == ["x"] and isinstance(x, Tensor) and identity(points["x"]) == identity(x)
-        )
-        return None if only_x else points
+        at_x = isinstance(x, Tensor) and "x" in points and identity(points["x"]) == identity(x)
+        return None if at_x and len(points) == 1 else points

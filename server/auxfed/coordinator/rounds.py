@@ -115,10 +115,9 @@ class Coordinator:
         sums = reduce(added, (replies.answers.recorded for replies in net.replies), Vectors())
         record |= {name: (value[0] / value[1]).item() for name, value in sums.items()}
         squares = {"drift": "squared_move", "momentum_norm": "squared_offset"}
-        for name in self.measured if training else ():
-            record[name] = math.sqrt(
-                sum(getattr(t, squares[name]) for t in training) / len(training)
-            )
+        for name in self.measured:
+            if values := [getattr(each, squares[name]) for each in training]:
+                record[name] = math.sqrt(sum(values) / len(values))
         return record
 
     def _server_step(self, round: int, moments: Vectors, x: Tensor, delta: Tensor) -> Tensor:

@@ -91,8 +91,6 @@ class Selection:
             return RunState(state.round, state.x, state.buffers, {}, personal=state.personal)
         if not state.best:
             return None
-        round, buffers = (
-            int(state.best["round"]),
-            {n: state.best[_BUFFER + n] for n in state.buffers},
-        )
+        round = int(state.best["round"])
+        buffers = {n: state.best[_BUFFER + n] for n in state.buffers}
         return RunState(round, state.best["x"], buffers, {}, personal=state.personal)

@@ -136,8 +136,6 @@ def _leaf_names_as_text(settings: DataSettings) -> Data | None:
     x, y, users = ([item for part in parts for item in part[side]] for side in range(3))
     if not all(isinstance(name, str) and images.is_image_name(name) for name in x):
         return None
-    cut, options = (
-        sum(len(part[0]) for part in parts[: len(files.train)]),
-        LeafOptions.of(settings.args),
-    )
+    cut = sum(len(part[0]) for part in parts[: len(files.train)])
+    options = LeafOptions.of(settings.args)
     return leaf.with_users(leaf.as_characters(settings.path, x, y, cut, options, False), users)

@@ -72,10 +72,8 @@ def _whole(settings: DataSettings) -> Files:
 
 def _csv(settings: DataSettings, options: CsvOptions, headless: bool) -> Table:
     assert settings.path is not None
-    files, how = (
-        folders.files(settings.path, settings.test_path),
-        (options.separator, options.encoding),
-    )
+    files = folders.files(settings.path, settings.test_path)
+    how = (options.separator, options.encoding)
     read = [read_cells(path, *how, headless, row_names=False) for path in files.train + files.test]
     return table_files.of_cells(files, read, options)
 

@@ -114,8 +114,9 @@ class Asynchronous(Network):
         messages = {
             late: self._versions[self.round - late] for late in {0, *self._staleness.tolist()}
         }
-        for version in messages.values() if len(messages) > 1 else ():
-            self.dispatcher.backend.will_resend(version._replace(buffers={}).tensors())
+        if len(messages) > 1:
+            for version in messages.values():
+                self.dispatcher.backend.will_resend(version._replace(buffers={}).tensors())
         request = replace(request, messages=messages)
         answers = self.dispatcher.run(request, seats)
         return Received(

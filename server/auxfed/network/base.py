@@ -57,11 +57,9 @@ class Network(ABC):
         self, dispatcher: Dispatcher, system: System, state: RunState, x: Tensor, measure: bool
     ) -> None:
         self.dispatcher, self._system, self._state, self.x = dispatcher, system, state, x
-        self._problem, self._trial, self._roles = (
-            dispatcher.problem,
-            dispatcher.trial,
-            dispatcher.roles,
-        )
+        self._problem = dispatcher.problem
+        self._trial = dispatcher.trial
+        self._roles = dispatcher.roles
         self.round, self._before, self._measure = state.round + 1, state.participation, measure
         self.decoder = Decoder(dispatcher, self.round, dict(state.pipeline))
         self.lr, self.buffers = 0.0, state.buffers
@@ -117,12 +115,9 @@ class Network(ABC):
         replies = self._deliver(self._call(task, clients, values, x, points))
         self.dispatcher.store.settle()
         if pipeline.is_private and not task.probes:
-            for name in {*replies.answers.channels} & {
-                c for r in self.replies for c in r.answers.channels
-            }:
-                raise InputError(
-                    f"privacy: the accounts cover {name!r} once a round, and not twice"
-                )
+            used = {name for earlier in self.replies for name in earlier.answers.channels}
+            if again := used.intersection(replies.answers.channels):
+                raise InputError(f"privacy: the accounts cover {min(again)!r} once a round")
         self.replies.append(replies)
         self._trial.attributes.clients |= replies.answers.changed_attributes
         self.seconds["probe_seconds" if task.probes else "steps_seconds"] += (
@@ -161,18 +156,17 @@ class Network(ABC):
         buffers = changed_since(self._problem.first_buffers, self.buffers)
         values = {name: self._decoded_by_clients(name, value) for name, value in values.items()}
         own = [value for value in (x, *values.values()) if isinstance(value, Mapping)]
-        messages, numbers, found = (
-            dict[int, Message](),
-            np.zeros_like(clients),
-            dict[Hashable, int](),
-        )
+        messages = dict[int, Message]()
+        numbers = np.zeros_like(clients)
+        found = dict[Hashable, int]()
         for place, client in enumerate(clients.tolist() if own else [0]):
             key = tuple(identity(value[client]) for value in own)
             if key not in found:
-                pick: Any = lambda v: v[client] if isinstance(v, Mapping) else v  # noqa: B023, E731
-                picked = {name: pick(value) for name, value in values.items()}
+                picked = {name: _for_client(value, client) for name, value in values.items()}
                 found[key] = len(messages)
-                messages[found[key]] = Message(pick(x), buffers, picked, self.lr, points)
+                messages[found[key]] = Message(
+                    _for_client(x, client), buffers, picked, self.lr, points
+                )
             numbers[place : place + 1] = found[key]
         again, self._tasks[task] = self._tasks[task], self._tasks[task] + 1
         kept, trial = self.decoder.kept, self._trial
@@ -213,10 +207,8 @@ class Network(ABC):
         ids, numbers = call.clients, call.messages
         if clients is not None:
             ids, numbers = clients, np.zeros_like(clients)
-        costs, moving = (
-            no_costs(len(ids)),
-            [b for n, b in self.buffers.items() if n in self._moving],
-        )
+        costs = no_costs(len(ids))
+        moving = [b for n, b in self.buffers.items() if n in self._moving]
         order = np.argsort(numbers, kind="stable")
         for places in filter(len, np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)):
             message = call.request.messages[int(numbers[places[0]])]._replace(buffers={})
@@ -301,6 +293,10 @@ class Network(ABC):
             self._system.speeds,
         )
         return chosen(self._roles.selector, candidates)
+
+
+def _for_client(value: Value | None, client: int) -> Any:
+    return value[client] if isinstance(value, Mapping) else value
 
 
 def refuse_changing_buffers(names: list[str]) -> None:

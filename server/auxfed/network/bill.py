@@ -85,10 +85,8 @@ class Downloads:
         for tensor in tensors:
             self._alive.append(tensor)
             key = self._key(tensor)
-            held, size = (
-                self._held.setdefault(key, set()),
-                np.array(self._encoded.get(key, tensor.nbytes)),
-            )
+            held = self._held.setdefault(key, set())
+            size = np.array(self._encoded.get(key, tensor.nbytes))
             new = np.array([client not in held for client in clients]) if held else True
             if self._compression and key in ("x", "last"):
                 other = self._held.get("last" if key == "x" else "x", ())
@@ -146,8 +144,8 @@ class Forecast:
 
     def steps(self, clients: Indices) -> Costs:
         problem, trial, costs = self._problem, self._trial, no_costs(len(clients))
-        for route in trial.pipeline.channels.values() if trial.sends_every_channel else ():
-            if not route.keys:
+        for route in trial.pipeline.channels.values():
+            if trial.sends_every_channel and not route.keys:
                 sent = route.aggregator.bytes(route.size, problem.model.dtype)
                 costs[:, [Cost.bytes_up, Cost.saved_up]] += sent
         declared, held = trial.algorithm.costs, problem.helper.partition.sizes[clients]

@@ -115,12 +115,10 @@ class Dispatcher:
         return Tables(self.store, (*_OF_STEPS, *residuals), writes=True)
 
     def _chunks(self, request: Request, seats: list[Seat]) -> Tree[Chunk]:
-        trial, store, probes, most = (
-            self.trial,
-            self.store,
-            request.task.probes,
-            self.plan.chunk_size,
-        )
+        trial = self.trial
+        store = self.store
+        probes = request.task.probes
+        most = self.plan.chunk_size
         if store.state_bytes and not probes:
             seats = [s._replace(last_seen=store.last_seen(s.client, request.round)) for s in seats]
         if request.task.routes:  # they are few, and two workers can still share them

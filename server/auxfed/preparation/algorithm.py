@@ -90,12 +90,10 @@ def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: i
 
 def check_declarations(algorithm: Algorithm) -> None:
     """Refuses an attribute that isn't of the kind that `Algorithm` gives it."""
-    probe, costs, channels, kept = (
-        algorithm.probe,
-        algorithm.costs,
-        algorithm.channels,
-        algorithm.client_state,
-    )
+    probe = algorithm.probe
+    costs = algorithm.costs
+    channels = algorithm.channels
+    kept = algorithm.client_state
     if isinstance(algorithm.collected, str):
         algorithm.collected = (algorithm.collected,)
     firsts = kept.values() if isinstance(kept, Mapping) else ()
@@ -116,8 +114,9 @@ def check_declarations(algorithm: Algorithm) -> None:
         f"{hook} is a hook, and must be a method": callable(getattr(algorithm, hook))
         for hook in _HOOKS
     }
-    for text in (text for text, holds in wanted.items() if not holds):
-        raise InputError(f"algorithm: its {text}")
+    for text, holds in wanted.items():
+        if not holds:
+            raise InputError(f"algorithm: its {text}")
     for key, channel in channels.items():
         known = isinstance(channel, Channel) and channel.kind in ("update", "probe", "number")
         if not known or key in ("share", "g_f", "buffers") or not str(key).isidentifier():

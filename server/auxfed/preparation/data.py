@@ -151,11 +151,9 @@ def with_data_defaults(
 ) -> Experiment:
     """Fills in the settings whose defaults depend on the data, or on the algorithm's class."""
     kind, clients = _kind_and_clients(experiment, objects, data)
-    settings, normalize, evaluation = (
-        experiment.partition,
-        experiment.data.normalize,
-        experiment.evaluation,
-    )
+    settings = experiment.partition
+    normalize = experiment.data.normalize
+    evaluation = experiment.evaluation
     if normalize is None:
         normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
         normalize &= is_built_in(experiment, objects) or not experiment.privacy.protects
@@ -275,11 +273,9 @@ class Division:
         return pooled, self.choices.partition("clients", split)
 
     def _held_out(self, data: Data) -> Data:
-        experiment, settings, source = (
-            self.experiment,
-            self.experiment.partition,
-            self.experiment.data,
-        )
+        experiment = self.experiment
+        settings = self.experiment.partition
+        source = self.experiment.data
         if settings.test_fraction:
             listed = data.client_test is not None or (data.tests_given and data.rows is not None)
             if (data.test_owners is not None and settings.kind == "natural") or listed:

@@ -164,8 +164,8 @@ def _check_routes(
         "aggregation": experiment.aggregation.is_robust,
         "attack": experiment.attack.kind,
     }
-    for section in (section for section, used in in_use.items() if used):
-        if not all(route.size for route in routes.values()):
+    for section, used in in_use.items():
+        if used and not all(route.size for route in routes.values()):
             raise InputError(f"{section}: all the weights are personal, so no message is sent")
 
 

@@ -20,11 +20,9 @@ def memory_budget(experiment: Experiment) -> float:
 
 def open_store(setup: Setup, out: Path | None) -> ClientStore:
     """Returns an empty store, if the states that the run will make fit in memory and on disk."""
-    experiment, roles, declared = (
-        setup.experiment,
-        setup.roles,
-        declared_sizes(setup.problem, setup.trial),
-    )
+    experiment = setup.experiment
+    roles = setup.roles
+    declared = declared_sizes(setup.problem, setup.trial)
     store, clients = ClientStore(memory_budget(experiment), declared, out), len(roles.population)
     if not declared:
         return store

@@ -127,10 +127,7 @@ def _has_blown_up(run: LiveRun, local_loss: float | None) -> bool:
     """Returns whether a local loss means divergence. Under privacy no loss may end the run."""
     if run.trial.pipeline.is_private:
         return False
-    growth = (
-        1e4 if run.problem.loss.built_in == "cross_entropy" else 1e15
-    )  # others may have no scale
-    growth = (
-        math.inf if run.trial.pipeline.bounds_clients else growth
-    )  # one client's may be anything
+    # Other losses may have no scale, and behind a rule one client's may be anything.
+    growth = 1e4 if run.problem.loss.built_in == "cross_entropy" else 1e15
+    growth = math.inf if run.trial.pipeline.bounds_clients else growth
     return not abs(local_loss or 0) < growth * max(1, abs(run.plan.info.first_loss))

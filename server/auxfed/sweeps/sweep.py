@@ -92,10 +92,8 @@ class _Runner:
         """Moves runs out of the sweep, into a new folder inside its own."""
         if not stale:
             return
-        kept, names = (
-            Path(tempfile.mkdtemp("", "replaced-", self._out)),
-            {r.path.name for r in stale},
-        )
+        kept = Path(tempfile.mkdtemp("", "replaced-", self._out))
+        names = {r.path.name for r in stale}
         for run in stale:
             run.path.rename(kept / run.path.name)
         manifest = self.manifest
@@ -133,11 +131,9 @@ class _Runner:
     def _enlist(self, candidate: Candidate, seed: int) -> SweepRun:
         """Adds a run to the manifest, and returns what a worker needs to start or resume it."""
         asked, plan = candidate.seeded(seed), self._plans[candidate.stem]
-        folder, code, implied = (
-            RunFolder(self._out / candidate.folder(seed)),
-            plan.code,
-            plan.implied,
-        )
+        folder = RunFolder(self._out / candidate.folder(seed))
+        code = plan.code
+        implied = plan.implied
         if folder.metadata_file.exists():  # any edit is known not to concern it
             about = folder.metadata()
             code = {key: about["fingerprints"][key] for key in code}

@@ -214,10 +214,8 @@ def _grouped(table: Table, client: str, splits: Any, rows: Indices) -> Listing:
     listing = []
     for split in ("train", "validation", "test"):
         chosen = splits == split
-        groups, listed = (
-            Partition.of_owners(owners[chosen[owned]], len(names)),
-            rows[chosen & owned],
-        )
+        groups = Partition.of_owners(owners[chosen[owned]], len(names))
+        listed = rows[chosen & owned]
         if split == "train" or chosen.any():
             listing += [Entry(n, split, listed[groups.indices(i)]) for i, n in enumerate(names)]
         if split != "train":

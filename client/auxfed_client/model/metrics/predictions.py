@@ -47,11 +47,9 @@ class Predictions(NamedTuple):
     def of(cls, output: Any, targets: Any, criterion: Criterion) -> "Predictions":
         """Pairs each position of the output with the same position of the targets."""
         scores, labels = tensors(output, targets)
-        kind, ignored, axis = (
-            criterion.meaning.outputs,
-            criterion.ignored,
-            criterion.meaning.softmax_axis,
-        )
+        kind = criterion.meaning.outputs
+        ignored = criterion.ignored
+        axis = criterion.meaning.softmax_axis
         if scores.numel() == labels.numel() and not criterion.takes_classes:
             labels = labels.reshape(scores.shape)
             if axis is None:
