@@ -35,7 +35,7 @@ class Rows(ABC):
 
     def scaled(self, factors: Tensor | float) -> "Rows":
         """Returns each row times its factor, or all times the same."""
-        return _Scaled(self, factors.reshape(-1) if isinstance(factors, Tensor) else factors)
+        return Scaled(self, factors.reshape(-1) if isinstance(factors, Tensor) else factors)
 
     def clipped(self, bound: float) -> tuple["Rows", Tensor]:
         """Returns each row times min(1, bound/‖row‖), and which were within the bound.
@@ -74,7 +74,9 @@ class DenseRows(Rows):
 
 
 @dataclass(frozen=True)
-class _Scaled(Rows):
+class Scaled(Rows):
+    """Other rows, each times a factor."""
+
     rows: Rows
     factors: Tensor | float
 

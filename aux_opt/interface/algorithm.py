@@ -76,6 +76,7 @@ class Algorithm:
     def start(self, x: Tensor) -> Vectors:
         """Returns the coordinator's state before the first round.
 
+        Beside tensors it may hold modules, optimizers and anything else that has a `state_dict`.
         It may also set `channels` and `client_state`, whose shapes may depend on the model. To
         refuse the model, it raises a ValueError.
         """
@@ -94,7 +95,8 @@ class Algorithm:
             g_f = net.exchange(self.gradient, net.probed(), x=x, points=points).gradients()
         message = _broadcast(self, state, g_f)
         replies = net.exchange(self.train, cohort, message, x=x, points=points)
-        return state.step(_aggregate(self, state, replies))
+        delta = _aggregate(self, state, replies)
+        return state if delta is None else state.step(delta)
 
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
         """Returns the weights to take gradients at, by name. All share one batch."""
@@ -154,7 +156,7 @@ class Algorithm:
         """Is shown each channel's rows as they left the clients, clipped and compressed."""
 
     def personalise(self, model: nn.Module, loader: Loader, client: Client, state: Vectors) -> None:
-        """Adapts a client's model before it is scored. Nothing that it changes is kept."""
+        """Adapts a client's model in place before it is scored. Nothing that it changes is kept."""
 
     def predict(self, model: nn.Module, inputs: Any, client: Client, state: Vectors) -> Any:
         """Returns the outputs on which a client's model is scored."""
@@ -192,7 +194,7 @@ def _hook(name: str, *read_only: Tensor) -> Iterator[None]:
 
 
 def _probe_at(algorithm: Algorithm, state: State) -> Vectors:
-    with _hook("probe_at", state.x, *state.values()):
+    with _hook("probe_at", state.x, *(state[name] for name in state.keys() - _others(state))):
         points = named("the points", algorithm.probe_at(dict(state), state.x))
         for name, point in points.items():
             shaped(f"the point {name!r} must be", point, state.x.shape)
@@ -207,7 +209,7 @@ def _broadcast(algorithm: Algorithm, state: State, g_f: Vectors) -> Vectors:
         return tensors("the message", message)
 
 
-def _aggregate(algorithm: Algorithm, state: State, replies: Replies) -> Tensor:
+def _aggregate(algorithm: Algorithm, state: State, replies: Replies) -> Tensor | None:
     received = _Received()
     received.replies = replies
     for name in replies.channels:
@@ -218,14 +220,21 @@ def _aggregate(algorithm: Algorithm, state: State, replies: Replies) -> Tensor:
         received["g_f"] = replies.gradients()["x"]
     with _hook("aggregate", state.x):
         delta = _second(algorithm.aggregate(dict(state), received), state)
-        return 0 * state.x if delta is None else shaped("Δ must be", delta, state.x.shape)
+        return None if delta is None else shaped("Δ must be", delta, state.x.shape)
+
+
+def _others(state: State) -> set[Any]:
+    """Returns the names of the state's modules and optimizers."""
+    return {name for name, value in state.items() if not isinstance(value, Tensor)}
 
 
 def _second(pair: object, state: State) -> Any:
     """Puts the first of a hook's two results into `state`, and returns the second."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise HookError("it must return a pair, of which the first is the new state")
-    new = tensors("the new state, which is the first of the pair,", pair[0])
+    what, others = "the new state, which is the first of the pair,", _others(state)
+    new = named(what, pair[0])
+    tensors(what, {name: value for name, value in new.items() if name not in others})
     state.clear()
     state.update(new)
     return pair[1]

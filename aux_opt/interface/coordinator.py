@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from aux_opt.interface.checks import shaped
+from aux_opt.interface.checks import HookError, shaped
 from aux_opt.interface.clients import Clients, Local
 from aux_opt.interface.declarations import Vectors
 
@@ -17,19 +17,24 @@ ServerOptimizer = Callable[[Vectors, Tensor, Tensor], Tensor]
 """From its state, which it updates, some weights and their Δ, gives the new weights."""
 
 
-class State(dict[Any, Tensor]):
-    """The algorithm's tensors on the coordinator, by name, and the global model.
+class State(dict[Any, Any]):
+    """The algorithm's tensors, modules and optimizers on the coordinator, and the global model.
 
     Attributes:
         x: The global model's shared weights, [P]. Move them with `step`, or assign new ones.
     """
 
     def __init__(
-        self, x: Tensor, values: Mapping[Any, Tensor], optimizer: ServerOptimizer, moments: Vectors
+        self, x: Tensor, values: Mapping[Any, Any], optimizer: ServerOptimizer, moments: Vectors
     ) -> None:
         super().__init__(values)
         self.x, self._optimizer, self._moments = x, optimizer, dict(moments)
         self._delta: Tensor | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in ("x", "_optimizer", "_moments", "_delta"):
+            raise HookError(f"state.{name} wouldn't outlast the round. Assign to state[{name!r}]")
+        super().__setattr__(name, value)
 
     def step(self, delta: Tensor, name: str | None = None) -> Self:
         """Moves x, or the tensor of this name, along Δ with the server optimizer.
@@ -38,6 +43,7 @@ class State(dict[Any, Tensor]):
         """
         weights, prefix = (self.x, "") if name is None else (self[name], f"{name}/")
         delta = shaped("Δ must be", delta, weights.shape).detach()
+        delta = delta if delta.is_floating_point() else delta.to(weights.dtype)
         own = {n: self._moments[prefix + n] for n in "vu" if prefix + n in self._moments}
         weights = self._optimizer(own, weights, delta).to(weights.dtype)
         self._moments |= {prefix + n: value for n, value in own.items()}
@@ -70,7 +76,7 @@ class Replies(Protocol):
         """Returns the estimate of Σ p_i·value_i.
 
         For a channel with keys it is a dictionary, with the mean over each key's senders. A key
-        that nobody sent is left out.
+        that nobody sent, or too few for a robust rule, is left out.
         """
 
     def sum(self, channel: str) -> Tensor:

@@ -37,9 +37,9 @@ class Channel:
     """One thing that clients send. The coordinator estimates its mean.
 
     Attributes:
-        kind: update or probe, whose clip, noise and compressor it then gets. Or number: a single
-            one, which is never compressed.
-        size: The length or the shape of one client's value. By default it is P.
+        kind: update or probe, whose clip, noise and compressor it then gets. Or number: exact
+            values such as counts, which are never compressed.
+        size: The length or the shape of one client's value. By default it is P, or a single number.
         keys: Makes it a mean by key, in which each client sends values under some of the keys.
             A count stands for the keys from 0, and a dictionary gives each key a size of its own.
         weighted: Whether a client's weight in the mean is p_i. If not, all weigh the same.

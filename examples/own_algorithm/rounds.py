@@ -1,6 +1,7 @@
 """Rounds of other shapes."""
 
 import torch
+from torch import nn
 
 from aux_opt import Algorithm, Channel
 
@@ -45,3 +46,28 @@ class Ring(Algorithm):
         y = clients.state["y"] = local.descend(x=mixed).weights()
         local.keep(y)  # it is scored on this
         return {"model": y}
+
+
+class Hypernetwork(Algorithm):
+    """A network on the coordinator makes each client's weights, and learns from their moves."""
+
+    collected = ("delta",)
+
+    def start(self, x):
+        maker = nn.Sequential(nn.Embedding(self.context.population, 8), nn.Linear(8, len(x))).to(x)
+        maker[1].weight.data *= 0.01
+        maker[1].bias.data = x
+        return {"maker": maker, "adam": torch.optim.Adam(maker.parameters(), 0.003)}
+
+    def round(self, state, net):
+        maker = state["maker"]
+        made = {i: maker(torch.tensor(i)) for i in net.sample()}
+        replies = net.exchange(self.train, list(made), x=made)
+        for i, move in zip(replies.clients, replies.rows("delta"), strict=True):
+            made[i].backward(-move)
+        state["adam"].step()
+        state.x = maker[1].bias
+        return state
+
+    def personalise(self, model, loader, client, state):
+        client.load(state["maker"].forward(torch.tensor(client.id)))

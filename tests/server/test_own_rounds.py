@@ -240,6 +240,111 @@ def test_a_round_that_ends_early_leaves_no_state_on_the_clients():
     assert result.history[1]["clients"] == [] and result.state["count"] == pytest.approx(2)
 
 
+def test_x_is_billed_again_once_it_has_been_written_to():
+    def round(self, state, net):
+        for _ in range(3):
+            state.x += net.exchange(self.train, [0], x=state.x).mean("delta")
+        return state
+
+    assert bill(run("rounds=1", algorithm=algorithm(round=round), **OBJECTS).history[0]) == (3,) * 3
+
+
+def test_a_deadline_keeps_clients_who_do_less_than_the_settings_say():
+    def train_client(self, model, loader, client, message):
+        client.step(client.loss(*next(iter(loader))))
+
+    words = "rounds=1 local.steps=50 local.batch_size=2 system.examples_per_second=10"
+    own = algorithm(train_client=train_client)
+    result = run(words, "system.deadline_seconds=5", algorithm=own, **OBJECTS)
+    assert result.history[0]["clients"] == [0, 1, 2, 3, 4]
+
+
+def test_passes_through_a_layers_outputs_are_counted():
+    def passes(self, message, clients, local):
+        y, batch = local.x.clone().requires_grad_(), next(local.batches())
+        batch.outputs(local.x)
+        sum(each.sum() for each in batch.outputs(y)).backward()
+        for examples in clients.train:
+            examples.outputs(y).sum().backward()
+        return {}
+
+    def round(self, state, net):
+        net.exchange(self.passes, [1], x=state.x)
+        return state
+
+    own = algorithm(round=round, passes=passes)
+    (record,) = run("rounds=1 local.batch_size=4", algorithm=own, **OBJECTS).history
+    assert (record["h_calls"], record["h_examples"], record["loss_examples"]) == (2, 4 + 9, 4)
+
+
+def sending(channels, values, read, **members):
+    def task(self, message, clients, local):
+        return {"c": values(clients)}
+
+    def round(self, state, net):
+        state["read"] = read(net.exchange(self.task, net.sample()))
+        return state
+
+    return algorithm(channels={"c": channels}, task=task, round=round, **members)
+
+
+def ids(clients):
+    return torch.tensor(clients.ids).double()
+
+
+def test_numbers_are_never_compressed_and_collected_rows_have_the_declared_mean():
+    channel = Channel("number", size=2, weighted=False)
+    own = sending(
+        channel, lambda c: ids(c)[:, None].repeat(1, 2), lambda r: r.mean("c"), collected=("c",)
+    )
+    words = "rounds=1 compression.update.kind=topk compression.update.fraction=0.1"
+    assert run(words, algorithm=own, **OBJECTS).state["read"].tolist() == [2, 2]
+
+
+def test_a_key_is_found_by_its_value_and_left_out_if_a_rule_has_too_few():
+    own = sending(
+        Channel("number", keys=2),
+        lambda clients: [{float(i > 0): i} for i in ids(clients)],
+        lambda replies: torch.tensor([*replies.mean("c").items()]),
+    )
+    result = run("rounds=1 aggregation.rule=trimmed_mean", algorithm=own, **OBJECTS)
+    assert result.state["read"].tolist() == [[1, 2.5]]
+
+
+def test_a_round_that_nobody_answers_ends_before_its_steps_are_read():
+    def round(self, state, net):
+        replies = net.exchange(self.train, [0] * (self.context.round > 1), x=state.x)
+        return state.step(1 / self.context.steps * replies.mean("delta"))
+
+    history = run("rounds=2", algorithm=algorithm(round=round), **OBJECTS).history
+    assert [record["clients"] for record in history] == [[], [0]]
+
+
+def test_a_hook_cant_change_its_weight_in_a_private_sum():
+    def correct(self, message, clients):
+        clients.weight *= 100
+        return Correction()
+
+    words = FULL, "rounds=1 privacy.clip=0.01 privacy.noise_multiplier=0"
+    result = run(*words, algorithm=algorithm(correct=correct), **OBJECTS)
+    assert (flat(result.model) - X).norm() <= 0.0101
+
+
+def test_a_private_gradient_isnt_taken_again_elsewhere_with_the_same_noise():
+    def round(self, state, net):
+        net.exchange(self.gradient, net.probed(), x=state.x)
+        return state.step(net.exchange(self.train, net.sample(), x=2 * state.x).mean("delta"))
+
+    own = algorithm(round=round, probe=Probe(helpers=True))
+    with pytest.raises(InputError, match="only after a probe, at its points"):
+        run(PRIVATE, "privacy.level=example privacy.probe_clip=1", algorithm=own, **OBJECTS)
+
+
+def test_private_clients_give_up_no_examples_as_public():
+    with pytest.raises(InputError, match="belong to the clients"):
+        run(PRIVATE, algorithm=algorithm(public_fraction=0.1), **OBJECTS)
+
+
 def doing(step):
     def round(self, state, net):
         return step(self, state, net) or state
@@ -266,6 +371,7 @@ def steps(self, state, net, **more):
         (lambda *a: steps(*a).rows("delta"), "round, .*list that in `collected`"),
         (lambda s, state, net: net.exchange(s.train, [7], x=state.x), "client 7 isn't one"),
         (lambda s, state, net: net.exchange(s.train, [1, 1], x=state.x), "at most once"),
+        (lambda s, state, net: net.exchange(s.train, 1, x=state.x), r"such as \[1\]"),
         (lambda s, state, net: net.exchange(print, [1]), "one of the algorithm's methods"),
         (lambda s, state, net: net.exchange(s.train, [1]), "take_steps, .* Pass x=state.x"),
         (lambda s, state, net: net.exchange(s.extra, [1], x=state.x), "extra, .*a row for each"),

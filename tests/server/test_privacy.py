@@ -247,7 +247,7 @@ def relative_loss(output, target):
         ("privacy.level=example", {"loss": relative_loss}, "depends on the others"),
         ("privacy.level=example helper.kind=coreset", {}, "coreset"),
         ("privacy.level=example privacy.noise_cohort=9", {}, "privacy.noise_cohort is for"),
-        ("algorithm.name=fednova", {}, "a channel of one number .fednova"),
+        ("algorithm.name=fednova", {}, "a channel of kind number .fednova"),
         ("aggregation.rule=median", {}, "client-level privacy .* a robust rule"),
         ("cohort.size=3 cohort.sampling=uniform", {}, "cohort.sampling"),
         ("privacy.probe_clip=null", {}, "privacy.probe_clip"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -32,6 +33,12 @@ class Route:
     aggregator: Aggregator = field(default_factory=Mean)
     keys: Mapping[Hashable, tuple[int, ...]] | None = None
     """For a mean by key, each key's shape. Each goes through the aggregator as a channel would."""
+    weighted: bool = True
+
+    @cached_property
+    def declared(self) -> dict[Hashable, Hashable]:
+        """Each key as it was declared, which 1.0 or True may equal and yet print otherwise."""
+        return {key: key for key in self.keys or ()}
 
     @property
     def size(self) -> int:

@@ -69,8 +69,8 @@ def _answer(
     answers, changes = Answers(), list[Changes]()
     for group in groups(worker, request, chunk, stored, alone, draws):
         with attributed_errors(group.hooks.place):
-            answers += _answer_group(group)
-        changes += group.states.changes()
+            answers += (own := _answer_group(group))
+        changes += group.states.changes(only_new=not own.training)
     buffers = MergedBuffers(*map(to_host, vars(answers.buffers).values()))
     sent = Sent(to_host(answers.sent.sums), answers.sent.rows)
     return replace(answers, sent=sent, buffers=buffers), changes
@@ -140,8 +140,8 @@ def _with_training(local: LocalSteps, sending: Sending, answers: Answers) -> Ans
     if group.is_late:
         buffers = discounted(buffers, group.staleness[:, 0] > 0, group.discounts)
     if route := trial.pipeline.buffers:
-        sending.send(BUFFERS, route, DenseRows(float_changes(buffers, group.weight.dtype)))
-    figures = group.weight.new_zeros(4, len(group.ids))
+        sending.send(BUFFERS, route, DenseRows(float_changes(buffers, group.p.dtype)))
+    figures = group.p.new_zeros(4, len(group.ids))
     figures[0], figures[1] = steps.count, local.losses
     if finite is not None:
         figures[1].masked_fill_(~finite, torch.nan)
@@ -156,7 +156,7 @@ def _with_training(local: LocalSteps, sending: Sending, answers: Answers) -> Ans
     return replace(
         answers,
         training=[Training(visit, seat.weight, *numbers) for visit, seat, numbers in each],
-        buffers=MergedBuffers.of(buffers, group.weight),
+        buffers=MergedBuffers.of(buffers, group.p),
         own_buffers=own,
     )
 

@@ -21,7 +21,7 @@ from auxfed_client.evaluation.scores import (
     evaluate,
 )
 from auxfed_client.exchange.messages import Cost, Costs
-from auxfed_client.exchange.oracle import evaluating, layer_output
+from auxfed_client.exchange.oracle import counted, evaluating, layer_output
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import preserved_globals, seed_globals
 from auxfed_client.workers.worker import Worker
@@ -82,11 +82,9 @@ class ExampleSet:
         buffers: Vectors | None = None,
     ) -> Tensor:
         worker, (weights, buffers) = self._worker, self._whole(weights, buffers)
-        self._costs[Cost.loss_examples] += len(self)
         batches = self._batches(worker.plan.scoring_size)
-        return torch.cat(
-            [layer_output(worker, weights, b, buffers, layer, before, False) for b in batches]
-        )
+        outputs = [layer_output(worker, weights, b, buffers, layer, before, False) for b in batches]
+        return counted(torch.cat(outputs), len(self), self._costs)
 
     def _evaluate(
         self,

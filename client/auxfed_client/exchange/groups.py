@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import HookError, Vectors
-from aux_opt.interface.checks import shaped
+from aux_opt.interface.checks import check_type, shaped
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices, Sampler
@@ -44,7 +44,8 @@ class Group:
         self.worker, self.request, self.seats = worker, request, seats
         self.ids, self.round = [seat.client for seat in seats], request.round
         self.visits = [(seat.client, seat.number) for seat in seats]
-        self.weight = worker.tensor([seat.weight for seat in seats])
+        self.p = worker.tensor([seat.weight for seat in seats])
+        self.weight = self.p.clone()  # a hook may write to it
         self.states = ClientStates(stored, worker.device)
         self.costs = np.zeros((len(seats), len(Cost)))
         numbers = [seat.message for seat in seats]
@@ -76,9 +77,9 @@ class Group:
     def has_x(self) -> bool:
         return self._sent[0].x is not None
 
-    def sent_x(self) -> Tensor:
+    def sent_x(self, why: str = "it needs x") -> Tensor:
         if not self.has_x and self.worker.problem.size:
-            raise HookError("it needs x, which the exchange didn't send. Pass x=state.x")
+            raise HookError(f"{why}, which the exchange didn't send. Pass x=state.x")
         return self.x
 
     @cached_property
@@ -147,9 +148,9 @@ class Group:
     @property
     def discounts(self) -> Tensor | None:
         """[C], unless all are 1."""
-        return (
-            self.discount[:, 0] if self.is_late and self.worker.trial.staleness_exponent else None
-        )
+        if not (self.is_late and (exponent := self.worker.trial.staleness_exponent)):
+            return None
+        return self.worker.tensor([1 + seat.staleness for seat in self.seats]) ** -exponent
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -161,7 +162,12 @@ class Group:
 
     @cached_property
     def _stored_state(self) -> Vectors:
-        first = algorithm_state(self.worker.problem, self.worker.trial)
+        problem = self.worker.problem
+        if self.request.task.probes and problem.target.examples is problem.data.server:
+            raise HookError(
+                "under target.kind: server the coordinator probes, and has no such state"
+            )
+        first = algorithm_state(problem, self.worker.trial)
         return {name: self.states.rows(ALGORITHM + name, value) for name, value in first.items()}
 
     @cached_property
@@ -174,6 +180,7 @@ class Group:
             if (stored := self._stored_state.get(name)) is None:
                 raise HookError(f"{name!r} isn't one of the algorithm's client_state")
             shaped(f"clients.state[{name!r}] must be", value, stored.shape, stored.shape[1:])
+            check_type(f"clients.state[{name!r}]", value, stored)
             if value.shape != stored.shape:
                 self.state[name] = value.expand_as(stored).clone()
 

@@ -95,7 +95,7 @@ class LocalSteps:
         group, packing = self.group, self._worker.problem.whole_model
         stored = group.states.read(OWN_MODEL)
         if any(kept is None for kept in stored):
-            group.sent_x()
+            group.sent_x("a client's own model starts, on its first visit, as x")
         each = zip(stored, packing.pack(group.models, self._clients), strict=True)
         rows = torch.stack([first if kept is None else kept.to(first) for kept, first in each])
         models = packing.unpack(rows, group.x[..., :0], group.buffers)
@@ -183,7 +183,8 @@ class LocalSteps:
                 step = next(steps, None)
             if step is None:
                 return
-            yield StepOracle(self._worker, group.costs, sent.now(), sent.buffers, step, number)
+            parts = group.costs, sent.now(), sent.buffers, step, number
+            yield StepOracle(self._worker, *parts, _in_descent=False)
 
     def probe(self, weights: Tensor) -> Rows:
         return ProbeRows(self.group, weights)
@@ -258,7 +259,7 @@ class LocalSteps:
             return None
         if route.keys or route.shape != (problem.size,) or route.aggregator.find(Mean) != Mean():
             return None
-        weights = group.weight if group.discounts is None else group.weight * group.discounts
+        weights = group.p if group.discounts is None else group.p * group.discounts
         private = route.aggregator.find(Private)
         return Summary(weights, request.measure, private.bound(request.clip) if private else None)
 
@@ -275,7 +276,7 @@ class LocalSteps:
             return None if lr is None else float(lr)
         clients = self._clients
         shaped("descend's lr must be a number, or", lr, [clients], [clients, 1], [clients, steps])
-        return lr.detach().to(self.group.weight).reshape(clients, -1).expand(clients, steps)
+        return lr.detach().to(self.group.p).reshape(clients, -1).expand(clients, steps)
 
     def _subset(self, names: Collection[str]) -> Subset:
         network = self._worker.network

@@ -33,6 +33,8 @@ class StepOracle:
     _buffers: ClientBuffers
     _step: Step
     number: int
+    _in_descent: bool = True
+    """If so, layers' outputs count as a part of the step's own pass."""
 
     @property
     def inputs(self) -> list[Any]:
@@ -56,10 +58,13 @@ class StepOracle:
         self, weights: Tensor, layer: str | None = "", before: bool = False
     ) -> list[Tensor]:
         each = enumerate(zip(self._rows(weights).unbind(), self._batches(), strict=True))
-        return [
+        outputs = [
             layer_output(self._worker, own, batch, self._buffers.of(client), layer, before, True)
             for client, (own, batch) in each
         ]
+        return (
+            outputs if self._in_descent else [*map(counted, outputs, self._step.sizes, self._costs)]
+        )
 
     def _batches(self) -> list[Batch]:
         return [self._step.batch(client) for client in range(len(self._step.sizes))]
@@ -72,6 +77,19 @@ class StepOracle:
     @engines_turn()
     def _pass(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         return self._worker.engine.gradient(self._rows(weights).detach(), self._step, self._buffers)
+
+
+def counted(output: Tensor, examples: int, costs: Costs) -> Tensor:
+    """Counts a forward pass, which becomes a gradient if its output is differentiated."""
+
+    def backward(_: Tensor) -> None:
+        costs[[Cost.loss_examples, Cost.h_examples, Cost.h_calls]] += -examples, examples, 1
+        hook.remove()
+
+    costs[Cost.loss_examples] += examples
+    if output.requires_grad:
+        hook = output.register_hook(backward)
+    return output
 
 
 def layer_output(

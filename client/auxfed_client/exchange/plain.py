@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from aux_opt import Correction, HookError, Vectors
-from aux_opt.interface.checks import shaped, tensors
+from aux_opt.interface.checks import check_type, shaped, storable
 from aux_opt.transforms import Corrected, Step
 from auxfed_client.data.batches import Batch
 from auxfed_client.data.sampling import BatchIndices
@@ -76,15 +76,15 @@ class PlainClient:
 
     def keep_state(self) -> None:
         """Stores `state` as the hook has left it."""
-        state, changes = tensors("client.state", self.state), Changes.fromkeys(self._stored)
+        state, changes = storable("client.state", self.state), Changes.fromkeys(self._stored)
         for name, value in state.items():
-            if not isinstance(name, str) or value.layout != torch.strided:
-                raise HookError(f"client.state[{name!r}] must be a dense tensor, under a string")
-            changes[ALGORITHM + name] = value.detach().clone(memory_format=torch.contiguous_format)
+            if not isinstance(name, str):
+                raise HookError(f"client.state's keys must be strings, and one is {name!r}")
+            changes[ALGORITHM + name] = value.clone()
         for name, row in self._declared.items():
-            row.copy_(
-                shaped(f"client.state[{name!r}] must be", changes.get(ALGORITHM + name), row.shape)
-            )
+            value = shaped(f"client.state[{name!r}] must be", state.get(name), row.shape)
+            check_type(f"client.state[{name!r}]", value, row)
+            row.copy_(changes[ALGORITHM + name])  # type: ignore[arg-type]
         self._group.states.assign(self._place, changes)
 
     def __len__(self) -> int:
@@ -162,7 +162,7 @@ class PlainClient:
         if self._group.has_x:
             now = now._replace(x=self._group.x)
         correct = Corrected(correction, self._worker.problem.size)
-        optimizer = optimizer if lr is None else replace(optimizer, lr=float(lr))
+        optimizer = replace(optimizer, lr=float(self.lr if lr is None else lr))
         optimizer.step(direction, now, correct, self._frozen_by_hook())
         network.load(y[0])
         self.steps += 1

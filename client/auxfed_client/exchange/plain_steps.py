@@ -83,12 +83,10 @@ def _checked_values(group: Group, returned: object) -> dict[str, Any]:
     values = {} if returned is None else named("what it returns", returned)
     check_declared(values, routes)
     for name, value in values.items():
-        if keys := routes[name].keys:
-            values[name] = {k: v.clone() for k, v in keyed_values(name, value, keys).items()}
+        if (route := routes[name]).keys:
+            values[name] = {k: v.clone() for k, v in keyed_values(name, value, route).items()}
         else:
-            values[name] = (
-                shaped(f"its {name!r} must be", value, routes[name].shape).detach().clone()
-            )
+            values[name] = shaped(f"its {name!r} must be", value, route.shape).detach().clone()
     return values
 
 

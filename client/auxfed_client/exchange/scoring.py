@@ -1,15 +1,16 @@
 """The exchange that scores clients one by one, each with its own model and on its own examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
-from aux_opt import Correction, Vectors
+from aux_opt import Correction, HookError, Vectors
 from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import shaped
 from auxfed_client.engines.base import LocalTraining
@@ -18,6 +19,7 @@ from auxfed_client.exchange.groups import Group, groups
 from auxfed_client.exchange.local import LocalSteps, Trained
 from auxfed_client.exchange.messages import Chunk, Request
 from auxfed_client.exchange.plain import PlainClient
+from auxfed_client.hooks.memory import MemoryCheck
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import untouched
 from auxfed_client.randomness import Purpose
@@ -49,15 +51,58 @@ class ClientValues:
 
     pooled: Scores = field(default_factory=Scores)
     values: dict[int, dict[str, float]] = field(default_factory=dict)
+    changed_attributes: frozenset[str] = frozenset()
 
     def __add__(self, other: "ClientValues") -> "ClientValues":
-        return ClientValues(self.pooled + other.pooled, self.values | other.values)
+        changed = self.changed_attributes | other.changed_attributes
+        return ClientValues(self.pooled + other.pooled, self.values | other.values, changed)
+
+
+class _CopiedWhenRead(MutableMapping[Any, Any]):
+    """The coordinator's state, for one client. It may have a model for each of the others too."""
+
+    def __init__(self, group: Group) -> None:
+        self._device, sent = group.worker.device, dict(group.request.messages[0].values)
+        self._copies = group.worker.trial.stateful.taken(sent) if sent else {}
+        for value in self._copies.values():
+            if isinstance(value, torch.nn.Module):
+                value.to(self._device)
+        self._all = self._copies | sent
+
+    def __getitem__(self, name: Any) -> Any:
+        if name not in self._copies:
+            self._copies[name] = self._all[name].to(self._device, copy=True)
+        return self._copies[name]
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self._copies[name] = self._all[name] = value
+
+    def __delitem__(self, name: Any) -> None:
+        del self._all[name]
+        self._copies.pop(name, None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
 
 
 def score_clients(
     worker: Worker, request: Request, chunk: ScoredChunk, stored: Sequence[Vectors]
 ) -> tuple[ClientValues, list[Changes]]:
     """Scores a chunk's clients. Their states stay as they are."""
+    trial, run = worker.trial, partial(_scored, worker, request, chunk, stored)
+    if overrides(trial.algorithm, "personalise", "predict"):
+        memory = MemoryCheck(trial.algorithm, trial.attributes)
+        found = memory.run(run, elsewhere=request.changed_attributes)
+        return replace(found, changed_attributes=frozenset(memory.changed)), [{} for _ in stored]
+    return run(), [{} for _ in stored]
+
+
+def _scored(
+    worker: Worker, request: Request, chunk: ScoredChunk, stored: Sequence[Vectors]
+) -> ClientValues:
     found, algorithm = ClientValues(), worker.trial.algorithm
 
     def measure(model: ClientModels, parts: list[Slice], predict: Any = None) -> Scores:
@@ -67,6 +112,7 @@ def score_clients(
     each = zip(groups(worker, request, chunk, stored, alone=True), chunk.scorings, strict=True)
     for group, scoring in each:
         local, model = LocalSteps(group), group.models.of(0)
+        state: Any = _CopiedWhenRead(group)
         found += ClientValues(measure(model, scoring.trained))
         if not scoring.own:
             continue
@@ -75,15 +121,17 @@ def score_clients(
         if scoring.can_train and overrides(algorithm, "personalise"):
             client = _client(local)
             with group.hooks.running("personalise"), client.holding(model) as module:
-                algorithm.personalise(module, client, client, group.message)
+                returned = algorithm.personalise(module, client, client, state)  # type: ignore[func-returns-value]
+                if returned is not None and returned is not module:
+                    raise HookError("it must change the model that it is given, and return nothing")
                 model = client.model()
         if scoring.can_train and scoring.fine_tune_steps:
             model = _fine_tuned(local, model, scoring.fine_tune_steps)
         predicts = overrides(algorithm, "predict")
-        with _predictor(local, model) if predicts else nullcontext() as predict:
+        with _predictor(local, model, state) if predicts else nullcontext() as predict:
             scores = measure(model, scoring.own, predict)
         found += ClientValues(scores, {group.ids[0]: scores.values(worker.metrics)})
-    return found, [{} for _ in stored]
+    return found
 
 
 def client_loss(message: Vectors, group: Group, local: LocalSteps) -> Vectors:
@@ -97,13 +145,15 @@ def _client(local: LocalSteps) -> PlainClient:
 
 
 @contextmanager
-def _predictor(local: LocalSteps, model: ClientModels) -> Iterator[Callable[[Any], Any]]:
+def _predictor(
+    local: LocalSteps, model: ClientModels, state: Vectors
+) -> Iterator[Callable[[Any], Any]]:
     """Gives a function from inputs to what the algorithm's `predict` makes of them."""
     group, client, calls = local.group, _client(local), count()
 
     def predict(inputs: Any) -> Any:
         with group.hooks.running("predict"), untouched(module), torch.no_grad():
-            outputs = group.worker.trial.algorithm.predict(module, inputs, client, group.message)
+            outputs = group.worker.trial.algorithm.predict(module, inputs, client, state)
             if not next(calls) and isinstance(like := client.forward(inputs), torch.Tensor):
                 shaped("like the model, it must return", outputs, like.shape)
             return outputs

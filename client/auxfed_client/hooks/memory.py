@@ -29,7 +29,10 @@ class Attributes:
     """What a run knows of the attributes of an algorithm, a compressor, a rule or an attack."""
 
     key: str = "algorithm"
-    advice: str = "Keep it in the coordinator's state, the message or clients.state"
+    advice: str = (
+        "Keep it in the message, in clients.state, or in the coordinator's state, which may hold "
+        "the modules and optimizers that `start` returns"
+    )
     first: dict[str, Any] | None = None
     """A copy of them before round 1. None for a built-in class, which changes none."""
     coordinators: set[str] = field(default_factory=set)
@@ -76,7 +79,7 @@ class MemoryCheck:
         before, result = copied(self._live), hooks()
         if names := outside.read_back(lambda: self._repeats(hooks, result, copied(before))):
             self._refuse(names)
-        self.changed |= _differing(before, self._live)
+        self.changed |= _differing(before, self._live) | outside.attributes
         if self._fresh is not None or elsewhere:
             fresh = before if self._fresh is None else self._fresh
             self._fresh = {name: value for name, value in fresh.items() if name not in elsewhere}

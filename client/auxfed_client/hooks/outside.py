@@ -1,16 +1,20 @@
 """Notices state that a user's hook keeps where no checkpoint and no other worker can see it.
 
-That is a class attribute, a global, a closure or a helper object. A log or a cache there is
-harmless, so a call that changes any is repeated as it left them, and must give the same result.
+That is a class attribute, a global, a closure, a module or a helper object. A log or a cache
+there is harmless, so a call that changes any is repeated as it left them, and must give the same
+result.
 """
 
+import re
 from collections.abc import Callable
 
 from torch import nn
 
 from auxfed_client.model.attributes import Snapshot
+from auxfed_client.model.contents import summary
 
 _MOST_KEPT = 16
+_OWN = re.compile(r"self\.(\w+)")
 _kept: dict[int, tuple[object, Snapshot]] = {}
 
 
@@ -19,16 +23,26 @@ class Outside:
 
     def __init__(self, owner: object) -> None:
         self._owner, self._before = owner, _snapshot(owner)
+        self._weights = self._weights_now()
+        self.attributes = set[str]()
+        """Those of the owner within which the call has changed anything."""
 
     def read_back(self, repeats: Callable[[], bool]) -> list[str]:
         """Returns what the call has changed, unless it `repeats` its result regardless."""
         iterators = self._before.iterators()
-        if self._before.is_current() and not iterators:
+        moved = {name for name, _ in self._weights_now().items() - self._weights.items()}
+        if self._before.is_current() and not (iterators or moved):
             return []
-        changed, left = sorted({*self._before.changes(), *iterators}), _snapshot(self._owner)
+        changed, left = {*self._before.changes(), *moved}, _snapshot(self._owner)
+        self.attributes = {found[1] for name in changed if (found := _OWN.match(name))}
         same = repeats()
         left.restore(left.changes().values())  # a log gets each entry once
-        return [] if same else changed[:3]
+        names = (found[0] if (found := _OWN.match(n)) else n for n in (*changed, *iterators))
+        return [] if same else sorted({*names})[:3]
+
+    def _weights_now(self) -> dict[str, object]:
+        each = self._before.weights.items()
+        return {name: (p._version, p.data_ptr(), summary(p.detach())) for name, p in each}
 
 
 def _snapshot(owner: object) -> Snapshot:

@@ -98,6 +98,8 @@ class Snapshot:
         self._found: dict[str, _Found] = {}
         self._namespaces: list[_Namespace] = []
         self._seen: set[int] = set()
+        self.weights: dict[str, Tensor] = {}
+        """The parameters of modules other than the model, whose values aren't watched."""
         self._skipped, self._named = skipped, dict[str, tuple[int, Any]]()
         model = roots["model"]
         self._model = {id(part) for part in model.modules()}
@@ -218,6 +220,8 @@ class Snapshot:
                 self._entries(name, buffers, outside, 0, filled)  # the others aren't sent
             for key, parameter in value.named_parameters(recurse=False):
                 self._hooks(parameter, _TENSOR_HOOKS, f"{name}.{key}", outside)
+                if id(value) not in self._model:
+                    self.weights[f"{name}.{key}"] = parameter
         elif isinstance(getattr(value, "__dict__", None), dict):
             self._entries(name, vars(value), outside, depth)
         for kind in filter(_is_users, type(value).__mro__):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.hooks.memory import same
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
 
@@ -66,6 +67,7 @@ class ClientStates:
     def __init__(self, stored: Sequence[Vectors], device: torch.device) -> None:
         self.stored, self._device = stored, device
         self._rows: Vectors = {}
+        self._firsts: Vectors = {}
         self._singles: list[Changes] = [{} for _ in stored]
 
     def read(self, name: str) -> list[Tensor | None]:
@@ -78,7 +80,7 @@ class ClientStates:
             rows = first.new_empty(len(self.stored), *first.shape, device=self._device)
             for row, kept in zip(rows, self.read(name), strict=True):
                 row.copy_(first if kept is None else kept)
-            self._rows[name] = rows
+            self._rows[name], self._firsts[name] = rows, first
         return self._rows[name]
 
     def write(self, name: str, rows: Tensor) -> None:
@@ -103,11 +105,17 @@ class ClientStates:
             if name.startswith(prefix) and value is not None
         }
 
-    def changes(self) -> list[Changes]:
-        """Returns what each client is to store, on the host."""
+    def changes(self, only_new: bool = False) -> list[Changes]:
+        """Returns what each client is to store, on the host, perhaps without what it only read."""
         tables = {name: rows.detach().cpu() for name, rows in self._rows.items()}
-        return [
+        changes: list[Changes] = [
             {name: None if value is None else value.cpu() for name, value in singles.items()}
             | {name: rows[client] for name, rows in tables.items()}
             for client, singles in enumerate(self._singles)
         ]
+        for own, stored in zip(changes, self.stored, strict=True):
+            for name in tables if only_new else ():
+                before = stored.get(name, self._firsts.get(name))
+                if same(own[name], before if before is None else before.cpu()):
+                    del own[name]
+        return changes

@@ -7,6 +7,7 @@ from aux_opt.interface.algorithm import overrides
 from auxfed_client.aggregators.pipeline import Pipeline
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.hooks.memory import Attributes
+from auxfed_client.hooks.stateful import Stateful
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.settings.training import LocalSettings
 
@@ -27,6 +28,7 @@ class Trial:
     hooks_by_chunk: bool = False
     """Whether client hooks always see whole groups, though their results then follow the chunks."""
     attributes: Attributes = field(default_factory=Attributes)
+    stateful: Stateful = field(default_factory=Stateful)
 
     @property
     def takes_own_steps(self) -> bool:

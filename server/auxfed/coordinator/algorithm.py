@@ -8,12 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from aux_opt import HookError, Replies, State, Vectors
-from aux_opt.interface.checks import named, shaped, tensors
+from aux_opt.interface.checks import named, shaped
 from aux_opt.interface.coordinator import ServerOptimizer, Value
 from auxfed.network.base import Network
 from auxfed.network.bill import NOBODY, identity
 from auxfed.network.replies import Received
 from auxfed.state.run_state import RunState
+from auxfed_client.aggregators.base import TooFewAnswers
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Task, Training
 from auxfed_client.hooks.memory import MemoryCheck, copied
@@ -40,21 +41,25 @@ def run_round(
         view = _NetworkView(net, answers, after_probe, again=bool(results))
         own = {"lr": lambda: net.lr, "losses": view.losses, "steps": view.steps}
         hooks = Hooks(algorithm, layout, trial.seed, net.round, offers=own | dict(offers))
-        values = state.algorithm if is_built_in(algorithm) else copied(state.algorithm)
+        values = dict(state.algorithm) if is_built_in(algorithm) else copied(state.algorithm)
+        values = trial.stateful.taken(values) | values
         new = State(state.x.clone() if results else net.x, values, optimizer, state.outer)
         try:
             with hooks.running("round"):
                 if algorithm.round(new, view) is not new:
                     raise HookError("it must return the state that it was given")
                 shaped("state.x must be", new.x, state.x.shape)
-                tensors("the state", new)
+                kept = trial.stateful.stored(new)
         except _Escape as escape:
             raise escape.error from escape.error.__cause__
+        new.clear()
+        new.update(kept)
         results.append(new)
         return hooks.recorded, view.requests, new.x, dict(new)
 
     memory = MemoryCheck(algorithm, trial.attributes)
     recorded, *_ = memory.run(run, elsewhere=trial.attributes.clients)
+    trial.attributes.coordinators |= memory.changed - trial.attributes.clients
     return results[0], recorded
 
 
@@ -138,7 +143,9 @@ class _NetworkView:
         ids, values = self._ids(task, clients), named("the message", message or {}) | values
         values = {n: self._value(f"{n!r} in the message", v, ids) for n, v in values.items()}
         x = None if x is None else self._value("x", x, ids, is_weights=True)
-        points = self._points(task, points, x)
+        points, probe = self._points(task, points, x), self._trial.algorithm.probe
+        if task.function == "train" and probe and probe.with_update and isinstance(x, Mapping):
+            raise HookError("a probe with_update gives g_f at one x, so all must be sent the same")
         self.requests.append((task.function, ids, values, x, points))
         if not self._again:
             with _ours():
@@ -170,8 +177,10 @@ class _NetworkView:
         )
 
     def _training(self, field: str) -> list[Training]:
-        so_far = (replies.answers.training for replies in self._answers[: len(self.requests)][::-1])
-        if not (training := next(filter(None, so_far), None)):
+        so_far = [replies.answers for replies in self._answers[: len(self.requests)][::-1]]
+        if not (training := next((each.training for each in so_far if each.training), None)):
+            if not all(each.visits for each in so_far):
+                raise _Escape(TooFewAnswers())
             raise HookError(f"context.{field} exists only after an exchange with local steps")
         return training
 
@@ -204,8 +213,10 @@ class _NetworkView:
         if isinstance(clients, _Secret):
             return clients._ids
         self._refuse_naming_clients()
-        listed = clients.tolist() if isinstance(clients, Tensor) else [*clients]
-        ids = np.sort(np.array(listed)) if listed else NOBODY
+        listed = clients.tolist() if isinstance(clients, Tensor) else clients
+        if not isinstance(listed, Iterable):
+            raise HookError(f"an exchange takes a list of clients' numbers, such as [{listed}]")
+        ids = np.sort(np.array(listed)) if (listed := [*listed]) else NOBODY
         able = (self._roles.target_clients if task.probes else self._roles.population).ids
         if ids.dtype.kind not in "iu" or ids.ndim != 1 or (np.diff(ids) == 0).any():
             raise HookError("an exchange takes a list of clients' numbers, each at most once")
@@ -228,7 +239,9 @@ class _NetworkView:
         self._refuse_naming_clients()
         if missing := [client for client in ids.tolist() if client not in value]:
             raise HookError(f"{what} is a dictionary by client, and has nothing for {missing[0]}")
-        return {client: self._tensor(what, value[client], is_weights) for client in ids.tolist()}
+        return {
+            i: self._tensor(f"{what} for client {i}", value[i], is_weights) for i in ids.tolist()
+        }
 
     def _points(self, task: Task, points: Vectors | None, x: Value | None) -> Vectors | None:
         """Returns the points that the task needs, unless they are x alone."""

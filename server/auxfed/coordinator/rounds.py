@@ -100,7 +100,7 @@ class Coordinator:
             state,
             x=x,
             buffers=net.buffers,
-            algorithm={name: value.detach() for name, value in new.items()},
+            algorithm=dict(new),
             outer=new._moments,
             pipeline=net.decoder.kept,
         ), record

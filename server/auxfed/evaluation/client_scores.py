@@ -80,7 +80,12 @@ class ClientScorer:
         lr = float(state.step_size.get("lr", trial.local.nominal_lr))
         message = Message(state.x, buffers, state.algorithm if hooked else {}, lr)
         request = Request(
-            Task("personalise"), state.round, trial.seed, {0: message}, state.first_personal
+            task=Task("personalise"),
+            round=state.round,
+            seed=trial.seed,
+            messages={0: message},
+            first_personal=state.first_personal,
+            changed_attributes=trial.attributes.changed_by_coordinator(trial.algorithm),
         )
         width = trial.step_sampler.width(int(dispatcher.problem.partition.sizes.max()))
         costs = sizes[ids] + 3 * self.fine_tune_steps * width
@@ -88,6 +93,7 @@ class ClientScorer:
         tables = Tables(dispatcher.store, (MODELS, ALGORITHM) if hooked else MODELS, writes=False)
         task, tree = dispatcher.task(score_clients), halved(costs, most, chunk)
         found = dispatcher.backend.total(task, request, tree, tables)
+        trial.attributes.clients |= found.changed_attributes
         if not (values := found.values):
             return found.pooled, None
         line: ClientScores = {"round": state.round, "client": [*values]}

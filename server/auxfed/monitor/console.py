@@ -97,7 +97,7 @@ class ConsoleObserver(Observer):
                 self._print(f"{best}{waited if selection.exhausted else ''}.")
         if run.out:
             self._print(f"Results are in {run.out}")
-            if run.status in ("stopped", "failed"):
+            if run.status == "stopped" or (run.status == "failed" and run.state.round):
                 self._print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
 
 

@@ -25,6 +25,7 @@ from auxfed_client.aggregators.pipeline import BUFFERS
 from auxfed_client.data.examples import digest
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Cost, Costs, Message, Request, Task
+from auxfed_client.hooks.memory import copied, same
 from auxfed_client.model.buffers import changed_since, with_changes
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_client.workers.states import residual_name
@@ -75,6 +76,7 @@ class Network(ABC):
         self._costs, self._totals = no_costs(1)[0], Counter(exchanges=0)
         self._forecast, self._tasks = Forecast(self._problem, self._trial), Counter[Task]()
         self._last_x = bytes(self._before[_LAST_X].tolist()) if _LAST_X in self._before else b""
+        self._probed_at: Mapping[str, Any] = {}
         self._compressed: dict[Hashable, Tensor] = {}
         self._generator = generator(self._trial.seed, Purpose.COHORT, self.round)
         self._selector_state = {
@@ -112,6 +114,7 @@ class Network(ABC):
         started, pipeline = time.perf_counter(), self._trial.pipeline
         if pipeline.is_private:
             self._check_private(task, clients)
+            self._check_same_points(task, points or {"x": x})
         replies = self._deliver(self._call(task, clients, values, x, points))
         self.dispatcher.store.settle()
         if pipeline.is_private and not task.probes:
@@ -143,6 +146,18 @@ class Network(ABC):
             )
         if probe and probe.with_update and task.function == "train" and self._tasks[task]:
             raise InputError("privacy: the accounts cover one probe a round")
+
+    def _check_same_points(self, task: Task, points: Mapping[str, Any]) -> None:
+        """Refuses a g_i elsewhere than the probe's, whose noise it shares and would cancel."""
+        probe = self._trial.algorithm.probe
+        if not (self._trial.pipeline.examples and probe and probe.helpers) or probe.with_update:
+            return
+        if task.probes:
+            self._probed_at = copied(points)
+        elif not same(points, self._probed_at):
+            raise InputError(
+                "privacy.level: example covers clients.gradients only after a probe, at its points"
+            )
 
     def _call(
         self,
@@ -185,7 +200,7 @@ class Network(ABC):
     def _decoded_by_clients(self, name: str, value: Value) -> Value:
         """Compresses a model-sized vector that all are sent, if the run does that."""
         compression, x = self._trial.pipeline.message, self.x
-        if not (compression and isinstance(value, Tensor)) or identity(value) == identity(x):
+        if not (compression and isinstance(value, Tensor)) or self._downloads.is_x(value):
             return value
         if (value.shape, value.dtype) != (x.shape, x.dtype):
             return value
@@ -243,7 +258,7 @@ class Network(ABC):
             return x
         if self.used and not self._downloads.was_sent_x:
             raise InputError(
-                "compression.broadcast: it compresses x, which the algorithm never sends"
+                "compression.broadcast: it compresses state.x, which the algorithm never sends"
             )
         self._last_x = digest(self._state.x).encode()
         return self._state.x + self._compress(compression, "/x", x - self._state.x)

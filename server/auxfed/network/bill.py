@@ -63,6 +63,7 @@ class Downloads:
         self, x: Tensor, compression: Compression | None, current: Indices, last: bytes
     ) -> None:
         self._x, self._compression, self._last = x, compression, last
+        self._first_x = identity(x)
         self._held: dict[Hashable, set[int]] = {"last": {*current.tolist()}}
         self._encoded: dict[Hashable, int] = {}
         self._alive: list[Tensor] = []
@@ -74,6 +75,10 @@ class Downloads:
     @property
     def was_sent_x(self) -> bool:
         return "x" in self._held
+
+    def is_x(self, tensor: Tensor) -> bool:
+        """Returns whether it is the round's x, and hasn't been written to."""
+        return identity(tensor) == self._first_x
 
     def compressed(self, tensor: Tensor, compression: Compression) -> None:
         """Notes that a tensor travels in a compressor's encoding."""
@@ -95,7 +100,8 @@ class Downloads:
             costs[:, Cost.bytes_down] += new * size
             costs[:, Cost.saved_down] += new * (tensor.nbytes - size)
             if key == "last":  # without compression, even a current client would be sent it
-                costs[:, Cost.saved_down] += self._first_time(clients) * ~np.asarray(new) * size
+                held_before = self._first_time(clients) * ~np.asarray(new)
+                costs[:, Cost.saved_down] += held_before * tensor.nbytes
             held.update(clients)
         return costs
 
@@ -112,10 +118,10 @@ class Downloads:
         return first
 
     def _key(self, tensor: Tensor) -> Hashable:
-        if (key := identity(tensor)) == identity(self._x):
+        if self.is_x(tensor):
             return "x"
         like_x = self._compression and tensor.shape == self._x.shape
-        return "last" if like_x and digest(tensor).encode() == self._last else key
+        return "last" if like_x and digest(tensor).encode() == self._last else identity(tensor)
 
 
 class Forecast:

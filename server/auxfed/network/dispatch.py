@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aux_opt.interface.algorithm import overrides
 from aux_opt.pipeline.rules import finite_rows
 from auxfed.backends.base import Backend, TrialTask
 from auxfed.backends.sums import Tree, halved
@@ -105,13 +106,16 @@ class Dispatcher:
             )
         return answers
 
+    def _sees_state(self, request: Request) -> bool:
+        return not request.task.probes or overrides(self.trial.algorithm, "gradient")
+
     def _tables(self, request: Request) -> Tables:
         if request.task.routes:
             return Tables(self.store, PERSONAL, writes=False)
-        if request.task.probes:
+        if not self._sees_state(request):
             feedback = self.trial.pipeline.probe.keeps_residual
             return Tables(self.store, (PERSONAL, PROBE_RESIDUALS), writes=feedback)
-        residuals = [PROBE_RESIDUALS] if self.trial.probes_with_steps else []
+        residuals = [PROBE_RESIDUALS] if self.trial.probes_with_steps or request.task.probes else []
         return Tables(self.store, (*_OF_STEPS, *residuals), writes=True)
 
     def _chunks(self, request: Request, seats: list[Seat]) -> Tree[Chunk]:
@@ -119,7 +123,7 @@ class Dispatcher:
         store = self.store
         probes = request.task.probes
         most = self.plan.chunk_size
-        if store.state_bytes and not probes:
+        if store.state_bytes and self._sees_state(request):
             seats = [s._replace(last_seen=store.last_seen(s.client, request.round)) for s in seats]
         if request.task.routes:  # they are few, and two workers can still share them
             most = min(most, (len(seats) + 1) // 2)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -65,7 +66,7 @@ class Received:
     def channels(self) -> list[str]:
         if not (self.answers.visits or self._private):
             raise TooFewAnswers
-        sent = self.answers.channels if self.answers.visits else self._routes
+        sent = self._routes if self._private else self.answers.channels  # which tells of nobody
         return [] if self.request.task.probes else [name for name in self._routes if name in sent]
 
     @property
@@ -83,14 +84,22 @@ class Received:
 
     def mean(self, channel: str) -> Any:
         if channel == "probe" and (self.request.task.probes or channel not in self._routes):
-            return self.gradients()["x"]
+            if "x" not in (gradients := self.gradients()):
+                raise HookError("it probed at other points than x, so it must read `gradients()`")
+            return gradients["x"]
         route = self._route(channel)
         if type(route.aggregator.find(Collected)) is Collected:
-            return torch.tensordot(self.weights(), self.rows(channel), 1)
+            rows = self.rows(channel)
+            return torch.tensordot(self.weights(), rows, 1) if route.weighted else rows.mean(0)
         if not route.keys:
             return self.decoded(channel, route, route.shape)
-        keys = self.weights(channel)
-        return {key: self.decoded(f"{channel}/{key}", route, route.keys[key]) for key in keys}
+        means, keys = {}, self.weights(channel)
+        for key in keys:
+            with suppress(TooFewAnswers):  # for a rule
+                means[key] = self.decoded(f"{channel}/{key}", route, route.keys[key])
+        if keys and not means:
+            raise TooFewAnswers
+        return means
 
     def sum(self, channel: str) -> Tensor:
         if self._route(channel).keys:

@@ -19,6 +19,7 @@ from auxfed_client.aggregators.pipeline import Route
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Cost, Costs, Seat, Task
 from auxfed_client.exchange.scoring import client_loss
+from auxfed_client.hooks.running import is_built_in
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
 
@@ -203,6 +204,9 @@ class Synchronous(Network):
         return self._forecast.helper_gradients(call.clients, call.points, probed)
 
     def _forecast_of(self, call: Call) -> Costs | int:
+        """Returns no more than it will cost, since a client that is late by this is never run."""
+        if not is_built_in(self._trial.algorithm) or self._trial.takes_own_steps:
+            return 0
         if call.request.task.probes:
             return self._forecast.probe(call.clients, call.points)
         if call.request.task.function != "train":

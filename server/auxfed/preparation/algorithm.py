@@ -8,7 +8,6 @@ from torch import Tensor
 
 from aux_opt import Algorithm, Channel, Costs, Probe, Vectors, algorithms
 from aux_opt.interface.algorithm import overrides
-from aux_opt.interface.checks import tensors
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.misspellings import names_read, refuse_misspellings
 from auxfed_client.hooks.memory import copied
@@ -82,7 +81,7 @@ def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: i
             state = algorithm.start(x if is_built_in(algorithm) else x.clone())
         except ValueError as error:
             raise InputError(f"algorithm: {name}'s start: {error}") from None
-        state = tensors("the first state", state)
+        state = trial.stateful.first(state)
     check_declarations(algorithm)
     trial.attributes.first = None if is_built_in(algorithm) else copied(vars(algorithm))
     return state

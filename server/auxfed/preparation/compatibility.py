@@ -64,7 +64,7 @@ Any algorithm goes with any server optimizer, sampler, compressor, rule, attack 
 privacy, unless this table says otherwise. Such a pair is refused before the run. The table is
 generated from what each feature needs and what it breaks.
 
-Among the built-in algorithms, FedNova has a channel of one number, and FedDF has collected ones.
+Among the built-in algorithms, FedNova has a channel of kind number, and FedDF has collected ones.
 FedProto, IFCA, HeteroFL and FedRolex have channels with keys. They, FedSAM, MOON, FedRep, Ditto,
 pFedMe, Per-FedAvg, APFL, FedBABU and FedALA take steps of their own. The attacks that read honest
 messages are `ipm`, `alie` and `mimic`.
@@ -102,7 +102,9 @@ class Feature:
 
 def _waits_for_probe(run: Run) -> bool:
     probe = run.algorithm.probe
-    return bool(probe and (not probe.with_update or overrides(run.algorithm, "probe_at")))
+    return bool(
+        probe and (not probe.with_update or overrides(run.algorithm, "probe_at", "gradient"))
+    )
 
 
 def _has_channel(test: Callable[..., object]) -> Callable[[Run], bool]:
@@ -204,7 +206,7 @@ FEATURES = (
         breaks=Need.CLIPS | Need.FORECAST,
     ),
     Feature(
-        "a channel of one number",
+        "a channel of kind number",
         "algorithm",
         _has_channel(lambda channel: channel.kind == "number"),
         breaks=Need.CLIPS,

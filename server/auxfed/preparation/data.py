@@ -286,6 +286,11 @@ class Division:
         if experiment.evaluation.by_client:
             source = source.model_copy(update={"validation_fraction": 0})
         server = math.ceil(self.public_fraction * len(data.train))
+        if server and experiment.privacy.protects and settings.kind == "natural":
+            raise InputError(
+                "privacy: the algorithm's public_fraction would hand the coordinator examples that "
+                "belong to the clients. It needs pooled data, which is divided afterwards"
+            )
         server = experiment.target.examples if experiment.target.kind == "server" else server
         return holdout.hold_out(data, source, server, data_seed(experiment), self.choices)
 

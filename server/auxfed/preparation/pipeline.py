@@ -97,7 +97,7 @@ def build_pipeline(
         aggregator = nested(
             channel.kind, inner, mechanism, not trial.steps_need_no_data, [name] == updates[:1]
         )
-        routes[name] = Route(shape, channel.kind, aggregator, keys)
+        routes[name] = Route(shape, channel.kind, aggregator, keys, channel.weighted)
     _check_routes(experiment, algorithm, routes)
     probes = algorithm.probe is not None and roles.target != "server"
     probe = nested("probe", Mean(), noise.probe, probes, honest=roles.target == "client")
@@ -135,9 +135,8 @@ def _shapes(name: str, channel: Channel, weights: int) -> tuple[tuple[int, ...],
             )
         return tuple(map(int, sides))
 
-    own = (
-        () if channel.kind == "number" else shape(weights if channel.size is None else channel.size)
-    )
+    default = () if channel.kind == "number" else weights
+    own = shape(default if channel.size is None else channel.size)
     if channel.keys is None:
         return own, None
     if isinstance(channel.keys, Mapping):

@@ -142,6 +142,13 @@ def run_experiment(
                     _score_clients(run, evaluate)
                 if status == "finished" and not any(r["clients"] for r in run.journal.records()):
                     status = _without_updates(experiment)
+                elif (
+                    status == "finished" and problem.size and run.state.x.equal(setup.first_state.x)
+                ):
+                    log.warning(
+                        "The global weights never moved, so the train_… and test_… records score "
+                        "the first ones. To score others, the algorithm assigns them to state.x."
+                    )
             else:
                 run.journal.commit(run.state)  # it may be the best
             run.status = status
