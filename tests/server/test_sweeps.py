@@ -63,15 +63,15 @@ def test_arms_have_their_own_grids_and_are_chosen_on_validation(cli, monkeypatch
 
 @pytest.mark.slow
 def test_an_interrupted_sweep_goes_on_and_a_changed_one_is_refused(cli, monkeypatch):
-    def interrupt(run_log, state, record):
-        add(run_log, state, record)
+    def interrupt(journal):
+        save(journal)
         if next(calls) == 4:
             raise KeyboardInterrupt
 
-    add, calls = FolderJournal.add, itertools.count()
+    save, calls = FolderJournal.save_if_due, itertools.count()
     words = "sweep", *SMALL, "rounds=3", "local.lr=0.1,0.2,0.3", "--out"
     with monkeypatch.context() as patch:
-        patch.setattr(FolderJournal, "add", interrupt)
+        patch.setattr(FolderJournal, "save_if_due", interrupt)
         assert cli(*words, "s")[0] == 130
     assert "2 runs to do; 1 are done" in cli(*words, "s")[1]
     assert cli(*words, "whole")[0] == 0
