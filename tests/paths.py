@@ -12,6 +12,7 @@ from torch.backends import mkldnn
 from auxfed_client.engines import fused, loop, native
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.outputs import CompiledOutputs
+from auxfed_client.engines.updates import OptimizerStep
 from auxfed_client.engines.weights import LowRank
 from auxfed_client.kernels.masks import Masks
 from support import run
@@ -22,6 +23,7 @@ PATHS = {
     "low rank": (LowRank, "times"),
     "kernels": (fused.FusedPass, "__call__"),
     "joined steps": (fused.FusedPass, "take_steps"),
+    "optimizer": (OptimizerStep, "vectors"),
     "in turn": (native, "train_in_turn"),
     "masks": (Masks, "__call__"),
     "outputs": (CompiledOutputs, "__call__"),

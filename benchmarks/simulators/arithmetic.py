@@ -3,6 +3,7 @@
 import json
 import timeit
 
+import numpy as np
 import torch
 import workloads
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,7 +13,8 @@ def multiplications(w):
     model = workloads.make_model(w.model)
     # The counter doesn't see into oneDNN's LSTM.
     with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
-        model(torch.zeros(w.batch, 1, 28, 28)).sum().backward()
+        images = np.zeros((w.batch, 1, 28, 28), np.uint8)
+        model(workloads.tensors(images, images[:, 0, 0, 0], w.model == "llama")[0]).sum().backward()
     return counter.get_total_flops() // 2 * w.steps * w.per_round
 
 

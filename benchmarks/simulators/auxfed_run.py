@@ -1,22 +1,24 @@
-"""The same jobs in auxfed, as a user would run them: on Ray, with a run folder."""
+"""The same jobs in auxfed, as a user would run them: with its defaults, and a run folder."""
 
 import functools
 import tempfile
 
 import workloads
+from torch.utils.data import TensorDataset
 
 from auxfed import Experiment, simulate
 
 
 def experiment(w, rounds):
+    data = {"source": "fashion_mnist", "path": workloads.FASHION_MNIST, "augment": w.augment}
     return Experiment(
         seed=workloads.SEED,
         rounds=rounds,
-        data={"source": "fashion_mnist", "path": workloads.FASHION_MNIST, "normalize": False},
+        data={"normalize": False} | ({} if w.model == "llama" else data),
         partition={"kind": "iid", "clients": w.clients},
         cohort={"size": w.per_round},
         algorithm={"name": "fedavg", "probe_batch_size": w.batch},
-        local={"steps": w.steps, "batch_size": w.batch, "lr": workloads.LR},
+        local={"steps": w.steps, "batch_size": w.batch, "lr": workloads.LR} | w.local,
         evaluation={"every": rounds},
     )
 
@@ -37,6 +39,11 @@ def main():
         if record["round"] == args.rounds * together:
             meter.sample()  # while the workers are still up
 
+    splits = {"train": "train", "test": "t10k"} if w.model == "llama" else {}
+    tokens = {
+        name: TensorDataset(*workloads.tensors(*workloads.read(split), as_tokens=True))
+        for name, split in splits.items()
+    }
     with tempfile.TemporaryDirectory() as out:
         result = simulate(
             experiment(w, args.rounds * together).override(overrides),
@@ -44,8 +51,9 @@ def main():
             model=functools.partial(workloads.make_model, w.model),
             callbacks=[round_done],
             progress=False,
+            **tokens,
         )
-    meter.report("auxfed", args, result.model)
+    meter.report("auxfed", args, result.model, result.history[-1]["test_loss"])
 
 
 if __name__ == "__main__":

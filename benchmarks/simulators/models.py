@@ -41,6 +41,21 @@ class RowTransformer(nn.Module):
         return self.head(self.encoder(self.embed(x[:, 0]) + self.positions).mean(1))
 
 
+class Llama(nn.Module):
+    """Hugging Face's Llama with two layers of width 64, as a classifier of padded sequences."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "vocab_size": 65, "pad_token_id": 0, "num_labels": 10}
+        self.net = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**sizes))
+
+    def forward(self, ids):
+        return self.net(input_ids=ids, attention_mask=ids != 0).logits
+
+
 MODELS = {
     "linear": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10)),
     "mlp": lambda: nn.Sequential(
@@ -61,6 +76,12 @@ MODELS = {
         *(nn.Conv2d(1, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
         *(Block(16, 32), Block(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
     ),
+    "group_norm": lambda: nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.GroupNorm(4, 32), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(1568, 10)),
+    ),
+    "llama": Llama,
     "lstm": RowReader,
     "transformer": RowTransformer,
 }

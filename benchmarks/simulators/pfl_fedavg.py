@@ -1,6 +1,7 @@
 """FedAvg in Apple's pfl. With --workers N, this process is rank 0 and starts the others."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import socket
@@ -98,9 +99,14 @@ def run(args, meter):
             val_cohort_size=0,
         ),
         SimulatedBackend(data, None, postprocessors=[postprocessor]),
-        PyTorchModel(Classifier(net), torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
+        PyTorchModel(
+            Classifier(net),
+            functools.partial(workloads.make_optimizer, w),
+            torch.optim.SGD(net.parameters(), lr=1.0),
+        ),
         NNTrainHyperParams(
-            local_learning_rate=workloads.LR,
+            local_learning_rate=w.local.get("lr", workloads.LR),
+            local_max_grad_norm=w.local.get("clip"),
             local_num_epochs=None,
             local_num_steps=w.steps,
             local_batch_size=w.batch,

@@ -114,14 +114,27 @@ def global_state() -> tuple[Any, ...]:
     return torch_state(), python_state()
 
 
+class GlobalGenerators:
+    """The present state of the generators that code on this device draws from."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._torch = [(each, each.get_state()) for each in torch_generators(device)]
+        self._numpy, self._python = np.random.get_state(), random.getstate()
+
+    def restore(self) -> None:
+        for each, state in self._torch:
+            each.set_state(state)
+        np.random.set_state(self._numpy)
+        random.setstate(self._python)
+
+
 @contextmanager
 def preserved_globals() -> Iterator[None]:
-    """Leaves the caller's global generators as they were."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    """Leaves the caller's global generators as they were, on every device."""
+    generators = GlobalGenerators()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        generators.restore()

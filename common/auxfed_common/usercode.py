@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from auxfed_common.errors import OUR_PACKAGES, InputError, suggestion, user_errors
 
@@ -157,13 +157,20 @@ def importable(folder: Path) -> Iterator[None]:
                     sys.modules.pop(loaded, None)
 
 
-def bundle(folder: Path) -> dict[str, bytes]:
-    """Returns the modules in `folder` and the packages there that are in use, by relative path."""
+class Bundle(NamedTuple):
+    """The user's code as it was at one moment, which later edits don't reach."""
+
+    folder: Path
+    files: dict[str, bytes]
+    """By relative path."""
+
+
+def bundle(folder: Path) -> Bundle:
+    """Returns the modules in `folder`, and the packages there that are in use."""
     packages = {path.relative_to(folder).parts[0] for path in imported_from(folder).values()}
     files = [*folder.glob("*.py"), *(f for p in packages for f in (folder / p).rglob("*.py"))]
-    return {
-        file.relative_to(folder).as_posix(): file.read_bytes() for file in files if file.is_file()
-    }
+    read = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files if f.is_file()}
+    return Bundle(folder, read)
 
 
 def unbundle(files: Mapping[str, bytes], folder: Path) -> None:

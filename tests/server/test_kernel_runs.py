@@ -54,7 +54,29 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
     data = clients([28, 28, 28, 10], (2, 8, 8))
     words = UNEVEN, settings, "local.epochs=1 evaluation.metrics=[drift] local.lr=0.02"
     taken = assert_as_on_the_loop_engine(*words, model=seeded(zoo.tutorial_cnn), train=data)
-    assert taken["kernels"] and not taken["loop"]
+    assert (taken["kernels"] or taken["joined steps"]) and not taken["loop"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "algorithm.name=fedavg local.momentum=0.9 local.weight_decay=0.1",
+        "local.optimizer=adamw local.weight_decay=0.1 local.clip=0.5 local.state=keep",
+        slow("algorithm.name=fedprox local.optimizer=adam local.weight_decay=0.1"),
+        slow("algorithm.name=fedcm local.momentum=0.5 local.weight_decay=0.1 local.state=keep"),
+        slow("algorithm.name=fedavg local.clip=0.3"),
+        slow("algorithm.name=fedprox local.momentum=0.5 local.clip=0.3 model.personal=3.*"),
+        slow("algorithm.name=ditto local.momentum=0.5 local.state=keep"),
+        slow("algorithm.name=local local.optimizer=adamw"),
+    ],
+)
+def test_an_optimizers_steps_are_compiled_with_the_pass(settings):
+    """One client's last batch has a rare size, so its steps go to and fro between the two forms."""
+    data = clients([32, 32, 32, 34])
+    words = UNEVEN, settings, "local.lr=0.02 local.eps=1e-4" if "adam" in settings else ""
+    model = seeded(lambda: nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Dropout(), nn.Linear(7, 3)))
+    taken = assert_as_on_the_loop_engine(*words, model=model, train=data, test=data)
+    assert taken["optimizer"] and taken["joined steps"] and taken["graph"]
 
 
 def test_a_rare_size_of_batch_takes_the_same_step_on_pytorchs_kernels():
@@ -86,13 +108,13 @@ def test_alike_clients_take_turns_in_one_vector_with_their_own_masks(settings):
     assert bool(taken["masks"]) == pytorch_draws_masks_from_the_mersenne_twister()
 
 
-def test_a_move_that_isnt_finite_is_clipped_to_nothing_in_its_turn():
+def test_a_move_that_isnt_finite_is_clipped_to_nothing():
     data = clients([16] * 3)
     data[1].tensors[0][:, 0] = 1e200
     words = UNEVEN, "rounds=2 algorithm.name=fedavg privacy.clip=0.2 privacy.noise_multiplier=0"
     objects = {"model": zoo.dropout, "train": data, "test": data[0]}
     own, taken = traced_run(*words, OWN, **objects)
-    assert taken["in turn"] and flat(own.model).isfinite().all()
+    assert taken["kernels"] and flat(own.model).isfinite().all()
     loop = run(*words, "execution.engine=loop", **objects)
     torch.testing.assert_close(flat(own.model), flat(loop.model), rtol=0, atol=1e-10)
 

@@ -25,6 +25,7 @@ from auxfed_client import gpus, randomness
 from auxfed_client.capture import products
 from auxfed_common import machine, usercode
 from auxfed_common.settings.operation import ExecutionSettings
+from auxfed_common.usercode import bundle
 from support import clients, experiment, run, same_bits
 
 DATA = clients([5, 6])
@@ -74,7 +75,7 @@ def test_logical_gpus(caplog, tmp_path, monkeypatch):
         monkeypatch.setattr("auxfed.backends.cluster.unusable_gpus", lambda _: {})
         halves = ExecutionSettings(device="cuda", gpus_per_worker=0.5, workers=2)
         with open_backend(halves) as backend:
-            backend.start(str, tmp_path, 2)
+            backend.start(str, bundle(tmp_path), 2)
             backend._scheduler.await_workers(2)
             assert len({str(each) for each in backend.map(gpu_of, None, range(2))}) == 2
             assert ray.available_resources()["GPU"] == 3  # the rest is free for others

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from aux_opt.pipeline.privacy import AdaptiveClip, Gaussian
 from auxfed_client.aggregators.base import Aggregator, Mean
 from auxfed_client.aggregators.compression import Compressed, Compression
 from auxfed_client.aggregators.robustness import Robust
+from auxfed_client.caching import cached_property
 from auxfed_client.data.partition import Indices
 
 BUFFERS = "/buffers"

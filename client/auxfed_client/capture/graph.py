@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from auxfed_client.caching import cached_property
 from auxfed_client.trees import leaves
 
 aten = torch.ops.aten
@@ -104,6 +104,8 @@ class Graph:
     new_buffers: dict[str, Value]
     stock_backward: bool
     """Whether the backward pass was autograd's alone, without hooks or custom functions."""
+    conditions: list[tuple[Value, bool]] = field(default_factory=list)
+    """Truth values that follow from the batch alone. The graph holds only where they are these."""
 
     @property
     def random(self) -> bool:

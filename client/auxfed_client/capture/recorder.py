@@ -14,6 +14,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from auxfed_client.capture.branches import READS_VALUES, Branches
 from auxfed_client.capture.builder import Builder, Layout
 from auxfed_client.capture.graph import Node, Value, aten
 from auxfed_client.capture.schemas import Schema, schema
@@ -29,7 +30,6 @@ _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _BLANKS = {"zeros", "ones", "full", "empty", "empty_strided"}
 _BLANKS |= {f"{name}_like" for name in _BLANKS} | {f"new_{name}" for name in _BLANKS}
 
-_READS_VALUES = "its control flow or shapes depend on a tensor's values"
 _READERS = {"__bool__", "__int__", "__float__", "__index__", "__complex__", "item", "tolist"}
 _EXPOSERS = {"numpy", "__array__", "__dlpack__", "data_ptr", "storage", "untyped_storage"}
 _EXPOSERS |= {"__deepcopy__", "__reduce_ex__", "__repr__", "__format__", "apply_", "map_"}
@@ -43,9 +43,11 @@ class Recorder(TorchDispatchMode):
     A `dry` recording computes shapes alone, for a batch that might not fit in memory.
     """
 
-    def __init__(self, device: torch.device, dry: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dry: bool = False, branches: Branches | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.builder = Builder()
+        self.builder, self.branches = Builder(), branches or Branches(())
         self.in_backward = self.custom_backward = False
         """Whether any of the user's code has taken part in the backward pass."""
         self.obstacle: Exception | None = None
@@ -124,7 +126,7 @@ class Recorder(TorchDispatchMode):
         node.random = about.draws(args)
         varies = node.random or any(value.varies for value in node.inputs)
         if varies and about.reads_values(args):
-            raise Uncapturable(_READS_VALUES)
+            raise Uncapturable(READS_VALUES)
         if Tag.inplace_view in about.op.tags or about.op is aten.as_strided.default:
             if args[0] is not given[0] and about.name.endswith("_"):
                 raise Uncapturable("it changes the shape of a weight or a constant")
@@ -138,7 +140,7 @@ class Recorder(TorchDispatchMode):
         reals = [] if result is None else leaves(result)
         if any(real is not None and not isinstance(real, Tensor) for real in reals):
             if varies and about.op is not aten.is_same_size.default:
-                raise Uncapturable(_READS_VALUES)
+                raise Uncapturable(READS_VALUES)
             return result
         if node.writes and about.name.endswith("_"):
             self._overwrite(about, node, args)
@@ -298,9 +300,10 @@ class _PythonGuard(TorchFunctionMode):
             raise Uncapturable("it assigns to a tensor's data")
         if name in _READERS:
             with _disable_current_modes():
-                if recorder.value(args[0]).varies:
-                    raise Uncapturable(_READS_VALUES)
-                return func(recorder.traced(args[0]).real_tensor)
+                value, real = recorder.value(args[0]), recorder.traced(args[0]).real_tensor
+                if value.varies and (name != "__bool__" or real.is_meta):
+                    raise Uncapturable(READS_VALUES)
+                return recorder.branches.take(value, func(real)) if value.varies else func(real)
         listed = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, list | tuple)]
         if name in _CONSTRUCTORS and any(isinstance(leaf, Tensor) for leaf in leaves(listed)):
             raise Uncapturable("it makes a tensor from a list of tensors' values")

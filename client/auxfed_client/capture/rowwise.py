@@ -55,6 +55,8 @@ def per_example_form(graph: Graph) -> str | None:
     by_example = all(value.shape[:1] == (examples,) for value in (*graph.batch, graph.losses))
     if examples < 2 or not by_example or graph.new_buffers or not graph.stock_backward:
         return None
+    if graph.conditions:  # they are of the whole batch
+        return None
     proof = _Proof(graph, examples)
     try:
         return proof.fingerprint()

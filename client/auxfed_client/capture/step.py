@@ -1,13 +1,14 @@
 """Records a learner's pass over one client's batch."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from aux_opt import Vectors
+from auxfed_client.capture.branches import Branches
 from auxfed_client.capture.graph import Graph, needed
 from auxfed_client.capture.recorder import Recorder
 from auxfed_client.data.batches import Batch
@@ -20,13 +21,20 @@ _Work = Callable[[Learner, Batch, Recorder], tuple[Tensor, Tensor]]
 
 
 def capture(
-    learner: Learner, batch: Batch, buffers: Vectors, moving: Collection[str], dry: bool = False
+    learner: Learner,
+    batch: Batch,
+    buffers: Vectors,
+    moving: Collection[str],
+    dry: bool = False,
+    branches: Sequence[bool] | None = (),
 ) -> Graph:
-    """Returns a graph that holds for every batch of this shape, or raises `Uncapturable`.
+    """Returns a graph for every batch of this shape that meets its conditions, or raises.
 
-    The `buffers` that aren't `moving` become its constants. The model is left as it was.
+    The `buffers` that aren't `moving` become its constants. The pass must take the `branches`,
+    unless they are None. The model is left as it was.
     """
-    return _captured(_pass, learner, batch, buffers, moving, dry)
+    recorder = Recorder(learner.device, dry, Branches(branches))
+    return _captured(_pass, learner, batch, buffers, moving, recorder)
 
 
 def capture_output(
@@ -34,7 +42,7 @@ def capture_output(
 ) -> Graph:
     """Returns a graph without gradients, whose `losses` are the model's output."""
     with preserved_globals():
-        return _captured(_output, learner, batch, buffers, moving, dry=False)
+        return _captured(_output, learner, batch, buffers, moving, Recorder(learner.device))
 
 
 def _pass(learner: Learner, batch: Batch, recorder: Recorder) -> tuple[Tensor, Tensor]:
@@ -56,7 +64,7 @@ def _captured(
     batch: Batch,
     buffers: Vectors,
     moving: Collection[str],
-    dry: bool,
+    recorder: Recorder,
 ) -> Graph:
     for leaf in leaves((batch.inputs, batch.targets)):
         if not isinstance(leaf, Tensor | int | float | str | None):
@@ -67,7 +75,7 @@ def _captured(
     gradients = learner.differentiating() if work is _pass else torch.no_grad()
     try:
         with learner.purity.capturing(), gradients, _uncompiled():
-            graph = _record(work, learner, batch, buffers, moving, Recorder(learner.device, dry))
+            graph = _record(work, learner, batch, buffers, moving, recorder)
     except (Uncapturable, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -112,7 +120,7 @@ def _record(
         elif name in moving:
             raise Uncapturable(f"it changes the buffer {name}, which has two names")
         traced[name] = twins[id(live)]
-    inputs = [recorder.value(tensor) for tensor in traced_batch.tensors()]
+    inputs = recorder.branches.batch = [recorder.value(each) for each in traced_batch.tensors()]
     before = {name: recorder.value(tensor) for name, tensor in traced.items()}
 
     with network.buffers_replaced(traced), recorder.recording():
@@ -124,6 +132,7 @@ def _record(
         raise Uncapturable(f"it replaces the buffer {min(unforeseen)}")
     gradients = [None if p.grad is None else recorder.value(p.grad) for p in network.parameters]
     results = [recorder.value(losses), recorder.value(loss), *gradients, *new.values()]
+    results += [value for value, _ in recorder.branches.taken]
     return Graph(
         nodes=needed(recorder.builder.nodes, results),
         batch=inputs,
@@ -134,4 +143,5 @@ def _record(
         gradients=gradients,
         new_buffers=new,
         stock_backward=not recorder.custom_backward,
+        conditions=recorder.branches.taken,
     )

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from auxfed_client.caching import cached_property
 from auxfed_client.data.limits import check_listable, check_size
 from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError

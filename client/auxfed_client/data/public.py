@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import pickle
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,10 @@ MOMENTS: dict[str, Moments] = {
 
 def read_digits() -> Data:
     """Reads scikit-learn's 1,797 digits, as 1 × 8 × 8 images with values from 0 to 16."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return from_arrays("digits", digits.images[:, None], digits.target)
+    # Importing scikit-learn would take as long as the default run's rounds.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), delimiter=",")
+    return from_arrays("digits", rows[:, :-1].reshape(-1, 1, 8, 8), rows[:, -1].astype(np.int64))
 
 
 def read_mnist(name: str, path: Path | None, split: str = "balanced") -> Data:

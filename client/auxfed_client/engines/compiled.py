@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from aux_opt import Vectors
+from auxfed_client.capture.branches import Conditions
 from auxfed_client.capture.graph import Graph, Node, Value, aten, needed
 from auxfed_client.capture.products import multiply
 from auxfed_client.capture.program import Call, Program
@@ -77,7 +78,7 @@ class Compiled:
             if terms.products and not terms.dense and value not in read and value not in results
         }
         """For each parameter that is only ever a linear layer's weight: its gradient's rank."""
-        self._program = Program(nodes, results, own)
+        self._program, self.conditions = Program(nodes, results, own), Conditions(graph)
 
     def __call__(
         self, weights: list[FastWeights], step: Step, clients: slice, buffers: ClientBuffers

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from torch import Tensor
 
+from auxfed_client.capture.branches import OtherBranch
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.rowwise import per_example_form
 from auxfed_client.capture.step import capture
@@ -61,6 +62,10 @@ class Graphs:
             if not size <= width <= 4 * size:  # or else these join the clients before them
                 width = next((wider for wider in self._widths if wider >= size), 0)
             compiled = None
+            if self._info.branches and shape in self._info.shapes:
+                chosen += [(each, 1) for each in self._by_branch(shape, step, start, count, x)]
+                start += count
+                continue
             if size < width and self._pads(step, start, width, x):
                 compiled = self._compiled[width]
             elif shape in self._info.shapes:
@@ -76,6 +81,23 @@ class Graphs:
             else:
                 yield from (Run(slice(client, client + 1), None) for client in range(start, stop))
             start = stop
+
+    def _by_branch(
+        self, shape: Hashable, step: Step, start: int, count: int, x: Tensor
+    ) -> Iterator[Compiled | None]:
+        """Yields the graph for each of these clients whose batch takes its branches, or None."""
+        stop = start + count
+        while shape not in self._forms and start < stop:
+            try:
+                self._see(shape, step, start, step.sizes[start], x)
+            except OtherBranch:
+                yield None
+                start += 1
+        if start < stop and (compiled := self._compiled[shape]):
+            holds = compiled.conditions(step.stacked(slice(start, stop), compiled.width))
+            yield from (compiled if own else None for own in holds)
+        else:
+            yield from [None] * (stop - start)
 
     def _pads(self, step: Step, client: int, width: int, x: Tensor) -> bool:
         """Returns whether the client's size and this width compute the same for each example."""
@@ -96,10 +118,14 @@ class Graphs:
             self._compiled[shape] = Compiled(graph, shape) if graph else None
 
     def _capture(self, shape: Hashable, batch: Batch, x: Tensor) -> Graph | None:
-        loop = self._loop
+        loop, info = self._loop, self._info
         loop.network.load(x)
         try:
-            return capture(loop.learner, batch, loop.first_buffers, self._info.moving_buffers)
+            return capture(
+                loop.learner, batch, loop.first_buffers, info.moving_buffers, branches=info.branches
+            )
+        except OtherBranch:
+            raise
         except Uncapturable as error:
             if shape == self._info.main_shape:
                 self._give_up(f"on a worker's {x.device.type} device {error}")

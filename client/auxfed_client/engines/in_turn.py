@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from aux_opt import Rows
-from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
 from auxfed_client.engines.base import LocalTraining, Moves, Summary
 from auxfed_client.engines.fused import FusedPass
@@ -27,7 +26,7 @@ class SummedMoves(Moves):
     count: Tensor
     _summary: Summary
     _total: Tensor
-    _norms: list[float]
+    _norms: Tensor
     mean_gradient: Tensor | None = None
 
     def dense(self) -> Tensor:
@@ -39,7 +38,7 @@ class SummedMoves(Moves):
 
     def norms(self) -> Tensor:
         """Returns their lengths before any clipping."""
-        return self._total.new_tensor(self._norms)
+        return self._norms
 
     def clipped(self, bound: float) -> tuple[Rows, Tensor]:
         assert bound == self._summary.clip
@@ -53,36 +52,33 @@ def train_in_turn(
     factors: Tensor,
     shift: Tensor | None,
     unit: VectorUnit,
-) -> tuple[SummedMoves, Tensor]:
-    """Returns the moves, and the sum of each client's losses.
+) -> tuple[SummedMoves, Tensor] | None:
+    """Returns the moves and the sum of each client's losses, unless a move was too long to clip.
 
     `factors` has a row for the update of the gradient at y, and may have a second for that at x.
     """
     assert task.summary
     clients, (weights, measure, clip) = len(task.count), task.summary
-    xs, total = task.x.expand(clients, -1).split(1), torch.zeros_like(task.any_x)
-    points = aligned_rows(2, len(total), total.dtype).copy_(xs[0])
-    y, shares, sum_row = points[:1], weights.to(total.dtype).view(-1, 1).split(1), total[None]
-    norms: list[float] = []
-
-    def finish(client: int) -> None:
-        share, x, following = shares[client], xs[client], xs[(client + 1) % clients]
-        if measure or clip:
-            norms.append(math.sqrt(vectors.squared_moves(y, x, unit).sum()))
-        if clip and not math.isfinite(norms[-1]):
-            total.add_(DenseRows(y - x).clipped(clip)[0].weighted_sum(share[0]))
-            y.copy_(x)
-        elif clip and norms[-1] > clip:
-            share = share * (clip / norms[-1])
-        vectors.collect_move(y, x, share, sum_row, following, unit)
-        if task.x_differs and len(factors) > 1:
-            points[1:] = following
-
+    xs, total = task.x.expand(clients, -1), torch.zeros_like(task.any_x)
+    points = aligned_rows(len(factors), len(total), total.dtype).copy_(xs[0])
+    numbers = total.new_full((clients, 2), clip or math.inf)
+    numbers[:, 0] = weights
+    reset = points if task.x_differs else points[:1]
+    after = vectors.move_collector(len(total), unit, bool(measure or clip), len(reset)).bind(
+        xs,
+        numbers,
+        total.expand(clients, -1),
+        Picked(xs, torch.arange(1, clients + 1) % clients),
+        *(point.expand(clients, -1) for point in reset),
+    )
     passes = [step for step in steps for _ in factors]
     kinds = torch.arange(len(factors)).repeat(clients * len(steps))
     at_y = Picked(points, torch.zeros_like(kinds))
-    rows = [Runs(points, kinds, len(passes), finish), at_y, at_y, Picked(factors, kinds)]
+    rows = [Runs(points, kinds, len(passes), after), at_y, at_y, Picked(factors, kinds)]
     if shift is not None:
         rows.append(Picked(shift, torch.arange(clients).repeat_interleave(len(passes))))
     losses = fused.take_passes(passes, rows)[:, :: len(factors)].sum(1)
+    norms = after.outputs[0][:, 0].contiguous() if after.outputs else total[:0]
+    if clip and not norms.isfinite().all():
+        return None
     return SummedMoves(task.count, task.summary, total, norms), losses

@@ -5,16 +5,19 @@ the same way at both sizes. The pieces' activations then stay in the core's cach
 """
 
 from contextlib import suppress
+from functools import partial
 
 from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client.capture.graph import Graph, Value
-from auxfed_client.capture.program import ShapeChanged
+from auxfed_client.capture.identity import identity
+from auxfed_client.capture.program import Program, ShapeChanged
 from auxfed_client.capture.step import capture_output
 from auxfed_client.data.batches import Batch
 from auxfed_client.engines.graphs import paddable_form
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.kernels.memo import Memo
 from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Workspace
 from auxfed_client.kernels.translation import Translation
@@ -27,8 +30,8 @@ PIECE = 32
 class CompiledOutputs:
     """A model's forward pass in evaluation mode, as kernels for `PIECE` examples at a time."""
 
-    def __init__(self, loop: LoopEngine, unit: VectorUnit) -> None:
-        self._loop, self._unit = loop, unit
+    def __init__(self, loop: LoopEngine, unit: VectorUnit, memo: Memo) -> None:
+        self._loop, self._unit, self._memo = loop, unit, memo
         self._forms: dict[int, str | None] = {}
 
     def __call__(self, x: Tensor, buffers: Vectors, batch: Batch) -> Tensor | None:
@@ -59,11 +62,12 @@ class CompiledOutputs:
                 )
                 self._forms[len(batch)] = paddable_form(graph)
                 if len(batch) == PIECE and self._forms[PIECE]:
-                    self._compile(graph)
+                    key, translate = (identity(graph), self._unit), partial(self._translate, graph)
+                    self._graph, self._weights, self._program = self._memo.get(key, translate)
         return self._forms[len(batch)]
 
-    def _compile(self, graph: Graph) -> None:
+    def _translate(self, graph: Graph) -> tuple[Graph, Value, Program]:
         code = Translation(self._unit, graph.parameters)
         code.add(graph.nodes, [graph.losses])
-        self._graph, self._weights = graph, code.weights
-        self._program = code.program([code.result(graph.losses), *code.faults()], [], Workspace())
+        results = [code.result(graph.losses), *code.faults()]
+        return graph, code.weights, code.program(results, [], self._memo.get(Workspace, Workspace))

@@ -28,7 +28,7 @@ from auxfed_client.trees import map_tensors
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, attributed_errors
 
-GRADIENT, _ATTACK = ("", "gradient"), ("", "attack_success")
+GRADIENT, HITS, _ATTACK = ("", "gradient"), ("", "hits"), ("", "attack_success")
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ class Slice:
     """Whether the attack's success is wanted instead."""
     prefix: str = ""
     """What its records' names start with, if not with the split's."""
+    by_example: bool = False
+    """Whether to keep what `example_hits` gives too."""
 
 
 def evaluate(worker: Worker, model: ModelState, part: Slice) -> Scores:
@@ -162,7 +164,10 @@ def _scores(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scores]:
     prefix = part.prefix or part.split
     metrics = {"loss": worker.metrics["loss"]} if prefix == "train" else worker.metrics
     for scored in _scored_batches(worker, model, part):
-        yield Scores({(prefix, name): _statistics(name, m, scored) for name, m in metrics.items()})
+        found = {(prefix, name): _statistics(name, m, scored) for name, m in metrics.items()}
+        if part.by_example:
+            found[HITS] = Statistics(kept=(hits(scored.predictions, len(scored.weights)),))
+        yield Scores(found)
 
 
 def _scored_batches(worker: Worker, model: ModelState, part: Slice) -> Iterator[Scored]:

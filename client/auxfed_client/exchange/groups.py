@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from aux_opt import HookError, Vectors
 from aux_opt.interface.checks import check_type, shaped
+from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices, Sampler

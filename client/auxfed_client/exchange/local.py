@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,6 +14,7 @@ from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import shaped
 from auxfed_client.aggregators.base import Mean, Sent
 from auxfed_client.aggregators.privacy import WITHIN, Private
+from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Step
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.base import LocalTraining, Moves, Subset, Summary

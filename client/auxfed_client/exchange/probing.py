@@ -1,12 +1,11 @@
 """Clients' gradients on the probe's batch."""
 
-from functools import cached_property
-
 from torch import Tensor
 
 from aux_opt import Rows
 from aux_opt.interface.checks import shaped
 from aux_opt.rows import DenseRows
+from auxfed_client.caching import cached_property
 from auxfed_client.exchange.groups import Group
 from auxfed_client.exchange.messages import Cost
 from auxfed_client.hooks.draws import engines_turn

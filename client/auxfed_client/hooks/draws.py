@@ -4,32 +4,26 @@ A hook that draws for several clients at once would give each numbers that depen
 its chunk. So its draws are watched, and such a hook is given one client at a time.
 """
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import numpy as np
 import torch
 
-from auxfed_client.randomness import python_state, torch_generators, torch_state
+from auxfed_client.randomness import GlobalGenerators, python_state, torch_state
 
 
 class _Stream:
     """One hook's state of the generators, which is set aside while the engine works."""
 
     def __init__(self, device: torch.device | None) -> None:
-        self._generators, self.hooks_turn = torch_generators(device), True
+        self._device, self.hooks_turn = device, True
 
     def switch(self) -> None:
         if self.hooks_turn:
-            self._torch = [each.get_state() for each in self._generators]
-            self._numpy, self._python = np.random.get_state(), random.getstate()
+            self._generators = GlobalGenerators(self._device)
         else:
-            for each, state in zip(self._generators, self._torch, strict=True):
-                each.set_state(state)
-            np.random.set_state(self._numpy)
-            random.setstate(self._python)
+            self._generators.restore()
         self.hooks_turn = not self.hooks_turn
 
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from auxfed_client import baton
 from auxfed_client.hooks.outside import Outside
 from auxfed_client.model.contents import GENERATORS
 from auxfed_client.randomness import preserved_globals
@@ -75,6 +76,10 @@ class MemoryCheck:
         """Returns what `hooks` does. It may not read what other machines change, `elsewhere`."""
         if self._first is None:
             return hooks()
+        with baton.kept():  # another thread's hooks would share the object
+            return self._checked(hooks, elsewhere)
+
+    def _checked(self, hooks: Callable[[], Value], elsewhere: Collection[str]) -> Value:
         outside = Outside(self._owner)
         before, result = copied(self._live), hooks()
         if names := outside.read_back(lambda: self._repeats(hooks, result, copied(before))):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from aux_opt import Algorithm, HookError, Layout, Vectors
 from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import shaped
 from aux_opt.interface.context import running
+from auxfed_client.caching import cached_property
 from auxfed_client.data.names import Names, described
 from auxfed_client.hooks.draws import DrawWatch, engines_turn
 from auxfed_client.randomness import Purpose, derive, seed_globals

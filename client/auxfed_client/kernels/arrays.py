@@ -7,11 +7,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from torch import Tensor
+
+from auxfed_client.caching import cached_property
 
 Shape = tuple[int, ...]
 

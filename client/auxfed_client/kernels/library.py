@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -72,6 +72,26 @@ done:
 A source is an address, the bytes between its rows, and which row each client has, or else null.
 """
 
+_IN_TURN = f"""
+define void @{NAME}(ptr %run, ptr %table, ptr %sources, i64 %count, ptr %table.after,
+                    ptr %sources.after, i64 %count.after, i64 %length, i64 %runs) {{
+entry:
+  br label %turn
+turn:
+  %n = phi i64 [0, %entry], [%n.next, %turn]
+  %n.next = add i64 %n, 1
+  %first = mul i64 %n, %length
+  %stop = add i64 %first, %length
+  call void %run(ptr %table, ptr %sources, i64 %count, i64 %first, i64 %stop)
+  call void %run(ptr %table.after, ptr %sources.after, i64 %count.after, i64 %n, i64 %n.next)
+  %more = icmp ult i64 %n.next, %runs
+  br i1 %more, label %turn, label %done
+done:
+  ret void
+}}
+"""
+"""Takes `length` clients through one table and then one through another, again and again."""
+
 
 class Library:
     """The kernels that this process has loaded. They stay until it ends."""
@@ -91,8 +111,11 @@ class Library:
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
         self._addresses: dict[Nest, int] = {}
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3)
-        self.run: Callable[..., None] = signature(self._load(_RUNNER))
+        pointer, number, runner = ctypes.c_void_p, ctypes.c_int64, self._load(_RUNNER)
+        call = pointer, pointer, number
+        self.run: Callable[..., None] = ctypes.CFUNCTYPE(None, *call, number, number)(runner)
+        in_turn = ctypes.CFUNCTYPE(None, pointer, *call, *call, number, number)
+        self.run_in_turn: Callable[..., None] = partial(in_turn(self._load(_IN_TURN)), runner)
 
     def address(self, nest: Nest) -> int:
         with self._lock:

@@ -7,17 +7,21 @@ its words on each element, in the order of memory. This does the same for eight 
 import ctypes
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from auxfed_client import baton
 from auxfed_client.capture.graph import Node, aten
 from auxfed_client.kernels.codegen import NAME
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.routine import aligned_rows
 
 _BITS = 53
+_MANY = 200_000
+"""Drawing more than these repays passing the baton to another thread."""
 
 
 def are_masks(draws: Sequence[Node]) -> bool:
@@ -42,8 +46,10 @@ class Masks:
     def __call__(self, seeds: Sequence[int]) -> Tensor:
         """Returns a row for each seed, with the masks end to end."""
         rows = aligned_rows(len(seeds), self._size + 8, self._dtype)  # whole vectors are written
-        for row, seed in zip(rows, seeds, strict=True):
-            self._draw(row.data_ptr(), self._limits.data_ptr(), self._size, seed % 2**32)
+        addresses, limits = [row.data_ptr() for row in rows], self._limits.data_ptr()
+        with baton.passed_on() if rows.numel() > _MANY else nullcontext():
+            for address, seed in zip(addresses, seeds, strict=True):
+                self._draw(address, limits, self._size, seed % 2**32)
         return rows[:, : self._size]
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from auxfed_client.caching import cached_property
 from auxfed_client.kernels.arrays import Array, Formula, Shape, View, parts_of
 from auxfed_client.kernels.functions import IN_FLOAT32
 

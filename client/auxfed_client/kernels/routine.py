@@ -1,18 +1,24 @@
 """A list of statements, ready to run for one client after another in a single call."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from functools import partial
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from auxfed_client import baton
 from auxfed_client.kernels.arrays import Buffer
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.nests import Nest, Statement, VectorUnit
+from auxfed_client.kernels.schedules import schedule
 
 _LINE = 16
 """Arrays start at multiples of this many floats, so that vectors don't straddle cache lines."""
+_LONG = 250_000
+"""A call of more cycles repays passing the baton to another thread."""
 
 
 def aligned_rows(count: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -36,22 +42,11 @@ class Picked:
         return len(self._indices)
 
 
-class Runs(Picked):
-    """Picked rows, in runs of equal length.
+class Workspace(threading.local):
+    """Memory for what routines don't return. Every client reuses it, so it stays in the cache.
 
-    As a routine's first input, it has `after` called with the number of each run.
+    Each thread has its own.
     """
-
-    def __init__(
-        self, source: Tensor, indices: Tensor, length: int, after: Callable[[int], None]
-    ) -> None:
-        super().__init__(source, indices)
-        self.length, self.after = length, after
-        assert len(self) % length == 0
-
-
-class Workspace:
-    """Memory for what routines don't return. Every client reuses it, so it stays in the cache."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8)
@@ -60,6 +55,30 @@ class Workspace:
         if self._memory.numel() < size:
             self._memory = torch.empty(size, dtype=torch.uint8)
         return self._memory.data_ptr()
+
+
+class Call(NamedTuple):
+    """A routine with the addresses of its arguments, ready to run."""
+
+    arguments: tuple[Any, ...]
+    """Its table, its sources, and their number."""
+    cycles: float
+    outputs: list[Tensor]
+    given: Sequence[Tensor | Picked]
+    """Kept so that their memory lasts."""
+
+
+class Runs(Picked):
+    """Picked rows, in runs of equal length.
+
+    As a routine's first input, it has the nth row of the call `after` taken after the nth run. That
+    routine must have another workspace.
+    """
+
+    def __init__(self, source: Tensor, indices: Tensor, length: int, after: Call) -> None:
+        super().__init__(source, indices)
+        self.length, self.after = length, after
+        assert len(self) == length * len(after.given[0])
 
 
 class Routine:
@@ -83,9 +102,10 @@ class Routine:
         self._constants = list(constants.values())
         slots = {buffer: slot for slot, buffer in enumerate([*inputs, *outputs, *constants])}
         offsets, self._scratch_size = _packed(statements, buffers.keys() - slots.keys())
-        table = []
-        for statement in statements:
-            table += [2 + 2 * len(statement.views), library().address(Nest.of(statement, unit))]
+        table, nests = [], [Nest.of(statement, unit) for statement in statements]
+        self._cycles = sum(schedule(nest).cycles for nest in nests)
+        for statement, nest in zip(statements, nests, strict=True):
+            table += [2 + 2 * len(statement.views), library().address(nest)]
             for view in statement.views:
                 table += (
                     slots.get(view.buffer, len(slots)),
@@ -96,6 +116,16 @@ class Routine:
         self._sources = ctypes.c_int64 * (3 * len(slots) + 3)
 
     def __call__(self, *given: Tensor | Picked) -> list[Tensor]:
+        call, rows = self.bind(*given), given[0]
+        with baton.passed_on() if call.cycles > _LONG else nullcontext():
+            if isinstance(rows, Runs):
+                runs = len(rows) // rows.length
+                library().run_in_turn(*call.arguments, *rows.after.arguments, rows.length, runs)
+            elif len(rows):
+                library().run(*call.arguments, 0, len(rows))
+        return call.outputs
+
+    def bind(self, *given: Tensor | Picked) -> Call:
         clients, dtype, sources = len(given[0]), self._dtype, list[int]()
         for rows, buffer in zip(given, self._inputs, strict=True):
             tensor, picks = (rows, 0) if isinstance(rows, Tensor) else (rows.source, rows.address)
@@ -109,14 +139,8 @@ class Routine:
         for tensor in outputs:
             sources += tensor.data_ptr(), tensor.stride(0) * dtype.itemsize, 0
         sources += *self._fixed, self._scratch.address(self._scratch_size * dtype.itemsize), 0, 0
-        run = partial(library().run, self._table, self._sources(*sources), len(sources) // 3)
-        if isinstance(runs := given[0], Runs):
-            for number, first in enumerate(range(0, clients, runs.length)):
-                run(first, first + runs.length)
-                runs.after(number)
-        elif clients:
-            run(0, clients)
-        return outputs
+        arguments = self._table, self._sources(*sources), len(sources) // 3
+        return Call(arguments, self._cycles * clients, outputs, given)
 
 
 def _packed(statements: Sequence[Statement], local: set[Buffer]) -> tuple[dict[Buffer, int], int]:

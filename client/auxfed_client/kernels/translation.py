@@ -66,13 +66,22 @@ class Translation:
 
     def flat_input(self) -> tuple[Value, list[View]]:
         """Declares an input that has the layout of the weights."""
-        packed = [View.fresh(parameter.shape) for parameter in self._parameters]
-        value, whole = self.input(sum(view.buffer.size for view in packed))
+        value, whole = self.input(self.size())
+        return value, self.by_parameter(whole)
+
+    def size(self, parameters: int | None = None) -> int:
+        """Returns how many weights the first so many parameters have, or all of them."""
+        return sum(math.prod(parameter.shape) for parameter in self._parameters[:parameters])
+
+    def by_parameter(self, flat: View) -> list[View]:
+        """Cuts a vector into a view for each of the first parameters, as many as it covers."""
         views, start = [], 0
-        for view in packed:
-            views.append(whole.restrided(view.shape, view.strides, start))
-            start += view.buffer.size
-        return value, views
+        for packed in (View.fresh(parameter.shape) for parameter in self._parameters):
+            if start + packed.buffer.size > flat.buffer.size:
+                break
+            views.append(flat.restrided(packed.shape, packed.strides, start))
+            start += packed.buffer.size
+        return views
 
     def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
         if are_masks(draws := [node for node in nodes if node.random]):

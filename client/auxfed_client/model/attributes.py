@@ -11,7 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from operator import call, is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from auxfed_client.caching import cached_property
 from auxfed_client.model.contents import GENERATORS, MOST_ENTRIES, PRIMITIVES, Contents, same
 
 _ABSENT = object()

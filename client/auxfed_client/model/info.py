@@ -55,6 +55,8 @@ class ModelInfo:
     """Why the batched engine can't run the model, if it can't."""
     shapes: frozenset[Hashable] = frozenset()
     """The shapes of batch that get a graph."""
+    branches: tuple[bool, ...] = ()
+    """How the graphs answer the model's questions about a batch, such as whether it is padded."""
     main_shape: Hashable | None = None
     """One of the shapes, which every worker must be able to record for the run to be batched."""
     must_be_batched: bool = False

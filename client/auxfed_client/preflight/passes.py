@@ -5,15 +5,17 @@ with plain PyTorch here can only rule it out.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from auxfed_client.capture.branches import READS_VALUES, Conditions
+from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, ListedStep, Step
 from auxfed_client.data.examples import digest
@@ -37,6 +39,8 @@ from auxfed_common.errors import InputError
 _MOST_GRAPHS = 24
 _MOST_COMPILED, _LEAST_SHARE = 6, 0.03
 _SAMPLED_CLIENTS, _SAMPLED_STEPS = 16, 8
+_USUALLY = 0.75
+"""The share of batches that must take the recorded branches, for batching to pay."""
 _NEXT_WIDTH = 0.75
 """Of the graphs that take padded batches, each is at least this much narrower than the last."""
 
@@ -154,12 +158,16 @@ def _choose_graphs(
     loop, stacked = worker.loop, worker.problem.helper.examples.form.stacked
     huge = len(batches[0]) > info.largest_batch()
     try:
-        graph = capture(loop.learner, batches[0], loop.first_buffers, info.moving_buffers, huge)
+        graph = capture(
+            loop.learner, batches[0], loop.first_buffers, info.moving_buffers, huge, branches=None
+        )
     except Uncapturable as error:
         return replace(info, obstacle=str(error))
-    info = replace(
-        info, paddable=stacked and (len(batches[0]) < 2 or paddable_form(graph) is not None)
-    )
+    if graph.conditions and not _usually_holds(graph, worker, clients, steps[0].shapes[0]):
+        return replace(info, obstacle=READS_VALUES)
+    branches = tuple(answer for _, answer in graph.conditions)
+    alone = len(batches[0]) < 2 or paddable_form(graph) is not None
+    info = replace(info, branches=branches, paddable=stacked and alone and not branches)
     if not huge:
         both = ListedStep(batches, stacked)
         only = replace(info, shapes=frozenset(both.shapes[:1]), paddable=False)
@@ -186,7 +194,7 @@ def try_kernels(worker: Worker, clients: Indices) -> ModelInfo:
     network.load(x)
     network.load_buffers(buffers)
     scores = not obstacle and _outputs_agree(
-        worker, CompiledOutputs(worker.loop, worker.plan.kernels)
+        worker, CompiledOutputs(worker.loop, worker.plan.kernels, worker.plan.memo)
     )
     network.load(x)
     network.load_buffers(buffers)
@@ -277,22 +285,31 @@ def _count_sizes(worker: Worker, clients: Indices) -> Counter[Hashable]:
 
 def _count_shapes(worker: Worker, clients: Indices) -> Counter[Hashable]:
     """Counts the shapes in a sample of batches, since their sizes don't tell."""
-    counts = Counter[Hashable]()
-    model = ClientModels(worker.network.weights(), worker.loop.first_buffers)
-    for client in (
-        generator(worker.trial.seed, Purpose.PREFLIGHT).choice(clients, _SAMPLED_CLIENTS).tolist()
-    ):
-        for sampler in _samplers(worker):
-            if (
-                sampler.width(int(worker.problem.helper.partition.sizes[client]))
-                <= worker.plan.info.largest_batch()
-            ):
-                indices = BatchIndices.draw(
-                    sampler, worker.problem.helper.partition, [client], counts.total()
-                )
-                steps = islice(worker.steps(worker.problem.helper, indices, model), _SAMPLED_STEPS)
-                counts.update(step.shapes[0] for step in steps)
-    return counts
+    return Counter(step.shapes[0] for step in _sampled_steps(worker, clients))
+
+
+def _usually_holds(graph: Graph, worker: Worker, clients: Indices, shape: Hashable) -> bool:
+    """Returns whether most of a sample of batches of the graph's shape take its branches."""
+    conditions, steps = Conditions(graph), _sampled_steps(worker, clients)
+    alike = (step for step in steps if step.shapes[0] == shape)
+    holds = [conditions(step.stacked(slice(0, 1), step.sizes[0]))[0] for step in alike]
+    return sum(holds) >= _USUALLY * len(holds)
+
+
+def _sampled_steps(worker: Worker, clients: Indices) -> Iterator[Step]:
+    """Yields the first steps of some clients, one client at a time."""
+    model, helper = (
+        ClientModels(worker.network.weights(), worker.loop.first_buffers),
+        worker.problem.helper,
+    )
+    sample = generator(worker.trial.seed, Purpose.PREFLIGHT).choice(clients, _SAMPLED_CLIENTS)
+    count = 0
+    for client, sampler in product(sample.tolist(), _samplers(worker)):
+        if sampler.width(int(helper.partition.sizes[client])) <= worker.plan.info.largest_batch():
+            indices = BatchIndices.draw(sampler, helper.partition, [client], count)
+            for step in islice(worker.steps(helper, indices, model), _SAMPLED_STEPS):
+                count += 1
+                yield step
 
 
 def _choose(counts: Counter[Hashable], info: ModelInfo) -> list[Hashable]:

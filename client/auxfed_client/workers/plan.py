@@ -1,8 +1,9 @@
 """How a problem's passes are computed. It is derived once, before round 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from auxfed_client.kernels.memo import Memo
 from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.info import ModelInfo
 
@@ -22,3 +23,5 @@ class Plan:
     kernels: VectorUnit | None = None
     """What auxfed's own kernels are written for, if the run has them."""
     chunk_size: int = 1
+    memo: Memo = field(default_factory=Memo, compare=False)
+    """The translations into kernels, which the preflight and this process's workers share."""

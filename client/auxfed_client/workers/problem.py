@@ -1,10 +1,10 @@
 """The data, the model and the loss, which a worker loads once."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from aux_opt import Layout, Vectors
+from auxfed_client.caching import cached_property
 from auxfed_client.data.examples import Data
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition

@@ -1,12 +1,13 @@
 """The seed, the algorithm and its settings, which travel with each task."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 
 from aux_opt import Algorithm
 from aux_opt.interface.algorithm import overrides
 from auxfed_client.aggregators.pipeline import Pipeline
 from auxfed_client.data.sampling import Sampler
-from auxfed_client.hooks.memory import Attributes
+from auxfed_client.hooks.memory import Attributes, copied
 from auxfed_client.hooks.stateful import Stateful
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.settings.training import LocalSettings
@@ -29,6 +30,14 @@ class Trial:
     """Whether client hooks always see whole groups, though their results then follow the chunks."""
     attributes: Attributes = field(default_factory=Attributes)
     stateful: Stateful = field(default_factory=Stateful)
+
+    def as_begun(self) -> "Trial":
+        """Returns it without whatever the algorithm's hooks have since left on `self`."""
+        if self.attributes.first is None:
+            return self
+        algorithm = copy.copy(self.algorithm)
+        algorithm.__dict__ = copied(self.attributes.first)
+        return replace(self, algorithm=algorithm)
 
     @property
     def takes_own_steps(self) -> bool:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from aux_opt import Attack, Vectors
+from auxfed_client.caching import cached_property
 from auxfed_client.capture.convolutions import avoid_faulty_layouts
 from auxfed_client.data.augment import build_augment
 from auxfed_client.data.batches import Batch, ListedStep, Step
@@ -70,7 +70,7 @@ class Worker:
         self.loop = LoopEngine(self.learner, 0.0, plan.info, self.check_state)
         self.engine: Engine = BatchedEngine(self.loop) if plan.engine == "batched" else self.loop
         if plan.kernels:
-            self.engine = NativeEngine(self.loop, plan.kernels)
+            self.engine = NativeEngine(self.loop, plan.kernels, plan.memo)
         self.outputs = self._compiled_outputs()
 
     def working_for(self, trial: Trial) -> Self:
@@ -102,7 +102,7 @@ class Worker:
 
     def _compiled_outputs(self) -> CompiledOutputs | None:
         return (
-            CompiledOutputs(self.loop, self.plan.kernels)
+            CompiledOutputs(self.loop, self.plan.kernels, self.plan.memo)
             if self.plan.kernels and self.plan.info.scores_with_kernels
             else None
         )

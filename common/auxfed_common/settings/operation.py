@@ -24,7 +24,7 @@ class ExecutionSettings(Settings):
 
     affects: ClassVar[Affects] = Affects.NOTHING
 
-    backend: Literal["ray", "inline"] = "ray"
+    backend: Literal["auto", "ray", "inline"] = "auto"
     workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
     address: str | None = None
     cluster_share: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
 from auxfed.backends.sums import Tree
 from auxfed_common.settings.operation import ExecutionSettings
+from auxfed_common.usercode import Bundle
 
 Shared = TypeVar("Shared")
 Item = TypeVar("Item")
@@ -75,6 +75,8 @@ class Backend(ABC):
     """Runs pure functions on hosts, which are made once and keep nothing between tasks."""
 
     device: str
+    where: str
+    """What the workers run on, in words."""
     workers: int
     """How many are up."""
     retries = 0
@@ -84,8 +86,11 @@ class Backend(ABC):
         self._settings, self._stack = settings, stack
 
     @abstractmethod
-    def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
+    def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
         """Makes a host on each worker, from its device. More than `useful` would sit idle."""
+
+    def between_rounds(self, left: int) -> None:  # noqa: B027
+        """Is told how many more rounds there may be."""
 
     @abstractmethod
     def map(

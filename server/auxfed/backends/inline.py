@@ -1,8 +1,9 @@
 """The backend that runs in this process."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,16 +13,20 @@ from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
 from auxfed_client.numerics import numerics
 from auxfed_common.settings.operation import ExecutionSettings
+from auxfed_common.usercode import Bundle
+
+Job = Callable[[Any], Any]
+"""A task with its arguments, which takes a host."""
 
 
 class InlineBackend(Backend):
     """One worker, which takes each task as it comes."""
 
-    workers = 1
+    workers, where = 1, "this process"
 
     def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
         super().__init__(settings, stack)
-        resources = this_machine(settings)
+        self.resources = resources = this_machine(settings)
         self.device = choose_device(settings, resources)
         if (
             resources.gpu_problem
@@ -30,16 +35,18 @@ class InlineBackend(Backend):
         ):
             stack.enter_context(torch.cuda.device(resources.gpu_ids[0]))
 
-    def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
-        self._host = make_host(self.device)
+    def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
+        self.host = make_host(self.device)
 
     def map(
         self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
     ) -> Iterator[Outcome]:
-        for item in items:
-            with numerics(self.device, self._settings.threads, self._settings.deterministic):
-                outcome = task(self._host, shared, item)
-            yield outcome
+        remaining = iter(items)
+        while some := [*islice(remaining, 1 if self.workers == 1 else 4 * self.workers)]:
+            jobs = [partial(_job, task, shared, item) for item in some]
+            with self._numerics():
+                outcomes = [*self._outcomes(jobs, len(jobs))]
+            yield from outcomes
 
     def total(
         self,
@@ -48,13 +55,30 @@ class InlineBackend(Backend):
         tree: Tree[Any],
         store: States | None = None,
     ) -> Any:
-        def compute(item: Any) -> Any:
+        def job(item: Any) -> Job:
+            states = [] if store is None else [[*map(store.places, item.ids)]]
+            return partial(_job, task, shared, item, *states)
+
+        def result(item: Any) -> Any:
             if store is None:
-                return task(self._host, shared, item)
-            outcome, changes = task(self._host, shared, item, [*map(store.places, item.ids)])
+                return next(outcomes)
+            outcome, changes = next(outcomes)
             for client, own in zip(item.ids, changes, strict=True):
                 store.stage(client, own)
             return outcome
 
-        with numerics(self.device, self._settings.threads, self._settings.deterministic):
-            return tree.total(compute)
+        items = [*tree.items()]
+        with self._numerics(), closing(self._outcomes(map(job, items), len(items))) as outcomes:
+            return tree.total(result)
+
+    def _outcomes(self, jobs: Iterable[Job], count: int) -> Generator[Any, None, None]:
+        """Runs `count` jobs, and yields their outcomes in order."""
+        return (job(self.host) for job in jobs)
+
+    def _numerics(self) -> AbstractContextManager[None]:
+        return numerics(self.device, self._settings.threads, self._settings.deterministic)
+
+
+def _job(task: Callable[..., Any], *arguments: Any) -> Any:
+    *given, host = arguments
+    return task(host, *given)

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from auxfed import signals
+from auxfed.backends.automatic import AutomaticBackend, needs_ray
 from auxfed.backends.base import Backend
 from auxfed.backends.inline import InlineBackend
 from auxfed.config.experiment import Experiment
@@ -39,6 +40,8 @@ def open_backend(
     with ExitStack() as stack:
         if settings.backend == "inline":
             yield InlineBackend(settings, stack)
+        elif not (whole_runs or needs_ray(settings)):
+            yield AutomaticBackend(settings, stack)
         else:
             from auxfed.backends.ray_backend import RayBackend
 
@@ -46,7 +49,7 @@ def open_backend(
 
 
 @contextmanager
-def open_pool(settings: ExecutionSettings, code: Path, runs: int) -> Iterator[Backend]:
+def open_pool(settings: ExecutionSettings, code: usercode.Bundle, runs: int) -> Iterator[Backend]:
     """Starts workers whose tasks are whole runs, and whose host is the name of their device.
 
     A task may take any time, if it calls `heartbeat.beat` after each round.

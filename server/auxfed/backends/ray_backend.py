@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -144,7 +143,7 @@ class RayBackend(Backend):
         self, settings: ExecutionSettings, stack: ExitStack, queue: int, whole_runs: bool
     ) -> None:
         super().__init__(settings, stack)
-        self._queue, self._whole_runs = queue, whole_runs
+        self._queue, self._whole_runs, self.where = queue, whole_runs, settings.address or "Ray"
         connection.check_direct(settings.address)
         if settings.address and not ray.is_initialized():
             stack.enter_context(connection.joined(settings.address))
@@ -167,7 +166,7 @@ class RayBackend(Backend):
     def retries(self) -> int:  # type: ignore[override]
         return self._scheduler.retries if self._scheduler else 0
 
-    def start(self, make_host: Callable[[str], Any], code: Path, useful: int) -> None:
+    def start(self, make_host: Callable[[str], Any], code: usercode.Bundle, useful: int) -> None:
         settings = self._settings
         with _sending():
             payload = pack((make_host, usercode.named_in_main))
@@ -183,7 +182,7 @@ class RayBackend(Backend):
         self._stack.callback(self._end_actors, self._scheduler)
         search_path = [] if settings.address else list(sys.path)
         numerics = self.device, settings.threads, settings.deterministic
-        environment = Environment(*numerics, code, usercode.bundle(code), search_path)
+        environment = Environment(*numerics, *code, search_path)
         # The payload has the data, of which Ray keeps one copy on each node.
         actors.start_arguments = environment, ray.put(payload)
         self._store_bytes = connection.object_store_bytes()

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from aux_opt import Attack
 from auxfed.backends import sums
@@ -15,6 +16,7 @@ from auxfed.network.population import Population
 from auxfed.state.run_state import Record, RunState
 from auxfed_client.evaluation.scores import (
     GRADIENT,
+    HITS,
     ModelState,
     Scores,
     Slice,
@@ -45,16 +47,24 @@ class Evaluator:
         # With personal weights there is no single model.
         slices = [] if problem.personal.width else self._slices(held_out)
         costs = [len(part.indices) * (3 if part.gradient else 1) for part in slices]
-        self._tree = sums.of_items(slices, costs) if slices else None
         self._scorer = self._client_scorer() if settings.by_client else None
+        self._tree = self._last_tree = sums.of_items(slices, costs) if slices else None
+        self._hits: tuple[Tensor, Tensor] | None = None
+        """The last round's x, and its hits on each test example, which spare another pass."""
+        if slices and self._scores_examples(held_out):
+            marked = [replace(s, by_example=s.split == "test" and not s.triggered) for s in slices]
+            self._last_tree = sums.of_items(marked, costs)
 
-    def __call__(self, state: RunState) -> tuple[Record, ClientScores | None]:
+    def __call__(
+        self, state: RunState, is_last: bool = False
+    ) -> tuple[Record, ClientScores | None]:
         """Returns what to add to the record, and each client's scores if they are wanted."""
         started, scores, by_client = time.perf_counter(), Scores(), None
-        if self._tree:
-            scores = self._dispatcher.backend.total(
-                self._dispatcher.task(evaluate), _model(state), self._tree
-            )
+        if tree := self._last_tree if is_last else self._tree:
+            task = self._dispatcher.task(evaluate)
+            scores = self._dispatcher.backend.total(task, _model(state), tree)
+        if HITS in scores.statistics:
+            self._hits = state.x, torch.cat(scores.statistics[HITS].kept, 1).double()
         if self._scorer:
             pooled, by_client = self._scorer(state)
             scores += pooled
@@ -121,12 +131,23 @@ class Evaluator:
         if groups is None:
             by_class = self._problem.data.classes
             groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
-        slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
-        task = self._dispatcher.task(example_hits)
-        hits = torch.cat([*self._dispatcher.backend.map(task, _model(state), slices)], 1)
+        if self._hits and self._hits[0] is state.x:
+            hits = self._hits[1]
+        else:
+            slices = self._cut(Slice("test", np.arange(len(test)), groups.astype(np.float64)))
+            task = self._dispatcher.task(example_hits)
+            hits = torch.cat([*self._dispatcher.backend.map(task, _model(state), slices)], 1)
         places = torch.from_numpy(np.unique(groups, return_inverse=True)[1])
         right, counted = (torch.bincount(places, counts) for counts in hits)
         return (right / counted)[places].numpy()
+
+    def _scores_examples(self, held_out: dict[str, NDArray[np.float64]]) -> bool:
+        """Returns whether an evaluation takes the very batches that `test_accuracies` would."""
+        test = self._problem.data.test
+        if test is None or "accuracy" not in self._problem.metrics or self._scorer:
+            return False
+        in_order = not (test.form.collated or self._plan.scores_whole_splits)
+        return in_order and "test" in held_out and bool(held_out["test"].all())
 
     def _for_gradient(self, target_clients: Population) -> list[Slice]:
         """Returns slices for ∇f. A loss that may compare examples sees one client's at a time."""

@@ -54,6 +54,7 @@ class ConsoleObserver(Observer):
             self._print(f"{heading:<10} {text}")
         self._print("")
         self._first: tuple[int, float] | None = None
+        self._where = run.backend.where
         self._printed = time.monotonic()
         rounds = run.experiment.rounds
         self._task = self._bar.add_task("starting workers", total=rounds, completed=run.state.round)
@@ -61,6 +62,9 @@ class ConsoleObserver(Observer):
             self._bar.start()
 
     def round_done(self, run: LiveRun, record: Record) -> None:
+        if self._where != run.backend.where:
+            self._where, self._first = run.backend.where, None
+            self._print(f"{run.backend.workers} workers on {self._where} have taken over.")
         self._latest.pop("undone", None)
         self._latest |= record
         done, rounds, now = record["round"], run.experiment.rounds, time.monotonic()
@@ -157,7 +161,6 @@ def _overview(run: LiveRun) -> dict[str, str]:
     details += [f"{key} = {value}" for key, value in own.items()]
     name = f"{algorithm.name} ({', '.join(details)})" if details else algorithm.name
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
-    where = execution.address or ("Ray" if execution.backend == "ray" else "this process")
     why = f", since {plan.info.obstacle}" if plan.info.obstacle else ""
     why_not = f", since {plan.info.kernel_obstacle}" if plan.info.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
@@ -181,7 +184,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {lr}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),
-        "execution": f"{run.backend.device} on {where}, in chunks of {execution.chunk_size}; "
-        f"{plan.engine} engine{why}",
+        "execution": f"{run.backend.device} on {run.backend.where}, "
+        f"in chunks of {execution.chunk_size}; {plan.engine} engine{why}",
         "kernels": f"auxfed's, {execution.kernels}" if plan.kernels else f"PyTorch's{why_not}",
     } | {name: address for name, address in endpoints.items() if address}

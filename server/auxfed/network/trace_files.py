@@ -36,10 +36,8 @@ _MEANINGFUL = re.compile(
 _NUMBER_OR_TIME = r"[-+−]?[\d.,:]+([eE][-+]?\d+)?"
 
 
-def read_trace(experiment: Experiment, problem: Problem, roles: Roles) -> Trace | None:
-    """Returns the experiment's trace, if it has one, or names the row that is wrong."""
-    if (path := experiment.system.trace) is None:
-        return None
+def read_trace(path: Path, experiment: Experiment, problem: Problem, roles: Roles) -> Trace:
+    """Returns the trace in this file, or names the row that is wrong."""
     if not path.is_file():
         raise InputError(f"system.trace: {path}: there is no such file")
     table = read_file(path)

@@ -22,7 +22,6 @@ from auxfed.network.dispatch import Dispatcher
 from auxfed.network.population import Roles
 from auxfed.network.system import System
 from auxfed.network.trace import Trace
-from auxfed.network.trace_files import read_trace
 from auxfed.preparation import checks, compatibility
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
@@ -171,7 +170,11 @@ def prepare(
             roles, population=replace(roles.population, seed=trial.privacy_seeds.samples)
         )
     roles = with_participation(experiment, algorithm, roles)
-    trace = read_trace(experiment, problem, roles)
+    trace = None
+    if experiment.system.trace:
+        from auxfed.network.trace_files import read_trace  # it imports pandas
+
+        trace = read_trace(experiment.system.trace, experiment, problem, roles)
     kinds = [channel.kind for channel in channels_of(algorithm).values()]
     noise, accounting = calibrate(experiment, problem, trial, roles, [*kinds], pairs)
     trial = replace(trial, pipeline=build_pipeline(experiment, problem, trial, roles, noise))

@@ -36,6 +36,7 @@ from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import DivergedError, NoUpdateError
 from auxfed_common.kept_warnings import collecting
+from auxfed_common.usercode import bundle
 
 log = logging.getLogger("auxfed")
 
@@ -134,7 +135,7 @@ def run_experiment(
                 or earlier["status"] != status
             ):
                 useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)
-                backend.start(partial(Worker, problem, setup.plan), code, useful)
+                backend.start(partial(Worker, problem, setup.plan), bundle(code), useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
                 if folder and status == "finished" and not has_new_rounds:
                     _evaluate_last_round(run, folder, evaluate, observers)

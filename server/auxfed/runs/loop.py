@@ -61,6 +61,7 @@ def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | No
         if _is_stopped(run, state):
             return "stopped"
         state, _ = coordinator.round(state)
+        run.backend.between_rounds(run.experiment.rounds - state.round)
         with signals.deferred():
             if state.round == journal.rounds and not journal.confirm(state):
                 return None
@@ -83,7 +84,7 @@ def _go_on(
             return "diverged"
         by_client, is_last = None, state.round == experiment.rounds or out_of_time(run, state)
         if is_last or state.round % experiment.evaluation.every == 0:
-            scores, by_client = evaluate(state)
+            scores, by_client = evaluate(state, is_last)
             record |= scores | unscheduled(run, state)
             if not (run.accountant or math.isfinite(record["train_loss"])):
                 return "diverged"
@@ -100,6 +101,8 @@ def _go_on(
             warned.add(key)
             message = "Round %s %s. The records of such rounds say %s."
             log.warning(message, state.round, _WARNINGS[key], key)
+        if not (is_last or journal.selection.exhausted or _is_stopped(run, state)):
+            run.backend.between_rounds(experiment.rounds - state.round)
     return "finished"
 
 

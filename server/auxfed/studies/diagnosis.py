@@ -25,6 +25,7 @@ from auxfed_client.exchange.messages import Task
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
 from auxfed_common.settings.pipeline import PIPELINE_SECTIONS
+from auxfed_common.usercode import bundle
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def diagnose(
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
             coordinator = setup.with_chunk_size(backend.device).coordinator(store, backend)
             ids = roles.population.cohort(0, min(helpers, len(roles.population))).tolist()
-            backend.start(partial(Worker, problem, plan), code, 2 * len(ids) + 1)
+            backend.start(partial(Worker, problem, plan), bundle(code), 2 * len(ids) + 1)
             model = ModelState(0, state.x, state.buffers)
             hessians = _hessians(roles, problem.helper.partition, ids, examples)
             norms = list(backend.map(coordinator.dispatcher.task(hessian_norm), model, hessians))

@@ -28,6 +28,7 @@ from auxfed.sweeps.result import Entry, SweepResult
 from auxfed.sweeps.spec import Candidate, SweepSpec
 from auxfed.sweeps.tasks import Shared, SweepRun, run_on_worker
 from auxfed_common.terminal import say
+from auxfed_common.usercode import bundle
 
 _OVER = ("finished", "diverged", "untrained")
 
@@ -113,7 +114,7 @@ class _Runner:
         self._tell(f"{len(due)} runs to do; {done} are done already, in {self._out}")
         if self._pool is None:
             most = len(self._spec.candidates) * len(self._spec.seeds)
-            pool = open_pool(due[0].experiment.execution, self._code, most)
+            pool = open_pool(due[0].experiment.execution, bundle(self._code), most)
             self._pool = self._stack.enter_context(pool)
         datasets = {run.source: self._datasets.read(run.experiment) for run in due if run.source}
         shared = Shared(datasets, self._datasets.warnings, self._datasets.objects)

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from operator import add
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from auxfed_client.caching import cached_property
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion, count_targets
 from auxfed_client.model.metrics.calls import ClassCall, LossCalls

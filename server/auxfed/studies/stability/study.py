@@ -21,6 +21,7 @@ from auxfed.studies.stability.convex import Convex, analyse, obstacle
 from auxfed.studies.stability.twins import Outcome, Study, measure
 from auxfed_common.errors import InputError
 from auxfed_common.settings.pipeline import PIPELINE_SECTIONS
+from auxfed_common.usercode import bundle
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def study(cases: Sequence[Case]) -> Iterator[Finding]:
     with coordinating(experiment) as code:
         prepared = [_prepare(case, datasets) for case in cases]
         pairs = [(i, pair) for i, c in enumerate(cases) for pair in range(c.settings.replacements)]
-        with open_pool(experiment.execution, code, len(pairs)) as pool:
+        with open_pool(experiment.execution, bundle(code), len(pairs)) as pool:
             outcomes = pool.map(measure, [each for each, _, _ in prepared], pairs)
             for case, each in zip(cases, prepared, strict=True):
                 yield _summarise(case, *each, list(islice(outcomes, case.settings.replacements)))

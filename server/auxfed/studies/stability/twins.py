@@ -24,6 +24,7 @@ from auxfed_client.evaluation.scores import ModelState, Slice, evaluate
 from auxfed_client.model.losses import BUILT_IN
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_client.workers.worker import Worker
+from auxfed_common.usercode import Bundle
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def _train(twin: Setup, worker: Worker) -> RunState:
         closing(open_store(twin, None)) as store,
         open_backend(experiment.execution) as backend,
     ):
-        backend.start(lambda _: worker, Path(), useful=1)
+        backend.start(lambda _: worker, Bundle(Path(), {}), useful=1)
         coordinator = twin.with_chunk_size(worker.device.type).coordinator(store, backend)
         journal = Journal(twin.first_state, store)
         for _ in range(experiment.rounds):

@@ -1,0 +1,137 @@
+"""The backend that begins in this process, and brings in Ray's workers once they will pay."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from auxfed.backends.base import Backend, Item, Outcome, Shared, States, TrialTask
+from auxfed.backends.pace import Pace
+from auxfed.backends.resources import check_workers, workers_per_gpu, workers_wanted
+from auxfed.backends.sums import Tree
+from auxfed.backends.threads import ThreadedBackend
+from auxfed_client import gpus
+from auxfed_client.workers.trial import Trial
+from auxfed_client.workers.worker import Worker
+from auxfed_common.settings.operation import ExecutionSettings
+from auxfed_common.usercode import Bundle
+
+log = logging.getLogger("auxfed")
+
+_MOST_THREADS = 8
+"""They take turns at Python, so more would mostly wait."""
+
+
+def needs_ray(settings: ExecutionSettings) -> bool:
+    """Returns whether to use Ray from the start. Only a process of its own can be timed out."""
+    if settings.backend != "auto":
+        return settings.backend == "ray"
+    if settings.address or settings.timeout_seconds:
+        return True
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        return True
+    return settings.device != "cpu" and len(gpus.survey().usable) * workers_per_gpu(settings) > 1
+
+
+class _MoveToRay(Exception):
+    """Ends an exchange that would be over sooner if it began again on Ray."""
+
+
+class AutomaticBackend(Backend):
+    """This process's threads, and then perhaps Ray. Tasks are pure, so the bits are the same."""
+
+    def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
+        super().__init__(settings, stack)
+        self._here = ThreadedBackend(settings, stack, self._after_job)
+        self._now: Backend = self._here
+        self._pace: Pace | None = None
+        """It is kept for as long as a move to Ray is possible."""
+        self._trials: dict[int, Trial] = {}
+        self._sent: dict[int, Any] = {}
+        """What stands for each of those trials on Ray."""
+        self.device = self._here.device
+        check_workers(settings, self.device, self._here.resources)
+
+    @property
+    def workers(self) -> int:  # type: ignore[override]
+        return self._now.workers
+
+    @property
+    def retries(self) -> int:  # type: ignore[override]
+        return self._now.retries
+
+    @property
+    def where(self) -> str:  # type: ignore[override]
+        return self._now.where
+
+    def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
+        self._arguments = make_host, code, useful
+        self._here.start(*self._arguments)
+        settings, host = self._settings, self._here.host
+        if (wanted := workers_wanted(settings, self.device, self._here.resources, useful)) > 1:
+            self._pace = Pace(wanted)
+            if isinstance(host, Worker) and host.plan.kernels and settings.threads == 1:
+                self._here.widen(min(wanted, _MOST_THREADS), make_host)
+
+    def between_rounds(self, left: int) -> None:
+        if self._pace and self._pace.rounds_pay(left):
+            self._move()
+
+    def share(self, value: Trial) -> Trial:
+        return self._trials.setdefault(id(value), value)
+
+    def will_resend(self, tensors: Iterable[Tensor]) -> None:
+        self._now.will_resend(tensors)
+
+    def map(
+        self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
+    ) -> Iterator[Outcome]:
+        items = [*items]
+        return iter(self._run(task, len(items), lambda t: [*self._now.map(t, shared, items)]))
+
+    def total(
+        self,
+        task: Callable[..., Any],
+        shared: Any,
+        tree: Tree[Any],
+        store: States | None = None,
+    ) -> Any:
+        jobs = sum(1 for _ in tree.items()) if self._pace else 0
+        return self._run(task, jobs, lambda own: self._now.total(own, shared, tree, store))
+
+    def _run(self, task: Any, jobs: int, exchange: Callable[[Any], Any]) -> Any:
+        if self._pace:
+            self._pace.begin(jobs)
+            with suppress(_MoveToRay):
+                return exchange(task)
+            self._move()
+        if self._sent and isinstance(task, TrialTask):
+            task = replace(task, trial=self._sent[id(task.trial)])
+        return exchange(task)
+
+    def _after_job(self, seconds: float) -> None:
+        if self._pace:
+            self._pace.add(seconds)
+            if self._pace.exchange_pays:
+                raise _MoveToRay
+
+    def _move(self) -> None:
+        """Starts Ray. If that fails, the run has lost nothing but time."""
+        from auxfed.backends.ray_backend import RayBackend
+
+        self._pace = None
+        try:
+            with ExitStack() as stack:
+                ray = RayBackend(self._settings, stack, queue=2, whole_runs=False)
+                sent = {key: ray.share(trial.as_begun()) for key, trial in self._trials.items()}
+                ray.start(*self._arguments)
+                self._stack.enter_context(stack.pop_all())
+        except Exception as error:
+            log.warning("The run stays in this process, though Ray would be faster: %s", error)
+        else:
+            self._now, self._sent = ray, sent
+            self._here.release()
