@@ -193,6 +193,9 @@ class Recorder(TorchDispatchMode):
             fill = node.args[-1] if "full" in name else "ones" in name
             filled = torch.full((), fill, dtype=output.dtype, device=output.device)
             return Value.of(filled.expand(output.shape))
+        if name == "cat" and len(parts := [v for v in source if 0 not in v.shape]) == 1:
+            alike = (parts[0].shape, parts[0].dtype) == (output.shape, output.dtype)
+            return parts[0] if alike else None  # as in a cache of keys that starts empty
         if not isinstance(source, Value) or source.dtype != output.dtype:
             return None
         if name in _COPIES or (name == "_to_copy" and source.device == output.device):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import platformdirs
@@ -107,7 +106,7 @@ class Library:
         features = binding.get_host_cpu_features().flatten()
         self._toolchain = f"{llvmlite.__version__} {triple} {cpu} {features}"
         self._machine = binding.Target.from_triple(triple).create_target_machine(
-            cpu, features, opt=2, jit=True
+            cpu, features, opt=int(os.environ.get("OPT", 2)), jit=True
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
         self._addresses: dict[Nest, int] = {}
@@ -166,11 +165,9 @@ def _read(file: Path) -> bytes | None:
 def _write(file: Path, code: bytes) -> None:
     """Caches the code if it can.
 
-    Without a cache that can be written to, each process compiles for itself.
+    Without a cache that can be written to, each process compiles for itself. So does one that finds
+    a file half written, since its checksum fails.
     """
     with suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=file.parent) as folder:
-            partial = Path(folder) / file.name
-            partial.write_bytes(xxhash.xxh3_128_digest(code) + code)
-            partial.replace(file)
+        file.write_bytes(xxhash.xxh3_128_digest(code) + code)

@@ -1,11 +1,13 @@
 """What clients keep between rounds: tensors by name, each with its own shape and type."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from aux_opt import Vectors
+from auxfed_client import baton
 from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.hooks.memory import same
 from auxfed_client.workers.problem import Problem
@@ -61,6 +63,10 @@ def declared_sizes(problem: Problem, trial: Trial) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size}
 
 
+_LARGE = 2**21
+"""Copying more bytes than this repays passing the baton to another thread."""
+
+
 class ClientStates:
     """The states of a group of clients, during one task. `stored` is never written to."""
 
@@ -78,8 +84,9 @@ class ClientStates:
         """Returns a row for each client, to be changed in place. A new client has the `first`."""
         if name not in self._rows:
             rows = first.new_empty(len(self.stored), *first.shape, device=self._device)
-            for row, kept in zip(rows, self.read(name), strict=True):
-                row.copy_(first if kept is None else kept)
+            with baton.passed_on() if rows.nbytes > _LARGE else nullcontext():
+                for row, kept in zip(rows, self.read(name), strict=True):
+                    row.copy_(first if kept is None else kept)
             self._rows[name], self._firsts[name] = rows, first
         return self._rows[name]
 

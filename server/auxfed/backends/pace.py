@@ -31,9 +31,13 @@ class Pace:
 
     @property
     def exchange_pays(self) -> bool:
-        """Whether to give up the rest of this exchange, and run it all on Ray."""
+        """Whether to give up this exchange, and run it all on Ray.
+
+        A first job may have work to do once, so a short start says nothing of the rest.
+        """
         spent = time.perf_counter() - self._began
-        return self._done < self._jobs and self._saving_on(self._jobs) - spent > START_SECONDS
+        is_long = self._done < self._jobs and spent > START_SECONDS / 2
+        return is_long and self._saving_on(self._jobs) - spent > START_SECONDS
 
     def rounds_pay(self, left: int) -> bool:
         """Ends a round, and returns whether to run those that are left on Ray.

@@ -163,8 +163,8 @@ class Evaluator:
 
     def _cut(self, *wholes: Slice) -> list[Slice]:
         size = self._task_size()
-        if self._problem.loss.built_in == "model":  # its batches are fixed
-            size = -(-size // self._plan.scoring_size) * self._plan.scoring_size
+        if size > (batch := self._plan.scoring_size) or self._problem.loss.built_in == "model":
+            size = -(-size // batch) * batch  # whole batches, which such a model's loss needs
         return [
             replace(
                 whole, indices=whole.indices[at : at + size], weights=whole.weights[at : at + size]

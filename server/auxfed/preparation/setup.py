@@ -43,6 +43,7 @@ from auxfed_client.data.names import described
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
+from auxfed_client.engines.outputs import PIECE
 from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
@@ -251,7 +252,7 @@ def _plan(
     compares = not (problem.loss.built_in and info.per_example)
     plan = Plan(
         info=info,
-        scoring_size=trial.step_sampler.width(size) if own_loss else size,
+        scoring_size=trial.step_sampler.width(size) if own_loss else size - size % PIECE,
         loss_may_compare=compares,
         scores_whole_splits=compares and not own_loss,
     )
