@@ -1,6 +1,5 @@
 """The `auxfed` command. Each subcommand imports what it needs, so that --help is instant."""
 
-import gc
 import io
 import logging
 import shlex
@@ -8,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,6 +15,7 @@ import typer
 
 from auxfed.backends.allocator import keep_freed_memory
 from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
+from auxfed_common.imports import import_for_good
 from auxfed_common.terminal import printable, say
 
 if TYPE_CHECKING:
@@ -76,20 +75,6 @@ def _load(config: Path, overrides: list[str]) -> "Experiment":
     return Experiment.from_file(config, overrides)
 
 
-def _import_for_good(module: str) -> None:
-    """Imports it, and spares the garbage collector all that there is so far.
-
-    Going through torch's objects would take a second during the run, and another at its exit.
-    """
-    if module not in sys.modules:
-        gc.disable()
-        try:
-            import_module(module)
-        finally:
-            gc.freeze()
-            gc.enable()
-
-
 @contextmanager
 def _results_folder(out: Path | None, name: str) -> Iterator[Path]:
     """Gives `out`, or else claims a new folder under runs/, and removes that if it stays empty."""
@@ -125,7 +110,7 @@ def run(
     experiment = _load(config, overrides)
     if restartable and not out:
         raise InputError("--resume needs --out, to know where the run is")
-    _import_for_good("auxfed.runs.launch")
+    import_for_good("auxfed.runs.launch")
     from auxfed.runs import launch
     from auxfed.runs.driver import Options
     from auxfed.storage.folder import RunFolder
@@ -156,7 +141,7 @@ def resume(
     if is_over and not overrides and stored.has_clients():
         say(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
         return
-    _import_for_good("auxfed.api")
+    import_for_good("auxfed.api")
     from auxfed import api
 
     api.resume(folder, overrides or [], allow_changes=allow_changes)
@@ -251,7 +236,7 @@ def sweep(
 
     config, overrides = _split(arguments)
     spec = read_sweep(config, overrides)
-    _import_for_good("auxfed.sweeps.sweep")
+    import_for_good("auxfed.sweeps.sweep")
     from auxfed.sweeps.sweep import run_sweep
 
     with _results_folder(out, config.stem) as folder:

@@ -1,7 +1,9 @@
 import errno
 import json
+import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +12,9 @@ from safetensors import safe_open
 from torch import nn
 
 from auxfed import InputError, resume
+from auxfed.storage import checkpoints
 from paths import covering, thinned
-from support import ROOT, clients, records, run, same_bits, untimed, weights
+from support import ROOT, clients, records, run, same_bits, untimed, wait_for, weights
 
 DATA = clients([6, 9, 4, 8, 7])
 EVERY_ROUND = "checkpoint.every_seconds=0 cohort.size=3"
@@ -167,3 +170,56 @@ def test_run_with_resume_refuses_a_setting_that_has_gone(dropped, cli):
     assert cli(*words, "rounds=1", dropped)[0] == cli(*words, "rounds=2", dropped)[0] == 0
     status, output = cli(*words, "rounds=3")
     assert status == 2 and dropped.partition("=")[0] in output
+
+
+SELDOM = "data.source=synthetic partition.clients=60 cohort.size=4 model.name=linear"
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    """A segment holds a round's states. It gives the names of the segments that a thread wrote."""
+    ahead, write = [], checkpoints._write
+
+    def noting(path, *contents):
+        if threading.current_thread() is not threading.main_thread():
+            ahead.append(path.name)
+        write(path, *contents)
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "_segment_size", 4)
+    monkeypatch.setattr(checkpoints, "_write", noting)
+    return ahead
+
+
+def test_states_that_were_written_ahead_resume_exactly(tmp_path, small_segments):
+    """Writing ahead stops once clients come back often, and their earlier states go stale."""
+    run(SELDOM, "rounds=14", out=tmp_path)
+    assert 2 <= len(small_segments) < 12
+    resumed = resume(tmp_path, ["rounds=30"], progress=False)
+    assert same_bits(resumed.model, run(SELDOM, "rounds=30").model)
+
+
+def test_segments_that_no_checkpoint_lists_dont_count(tmp_path, small_segments):
+    def copy_as_if_killed(record):
+        if record["round"] == 4:
+            wait_for(lambda: len([*(tmp_path / "a/checkpoint").glob("clients-*s")]), 10)
+            shutil.copytree(
+                tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("*.partial")
+            )
+
+    whole = run(SELDOM, "rounds=20", out=tmp_path / "a", callbacks=[copy_as_if_killed])
+    assert same_bits(resume(tmp_path / "b", progress=False).model, whole.model)
+
+
+def test_a_failure_to_write_ahead_ends_the_run_and_loses_no_state(
+    tmp_path, small_segments, monkeypatch
+):
+    def failing(path, *contents):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, *contents)
+
+    write = checkpoints._write
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(checkpoints, "_write", failing)
+        run(SELDOM, "rounds=20", out=tmp_path)
+    assert same_bits(resume(tmp_path, progress=False).model, run(SELDOM, "rounds=20").model)

@@ -6,12 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from auxfed.backends import pace
 from auxfed.preparation import data
 from auxfed.reports.grouping import grouped
 from auxfed.reports.runs import Run
 from auxfed.storage.journal import FolderJournal
-from auxfed.sweeps import sweep
-from support import records, same_bits, weights
+from auxfed.sweeps import sweep, workers
+from auxfed_client.engines.fused import FusedPass
+from support import records, same_bits, untimed, weights
 
 QUICK = ["execution.backend=inline", "monitor.report=false", "rounds=3", "local.steps=2"]
 SMALL = [*QUICK, "model.name=linear", "partition.clients=2", "rounds=1"]
@@ -197,3 +199,55 @@ def test_a_run_without_any_update_is_a_result_that_is_never_chosen(cli):
     status, output = cli("sweep", *SMALL, *words)
     assert status == 0 and "auxmom: system.dropout=0 " in output
     assert [row["status"] for row in summary()] == ["untrained", "finished"]
+
+
+def contents(folder):
+    """A run's files, without the times that it measured, its name and its page."""
+    found = {f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*.*")}
+    about = json.loads(found["run.json"]) | {"checkpoint_seconds": 0}
+    found.pop("report.html", None)
+    for name in (name for name in found if name.endswith(".safetensors")):
+        end = 8 + int.from_bytes(found[name][:8], "little")  # its header's keys come in any order
+        found[name] = json.loads(found[name][8:end]), hash(found[name][end:])
+    return found | {"metrics.jsonl": untimed(records(folder)), "run.json": about}
+
+
+IN_THREADS = ["rounds=3", "model.args.hidden=[8]", "local.steps=2", "execution.kernels=256-bit"]
+
+
+def test_a_runs_folder_is_what_it_gives_alone_even_after_one_that_diverged(cli, monkeypatch):
+    translated, translate = [], FusedPass.__init__
+    monkeypatch.setattr(
+        FusedPass, "__init__", lambda *given: translated.append(1) or translate(*given)
+    )
+    monkeypatch.setattr(pace, "START_SECONDS", float("inf"))
+    assert cli("sweep", *IN_THREADS, "local.lr=1e30,0.1", "--out", "s")[0] == 0
+    in_the_sweep, statuses = (
+        len(translated),
+        [Run.read(p.parent).status for p in Path("s").glob("*/run.json")],
+    )
+    assert cli("run", *IN_THREADS, "local.lr=0.1", "monitor.name=auxmom", "--out", "one")[0] == 0
+    assert contents(Path("s/auxmom,local.lr=0.1,seed=0")) == contents(Path("one"))
+    assert sorted(statuses) == ["diverged", "finished"]
+    assert len(translated) == 2 * in_the_sweep  # its two runs shared their translations
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_sweep_that_moves_to_ray_within_a_run_keeps_its_bits(cli, monkeypatch):
+    words, opened = ["rounds=5", "local.steps=2", "execution.workers=2"], []
+    monkeypatch.setattr(pace, "START_SECONDS", 0)
+    monkeypatch.setattr(workers, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(pace.Pace, "exchange_pays", False)
+    monkeypatch.setattr(pace.Pace, "rounds_pay", lambda *_: False)
+    original = workers.open_pool
+    monkeypatch.setattr(
+        workers,
+        "open_pool",
+        lambda *given: opened.append(len(records(Path("s/auxmom,seed=0")))) or original(*given),
+    )
+    assert cli("sweep", *words, "seed=0,1", "--out", "s")[0] == 0
+    assert opened == [1]
+    for seed in (0, 1):
+        assert cli("run", *words, f"seed={seed}", "monitor.report=false", "--out", seed)[0] == 0
+        assert same_bits(weights(f"s/auxmom,seed={seed}"), weights(str(seed)))

@@ -106,7 +106,7 @@ class Library:
         features = binding.get_host_cpu_features().flatten()
         self._toolchain = f"{llvmlite.__version__} {triple} {cpu} {features}"
         self._machine = binding.Target.from_triple(triple).create_target_machine(
-            cpu, features, opt=int(os.environ.get("OPT", 2)), jit=True
+            cpu, features, opt=2, jit=True
         )
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._machine)
         self._addresses: dict[Nest, int] = {}

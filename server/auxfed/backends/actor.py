@@ -1,6 +1,5 @@
 """The Ray actor: it holds one host, and runs tasks on it."""
 
-import gc
 import logging
 import signal
 import sys
@@ -107,7 +106,6 @@ class Actor:
                     ) from error
                 raise
             release_freed_memory()
-            gc.freeze()  # all of this lasts as long as the process
             return str(ray.get_runtime_context().get_node_id())
 
         return _reply(start, "while a worker was starting")

@@ -40,6 +40,7 @@ def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the switch that binds every port to loopback
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_preload_python_modules": "auxfed.backends.preload",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray would write one into the home folder
     }
@@ -63,6 +64,8 @@ def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None
         # the clouds' metadata addresses where it is. Nothing here needs it, or the autoscaler.
         stack.enter_context(_replaced(node.Node, "start_api_server", _do_nothing))
         stack.enter_context(_replaced(node.Node, "start_monitor", _do_nothing))
+        # Where the dashboard's packages are installed, Ray's agent would import them all.
+        stack.enter_context(_replaced(utils, "get_dashboard_dependency_error", ImportError))
         # The agent's port is the only one that is fixed, and another Ray here may need it.
         any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
         stack.enter_context(_replaced(parameter, "RayParams", any_port))

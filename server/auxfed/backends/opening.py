@@ -1,8 +1,9 @@
 """Opening a backend: for one run's tasks, or as a pool whose workers each take whole runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from auxfed import signals
 from auxfed.backends.automatic import AutomaticBackend, needs_ray
@@ -49,17 +50,21 @@ def open_backend(
 
 
 @contextmanager
-def open_pool(settings: ExecutionSettings, code: usercode.Bundle, runs: int) -> Iterator[Backend]:
-    """Starts workers whose tasks are whole runs, and whose host is the name of their device.
+def open_pool(
+    settings: ExecutionSettings,
+    code: usercode.Bundle,
+    runs: int,
+    make_host: Callable[[str], Any] = str,
+) -> Iterator[Backend]:
+    """Starts workers whose tasks are whole runs. By default a host is the name of its device.
 
     A task may take any time, if it calls `heartbeat.beat` after each round.
     """
     with open_backend(settings, queue=1, whole_runs=True) as backend:
-        backend.start(str, code, runs)
+        backend.start(make_host, code, runs)
         yield backend
 
 
-def on_one_worker(experiment: Experiment, device: str) -> Experiment:
-    """Returns the experiment as a pool's worker runs it."""
-    where = {"backend": "inline", "address": None, "device": device}
-    return experiment.override({f"execution.{key}": value for key, value in where.items()})
+def one_worker(device: str) -> dict[str, Any]:
+    """Returns the overrides under which a pool's worker runs an experiment."""
+    return {"execution.backend": "inline", "execution.address": None, "execution.device": device}

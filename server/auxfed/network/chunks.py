@@ -64,6 +64,6 @@ def choose_chunk_size(problem: Problem, plan: Plan, trial: Trial, cohort: int, d
     on_gpu = device == "cuda"
     # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
     fitting = _BYTES[device] / (client_bytes(problem, plan, trial) * (3 if on_gpu else 1))
-    return max(
-        1, int(min(work / cost, fitting, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2, cohort))
-    )
+    is_brief = plan.kernels and cost * cohort < work / 8  # a second worker couldn't help
+    most = _GPU_CLIENTS if on_gpu else cohort if is_brief else (cohort + 1) // 2
+    return max(1, int(min(work / cost, fitting, most, cohort)))

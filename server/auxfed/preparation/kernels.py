@@ -20,7 +20,7 @@ from auxfed_common.settings.operation import ExecutionSettings
 
 _VECTORS = {"256-bit": (32, 16), "512-bit": (64, 32)}
 """A vector's bytes, and how many fit in the registers. ARM holds each in two of its 32."""
-_LEAST_WORK = 5e7
+_LEAST_WORK = 1e7
 """Multiplications in a round's forward passes. With fewer, a round is over in milliseconds."""
 _MOST_WEIGHTS = 2e7
 _MOST_USED_ONCE = 1e6

@@ -31,6 +31,7 @@ from auxfed.storage.journal import FolderJournal, Journal
 from auxfed.storage.spent_privacy import Spent
 from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
+from auxfed_client.kernels.memo import Memo
 from auxfed_client.numerics import numerics
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.worker import Worker
@@ -63,6 +64,11 @@ class Options:
     """Whether its sweep has stored runs of the same settings."""
     implied: Sequence[Mapping[str, Any]] = ()
     """The settings that it has taken from those runs, as their run.json lists them."""
+    report: bool = True
+    """Whether `monitor.report` holds. A sweep has one report for all its runs."""
+    where: Mapping[str, Any] = field(default_factory=dict)
+    """Overrides for choosing the backend, which the run doesn't store."""
+    memo: Memo = field(default_factory=Memo)
 
 
 def run_experiment(
@@ -73,7 +79,8 @@ def run_experiment(
 ) -> Result:
     """Runs an experiment. `earlier` is the run.json of one to resume, whose folder is locked."""
     out, objects = folder.path if folder else None, options.objects
-    observers = make_observers(experiment.monitor, options.callbacks, options.progress)
+    monitor = experiment.monitor.model_copy(update={} if options.report else {"report": False})
+    observers = make_observers(monitor, options.callbacks, options.progress)
     given = [*(earlier["warnings"] if earlier else ()), *options.warnings]
     with collecting(given) as warnings, coordinating(experiment) as code, ExitStack() as stack:
         # Settle everything, and refuse what can't run, before anything is written or started.
@@ -81,7 +88,8 @@ def run_experiment(
         stack.enter_context(numerics("cpu", 1, True))  # again, after the user's imports
         store = stack.enter_context(closing(open_store(setup, out)))
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
-        backend = stack.enter_context(open_backend(experiment.execution))
+        backend = stack.enter_context(open_backend(experiment.override(options.where).execution))
+        setup = replace(setup, plan=replace(setup.plan, memo=options.memo))
         setup = setup.with_kernels(backend.device).with_chunk_size(backend.device)
         experiment, problem, roles = setup.experiment, setup.problem, setup.roles
         personal, everything = setup.trial.has_personal_models, experiment.model.save == "all"

@@ -13,6 +13,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from auxfed.backends.base import Place, RemoteState
 from auxfed.backends.shared_memory import raw
+from auxfed.state.slabs import Slabs
 from auxfed_client.workers.states import BEST, PROBE_RESIDUALS
 
 Prefixes = str | tuple[str, ...]
@@ -53,6 +54,8 @@ class ClientStore:
     def clear(self) -> None:
         self.unsaved: set[int] = set()
         """The clients whose states have changed since this was last cleared."""
+        self.changes = 0
+        """How many times a round has changed a client's state."""
         self.rounds: dict[int, int] = {}
         """The round in which each client last stored anything after its own work."""
         self.memory_bytes = self.remote_bytes = self._spilled_bytes = 0
@@ -60,6 +63,7 @@ class ClientStore:
         self._settled: _Layer = {}
         self._staged: _Layer = {}
         self._free: dict[int, list[int]] = defaultdict(list)
+        self._slabs = Slabs()
 
     def places(self, client: int, prefixes: Prefixes = "") -> dict[str, Place]:
         """Returns a client's tensors or their handles, as the last exchange left them."""
@@ -107,6 +111,7 @@ class ClientStore:
         self.settle()
         self.rounds |= {client: round for client, own in self._settled.items() if _worked(own)}
         self.unsaved.update(self._settled)
+        self.changes += len(self._settled)
         self._merge(self._settled, self._committed)
 
     def discard(self, only_exchange: bool = False) -> None:
@@ -146,7 +151,10 @@ class ClientStore:
         if isinstance(place, Tensor):
             if place.nbytes and self.memory_bytes + place.nbytes > self.budget:
                 return self._spill(place)
-            place = place.clone(memory_format=torch.contiguous_format)
+            if place.nbytes in Slabs.SIZES and place.nbytes in self.declared.values():
+                place = self._slabs.copy_of(place)
+            else:
+                place = place.clone(memory_format=torch.contiguous_format)
         if place is not None:
             self._count(place, 1)
         return place

@@ -4,13 +4,16 @@
 segments that hold the clients' states, oldest first. A segment is never changed, and a checkpoint
 writes new ones only for the states that have changed, so its cost doesn't follow the population.
 The last two checkpoints are kept.
+
+Where clients seldom come back, every state has to be written once, however rare the checkpoints. So
+segments are then written ahead, by a thread, and count only once a checkpoint lists them.
 """
 
 import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import count
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +33,9 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
+_MOST_SEGMENTS_AHEAD = 4
+_MOST_CHANGES = 1.25
+"""If states have changed more often than this since the checkpoint, they aren't written ahead."""
 _GROUPS = (
     *("buffers", "algorithm", "outer", "pipeline"),
     *("personal", "best", "participation", "step_size"),
@@ -55,11 +61,44 @@ class Checkpoints:
         self._segments: dict[str, list[int]] = {}
         self._homes: dict[int, str] = {}
         self._live: Counter[str] = Counter()
+        self._ahead: tuple[Future[None], str, list[int]] | None = None
+        self._changes_at_save, self._written_ahead = 0, set[int]()
+
+    def write_ahead(self, round: int) -> None:
+        """Starts to write a segment, if there is one's worth of states that are likely to last."""
+        store = self._store
+        if round == self.round or len(store.unsaved) < self._segment_size:
+            return
+        self.wait()
+        distinct = len(store.unsaved - self._written_ahead) + len(self._written_ahead)
+        if store.changes - self._changes_at_save > _MOST_CHANGES * distinct:
+            return
+        ids = sorted(store.unsaved)[: _MOST_SEGMENTS_AHEAD * self._segment_size]
+        self._folder.mkdir(exist_ok=True)
+        # A checkpoint that was passed over may list this name, so it must stand for one content.
+        name, write = self._segment(round, digest(ids)[:16], ids)
+        self._written_ahead.update(ids)
+        store.unsaved.difference_update(ids)
+        thread = ThreadPoolExecutor(1, "auxfed-checkpoint")
+        self._ahead = thread.submit(write), name, ids
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Lets any segment that is being written ahead end, and raises if that failed."""
+        if self._ahead:
+            written, name, ids = self._ahead
+            error, self._ahead = written.exception(), None
+            if error:
+                self._store.unsaved.update(ids)
+                raise error
+            self._add({name: ids})
+            self._segments[name] = ids
 
     def save(self, state: RunState) -> None:
         """Writes a checkpoint. If that fails, the earlier one is whole."""
         if state.round == self.round:
             return
+        self.wait()
         self._folder.mkdir(exist_ok=True)
         due, kept = self._changes()
         added = self._write_segments(state.round, sorted(due))
@@ -104,24 +143,38 @@ class Checkpoints:
                 due.update(client for client in clients if self._homes[client] == name)
         return due, kept
 
+    @property
+    def _segment_size(self) -> int:
+        return max(1, _SEGMENT_BYTES // max(1, self._store.state_bytes))
+
     def _write_segments(self, round: int, clients: list[int]) -> dict[str, list[int]]:
-        """Writes these clients' whole states, as a table for each name, shape and type."""
-        store, written = self._store, {}
-        size = max(1, _SEGMENT_BYTES // max(1, store.state_bytes))
-        for number, start in zip(count(), range(0, len(clients), size)):
-            name, ids = f"clients-{round:010d}-{number}.safetensors", clients[start : start + size]
-            tables: dict[tuple[str, Any, Any], dict[int, torch.Tensor]] = defaultdict(dict)
-            for client in ids:
-                for table, value in store.state(client).items():
-                    tables[table, value.shape, value.dtype][client] = value
-            rounds = [store.rounds.get(client, 0) for client in ids]
+        written, size = {}, self._segment_size
+        for number, start in enumerate(range(0, len(clients), size)):
+            name, write = self._segment(round, str(number), ids := clients[start : start + size])
+            write()
+            written[name] = ids
+        return written
+
+    def _segment(self, round: int, tag: str, ids: list[int]) -> tuple[str, Callable[[], None]]:
+        """Takes these clients' whole states. Returns a name, and a function that writes them.
+
+        The file has a table for each name, shape and type. Any thread may call the function.
+        """
+        name, store = f"clients-{round:010d}-{tag}.safetensors", self._store
+        tables: dict[tuple[str, Any, Any], dict[int, torch.Tensor]] = defaultdict(dict)
+        for client in ids:
+            for table, value in store.state(client).items():
+                tables[table, value.shape, value.dtype][client] = value
+        rounds = [store.rounds.get(client, 0) for client in ids]
+
+        def write() -> None:
             tensors = {"ids": torch.tensor(ids), "rounds": torch.tensor(rounds)}
             for place, rows in enumerate(tables.values()):
                 tensors[f"ids/{place}"] = torch.tensor([*rows])
                 tensors[f"rows/{place}"] = torch.stack([*rows.values()])
             _write(self._folder / name, tensors, {"tables": [table for table, *_ in tables]})
-            written[name] = ids
-        return written
+
+        return name, write
 
     def _load_segment(self, name: str) -> list[int]:
         """Puts a segment's states into the store. Returns the clients that it has whole."""
@@ -137,12 +190,16 @@ class Checkpoints:
         return [*states] if whole else []
 
     def _adopt(self, round: int, segments: dict[str, list[int]], new: dict[str, list[int]]) -> None:
-        for name, clients in new.items():
+        self._add(new)
+        self.round, self._segments, self._live = round, segments, +self._live
+        self._store.unsaved.clear()
+        self._changes_at_save, self._written_ahead = self._store.changes, set()
+
+    def _add(self, segments: dict[str, list[int]]) -> None:
+        for name, clients in segments.items():
             self._live.subtract(self._homes[client] for client in clients if client in self._homes)
             self._live[name] = len(clients)
             self._homes.update(dict.fromkeys(clients, name))
-        self.round, self._segments, self._live = round, segments, +self._live
-        self._store.unsaved.clear()
 
 
 def newest(

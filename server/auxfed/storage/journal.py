@@ -175,6 +175,7 @@ class FolderJournal(Journal):
         self.state = state
 
     def rewind(self) -> RunState:
+        self._checkpoints.wait()
         self._store.clear()
         self._checkpoints = Checkpoints(self._folder.checkpoints, self._store)
         return self._checkpoints.load(lambda round: round <= self.rounds) or self._first_state
@@ -220,6 +221,10 @@ class FolderJournal(Journal):
             self._write_metadata()
         if time.monotonic() - self._last_save >= interval:
             self._save(self.state)
+        else:
+            started = time.monotonic()
+            self._checkpoints.write_ahead(round)
+            self._metadata["checkpoint_seconds"] += time.monotonic() - started
 
     def records(self) -> Iterable[Record]:
         return self._folder.records()
@@ -238,6 +243,7 @@ class FolderJournal(Journal):
         state = self.state
         try:
             try:
+                self._checkpoints.wait()
                 if state.round == self.rounds and not self.replaying:
                     with suppress(StateLost):  # resuming then replays from the last checkpoint
                         self._save(state)

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from auxfed.backends.base import Backend
-from auxfed.backends.opening import coordinating, open_pool
+from auxfed.backends.opening import coordinating
 from auxfed.config.resuming import with_implied
 from auxfed.monitor.wording import summarise
 from auxfed.preparation.data import Objects
@@ -26,7 +26,8 @@ from auxfed.sweeps.checks import Checker, Plan, given_settings, has_own_readers
 from auxfed.sweeps.readings import Readings
 from auxfed.sweeps.result import Entry, SweepResult
 from auxfed.sweeps.spec import Candidate, SweepSpec
-from auxfed.sweeps.tasks import Shared, SweepRun, run_on_worker
+from auxfed.sweeps.tasks import Shared, SweepRun
+from auxfed.sweeps.workers import Workers
 from auxfed_common.terminal import say
 from auxfed_common.usercode import bundle
 
@@ -54,24 +55,24 @@ def run_sweep(
         runner = _Runner(folder.path, spec, plans, datasets, options, code, stack, tell)
         runner.set_aside([run for plan in plans.values() for run in plan.stale])
         runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
-        best = _choose(spec, folder.path)
+        best = _choose(spec, folder.path, runner.read)
         runner.run((c, seed) for c in best.values() for seed in spec.seeds)
         manifest = runner.manifest
         manifest.best |= {arm: [c.folder(seed) for seed in spec.seeds] for arm, c in best.items()}
         manifest.write(folder.path)
-    _conclude(folder, manifest, best, tell)
+    _conclude(folder, manifest, best, runner.read, tell)
     entries = []
     for candidate in spec.candidates:
         chosen = best.get(candidate.arm) is candidate
         for seed in spec.seeds if chosen else spec.tuning_seeds:
-            run = Run.read(folder.path / candidate.folder(seed))
+            run = runner.read(folder.path / candidate.folder(seed))
             entries.append(Entry(candidate.arm, candidate.varied, seed, chosen, run))
     varied = {arm: candidate.varied for arm, candidate in best.items()}
     return SweepResult(folder.path, varied, entries, datasets.objects, scratch)
 
 
 class _Runner:
-    """Runs a sweep's runs on one pool, which it opens in `stack` when the first is due."""
+    """Runs a sweep's runs on one set of workers, which last as long as `stack`."""
 
     def __init__(
         self,
@@ -87,7 +88,9 @@ class _Runner:
         self.manifest = Manifest.read(out) or Manifest()
         self._out, self._spec, self._plans, self._datasets = out, spec, plans, datasets
         self._options, self._code, self._stack, self._tell = options, code, stack, tell
-        self._pool: Backend | None = None
+        self._workers: Workers | None = None
+        self.read = cache(Run.read)
+        """Reads a run that is over."""
 
     def set_aside(self, stale: list[RunFolder]) -> None:
         """Moves runs out of the sweep, into a new folder inside its own."""
@@ -112,18 +115,20 @@ class _Runner:
             return
         done = len(runs) - len(due)
         self._tell(f"{len(due)} runs to do; {done} are done already, in {self._out}")
-        if self._pool is None:
-            most = len(self._spec.candidates) * len(self._spec.seeds)
-            pool = open_pool(due[0].experiment.execution, bundle(self._code), most)
-            self._pool = self._stack.enter_context(pool)
+        if self._workers is None:
+            settings, most = (
+                due[0].experiment.execution,
+                len(self._spec.candidates) * len(self._spec.seeds),
+            )
+            self._workers = Workers(settings, bundle(self._code), most, self._stack)
         datasets = {run.source: self._datasets.read(run.experiment) for run in due if run.source}
         shared = Shared(datasets, self._datasets.warnings, self._datasets.objects)
-        outcomes = zip(due, self._pool.map(run_on_worker, shared, due), strict=True)
+        outcomes = zip(due, self._workers.run(shared, due), strict=True)
         for number, (run, sent) in enumerate(outcomes, 1):
             for name in sorted(sent, key="run.json".__eq__):  # last, as it says that a run is whole
                 (run.path / name).parent.mkdir(parents=True, exist_ok=True)
                 files.write_bytes(run.path / name, sent[name])
-            ended = Run.read(run.path)
+            ended = self.read(run.path)
             latest = {name: values[ended.shown_round - 1] for name, values in ended.columns.items()}
             last = summarise({name: v for name, v in latest.items() if not math.isnan(v)})
             outcome = last if ended.status == "finished" else ended.status
@@ -153,13 +158,13 @@ def _is_over(path: Path) -> bool:
     return folder.metadata_file.exists() and folder.metadata()["status"] in _OVER
 
 
-def _choose(spec: SweepSpec, out: Path) -> dict[str, Candidate]:
+def _choose(spec: SweepSpec, out: Path, read: Callable[[Path], Run]) -> dict[str, Candidate]:
     """Returns each arm's best, by its mean validation score. A diverged seed rules one out."""
     best: dict[str, tuple[float, Candidate]] = {}
     if not all(candidate.experiment.data.validation_fraction for candidate in spec.candidates):
         return {}
     for candidate in spec.candidates:
-        runs = [Run.read(out / candidate.folder(seed)) for seed in spec.tuning_seeds]
+        runs = [read(out / candidate.folder(seed)) for seed in spec.tuning_seeds]
         metric = runs[0].judged_by
         sign = 1 if runs[0].rises(metric) else -1
         score = sign * statistics.fmean(run.final(metric) for run in runs)
@@ -172,10 +177,14 @@ def _choose(spec: SweepSpec, out: Path) -> dict[str, Candidate]:
 
 
 def _conclude(
-    folder: RunFolder, manifest: Manifest, best: dict[str, Candidate], tell: Callable[[str], object]
+    folder: RunFolder,
+    manifest: Manifest,
+    best: dict[str, Candidate],
+    read: Callable[[Path], Run],
+    tell: Callable[[str], object],
 ) -> None:
     paths = (folder.path / name for name in manifest.runs)
-    table = tables.results(grouped(Run.read(path) for path in paths if _is_over(path)))
+    table = tables.results(grouped(read(path) for path in paths if _is_over(path)))
     files.write_text(folder.path / "summary.csv", table.csv())
     write_report([folder.path], folder.report_file)
     tell(
@@ -185,7 +194,7 @@ def _conclude(
         "metric that is defined on those examples."
     )
     for arm, candidate in best.items():
-        group = Group(arm, [Run.read(folder.path / name) for name in manifest.best[arm]], {})
+        group = Group(arm, [read(folder.path / name) for name in manifest.best[arm]], {})
         judged_by = group.runs[0].judged_by
         shown = [m for m in (on_test(judged_by), judged_by) if group.has(m)]
         scores = (

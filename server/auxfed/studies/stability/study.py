@@ -12,7 +12,7 @@ import torch
 
 from aux_opt import bounds
 from aux_opt.bounds import Bound
-from auxfed.backends.opening import coordinating, on_one_worker, open_pool
+from auxfed.backends.opening import coordinating, one_worker, open_pool
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
@@ -60,7 +60,7 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
     if case.experiment.local.lr == "auto":
         raise InputError("local.lr: twins take the same steps, so a stability study needs a number")
-    experiment, n = on_one_worker(case.experiment, "cpu"), case.settings.examples
+    experiment, n = case.experiment.override(one_worker("cpu")), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
     if not setup.plan.info.per_example:
         raise InputError("loss: a stability study needs a loss with one value per example")
