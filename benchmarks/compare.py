@@ -1,33 +1,23 @@
 """Times auxfed beside Flower, pfl, BlazeFL and a bare loop, and prints Markdown tables.
 
-Each peer is installed into an environment of its own under .peers/, which borrows this one's
-torch. The runs are interleaved, so a busy spell on the machine falls on all of them, and each gets
-a network that has only loopback, since the peers listen on every interface. Linux only.
+The runs are interleaved, so a busy spell on the machine falls on all of them. Linux only.
 """
 
 import argparse
-import json
-import os
+import math
 import statistics
-import subprocess
 import sys
-import sysconfig
 import tempfile
-import time
-import venv
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+import commands
+from measuring import INSTALLS, job_file, measure, measure_command, peer_python, release, table
+
 JOBS = ["linear", "mlp", "cnn", "resnet", "lstm", "wide_cnn", "transformer"]
-INSTALLS = {
-    "flower": [["flwr[simulation]==1.42.0"]],
-    "pfl": [["pfl==0.6.0"]],
-    # Its next version needs Python 3.14.
-    "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
-    "appfl": [["appfl==1.12.0"]],
-}
-FEDAVG_PEERS = ["flower", "pfl", "blazefl"]
+RECIPES = ["mlp_momentum", "transformer_adamw", "cnn_augmented", "group_norm", "llama"]
+FEDAVG_PEERS = ["flower", "pfl", "blazefl", "bare"]
 AUXMOM = "algorithm.name=auxmom"
 CLIENT_CLIP = 0.1
 NOISE = "privacy.noise_multiplier=1"
@@ -57,134 +47,125 @@ VARIANT_PEERS = {
     "asynchrony": {"appfl": ["appfl_fedbuff.py", f"--concurrency={AT_WORK}", f"--buffer={BUFFER}"]},
 }
 """What those of the variants are compared with."""
-WHOLE = "linear, evaluated in every round"
+EVALUATED = "linear, evaluated in every round"
+COMMAND = "auxfed run"
 
 
-def peer_python(name):
-    home = HERE / ".peers" / name
-    python, ready = home / "bin" / "python", home / ".installed"
-    if not ready.exists():
-        venv.create(home, with_pip=True, clear=True)
-        own = Path(sysconfig.get_path("purelib", vars={"base": home}))
-        (own / "torch.pth").write_text(sysconfig.get_path("purelib"))
-        for arguments in INSTALLS[name]:
-            subprocess.run([python, "-m", "pip", "install", "-q", *arguments], check=True)
-        ready.touch()
-    return python
+def script(peer, *words):
+    python = peer_python(peer) if peer in INSTALLS else sys.executable
+    return partial(measure, python, *words)
 
 
-def runs(jobs, peers, rounds, variants):
-    """Gives each run's row, its column and its command."""
-    scripts = {"auxfed": [sys.executable, "auxfed_run.py"]}
-    scripts |= {p: [peer_python(p), f"{p}_fedavg.py"] for p in peers if p in FEDAVG_PEERS}
-    scripts["bare loop"] = [sys.executable, "bare_fedavg.py"]
-    for job in jobs:
+def runs(args, versions, folder):
+    """Gives each run's row, its column, and a function that measures it."""
+    own = {
+        name: partial(measure, sys.executable, "auxfed_run.py", env=environment)
+        for name, environment in versions.items()
+    }
+    peers = {p: script(p, f"{p}_fedavg.py") for p in args.peers if p in FEDAVG_PEERS}
+    rounds = str(args.rounds)
+    for job in args.jobs:
         for name, (settings, variant_jobs) in VARIANTS.items():
-            if job in variant_jobs and name in variants:
-                yield job, name, [*scripts["auxfed"], job, str(rounds), *settings.split()]
-                for peer, script in VARIANT_PEERS.get(name, {}).items():
-                    if peer in peers or peer not in INSTALLS:
-                        python = peer_python(peer) if peer in peers else sys.executable
-                        yield job, (name, peer), [python, *script, job, str(rounds)]
-        for name, script in scripts.items():
-            yield job, name, [*script, job, str(rounds)]
-    for name, script in scripts.items() if "linear" in jobs else ():
-        yield WHOLE, name, [*script, "linear", str(4 * rounds), "--evaluate"]
+            if job in variant_jobs and name in args.variants:
+                for version, run in own.items():
+                    yield (job, name), version, partial(run, job, rounds, *settings.split())
+                for peer, words in VARIANT_PEERS.get(name, {}).items():
+                    if peer in args.peers or peer not in INSTALLS:
+                        yield (job, name), peer, script(peer, *words, job, rounds)
+        for name, run in (own | peers).items():
+            yield job, name, partial(run, job, rounds)
+        if job in JOBS:
+            yield job, COMMAND, partial(measure_command, job_file(job, rounds, folder))
+        if job in JOBS and args.long:
+            file = job_file(job, args.long, folder)
+            yield (job, args.long), COMMAND, partial(measure_command, file)
+            for name, run in peers.items():
+                yield (job, args.long), name, partial(run, job, str(args.long))
+    for name, run in (own | peers).items() if args.evaluated else ():
+        yield EVALUATED, name, partial(run, "linear", str(4 * args.rounds), "--evaluate")
 
 
-def measure(*command):
-    """auxfed starts without a cache, so its first round includes compiling."""
-    isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
-    isolated = [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
-    with tempfile.TemporaryDirectory() as cache:
-        options = {"cwd": HERE / "simulators", "env": os.environ | {"AUXFED_KERNEL_CACHE": cache}}
-        started = time.perf_counter()
-        done = subprocess.run(isolated, capture_output=True, text=True, **options)
-    if done.returncode:
-        print(f"{command[1:]} failed:\n{done.stderr[-1500:]}", file=sys.stderr)
-        return None
-    line = next(line for line in done.stdout.splitlines() if line.startswith('{"peer"'))
-    return json.loads(line) | {"whole_s": round(time.perf_counter() - started, 1)}
+class Results:
+    def __init__(self, peers):
+        self.runs, self.peers = defaultdict(list), peers
+
+    def median(self, row, column, key):
+        values = [run[key] for run in self.runs.get((row, column), ()) if key in run]
+        return statistics.median(values) if values else math.nan
+
+    def lead(self, row, column, key):
+        """Returns how many times as fast the column is as the fastest peer."""
+        fastest = min((self.median(row, peer, key) for peer in self.peers), default=math.nan)
+        return fastest / self.median(row, column, key)
+
+    def show(self, title, rows, key, form, scale=1, **ratios):
+        """Prints the medians, and for each of the `ratios` a function of the row."""
+        measured = (c for (row, c), runs in self.runs.items() if row in rows and key in runs[0])
+        columns, lines = [*dict.fromkeys(measured)], []
+        for row in rows:
+            cells = [f"{scale * self.median(row, column, key):{form}}" for column in columns]
+            cells += [f"{ratio(row):.2f}×" for ratio in ratios.values()]
+            name = row if isinstance(row, str) else ", ".join(map(str, row))
+            lines.append([name, *("" if "nan" in cell else cell for cell in cells)])
+        if rows:
+            table(title, ["", *columns, *(name.replace("_", " ") for name in ratios)], lines)
 
 
-def help_seconds():
-    def once():
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "auxfed", "--help"], check=True, capture_output=True)
-        return time.perf_counter() - started
+def report(results, args, machine):
+    def a_round(row, column="auxfed"):
+        return results.median(row, column, "s_per_round")
 
-    return statistics.median(once() for _ in range(5))
-
-
-def table(title, header, rows):
-    print(f"\n{title}\n")
-    for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(row) + " |")
-
-
-def report(results, jobs, peers, machine):
-    def median(job, name, key="s_per_round"):
-        values = [run[key] for run in results[job, name] if run]
-        return statistics.median(values) if values else float("nan")
-
-    names, timed = ["auxfed", *peers, "bare loop"], [*jobs, *[WHOLE] * ("linear" in jobs)]
-    rows = []
-    for job in timed:
-        times = [median(job, name) for name in names]
-        ratio = min(t for t in times[1:] if t > 0) / times[0]
-        share = f"{machine[job] / times[0] / (2 * machine['rate']):.0%}" if job in jobs else ""
-        rows.append([job, *(f"{1000 * t:.0f}" for t in times), f"{ratio:.1f}×", share])
-    header = ["job", *names, "against the fastest", "share of the product rate"]
-    table(f"Milliseconds a round. A core multiplies {machine['rate'] / 1e9:.0f} G/s", header, rows)
-    for title, key, form in [
-        ("Test loss", "loss", ".4f"),
-        ("Seconds from the start to the first round's end", "first_round_done_s", ".1f"),
-        ("Seconds from start to finish", "whole_s", ".1f"),
-        ("Peak memory of all processes, MiB of PSS", "peak_pss_mib", ".0f"),
-    ]:
-        rows = [[job, *(f"{median(job, name, key):{form}}" for name in names)] for job in timed]
-        table(title, ["job", *names], rows)
-    rows = [
-        [
-            job,
-            name,
-            f"{1000 * median(job, name):.0f}",
-            f"{median(job, name) / median(job, 'auxfed'):.2f}×",
-        ]
-        for job, name in list(results)
-        if name in VARIANTS
-    ]
-    table("Other settings", ["job", "with", "ms a round", "against auxfed's FedAvg"], rows)
-    rows = [
-        [
-            job,
-            *name,
-            *(f"{1000 * median(job, n):.0f}" for n in (name[0], name)),
-            f"{median(job, name) / median(job, name[0]):.1f}×",
-        ]
-        for job, name in list(results)
-        if isinstance(name, tuple)
-    ]
-    table("Beside peers", ["job", "with", "peer", "auxfed's ms", "the peer's ms", "ratio"], rows)
-    print(f"\nauxfed --help: {help_seconds():.2f} s")
+    rows = [*args.jobs, *[EVALUATED] * args.evaluated]
+    ratios = {"against_the_release": lambda row: a_round(row, args.release) / a_round(row)}
+    ratios = ratios if args.release else {}
+    results.show(
+        f"Milliseconds a round. A core multiplies {machine['rate'] / 1e9:.0f} G/s",
+        *(rows, "s_per_round", ".0f", 1000),
+        against_the_fastest=partial(results.lead, column="auxfed", key="s_per_round"),
+        of_the_product_rate=lambda r: machine.get(r, math.nan) / a_round(r) / (2 * machine["rate"]),
+        **ratios,
+    )
+    results.show("Test loss", rows, "loss", ".4f")
+    lead = partial(results.lead, column=COMMAND, key="whole_s")
+    jobs = [job for job in args.jobs if job in JOBS]
+    for rounds, some in {args.rounds: jobs, args.long: [(j, args.long) for j in jobs]}.items():
+        if rounds and some:
+            mean = math.prod(map(lead, some)) ** (1 / len(some))
+            title = f"Seconds from start to finish, {rounds} rounds. The mean lead is {mean:.2f}×"
+            results.show(title, some, "whole_s", ".1f", lead=lead)
+    results.show("Peak MiB", rows, "peak_mib", ".0f")
+    variants = [*dict.fromkeys(row for row, _ in results.runs if row[1] in VARIANTS)]
+    results.show(
+        "Milliseconds a round, with other settings",
+        *(variants, "s_per_round", ".0f", 1000),
+        against_FedAvg=lambda row: a_round(row) / a_round(row[0]),
+        **ratios,
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--peers", nargs="*", choices=INSTALLS, default=list(INSTALLS))
+    parser, peers = argparse.ArgumentParser(description=__doc__), [*INSTALLS, "bare"]
+    parser.add_argument("--jobs", nargs="*", choices=JOBS + RECIPES, default=JOBS + RECIPES)
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--commands", nargs="*", choices=commands.NAMES, default=commands.NAMES)
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--long", type=int, default=100, help="the long runs' rounds, or 0")
+    parser.add_argument("--evaluated", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--release", help="a git revision of auxfed to time as well")
     args = parser.parse_args()
-    results = defaultdict(list)
-    for _ in range(args.passes):
-        for job, name, command in runs(args.jobs, args.peers, args.rounds, args.variants):
-            results[job, name].append(measure(*command))
-            print(name, results[job, name][-1], file=sys.stderr)
-    peers = [peer for peer in args.peers if peer in FEDAVG_PEERS]
-    report(results, args.jobs, peers, measure(sys.executable, "arithmetic.py"))
-    sys.exit(any(run is None for each in results.values() for run in each))
+    versions = {"auxfed": {}} | ({args.release: release(args.release)} if args.release else {})
+    results = Results([peer for peer in args.peers if peer in FEDAVG_PEERS])
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(args.passes):
+            for row, column, run in runs(args, versions, Path(folder)):
+                results.runs[row, column].append(figures := run())
+                print(row, column, figures, file=sys.stderr)
+    if results.runs:
+        report(results, args, measure(sys.executable, "arithmetic.py"))
+    if args.commands:
+        commands.report(args.commands, versions, args.peers, args.passes)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from compare import table
+from measuring import table
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "lora"
 BRIEF = "rounds=1 execution.device=cpu evaluation.train_examples=4 data.test_fraction=0"
+BRIEF += " execution.backend=ray"
 FEW_TOKENS = "data.args.length=4 local.batch_size=1 algorithm.probe_batch_size=1"
 CASES = {
     "a tiny GPT-2": ("tiny", FEW_TOKENS),

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from compare import table
+from measuring import table
 
 sys.path.insert(0, str(Path(__file__).parent / "simulators"))
 import auxfed_run

@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import torch
-from compare import measure, peer_python
+from measuring import measure, peer_python
 
 CLIP, CLIENTS = 0.1, 20
 

@@ -1,4 +1,4 @@
-"""How a round's time and memory grow with the population, the cohort and the model, on Ray.
+"""How a round's time and memory grow with the population, the cohort and the model.
 
 Each case runs in a process of its own, and the cases are interleaved.
 """
@@ -12,7 +12,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from compare import table
+from measuring import table
 
 BASE = (
     "data.source=synthetic data.args.examples=50 data.normalize=false model.args.hidden=[200] "
@@ -75,7 +75,7 @@ def main(passes):
     ]
     header = [
         "ms a round",
-        "of it, coordinator's CPU",
+        "this process's CPU",
         "MiB at the end",
         "checkpoints, % of rounds",
     ]

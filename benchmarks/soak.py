@@ -26,6 +26,7 @@ SETTINGS = [
     "local.lr=0.01",
     "execution.chunk_size=1",
     "execution.kernels=256-bit",
+    "execution.backend=ray",
     "execution.workers=2",
     "execution.device=cpu",
     "checkpoint.every_seconds=0",

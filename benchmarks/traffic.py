@@ -18,7 +18,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from compare import table
+from measuring import table
 
 NODES, ADDRESS = 4, "127.0.0.1:6379"
 BASE = (

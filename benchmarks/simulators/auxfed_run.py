@@ -2,8 +2,10 @@
 
 import functools
 import tempfile
+from pathlib import Path
 
 import workloads
+import yaml
 from torch.utils.data import TensorDataset
 
 from auxfed import Experiment, simulate
@@ -26,11 +28,17 @@ def experiment(w, rounds):
 def main():
     parser = workloads.parser(__doc__)
     parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--write", type=Path, help="only write the job, as an experiment file")
     args = parser.parse_args()
     w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
 
     overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
     asked = experiment(w, args.rounds).override(overrides)
+    if args.write:
+        model = {"name": "models:make_model", "args": {"name": w.model}}
+        whole = asked.override({"code": Path(__file__).resolve().parent, "model": model})
+        args.write.write_text(yaml.safe_dump(whole.model_dump(mode="json", exclude_defaults=True)))
+        return
     together = w.per_round // (asked.asynchrony.buffer or asked.cohort.size)  # timed as one round
 
     def round_done(record):

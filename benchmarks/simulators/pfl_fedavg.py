@@ -117,9 +117,6 @@ def run(args, meter):
     )
     if meter:
         meter.report("pfl", args, net)
-    if args.workers > 1:
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
 
 
 def main():
@@ -128,12 +125,19 @@ def main():
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--clip", type=float, help="for client-level privacy")
     parser.add_argument("--noise", type=float, default=workloads.NOISE_MULTIPLIER)
+    parser.add_argument("--step-sizes", default=str(workloads.LR), help="a sweep's, with commas")
+    parser.add_argument("--seeds", default=str(workloads.SEED))
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     first = "PFL_WORKER_RANK" not in os.environ
     others = start_other_ranks(args.workers) if first and args.workers > 1 else []
     try:
-        run(args, workloads.Meter() if first else None)
+        for lr, seed in itertools.product(args.step_sizes.split(","), args.seeds.split(",")):
+            workloads.LR, workloads.SEED = float(lr), int(seed)
+            run(args, workloads.Meter() if first else None)
+        if args.workers > 1:
+            torch.distributed.barrier()
+            torch.distributed.destroy_process_group()
         for process in others:
             process.wait()
     finally:

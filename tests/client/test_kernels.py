@@ -163,12 +163,12 @@ def test_a_kernel_is_compiled_once_and_a_damaged_file_is_replaced(tmp_path, monk
     texts, original = [], library.Library._compile
     monkeypatch.setattr(library.Library, "_compile", lambda *a: texts.append(a) or original(*a))
     monkeypatch.setenv("AUXFED_KERNEL_CACHE", str(tmp_path))
-    assert [compilations(), compilations()] == [2, 0]  # the kernel, and what calls kernels
+    assert [compilations(), compilations()] == [3, 0]  # the kernel, and the two that call kernels
     file = next(tmp_path.iterdir())
     file.write_bytes(file.read_bytes()[:-9])
     assert [compilations(), compilations()] == [1, 0]
     monkeypatch.setenv("AUXFED_KERNEL_CACHE", str(file / "not a folder"))
-    assert [compilations(), compilations()] == [2, 2]
+    assert [compilations(), compilations()] == [3, 3]
 
 
 def test_a_full_disk_leaves_nothing_in_the_cache(tmp_path, monkeypatch):

@@ -52,6 +52,7 @@ def test_the_demo_learns_on_loopback_alone_and_leaves_nothing(processes, tmp_pat
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signalled_run_leaves_no_process_and_resumes_exactly(number, processes, cli, tmp_path):
     settings = ["local.steps=2", "cohort.size=6", "monitor.report=false", "execution.workers=1"]
+    settings += ["execution.backend=ray"]
     settings += ["algorithm.a=0.7", "model.args.hidden=[400]"]  # rows large enough to be shared
     out = tmp_path / "a"
     process = processes.start([*AUXFED, "run", "rounds=100000", *settings, "--out", out])

@@ -170,4 +170,7 @@ def _write(file: Path, code: bytes) -> None:
     """
     with suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.write_bytes(xxhash.xxh3_128_digest(code) + code)
+        try:
+            file.write_bytes(xxhash.xxh3_128_digest(code) + code)
+        except OSError:
+            file.unlink()

@@ -252,7 +252,7 @@ def _plan(
     compares = not (problem.loss.built_in and info.per_example)
     plan = Plan(
         info=info,
-        scoring_size=trial.step_sampler.width(size) if own_loss else size - size % PIECE,
+        scoring_size=trial.step_sampler.width(size) if own_loss else size - size % PIECE or size,
         loss_may_compare=compares,
         scores_whole_splits=compares and not own_loss,
     )

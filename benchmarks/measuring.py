@@ -1,0 +1,96 @@
+"""Running the benchmarks' programs: each in a network that has only loopback, with no cache."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SIMULATORS = HERE / "simulators"
+INSTALLS = {
+    "flower": [["flwr[simulation]==1.42.0"]],
+    "pfl": [["pfl==0.6.0"]],
+    # Its next version needs Python 3.14.
+    "blazefl": [["tqdm"], ["--no-deps", "--ignore-requires-python", "blazefl==2.0.3"]],
+    "appfl": [["appfl==1.12.0"]],
+}
+
+
+def peer_python(name):
+    """Installs a peer into an environment of its own, which borrows this one's torch."""
+    home = HERE / ".peers" / name
+    python, ready = home / "bin" / "python", home / ".installed"
+    if not ready.exists():
+        venv.create(home, with_pip=True, clear=True)
+        own = Path(sysconfig.get_path("purelib", vars={"base": home}))
+        (own / "torch.pth").write_text(sysconfig.get_path("purelib"))
+        for arguments in INSTALLS[name]:
+            subprocess.run([python, "-m", "pip", "install", "-q", *arguments], check=True)
+        ready.touch()
+    return python
+
+
+def release(revision):
+    """Returns the environment in which auxfed is that of a git revision."""
+    home = HERE / ".peers" / f"auxfed-{revision}"
+    if not home.exists():
+        tar = subprocess.check_output(["git", "archive", revision], cwd=HERE.parent)
+        home.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", home], input=tar, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", home], check=True)
+    folders = (home / name for name in ("", "client", "common", "server"))
+    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+
+
+def job_file(job, rounds, folder):
+    """Writes one of the simulators' jobs as an experiment file."""
+    file = folder / f"{job}-{rounds}.yaml"
+    if not file.exists():
+        command = [sys.executable, "auxfed_run.py", job, str(rounds), f"--write={file}"]
+        subprocess.run(command, cwd=SIMULATORS, check=True)
+    return file
+
+
+def run(*command, cwd=SIMULATORS, env=None):
+    """Returns what it printed, its seconds, and the peak MiB of its largest process, or raises."""
+    isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
+    isolated = [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
+        env = os.environ | (env or {}) | {"AUXFED_KERNEL_CACHE": cache}
+        started = time.perf_counter()
+        process = subprocess.Popen(isolated, stdout=log, stderr=log, cwd=cwd, env=env)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, status
+        log.seek(0)
+        if status:
+            raise RuntimeError(f"{command[1:]} failed:\n{log.read()[-1500:]}")
+        return log.read(), seconds, usage.ru_maxrss / 1024
+
+
+def seconds_of(*command, **options):
+    return run(*command, **options)[1]
+
+
+def measure(*command, env=None):
+    """Returns the figures of one of the simulators' scripts."""
+    printed, seconds, _ = run(*command, env=env)
+    line = next(line for line in printed.splitlines() if line.startswith('{"peer"'))
+    return json.loads(line) | {"whole_s": round(seconds, 1)}
+
+
+def measure_command(file):
+    """Returns the figures of `auxfed run`. Its memory is unknown if it has moved to Ray."""
+    with tempfile.TemporaryDirectory() as out:
+        printed, seconds, peak = run(sys.executable, "-m", "auxfed", "run", file, "--out", out)
+    return {"whole_s": round(seconds, 1)} | ({} if "on Ray" in printed else {"peak_mib": peak})
+
+
+def table(title, header, rows):
+    print(f"\n{title}\n")
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |", flush=True)
