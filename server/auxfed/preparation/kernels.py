@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from auxfed.network.population import Roles
+from auxfed_client.engines.outputs import PIECE
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.preflight import passes
@@ -22,6 +23,8 @@ _VECTORS = {"256-bit": (32, 16), "512-bit": (64, 32)}
 """A vector's bytes, and how many fit in the registers. ARM holds each in two of its 32."""
 _LEAST_WORK = 1e7
 """Multiplications in a round's forward passes. With fewer, a round is over in milliseconds."""
+_SCORED_WORK = 5e8
+"""Multiplications in a batch of an evaluation. Each worker records one, at PyTorch's speed."""
 _MOST_WEIGHTS = 2e7
 _MOST_USED_ONCE = 1e6
 """Where an example uses each weight about once, as in a perceptron, reading the weights takes the
@@ -50,6 +53,9 @@ def choose_kernels(
         )
         obstacle = tried.info.kernel_obstacle
     if not obstacle:
+        if tried.info.scores_with_kernels:
+            pieces = max(4, int(_SCORED_WORK / max(1, tried.info.work) / PIECE))
+            tried = replace(tried, scoring_size=min(tried.scoring_size, pieces * PIECE))
         return tried, chosen
     if asked != "auto":
         raise InputError(

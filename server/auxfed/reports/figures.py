@@ -9,6 +9,8 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -46,6 +48,10 @@ def styled() -> Iterator[None]:
 
 
 def svg(figure: Figure) -> str:
+    if layout := figure.get_layout_engine():  # saving would draw it all once more to lay it out
+        FigureCanvasSVG(figure).figure.set_dpi(72)
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     with io.StringIO() as text:
         figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
         return text.getvalue()
@@ -174,9 +180,12 @@ def holdings(
         panel, few = figure.subplots(), len(labels) <= 20
         palette = mpl.colormaps["tab10" if len(labels) <= 10 else "tab20"]
         colours = [palette(index % palette.N) for index in range(len(labels))]
-        for colour, heights, tops in zip(colours, held.T, held.cumsum(1).T, strict=True):
-            some = np.flatnonzero(heights)
-            panel.bar(some, heights[some], bottom=(tops - heights)[some], color=colour)
+        tops, (owners, kinds) = held.cumsum(1), held.nonzero()
+        ends = np.stack([tops - held, tops], -1)[owners, kinds]
+        corners = np.stack([owners[:, None] + [-0.4, 0.4, 0.4, -0.4], ends.repeat(2, 1)], -1)
+        faces = [colours[kind] for kind in kinds]
+        panel.add_collection(PolyCollection([*corners], facecolors=faces, linewidths=0))
+        panel.set_ylim(0, 1.05 * max(1, tops.max(initial=0)))
         panel.set(xlabel="client", ylabel="training examples", xlim=(-0.6, len(held) - 0.4))
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         if clients:
