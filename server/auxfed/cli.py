@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -123,7 +123,14 @@ def run(
 @app.command()
 def demo(overrides: Overrides = None, out: Out = None) -> None:
     """Train AuxMOM on unevenly divided digits, on Ray. Nothing is downloaded."""
-    run([str(TEMPLATES / "demo.yaml"), "code=.", *(overrides or [])], out)
+    config, overrides = TEMPLATES / "demo.yaml", ["code=.", *(overrides or [])]
+    execution = _load(config, overrides).execution
+    with ExitStack() as stack:
+        if execution.backend == "ray" and not execution.address and "ray" not in sys.modules:
+            from auxfed.backends.connection import started_early
+
+            stack.enter_context(started_early("auxfed.runs.launch"))
+        run([str(config), *overrides], out)
 
 
 @app.command()

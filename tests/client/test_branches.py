@@ -103,3 +103,13 @@ def test_hugging_faces_models_are_batched_with_padding(family):
     objects = {"model": seeded(lambda: Classifier(family)), "train": MOSTLY_PADDED}
     own, taken = assert_as_on_the_loop_engine(**objects)
     assert own.experiment.execution.engine == "batched" and taken["graph"]
+
+
+@pytest.mark.slow
+def test_a_padded_llama_takes_the_loop_engines_steps_on_kernels():
+    """Its norms compute in float32 whatever its weights are."""
+    objects = {"model": seeded(lambda: Classifier("llama")).float(), "train": MOSTLY_PADDED}
+    own, taken = traced_run(WORDS, "dtype=float32 execution.kernels=256-bit", **objects)
+    loop = run(WORDS, "dtype=float32 execution.engine=loop", **objects)
+    torch.testing.assert_close(own.model.state_dict(), loop.model.state_dict(), rtol=0, atol=1e-5)
+    assert taken["kernels"] > taken["loop"] > 0

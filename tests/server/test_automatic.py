@@ -2,6 +2,7 @@
 
 import random
 import re
+import subprocess
 import sys
 import threading
 from contextlib import ExitStack
@@ -209,3 +210,13 @@ def test_no_property_of_a_workers_holds_a_lock_that_the_baton_could_meet():
     sources = (ROOT / "client").rglob("*.py")
     locking = r"^from functools import .*cached_property|@functools\.cached_property"
     assert not [file for file in sources if re.search(locking, file.read_text(), re.M)]
+
+
+@pytest.mark.slow
+def test_a_short_default_run_imports_only_what_it_uses(tmp_path):
+    words = "run", "rounds=1", "data.augment=[RandomHorizontalFlip]", "--out", tmp_path
+    command = [sys.executable, "-X", "importtime", "-m", "auxfed", *words]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in printed.stderr.splitlines()}
+    assert "this process" in printed.stdout and "torch" in imported
+    assert not imported & {"ray", "pandas", "sklearn", "scipy", "torchvision", "torch._dynamo"}

@@ -7,8 +7,10 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,10 @@ import ray
 from ray._private import node, parameter, ray_constants, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from auxfed.signals import deferred
+from auxfed.signals import deferred, handled
 from auxfed_common import machine
 from auxfed_common.errors import InputError, RunError
+from auxfed_common.imports import import_for_good
 
 _SOCKET_ROOM = 30
 """A Unix socket's path has about 104 bytes, and Ray needs all but these."""
@@ -28,12 +31,49 @@ def object_store_bytes() -> float:
     return float(ray.cluster_resources()["object_store_memory"])
 
 
+_early: list[ExitStack] = []
+"""Holds a private Ray with one core, if that was started before a run knew what it needs."""
+
+
+@contextmanager
+def started_early(module: str) -> Iterator[None]:
+    """Starts a private Ray while the module is imported. A run takes it over, or else replaces it.
+
+    It has one core, whose worker imports torch meanwhile too.
+    """
+    import_module("numpy")  # both threads need it
+    with handled(), ExitStack() as stack:
+        with deferred(), ThreadPoolExecutor(1) as thread:
+            imported = thread.submit(import_for_good, module)
+            stack.enter_context(_private_ray(1, 0, ()))
+            imported.result()
+        _early.append(stack)
+        stack.callback(_early.clear)
+        yield
+
+
+def is_callers() -> bool:
+    """Returns whether a Ray is running that isn't ours to size."""
+    return ray.is_initialized() and not _early
+
+
 @contextmanager
 def private_ray(cores: int, gpus: int, ids: Sequence[int] = ()) -> Iterator[None]:
     """Starts a Ray that listens on loopback, contacts no other host, and leaves nothing behind.
 
     `ids` are torch's numbers for the GPUs, where they aren't the first.
     """
+    with ExitStack() as stack:
+        if _early:
+            stack.enter_context(_early[0])
+        if not _early or (cores, gpus) != (1, 0):
+            stack.close()
+            stack.enter_context(_private_ray(cores, gpus, ids))
+        yield
+
+
+@contextmanager
+def _private_ray(cores: int, gpus: int, ids: Sequence[int]) -> Iterator[None]:
     base = tempfile.gettempdir()
     if os.name == "posix" and len(os.fsencode(base)) + len("/ray12345678/r") > _SOCKET_ROOM:
         base = "/tmp"

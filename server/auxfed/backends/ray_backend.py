@@ -147,7 +147,7 @@ class RayBackend(Backend):
         connection.check_direct(settings.address)
         if settings.address and not ray.is_initialized():
             stack.enter_context(connection.joined(settings.address))
-        self._private = not ray.is_initialized()
+        self._private = not connection.is_callers()
         self._unusable = {} if self._private else cluster.unusable_gpus(settings)
         self._resources = (
             this_machine(settings) if self._private else cluster.resources(self._unusable)

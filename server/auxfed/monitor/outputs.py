@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 
 from auxfed.monitor.observer import LiveRun, Observer
@@ -29,6 +30,10 @@ class ReportObserver(Observer):
                     write_report([run.out], RunFolder(run.out).report_file)
                 except (OSError, InputError) as error:
                     log.warning("The run is saved, but its report isn't: %s", error)
+
+    def started(self, run: LiveRun) -> None:
+        if run.out and run.experiment.execution.backend == "ray":
+            import_module("auxfed.reports.page")  # while the workers may be starting
 
 
 class TensorBoardObserver(Observer):
