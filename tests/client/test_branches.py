@@ -84,6 +84,21 @@ def test_other_branches_leave_the_model_to_the_loop_engine(question):
     assert result.experiment.execution.engine == "loop"
 
 
+def test_a_question_that_only_one_branch_may_ask_is_safe_for_the_other():
+    def question(ids, table):
+        ids = ids.clamp(max=19) if (ids > 19).any() else ids
+        return (torch.arange(20)[ids] == 99).any()
+
+    class Clamping(Branching):
+        def forward(self, ids):
+            return super().forward(ids.clamp(max=19)) * (1 + bool(question(ids, None)))
+
+    data = [sentences(12, 1, seed) for seed in range(12)]
+    data[1].tensors[0][:3, 0] = 25
+    _, taken = assert_as_on_the_loop_engine(model=seeded(Clamping), train=data)
+    assert taken["graph"] and taken["loop"]
+
+
 class Classifier(nn.Module):
     def __init__(self, family):
         import transformers

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import zoo
 from aux_opt import Algorithm, Correction
@@ -20,10 +21,11 @@ from auxfed.backends.threads import ThreadedBackend
 from auxfed.runs import observers
 from auxfed_client import baton, gpus
 from auxfed_client.kernels import routine
+from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.randomness import seed_globals
 from auxfed_common.settings.operation import ExecutionSettings
 from paths import slow
-from support import ROOT, clients, run, same_bits, untimed
+from support import ROOT, clients, run, same_bits, seeded, untimed
 
 KERNELS = "execution.kernels=256-bit execution.chunk_size=2 local.batch_size=4"
 AUTO = "execution.backend=auto execution.workers=3"
@@ -71,7 +73,10 @@ def test_threads_give_the_bits_of_one_worker(settings, passing):
 class Remembers(Algorithm):
     """It keeps a value on `self` across a call of the engine, which is allowed within one hook."""
 
+    threads = set()
+
     def take_steps(self, message, clients, local):
+        self.threads.add(threading.current_thread().name)
         self.scale = 1 + clients.ids[0] / 10
         local.descend()
         return local.descend(Correction(scale=self.scale))
@@ -81,6 +86,7 @@ def test_a_users_hook_never_runs_beside_another(passing):
     words = KERNELS, "execution.chunk_size=1"
     threaded = run(*words, AUTO, algorithm=Remembers(), **SMALL)
     assert_same(threaded, run(*words, algorithm=Remembers(), **SMALL))
+    assert Remembers.threads == {"MainThread"}  # where a signal reaches it at once
 
 
 def threaded(stack):
@@ -193,6 +199,53 @@ def test_a_run_that_moves_to_ray_keeps_its_bits(monkeypatch, within_a_round):
     moved = run(*words, callbacks=[print], **SMALL)
     assert where == (["Ray"] * 4 if within_a_round else ["this process"] * 2 + ["Ray"] * 2)
     assert_same(moved, run(words[0], **SMALL))
+
+
+TEMPERATURE = {"now": 1.0}
+
+
+class Tempered(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / TEMPERATURE["now"]
+
+
+@pytest.mark.parametrize("first", [1, pytest.param(3, marks=[pytest.mark.ray, pytest.mark.slow])])
+def test_a_callback_that_changes_a_global_keeps_the_run_here_or_brings_it_back(monkeypatch, first):
+    def annealed(*words):
+        def anneal(record):
+            TEMPERATURE["now"] *= 0.7 if record["round"] >= first else 1
+
+        TEMPERATURE["now"] = 1.0
+        objects = {"model": lambda: Tempered(5, 30000), "train": SMALL["train"][:4]}
+        return run("rounds=5 execution.chunk_size=2", *words, callbacks=[anneal], **objects)
+
+    monkeypatch.setattr(pace.Pace, "rounds_pay", lambda _, left: left == 3)
+    automatic_run = annealed(AUTO)
+    assert_same(automatic_run, annealed())
+    assert any("a callback changes" in each for each in automatic_run.warnings) == (first == 3)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_global_that_rays_workers_dont_have_keeps_the_run_here(monkeypatch, tmp_path):
+    (tmp_path / "scaled_loss.py").write_text(
+        "FACTOR = 1\ndef loss(output, target):\n    return FACTOR * output.square().sum(1)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("scaled_loss.FACTOR", 0.5)
+    monkeypatch.setattr(pace.Pace, "rounds_pay", lambda _, left: True)
+    words = f"execution.chunk_size=2 code={tmp_path} loss=scaled_loss:loss"
+    result = run(words, AUTO, **SMALL)
+    assert_same(result, run(words, **SMALL))
+    assert "compute other results" in result.warnings[-1]
+
+
+def test_a_function_that_returns_one_model_gives_each_worker_its_own():
+    net, train = seeded(zoo.dropout), SMALL["train"]
+    recipe = ModelRecipe(lambda: net, 0, torch.float64)
+    first, second = recipe.build(), recipe.build()
+    assert same_bits(first, second) and not {*first.modules()} & {*second.modules()}
+    assert same_bits(run(model=lambda: net, train=train).model, run(model=net, train=train).model)
 
 
 def test_a_run_that_cant_be_sent_to_ray_goes_on_here(monkeypatch):

@@ -72,7 +72,11 @@ class Conditions:
         graph, count = self._graph, len(batches[0])
         if self._program is None:
             return [True] * count
-        found = self._program(dict(zip(graph.batch, batches, strict=True)), count, lambda _: 0)
+        try:
+            found = self._program(dict(zip(graph.batch, batches, strict=True)), count, lambda _: 0)
+        except (RuntimeError, IndexError):  # an earlier branch may keep the model from asking this
+            each_alone = ([rows[n : n + 1] for rows in batches] for n in range(count))
+            return [count > 1 and self(batch)[0] for batch in each_alone]
         each = zip(found, graph.conditions, strict=True)
         agree = [rows.reshape(count).bool() == answer for rows, (_, answer) in each]
         return torch.stack(agree).all(0).tolist()

@@ -24,6 +24,7 @@ from auxfed_client.hooks.memory import MemoryCheck
 from auxfed_client.hooks.running import is_built_in
 from auxfed_client.model.buffers import MergedBuffers, discounted, float_changes
 from auxfed_client.workers.states import PROBE_RESIDUALS, Changes
+from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import attributed_errors
 
@@ -32,12 +33,15 @@ _IN_TRAIN = ("train", "correct", "take_steps", "train_client", "send", "after_se
 Outcome = tuple[Answers, list[Changes]]
 
 
+def calls_users_hooks(trial: Trial, task: object) -> bool:
+    hooks = _IN_TRAIN if task == "train" else [task] if isinstance(task, str) else []
+    return not is_built_in(trial.algorithm) and overrides(trial.algorithm, *hooks)
+
+
 def answer(worker: Worker, request: Request, chunk: Chunk, stored: Sequence[Vectors]) -> Outcome:
     """Runs the request's task on the chunk. Also returns the changes to each client's state."""
-    trial, task = worker.trial, request.task.function
-    run = partial(_answer, worker, request, chunk, stored)
-    hooks = _IN_TRAIN if task == "train" else [task] if isinstance(task, str) else []
-    if is_built_in(trial.algorithm) or not overrides(trial.algorithm, *hooks):
+    trial, run = worker.trial, partial(_answer, worker, request, chunk, stored)
+    if not calls_users_hooks(trial, request.task.function):
         return run()
 
     def apart_where_needed() -> Outcome:

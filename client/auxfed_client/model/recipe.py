@@ -4,9 +4,11 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.rnn import PackedSequence
 
 from auxfed_client.model.criterion import call_model
@@ -14,6 +16,22 @@ from auxfed_client.model.frozen import NARROW
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.trees import Tree, map_leaves
 from auxfed_common.errors import InputError, user_errors
+
+_built: "WeakValueDictionary[int, object]" = WeakValueDictionary()
+"""The weights, buffers and dropout layers of each model that this process has built, by id."""
+
+
+def _unshared(module: nn.Module) -> nn.Module:
+    """Copies a model that has parts of an earlier one, as with `lambda: net`.
+
+    Workers in one process would otherwise load their weights and set their modes over each other.
+    """
+    parts: list[object] = [*module.parameters(), *module.buffers()]
+    parts += [part for part in module.modules() if isinstance(part, _DropoutNd)]
+    if any(id(part) in _built for part in parts):
+        return copy.deepcopy(module)
+    _built.update({id(part): part for part in parts})
+    return module
 
 
 @dataclass(frozen=True)
@@ -42,6 +60,7 @@ class ModelRecipe:
             module = self.factory()
             if not isinstance(module, nn.Module):
                 raise InputError(f"model: expected an nn.Module, not a {type(module).__name__}")
+            module = _unshared(module)
             self._cast(module.cpu())
             if example is not None and is_lazy(module):
                 self._size(module.eval(), example)

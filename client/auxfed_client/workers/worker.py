@@ -122,14 +122,19 @@ class Worker:
     def begin(self, training: bool) -> None:
         """Starts a task, with nothing left of the one before."""
         self.network.check_frozen()
-        self.check_state()
-        if self.learner.purity.reset():
-            self.engine.forget()
-            self.outputs = self._compiled_outputs()
+        self.refresh()
         if training:
             self.network.module.train()
         else:
             self.learner.eval(self.plan.info.scores_in_training_mode)
+
+    def refresh(self) -> bool:
+        """Returns whether a global that the model or the loss reads has changed since last time."""
+        self.check_state()
+        if changed := self.learner.purity.reset():
+            self.engine.forget()
+            self.outputs = self._compiled_outputs()
+        return changed
 
     def check_state(self, *taken: Batch) -> None:
         """Refuses the model if its latest passes have left state that another pass depends on.

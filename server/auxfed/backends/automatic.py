@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +16,16 @@ from auxfed.backends.resources import check_workers, workers_per_gpu, workers_wa
 from auxfed.backends.sums import Tree
 from auxfed.backends.threads import ThreadedBackend
 from auxfed_client import gpus
+from auxfed_client.hooks.memory import same
 from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
 from auxfed_common.settings.operation import ExecutionSettings
 from auxfed_common.usercode import Bundle
 
 log = logging.getLogger("auxfed")
+
+Exchange = Callable[[Backend, Any], Any]
+"""Runs on a backend, with the task as that backend needs it."""
 
 _MOST_THREADS = 8
 """They take turns at Python, so more would mostly wait."""
@@ -54,7 +58,8 @@ class AutomaticBackend(Backend):
         """It is kept for as long as a move to Ray is possible."""
         self._trials: dict[int, Trial] = {}
         self._sent: dict[int, Any] = {}
-        """What stands for each of those trials on Ray."""
+        """What stands for each of those trials on Ray, while the run is there."""
+        self._compared: set[object] = set()
         self.device = self._here.device
         check_workers(settings, self.device, self._here.resources)
 
@@ -79,6 +84,16 @@ class AutomaticBackend(Backend):
             if isinstance(host, Worker) and host.plan.kernels and settings.threads == 1:
                 self._here.widen(min(wanted, _MOST_THREADS), make_host)
 
+    @contextmanager
+    def observed(self) -> Iterator[None]:
+        """Keeps the run here if a callback changes a global, which Ray's workers wouldn't see."""
+        watched = isinstance(host := self._here.host, Worker) and (self._pace or self._sent)
+        if watched:
+            host.refresh()
+        yield
+        if watched and host.refresh():
+            self._stay("a callback changes a global that the model or the loss reads")
+
     def between_rounds(self, left: int) -> None:
         if self._pace and self._pace.rounds_pay(left):
             self._move()
@@ -93,7 +108,7 @@ class AutomaticBackend(Backend):
         self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
     ) -> Iterator[Outcome]:
         items = [*items]
-        return iter(self._run(task, len(items), lambda t: [*self._now.map(t, shared, items)]))
+        return iter(self._run(task, len(items), lambda on, own: [*on.map(own, shared, items)]))
 
     def total(
         self,
@@ -102,18 +117,37 @@ class AutomaticBackend(Backend):
         tree: Tree[Any],
         store: States | None = None,
     ) -> Any:
-        jobs = sum(1 for _ in tree.items()) if self._pace else 0
-        return self._run(task, jobs, lambda own: self._now.total(own, shared, tree, store))
+        def over(part: Tree[Any]) -> Exchange:
+            return lambda backend, own: backend.total(own, shared, part, store)
 
-    def _run(self, task: Any, jobs: int, exchange: Callable[[Any], Any]) -> Any:
+        last = tree
+        while last.halves:
+            last = last.halves[-1]
+        jobs = sum(1 for _ in tree.items()) if self._pace else 0
+        return self._run(task, jobs, over(tree), sample=over(last))
+
+    def _run(self, task: Any, jobs: int, exchange: Exchange, sample: Exchange | None = None) -> Any:
+        """Before Ray is first given a task, a `sample` of it has the chance to rule Ray out."""
         if self._pace:
             self._pace.begin(jobs)
             with suppress(_MoveToRay):
-                return exchange(task)
+                return exchange(self._here, task)
             self._move()
-        if self._sent and isinstance(task, TrialTask):
-            task = replace(task, trial=self._sent[id(task.trial)])
-        return exchange(task)
+        if self._sent and sample and task not in self._compared:
+            self._compared.add(task)
+            here, there = sample(self._here, task), sample(self._now, self._for_ray(task))
+            if not same(_results(here), _results(there)):
+                self._stay("its workers compute other results, perhaps for a global that was set")
+        return exchange(self._now, self._for_ray(task) if self._sent else task)
+
+    def _for_ray(self, task: Any) -> Any:
+        is_trials = isinstance(task, TrialTask)
+        return replace(task, trial=self._sent[id(task.trial)]) if is_trials else task
+
+    def _stay(self, reason: str) -> None:
+        if self._sent:
+            log.warning("The run goes on in this process, and not on Ray, since %s.", reason)
+        self._now, self._pace, self._sent = self._here, None, {}
 
     def _after_job(self, seconds: float) -> None:
         if self._pace:
@@ -136,4 +170,8 @@ class AutomaticBackend(Backend):
             log.warning("The run stays in this process, though Ray would be faster: %s", error)
         else:
             self._now, self._sent = ray, sent
-            self._here.release()
+
+
+def _results(outcome: Any) -> Any:
+    """Leaves out which of the algorithm's attributes changed, since a cache fills only once."""
+    return {name: value for name, value in vars(outcome).items() if name != "changed_attributes"}

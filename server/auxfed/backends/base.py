@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -66,6 +66,8 @@ class TrialTask:
     trial: Any = field(compare=False)
     """As `Backend.share` returned it."""
     kind: Hashable = None
+    hooked: bool = False
+    """Whether it runs a user's hooks, which no other thread may run beside."""
 
     def __call__(self, worker: Any, *arguments: Any) -> Any:
         return self.function(worker.working_for(self.trial), *arguments)
@@ -88,6 +90,10 @@ class Backend(ABC):
     @abstractmethod
     def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
         """Makes a host on each worker, from its device. More than `useful` would sit idle."""
+
+    def observed(self) -> AbstractContextManager[object]:
+        """Returns what to enter while callbacks run, since they may change what workers read."""
+        return nullcontext()
 
     def between_rounds(self, left: int) -> None:  # noqa: B027
         """Is told how many more rounds there may be."""

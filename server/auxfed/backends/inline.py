@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from auxfed.backends.base import Backend, Item, Outcome, Shared, States
+from auxfed.backends.base import Backend, Item, Outcome, Place, RemoteState, Shared, States
 from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
 from auxfed_client.numerics import numerics
@@ -45,7 +45,7 @@ class InlineBackend(Backend):
         while some := [*islice(remaining, 1 if self.workers == 1 else 4 * self.workers)]:
             jobs = [partial(_job, task, shared, item) for item in some]
             with self._numerics():
-                outcomes = [*self._outcomes(jobs, len(jobs))]
+                outcomes = [*self._outcomes(task, jobs, len(jobs))]
             yield from outcomes
 
     def total(
@@ -56,7 +56,7 @@ class InlineBackend(Backend):
         store: States | None = None,
     ) -> Any:
         def job(item: Any) -> Job:
-            states = [] if store is None else [[*map(store.places, item.ids)]]
+            states = [] if store is None else [[_fetched(store.places(c)) for c in item.ids]]
             return partial(_job, task, shared, item, *states)
 
         def result(item: Any) -> Any:
@@ -68,15 +68,23 @@ class InlineBackend(Backend):
             return outcome
 
         items = [*tree.items()]
-        with self._numerics(), closing(self._outcomes(map(job, items), len(items))) as outcomes:
+        outcomes = self._outcomes(task, map(job, items), len(items))
+        with self._numerics(), closing(outcomes):
             return tree.total(result)
 
-    def _outcomes(self, jobs: Iterable[Job], count: int) -> Generator[Any, None, None]:
-        """Runs `count` jobs, and yields their outcomes in order."""
+    def _outcomes(
+        self, task: object, jobs: Iterable[Job], count: int
+    ) -> Generator[Any, None, None]:
+        """Runs `count` jobs of the task, and yields their outcomes in order."""
         return (job(self.host) for job in jobs)
 
     def _numerics(self) -> AbstractContextManager[None]:
         return numerics(self.device, self._settings.threads, self._settings.deterministic)
+
+
+def _fetched(places: dict[str, Place]) -> dict[str, torch.Tensor]:
+    """A run that has come back from Ray may have left states there."""
+    return {n: p.fetch() if isinstance(p, RemoteState) else p for n, p in places.items()}
 
 
 def _job(task: Callable[..., Any], *arguments: Any) -> Any:

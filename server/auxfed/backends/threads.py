@@ -34,12 +34,11 @@ class ThreadedBackend(InlineBackend):
         self.workers, self._make_host, self._idle = threads, make_host, [self.host]
         self._pool = self._stack.enter_context(ThreadPoolExecutor(threads, "auxfed-worker"))
 
-    def release(self) -> None:
-        """Frees the workers' models."""
-        self.host, self._idle = None, []
-
-    def _outcomes(self, jobs: Iterable[Job], count: int) -> Generator[Any, None, None]:
-        run = self._side_by_side if self._pool and count > 1 else self._one_by_one
+    def _outcomes(
+        self, task: object, jobs: Iterable[Job], count: int
+    ) -> Generator[Any, None, None]:
+        together = self._pool and count > 1 and not getattr(task, "hooked", False)
+        run = self._side_by_side if together else self._one_by_one
         with closing(run(jobs)) as timed:
             for seconds, outcome in timed:
                 self._after_job(seconds)
@@ -66,6 +65,9 @@ class ThreadedBackend(InlineBackend):
                 running.popleft()
                 running.extend(map(submit, islice(jobs, 1)))
                 yield found
+        except KeyboardInterrupt:
+            running.clear()  # the run is saved first, and the pool waits for them afterwards
+            raise
         finally:
             baton.dropped = True
             wait(running)

@@ -91,7 +91,7 @@ class ClientScorer:
         costs = sizes[ids] + 3 * self.fine_tune_steps * width
         most = 1 if hooked else int(np.clip(self.examples / costs.mean(), 1, _MOST_CLIENTS))
         tables = Tables(dispatcher.store, (MODELS, ALGORITHM) if hooked else MODELS, writes=False)
-        task, tree = dispatcher.task(score_clients), halved(costs, most, chunk)
+        task, tree = dispatcher.task(score_clients, "personalise"), halved(costs, most, chunk)
         found = dispatcher.backend.total(task, request, tree, tables)
         trial.attributes.clients |= found.changed_attributes
         if not (values := found.values):

@@ -17,7 +17,7 @@ from auxfed.network.population import Roles
 from auxfed.state.store import ClientStore, Tables
 from auxfed_client.aggregators.base import Attackers
 from auxfed_client.aggregators.robustness import SEEN
-from auxfed_client.exchange.answering import answer
+from auxfed_client.exchange.answering import answer, calls_users_hooks
 from auxfed_client.exchange.groups import family
 from auxfed_client.exchange.messages import Answers, Chunk, Request, Seat
 from auxfed_client.workers.plan import Plan
@@ -45,7 +45,7 @@ class Dispatcher:
 
     def task(self, function: Callable[..., Any], kind: Hashable = None) -> TrialTask:
         """Returns a function of a worker as a task of this trial."""
-        return TrialTask(function, self.shared_trial, kind)
+        return TrialTask(function, self.shared_trial, kind, calls_users_hooks(self.trial, kind))
 
     def run(self, request: Request, seats: list[Seat]) -> Answers:
         """Returns these clients' answers. The attackers go last, and may see what others sent."""

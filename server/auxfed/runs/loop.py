@@ -122,8 +122,9 @@ def _is_stopped(run: LiveRun, state: RunState) -> bool:
 
 
 def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
-    for observer in observers:
-        observer.round_done(run, record)
+    with run.backend.observed():
+        for observer in observers:
+            observer.round_done(run, record)
 
 
 def _has_blown_up(run: LiveRun, local_loss: float | None) -> bool:

@@ -243,7 +243,8 @@ class FolderJournal(Journal):
         state = self.state
         try:
             try:
-                self._checkpoints.wait()
+                with suppress(OSError):  # its states are then the checkpoint's to write
+                    self._checkpoints.wait()
                 if state.round == self.rounds and not self.replaying:
                     with suppress(StateLost):  # resuming then replays from the last checkpoint
                         self._save(state)
