@@ -225,6 +225,23 @@ def test_a_callback_that_changes_a_global_keeps_the_run_here_or_brings_it_back(m
     assert any("a callback changes" in each for each in automatic_run.warnings) == (first == 3)
 
 
+def test_so_does_one_that_changes_what_a_hook_reads(monkeypatch):
+    class Annealed(Algorithm):
+        def correct(self, message, clients):
+            return Correction(scale=TEMPERATURE["now"])
+
+    where = []
+    monkeypatch.setitem(TEMPERATURE, "now", 1.0)
+    monkeypatch.setattr(pace.Pace, "rounds_pay", lambda _, left: True)
+    monkeypatch.setattr(automatic.AutomaticBackend, "_move", lambda _: where.append("Ray"))
+    for callback, expected in (
+        (lambda r: TEMPERATURE.update(now=1 / (1 + r["round"])), []),
+        (id, ["Ray"] * 2),
+    ):
+        run("execution.chunk_size=2", AUTO, algorithm=Annealed(), callbacks=[callback], **SMALL)
+        assert where == expected
+
+
 @pytest.mark.ray
 @pytest.mark.slow
 def test_a_global_that_rays_workers_dont_have_keeps_the_run_here(monkeypatch, tmp_path):

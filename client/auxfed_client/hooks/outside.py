@@ -22,7 +22,7 @@ class Outside:
     """All that an object or a function can reach, from just before a call of it."""
 
     def __init__(self, owner: object) -> None:
-        self._owner, self._before = owner, _snapshot(owner)
+        self._owner, self._before = owner, snapshot_of(owner)
         self._weights = self._weights_now()
         self.attributes = set[str]()
         """Those of the owner within which the call has changed anything."""
@@ -33,7 +33,7 @@ class Outside:
         moved = {name for name, _ in self._weights_now().items() - self._weights.items()}
         if self._before.is_current() and not (iterators or moved):
             return []
-        changed, left = {*self._before.changes(), *moved}, _snapshot(self._owner)
+        changed, left = {*self._before.changes(), *moved}, snapshot_of(self._owner)
         self.attributes = {found[1] for name in changed if (found := _OWN.match(name))}
         same = repeats()
         left.restore(left.changes().values())  # a log gets each entry once
@@ -45,7 +45,7 @@ class Outside:
         return {name: (p._version, p.data_ptr(), summary(p.detach())) for name, p in each}
 
 
-def _snapshot(owner: object) -> Snapshot:
+def snapshot_of(owner: object) -> Snapshot:
     if id(owner) not in _kept or not _kept[id(owner)][1].is_current():
         if len(_kept) > _MOST_KEPT:
             _kept.clear()

@@ -8,6 +8,7 @@ from aux_opt.interface.algorithm import overrides
 from auxfed_client.aggregators.pipeline import Pipeline
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.hooks.memory import Attributes, copied
+from auxfed_client.hooks.running import is_built_in
 from auxfed_client.hooks.stateful import Stateful
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.settings.training import LocalSettings
@@ -30,6 +31,12 @@ class Trial:
     """Whether client hooks always see whole groups, though their results then follow the chunks."""
     attributes: Attributes = field(default_factory=Attributes)
     stateful: Stateful = field(default_factory=Stateful)
+
+    def users_parts(self) -> list[object]:
+        """Returns those of the algorithm, the attack and the compressors that aren't built in."""
+        used = [getattr(stage, "compression", None) for stage in self.pipeline.stages()]
+        parts = [self.algorithm, self.pipeline.attack, *(c.compressor for c in used if c)]
+        return [part for part in parts if part is not None and not is_built_in(part)]
 
     def as_begun(self) -> "Trial":
         """Returns it without whatever the algorithm's hooks have since left on `self`."""

@@ -17,6 +17,7 @@ from auxfed.backends.sums import Tree
 from auxfed.backends.threads import ThreadedBackend
 from auxfed_client import gpus
 from auxfed_client.hooks.memory import same
+from auxfed_client.hooks.outside import snapshot_of
 from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
 from auxfed_common.settings.operation import ExecutionSettings
@@ -87,12 +88,15 @@ class AutomaticBackend(Backend):
     @contextmanager
     def observed(self) -> Iterator[None]:
         """Keeps the run here if a callback changes a global, which Ray's workers wouldn't see."""
-        watched = isinstance(host := self._here.host, Worker) and (self._pace or self._sent)
-        if watched:
-            host.refresh()
+        if not (isinstance(host := self._here.host, Worker) and (self._pace or self._sent)):
+            yield
+            return
+        host.refresh()
+        parts = (part for each in self._trials.values() for part in each.users_parts())
+        snapshots = [*map(snapshot_of, parts)]
         yield
-        if watched and host.refresh():
-            self._stay("a callback changes a global that the model or the loss reads")
+        if host.refresh() or not all(each.is_current() for each in snapshots):
+            self._stay("a callback changes a global that your model, loss or hooks read")
 
     def between_rounds(self, left: int) -> None:
         if self._pace and self._pace.rounds_pay(left):
