@@ -183,7 +183,7 @@ def test_jobs_share_a_node_and_go_on_after_their_time_limit(slurm, tmp_path, cli
     late = f'[ "$SLURMD_NODENAME" = n1 ] || sleep 8; exec {Path(sys.executable).parent}/ray "$@"'
     write_program(tmp_path / "bin/ray", late)
     first = slurm.submit("--nodes=2", "execution.workers=2")  # refused, unless both nodes are up
-    second = slurm.submit("--nodes=1", "--out", "mine")
+    second = slurm.submit("--nodes=1", "execution.backend=ray", "--out", "mine")
     slurm.await_rounds(first, default, 3)
     slurm.await_rounds(second, lambda: tmp_path / "mine", 3)
 

@@ -1,6 +1,8 @@
 import errno
+import itertools
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -223,3 +225,46 @@ def test_a_failure_to_write_ahead_ends_the_run_and_loses_no_state(
         patch.setattr(checkpoints, "_write", failing)
         run(SELDOM, "rounds=20", out=tmp_path)
     assert same_bits(resume(tmp_path, progress=False).model, run(SELDOM, "rounds=20").model)
+
+
+def interrupted(words, out, at=None):
+    """Sends Ctrl-C at that call of a function in round 3 or 4. Returns how many there were."""
+    calls = itertools.count()
+
+    def count(frame, event, _):
+        if event == "call" and "auxfed" in frame.f_code.co_filename and next(calls) == at:
+            signal.raise_signal(signal.SIGINT)
+
+    def watch(record):
+        sys.setprofile(count if record["round"] in (2, 3) else None)
+
+    try:
+        run(words, out=out, callbacks=[watch])
+    except KeyboardInterrupt:
+        assert at is not None
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    thinned(
+        [
+            "algorithm.name=auxmom",
+            "algorithm.name=ditto data.validation_fraction=0.2 evaluation.select=loss",
+            "algorithm.name=scaffold compression.update.kind=sign local.momentum=0.5",
+            "execution.backend=auto execution.kernels=256-bit execution.chunk_size=1",
+        ],
+        every=4,
+    ),
+)
+def test_ctrl_c_anywhere_in_a_round_leaves_a_run_that_resumes_exactly(settings, tmp_path):
+    words = f"rounds=5 model.name=linear partition.clients=3 cohort.size=2 {settings}"
+    calls = interrupted(words, tmp_path / "whole")
+    for at in np.linspace(0, calls - 50, 17).astype(int).tolist():
+        interrupted(words, out := tmp_path / str(at), at)
+        assert len(records(out)) < 5
+        resume(out, progress=False)
+        assert same_bits(weights(out), weights(tmp_path / "whole")), at
+        assert untimed(records(out)) == untimed(records(tmp_path / "whole"))

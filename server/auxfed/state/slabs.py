@@ -1,7 +1,7 @@
 """Memory for many tensors of a few sizes, cut from large blocks.
 
-NumPy asks the system for huge pages for a large block. Filling one then takes a fault for each 2 MiB,
-where a tensor of its own would take one for each 4 KiB.
+NumPy asks the system for huge pages for a large block. Filling one then takes a fault for each
+2 MiB, where a tensor of its own would take one for each 4 KiB.
 """
 
 import weakref

@@ -263,6 +263,7 @@ class FolderJournal(Journal):
 
     def _save(self, state: RunState) -> None:
         started = time.monotonic()
+        self._store.discard()  # what a round that never ended had staged
         files.sync(self._folder.metrics_file)  # no checkpoint may be ahead of the records
         if self._folder.client_scores_file.exists():
             files.sync(self._folder.client_scores_file)
