@@ -112,7 +112,7 @@ class AutomaticBackend(Backend):
         self, task: Callable[[Any, Shared, Item], Outcome], shared: Shared, items: Iterable[Item]
     ) -> Iterator[Outcome]:
         items = [*items]
-        return iter(self._run(task, len(items), lambda on, own: [*on.map(own, shared, items)]))
+        yield from self._run(task, len(items), lambda on, own: [*on.map(own, shared, items)])
 
     def total(
         self,

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -56,14 +55,14 @@ class ThreadedBackend(InlineBackend):
         states and add up.
         """
         assert self._pool
-        baton, jobs, running = Baton(), iter(jobs), deque[Future[tuple[float, Any]]]()
-        submit = partial(self._pool.submit, self._in_thread, baton)
+        baton, pool, running = Baton(), self._pool, deque[Future[tuple[float, Any]]]()
+        started = (pool.submit(self._in_thread, baton, job) for job in jobs)
         try:
-            running.extend(map(submit, islice(jobs, _AHEAD * self.workers)))
+            running.extend(islice(started, _AHEAD * self.workers))
             while running:
                 found = running[0].result()
                 running.popleft()
-                running.extend(map(submit, islice(jobs, 1)))
+                running.extend(islice(started, 1))
                 yield found
         except KeyboardInterrupt:
             running.clear()  # the run is saved first, and the pool waits for them afterwards
