@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from auxfed.backends.allocator import keep_freed_memory
 from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
 from auxfed_common.imports import import_for_good
 from auxfed_common.terminal import printable, say
@@ -347,7 +346,6 @@ def _with_flags(message: str) -> str:
 
 
 def main() -> None:
-    keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # for what libraries print, such as the help
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()

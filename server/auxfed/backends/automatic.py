@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from auxfed.backends.allocator import keeping_freed_memory
 from auxfed.backends.base import Backend, Item, Outcome, Shared, States, TrialTask
 from auxfed.backends.pace import Pace
 from auxfed.backends.resources import check_workers, workers_per_gpu, workers_wanted
@@ -52,7 +51,6 @@ class AutomaticBackend(Backend):
 
     def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
         super().__init__(settings, stack)
-        stack.enter_context(keeping_freed_memory())
         self._here = ThreadedBackend(settings, stack, self._after_job)
         self._now: Backend = self._here
         self._pace: Pace | None = None

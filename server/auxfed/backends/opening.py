@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from auxfed import signals
+from auxfed.backends.allocator import keeping_freed_memory
 from auxfed.backends.automatic import AutomaticBackend, needs_ray
 from auxfed.backends.base import Backend
 from auxfed.backends.inline import InlineBackend
@@ -38,7 +39,7 @@ def open_backend(
     A worker is sent `queue` tasks at a time. With two it never waits for the coordinator, and with
     one no task waits behind a long one.
     """
-    with ExitStack() as stack:
+    with keeping_freed_memory(), ExitStack() as stack:
         if settings.backend == "inline":
             yield InlineBackend(settings, stack)
         elif not (whole_runs or needs_ray(settings)):
