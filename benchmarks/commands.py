@@ -29,13 +29,14 @@ def commands(folder):
 
 
 def report(names, versions, peers, passes):
-    """`versions` has the environment of this checkout, and of any release to compare with."""
+    """`versions` has the environment of this checkout, and of any release to compare sweeps with."""
     times = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         known = commands(Path(scratch))
         for name in names * passes:
             times[name, TORCH].append(seconds_of(sys.executable, "-c", "import torch"))
-            for version, environment in versions.items():
+            compared = versions if name.endswith("sweep") else {"auxfed": {}}
+            for version, environment in compared.items():
                 with tempfile.TemporaryDirectory() as out:
                     command = *AUXFED, *known[name](), "--out", Path(out, "out")
                     times[name, version].append(seconds_of(*command, cwd=out, env=environment))

@@ -57,19 +57,17 @@ def job_file(job, rounds, folder):
 
 
 def run(*command, cwd=SIMULATORS, env=None):
-    """Returns what it printed, its seconds, and the peak MiB of its largest process, or raises."""
+    """Returns what it printed and the seconds that it took, or raises."""
     isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
     isolated = [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as cache:
         env = os.environ | (env or {}) | {"AUXFED_KERNEL_CACHE": cache}
         started = time.perf_counter()
-        process = subprocess.Popen(isolated, stdout=log, stderr=log, cwd=cwd, env=env)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - started, status
-        log.seek(0)
-        if status:
-            raise RuntimeError(f"{command[1:]} failed:\n{log.read()[-1500:]}")
-        return log.read(), seconds, usage.ru_maxrss / 1024
+        done = subprocess.run(isolated, capture_output=True, text=True, cwd=cwd, env=env)
+        seconds = time.perf_counter() - started
+    if done.returncode:
+        raise RuntimeError(f"{command[1:]} failed:\n{done.stderr[-1500:]}")
+    return done.stdout, seconds
 
 
 def seconds_of(*command, **options):
@@ -78,16 +76,15 @@ def seconds_of(*command, **options):
 
 def measure(*command, env=None):
     """Returns the figures of one of the simulators' scripts."""
-    printed, seconds, _ = run(*command, env=env)
+    printed, seconds = run(*command, env=env)
     line = next(line for line in printed.splitlines() if line.startswith('{"peer"'))
     return json.loads(line) | {"whole_s": round(seconds, 1)}
 
 
 def measure_command(file):
-    """Returns the figures of `auxfed run`. Its memory is unknown if it has moved to Ray."""
     with tempfile.TemporaryDirectory() as out:
-        printed, seconds, peak = run(sys.executable, "-m", "auxfed", "run", file, "--out", out)
-    return {"whole_s": round(seconds, 1)} | ({} if "on Ray" in printed else {"peak_mib": peak})
+        seconds = seconds_of(sys.executable, "-m", "auxfed", "run", file, "--out", out)
+    return {"whole_s": round(seconds, 1)}
 
 
 def table(title, header, rows):

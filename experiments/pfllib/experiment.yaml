@@ -1,4 +1,4 @@
-# PFLlib's Fashion-MNIST row at Dirichlet(0.1), for as many rounds as two cores take in an hour.
+# PFLlib's Fashion-MNIST row at Dirichlet(0.1), for as many rounds as two cores take in two hours.
 rounds: 60
 data: {source: "setting:clients"}
 partition: {test_fraction: 0.25}
