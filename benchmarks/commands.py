@@ -29,7 +29,7 @@ def commands(folder):
 
 
 def report(names, versions, peers, passes):
-    """`versions` has the environment of this checkout, and of any release to compare sweeps with."""
+    """`versions` has the environment of this checkout, and of any release to time sweeps in."""
     times = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         known = commands(Path(scratch))
