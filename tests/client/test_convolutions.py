@@ -26,6 +26,7 @@ INSTRUCTION_SETS = ["SSE41", "AVX", "AVX2", "AVX512_CORE", "ALL"]
         slow("ALL", 0, 15, "256-bit"),
     ],
 )
+@pytest.mark.slow
 def test_random_stacks_train_as_on_the_loop_engine(instructions, first, stop, kernels):
     command = [sys.executable, ROOT / "tests/random_stacks.py", str(first), str(stop), kernels]
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": instructions}

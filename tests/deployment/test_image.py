@@ -37,6 +37,7 @@ def test_it_has_what_pip_installs_and_no_tests(built):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_compose_service_trains_and_goes_on_after_a_restart(built, cli, name):
     root, service = built[0], SERVICES[name]
     shell = "ray() { :; }; " + service["command"][-1].replace("$$", "$")

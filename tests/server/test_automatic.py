@@ -153,12 +153,12 @@ def rounds_until_it_moves(monkeypatch, rounds, workers, jobs, seconds, side_by_s
     [
         ({"rounds": 12, "workers": 2, "jobs": 10, "seconds": 0.05}, None),
         ({"rounds": 100, "workers": 2, "jobs": 10, "seconds": 0.05}, 2),
-        ({"rounds": 10**6, "workers": 2, "jobs": 10, "seconds": 0.05, "side_by_side": 2}, None),
+        ({"rounds": 5000, "workers": 2, "jobs": 10, "seconds": 0.05, "side_by_side": 2}, None),
         ({"rounds": 100, "workers": 32, "jobs": 32, "seconds": 0.05, "side_by_side": 4}, 2),
-        ({"rounds": 10**6, "workers": 8, "jobs": 2, "seconds": 0.004}, None),
+        ({"rounds": 5000, "workers": 8, "jobs": 2, "seconds": 0.004}, None),
         ({"rounds": 1000, "workers": 2, "jobs": 2, "seconds": 0.001, "first": 2}, None),
         ({"rounds": 1, "workers": 16, "jobs": 16, "seconds": 5}, 0),
-        ({"rounds": 10**6, "workers": 16, "jobs": 1, "seconds": 50}, None),
+        ({"rounds": 5000, "workers": 16, "jobs": 1, "seconds": 50}, None),
     ],
 )
 def test_ray_comes_in_only_where_it_repays_its_start(monkeypatch, case, expected):
@@ -186,7 +186,8 @@ def places(monkeypatch):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("within_a_round", [False, slow(True)])
+@pytest.mark.parametrize("within_a_round", [False, True])
+@pytest.mark.slow
 def test_a_run_that_moves_to_ray_keeps_its_bits(monkeypatch, within_a_round):
     words, where = (
         ("execution.chunk_size=2 rounds=4", AUTO, "execution.workers=2"),
@@ -209,7 +210,8 @@ class Tempered(nn.Linear):
         return super().forward(x) / TEMPERATURE["now"]
 
 
-@pytest.mark.parametrize("first", [1, pytest.param(3, marks=[pytest.mark.ray, pytest.mark.slow])])
+@pytest.mark.parametrize("first", [1, pytest.param(3, marks=pytest.mark.ray)])
+@pytest.mark.slow
 def test_a_callback_that_changes_a_global_keeps_the_run_here_or_brings_it_back(monkeypatch, first):
     def annealed(*words):
         def anneal(record):

@@ -193,6 +193,7 @@ auxfed.resume("a", ["rounds=4"], **objects)
 
 
 @pytest.mark.parametrize(("section", "kind"), [("local", "cosine"), ("outer", "linear")])
+@pytest.mark.slow
 def test_a_schedule_that_has_ended_at_zero_cant_be_extended(section, kind, tmp_path, caplog):
     run(f"{section}.schedule={kind}", out=tmp_path / "a", train=DATA)
     with pytest.raises(InputError, match=rf"^{section}\.schedule\.rounds: .* after round 3"):

@@ -66,6 +66,7 @@ def test_three_workers_merge_large_sums_to_the_same_bits_in_any_order(monkeypatc
     ],
     ids=["die", "hang"],
 )
+@pytest.mark.slow
 def test_a_lost_worker_costs_only_time(fault, settings, said, tmp_path, caplog):
     fault = f"algorithm.args.fault={fault} algorithm.args.once={tmp_path}/once"
     result, expected = run(FAULTY, RAY, fault, settings, **OBJECTS), run(FAULTY, **OBJECTS)

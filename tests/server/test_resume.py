@@ -14,6 +14,7 @@ from safetensors import safe_open
 from torch import nn
 
 from auxfed import InputError, resume
+from auxfed.evaluation.evaluator import Evaluator
 from auxfed.storage import checkpoints
 from paths import covering, thinned
 from support import ROOT, clients, records, run, same_bits, untimed, wait_for, weights
@@ -118,6 +119,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
     assert same_bits(go_on(tmp_path).model, run(EVERY_ROUND, "rounds=5", train=DATA).model)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_writes_the_rows_that_changed_and_not_the_population(tmp_path):
     def count(record):
         files = (tmp_path / "checkpoint").glob(f"clients-{record['round']:010d}-*")
@@ -192,6 +194,7 @@ def small_segments(monkeypatch):
     return ahead
 
 
+@pytest.mark.slow
 def test_states_that_were_written_ahead_resume_exactly(tmp_path, small_segments):
     """Writing ahead stops once clients come back often, and their earlier states go stale."""
     run(SELDOM, "rounds=14", out=tmp_path)
@@ -212,6 +215,7 @@ def test_segments_that_no_checkpoint_lists_dont_count(tmp_path, small_segments):
     assert same_bits(resume(tmp_path / "b", progress=False).model, whole.model)
 
 
+@pytest.mark.slow
 def test_a_failure_to_write_ahead_ends_the_run_and_loses_no_state(
     tmp_path, small_segments, monkeypatch
 ):
@@ -249,16 +253,14 @@ def interrupted(words, out, at=None):
 
 @pytest.mark.parametrize(
     "settings",
-    thinned(
-        [
-            "algorithm.name=auxmom",
-            "algorithm.name=ditto data.validation_fraction=0.2 evaluation.select=loss",
-            "algorithm.name=scaffold compression.update.kind=sign local.momentum=0.5",
-            "execution.backend=auto execution.kernels=256-bit execution.chunk_size=1",
-        ],
-        every=4,
-    ),
+    [
+        "algorithm.name=auxmom",
+        "algorithm.name=ditto data.validation_fraction=0.2 evaluation.select=loss",
+        "algorithm.name=scaffold compression.update.kind=sign local.momentum=0.5",
+        "execution.backend=auto execution.kernels=256-bit execution.chunk_size=1",
+    ],
 )
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_a_round_leaves_a_run_that_resumes_exactly(settings, tmp_path):
     words = f"rounds=5 model.name=linear partition.clients=3 cohort.size=2 {settings}"
     calls = interrupted(words, tmp_path / "whole")
@@ -268,3 +270,16 @@ def test_ctrl_c_anywhere_in_a_round_leaves_a_run_that_resumes_exactly(settings, 
         resume(out, progress=False)
         assert same_bits(weights(out), weights(tmp_path / "whole")), at
         assert untimed(records(out)) == untimed(records(tmp_path / "whole"))
+
+
+def test_ctrl_c_before_a_round_is_committed_saves_none_of_its_states(tmp_path, monkeypatch):
+    def interrupting(evaluator, state, is_last):
+        if state.round == 2:
+            raise KeyboardInterrupt
+        return evaluate(evaluator, state, is_last)
+
+    evaluate = Evaluator.__call__
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Evaluator, "__call__", interrupting)
+        run("model.name=linear", out=tmp_path)
+    assert same_bits(resume(tmp_path, progress=False).model, run("model.name=linear").model)
