@@ -132,9 +132,9 @@ class GlobalGenerators:
 def preserved_globals() -> Iterator[None]:
     """Leaves the caller's global generators as they were, on every device."""
     generators = GlobalGenerators()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
+        yield
     finally:
         generators.restore()
+        torch.cuda.set_rng_state_all(gpus)

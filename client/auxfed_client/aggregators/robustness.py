@@ -11,7 +11,13 @@ from aux_opt.rows import DenseRows
 from auxfed_client.aggregators.base import Collected, Receiver, Senders, Sent, Stage, TooFewAnswers
 from auxfed_client.hooks.memory import Attributes, checked_call
 from auxfed_client.hooks.running import checked_vector, describe_place, errors_of
-from auxfed_client.randomness import Purpose, derive, seed_globals, torch_generator
+from auxfed_client.randomness import (
+    Purpose,
+    derive,
+    preserved_globals,
+    seed_globals,
+    torch_generator,
+)
 
 SEEN = "/seen/"
 """Marks the honest rows that an omniscient attack reads."""
@@ -67,9 +73,9 @@ class Robust(Collected):
         rows, rule, key = sent.stacked(receiver.channel), self.defence.rule, receiver.channel
         previous = receiver.kept.get(f"previous/{key}", torch.zeros_like(rows[0])).clone()
         seed = derive(receiver.seed, Purpose.RULE, receiver.round)
-        seed_globals(derive(seed, key))
         found = None
-        with errors_of(rule, f"the rule's combine, in round {receiver.round}"):
+        with preserved_globals(), errors_of(rule, f"the rule's combine, in round {receiver.round}"):
+            seed_globals(derive(seed, key))
             if len(rows) >= (defence := self.defence).least_rows(defence.f):
                 arguments = rows, previous, torch_generator(seed)
                 found = checked_call(rule, self.attributes, defence.combine, *arguments)

@@ -29,7 +29,7 @@ from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.routine import Workspace, aligned_rows
 from auxfed_client.model.buffers import ClientBuffers
 
-_MOST_INPUTS = 2**20
+_MOST_INPUTS = 2**22
 """The steps that one call takes have at most this many numbers in their batches."""
 
 

@@ -17,7 +17,7 @@ from auxfed_client.kernels.schedules import schedule
 
 _LINE = 16
 """Arrays start at multiples of this many floats, so that vectors don't straddle cache lines."""
-_LONG = 250_000
+_LONG = 1_000_000
 """A call of more cycles repays passing the baton to another thread."""
 
 

@@ -1,6 +1,6 @@
 """The backend that runs in this process."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from itertools import islice
@@ -45,7 +45,7 @@ class InlineBackend(Backend):
         while some := [*islice(remaining, 1 if self.workers == 1 else 4 * self.workers)]:
             jobs = [partial(_job, task, shared, item) for item in some]
             with self._numerics():
-                outcomes = [*self._outcomes(task, jobs, len(jobs))]
+                outcomes = [*self._outcomes(task, jobs, [1] * len(jobs))]
             yield from outcomes
 
     def total(
@@ -67,15 +67,15 @@ class InlineBackend(Backend):
                 store.stage(client, own)
             return outcome
 
-        items = [*tree.items()]
-        outcomes = self._outcomes(task, map(job, items), len(items))
+        costs = [leaf.cost for leaf in tree.leaves()]
+        outcomes = self._outcomes(task, map(job, tree.items()), costs)
         with self._numerics(), closing(outcomes):
             return tree.total(result)
 
     def _outcomes(
-        self, task: object, jobs: Iterable[Job], count: int
+        self, task: object, jobs: Iterable[Job], costs: Sequence[float]
     ) -> Generator[Any, None, None]:
-        """Runs `count` jobs of the task, and yields their outcomes in order."""
+        """Runs the task's jobs, and yields their outcomes in order."""
         return (job(self.host) for job in jobs)
 
     def _numerics(self) -> AbstractContextManager[None]:

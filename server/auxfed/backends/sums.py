@@ -37,11 +37,14 @@ class Tree(Generic[Item]):
     item: Item | None = None
     halves: tuple["Tree[Item]", ...] = ()
 
-    def items(self) -> Iterator[Item]:
-        if self.item is not None:
-            yield self.item
+    def leaves(self) -> Iterator["Tree[Item]"]:
+        if not self.halves:
+            yield self
         for half in self.halves:
-            yield from half.items()
+            yield from half.leaves()
+
+    def items(self) -> Iterator[Item]:
+        return (leaf.item for leaf in self.leaves() if leaf.item is not None)
 
     def total(self, compute: Callable[[Item], Sum]) -> Sum:
         """Computes the items in order, and holds one partial sum for each level."""

@@ -1,10 +1,10 @@
 """Workers as threads of this process, which run side by side while they are in machine code."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,7 @@ from auxfed_common.settings.operation import ExecutionSettings
 
 Timed = Generator[tuple[float, Any], None, None]
 
-_AHEAD = 2
+_AHEAD = 3
 """Results wait in memory for the earlier ones, so each thread may be this many jobs ahead."""
 
 
@@ -34,11 +34,11 @@ class ThreadedBackend(InlineBackend):
         self._pool = self._stack.enter_context(ThreadPoolExecutor(threads, "auxfed-worker"))
 
     def _outcomes(
-        self, task: object, jobs: Iterable[Job], count: int
+        self, task: object, jobs: Iterable[Job], costs: Sequence[float]
     ) -> Generator[Any, None, None]:
-        together = self._pool and count > 1 and not getattr(task, "hooked", False)
-        run = self._side_by_side if together else self._one_by_one
-        with closing(run(jobs)) as timed:
+        together = self._pool and len(costs) > 1 and not getattr(task, "hooked", False)
+        timed = self._side_by_side(iter(jobs), costs) if together else self._one_by_one(jobs)
+        with closing(timed):
             for seconds, outcome in timed:
                 self._after_job(seconds)
                 yield outcome
@@ -48,28 +48,29 @@ class ThreadedBackend(InlineBackend):
             began, outcome = time.perf_counter(), job(self.host)
             yield time.perf_counter() - began, outcome
 
-    def _side_by_side(self, jobs: Iterable[Job]) -> Timed:
+    def _side_by_side(self, jobs: Iterator[Job], costs: Sequence[float]) -> Timed:
         """Yields in order, so the error that is raised is the one that a single worker would meet.
 
         This thread doesn't hold the baton. So between the outcomes, it may only read the clients'
         states and add up.
         """
         assert self._pool
-        baton, pool, running = Baton(), self._pool, deque[Future[tuple[float, Any]]]()
-        started = (pool.submit(self._in_thread, baton, job) for job in jobs)
+        baton, running = Baton(), dict[int, Future[tuple[float, Any]]]()
+        start, first = partial(self._pool.submit, self._in_thread, baton), _AHEAD * self.workers
         try:
-            running.extend(islice(started, _AHEAD * self.workers))
-            while running:
-                found = running[0].result()
-                running.popleft()
-                running.extend(islice(started, 1))
+            for n, job in sorted(enumerate(islice(jobs, first)), key=lambda each: -costs[each[0]]):
+                running[n] = start(job)  # the dearest first, so that the threads end together
+            for n in range(len(costs)):
+                found = running[n].result()
+                del running[n]
+                running |= {n + first: start(job) for job in islice(jobs, 1)}
                 yield found
         except KeyboardInterrupt:
             running.clear()  # the run is saved first, and the pool waits for them afterwards
             raise
         finally:
             baton.dropped = True
-            wait(running)
+            wait(running.values())
 
     def _in_thread(self, baton: Baton, job: Job) -> tuple[float, Any]:
         with baton.held(), self._numerics():

@@ -72,10 +72,9 @@ class _Escape(BaseException):
 
 @contextmanager
 def _ours() -> Iterator[None]:
-    """Marks work that a hook has asked for, whose draws and failures aren't the hook's."""
+    """Marks work that a hook has asked for, whose failures aren't the hook's."""
     try:
-        with preserved_globals():
-            yield
+        yield
     except HookError:
         raise
     except Exception as error:
@@ -148,7 +147,7 @@ class _NetworkView:
             raise HookError("a probe with_update gives g_f at one x, so all must be sent the same")
         self.requests.append((task.function, ids, values, x, points))
         if not self._again:
-            with _ours():
+            with _ours(), preserved_globals():
                 self._answers.append(self._net.exchange(task, ids, values, x, points))
                 if task.probes:
                     self._after_probe(self._answers[-1])

@@ -17,8 +17,10 @@ from auxfed_client.workers.trial import Trial
 # Costs are in multiplications of a forward pass.
 _STEP_COST = {"loop": 3e6, "batched": 1e5}
 """What each client's step costs besides its arithmetic."""
-_WORK = {"kernels": 2.5e8, "cpu": 4e8, "cuda": 2e11}
+_WORK = {"cpu": 4e8, "cuda": 2e11}
 """What a chunk must cost for its own overhead to be slight."""
+_TURN, _MOST_WORK = 5e7, 2e9
+"""On auxfed's kernels: what a chunk's Python costs, and the most that a chunk should."""
 _BYTES = {"cpu": 32e6, "cuda": 4e9}
 """What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""
 _GPU_CLIENTS = 128
@@ -57,13 +59,21 @@ def client_bytes(problem: Problem, plan: Plan, trial: Trial) -> int:
 
 def choose_chunk_size(problem: Problem, plan: Plan, trial: Trial, cohort: int, device: str) -> int:
     """Returns a size that fits and spreads over many workers, yet repays a chunk's overhead."""
-    kind = "kernels" if plan.kernels else device
     typical = np.array([math.ceil(problem.helper.partition.sizes.mean())])
-    cost = client_costs(plan, trial.step_sampler, typical)[0]
-    work = _WORK[kind if plan.engine == "batched" else "cpu"]  # one at a time fills no device
-    on_gpu = device == "cuda"
+    cost, on_gpu = client_costs(plan, trial.step_sampler, typical)[0], device == "cuda"
     # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
     fitting = _BYTES[device] / (client_bytes(problem, plan, trial) * (3 if on_gpu else 1))
-    is_brief = plan.kernels and cost * cohort < work / 8  # a second worker couldn't help
-    most = _GPU_CLIENTS if on_gpu else cohort if is_brief else (cohort + 1) // 2
-    return max(1, int(min(work / cost, fitting, most, cohort)))
+    if plan.kernels:
+        most = min(_MOST_WORK / cost, math.ceil(cohort / _quickest_count(cost * cohort)))
+    else:
+        work = _WORK[device if plan.engine == "batched" else "cpu"]  # one at a time fills no device
+        most = min(work / cost, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2)
+    return max(1, int(min(most, fitting, cohort)))
+
+
+def _quickest_count(work: float) -> int:
+    """Returns how many chunks end soonest, rounded down to a power of two.
+
+    Threads take turns at Python, so n chunks on as many cores take n·turn + work / n.
+    """
+    return 1 << max(0, int(math.log2(math.sqrt(work / _TURN))))

@@ -17,7 +17,7 @@ from auxfed_client.aggregators.base import Collected, Receiver, TooFewAnswers
 from auxfed_client.aggregators.pipeline import Route, probe_name
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Request
-from auxfed_client.randomness import Purpose, generator, preserved_globals
+from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
 
 
@@ -148,8 +148,7 @@ class Received:
                 clip=self.request.clip,
                 kept=self._decoder.kept,
             )
-            with preserved_globals():  # a rule seeds them
-                value = route.aggregator.decode((probe or self.answers).sent, receiver)
+            value = route.aggregator.decode((probe or self.answers).sent, receiver)
             self._decoded[name] = value.reshape((*value.shape[:-1], *shape))
         return self._decoded[name].clone()
 
