@@ -13,31 +13,13 @@ from functools import partial
 from pathlib import Path
 
 import commands
+import turns
 from measuring import INSTALLS, job_file, measure, measure_command, peer_python, release, table
+from turns import AT_WORK, BUFFER, CLIENT_CLIP, VARIANTS
 
 JOBS = ["linear", "mlp", "cnn", "resnet", "lstm", "wide_cnn", "transformer"]
 RECIPES = ["mlp_momentum", "transformer_adamw", "cnn_augmented", "group_norm", "llama"]
 FEDAVG_PEERS = ["flower", "pfl", "blazefl", "bare"]
-AUXMOM = "algorithm.name=auxmom"
-CLIENT_CLIP = 0.1
-NOISE = "privacy.noise_multiplier=1"
-EXAMPLES = "privacy.level=example privacy.clip=1 cohort.sampling=uniform"
-AT_WORK, BUFFER = 100, 10
-FEDBUFF = f"asynchrony.concurrency={AT_WORK} asynchrony.buffer={BUFFER} cohort.size=all"
-VARIANTS = {
-    "AuxMOM, a = 1": (f"{AUXMOM} algorithm.a=1", ["mlp", "cnn"]),
-    "AuxMOM, a = 0.7": (f"{AUXMOM} algorithm.a=0.7", ["mlp", "cnn"]),
-    "AuxMOM, shared": (f"{AUXMOM} algorithm.form=shared", ["mlp", "cnn"]),
-    "AuxMOM, local.lr: auto": (f"{AUXMOM} local.lr=auto", ["mlp", "cnn"]),
-    "asynchrony": (f"{FEDBUFF} system.examples_per_second=100", ["mlp"]),
-    "cohorts as small as that buffer": (f"cohort.size={BUFFER}", ["mlp"]),
-    "a metrics port": ("monitor.metrics_port=9100 monitor.linger_seconds=0", ["mlp", "cnn"]),
-    "PyTorch's kernels": ("execution.kernels=pytorch", ["mlp", "cnn"]),
-    "client-level privacy": (f"{NOISE} privacy.clip={CLIENT_CLIP}", ["mlp"]),
-    "example-level privacy": (f"{NOISE} {EXAMPLES}", ["mlp"]),
-    "bfloat16": ("execution.precision=bfloat16", ["mlp"]),
-}
-"""Other settings of auxfed, and the jobs on which they are timed."""
 VARIANT_PEERS = {
     "client-level privacy": {"pfl": ["pfl_fedavg.py", f"--clip={CLIENT_CLIP}"]},
     "example-level privacy": {
@@ -46,7 +28,7 @@ VARIANT_PEERS = {
     },
     "asynchrony": {"appfl": ["appfl_fedbuff.py", f"--concurrency={AT_WORK}", f"--buffer={BUFFER}"]},
 }
-"""What those of the variants are compared with."""
+"""What some of the variants are compared with."""
 EVALUATED = "linear, evaluated in every round"
 COMMAND = "auxfed run"
 
@@ -56,22 +38,21 @@ def script(peer, *words):
     return partial(measure, python, *words)
 
 
-def runs(args, versions, folder):
+def runs(args, folder):
     """Gives each run's row, its column, and a function that measures it."""
-    own = {
-        name: partial(measure, sys.executable, "auxfed_run.py", env=environment)
-        for name, environment in versions.items()
-    }
+    own = {"auxfed": script("auxfed", "auxfed_run.py")}
     peers = {p: script(p, f"{p}_fedavg.py") for p in args.peers if p in FEDAVG_PEERS}
     rounds = str(args.rounds)
     for job in args.jobs:
-        for name, (settings, variant_jobs) in VARIANTS.items():
-            if job in variant_jobs and name in args.variants:
-                for version, run in own.items():
-                    yield (job, name), version, partial(run, job, rounds, *settings.split())
-                for peer, words in VARIANT_PEERS.get(name, {}).items():
-                    if peer in args.peers or peer not in INSTALLS:
-                        yield (job, name), peer, script(peer, *words, job, rounds)
+        for name in (v for v in args.variants if v in VARIANT_PEERS and job in VARIANTS[v][1]):
+            yield (
+                (job, name),
+                "auxfed",
+                partial(own["auxfed"], job, rounds, *VARIANTS[name][0].split()),
+            )
+            for peer, words in VARIANT_PEERS[name].items():
+                if peer in args.peers or peer not in INSTALLS:
+                    yield (job, name), peer, script(peer, *words, job, rounds)
         for name, run in (own | peers).items():
             yield job, name, partial(run, job, rounds)
         if job in JOBS:
@@ -112,18 +93,16 @@ class Results:
 
 
 def report(results, args, machine):
-    def a_round(row, column="auxfed"):
-        return results.median(row, column, "s_per_round")
+    def share_of_peak(row):
+        seconds = results.median(row, "auxfed", "s_per_round")
+        return machine.get(row, math.nan) / seconds / (2 * machine["rate"])
 
     rows = [*args.jobs, *[EVALUATED] * args.evaluated]
-    ratios = {"against_the_release": lambda row: a_round(row, args.release) / a_round(row)}
-    ratios = ratios if args.release else {}
     results.show(
         f"Milliseconds a round. A core multiplies {machine['rate'] / 1e9:.0f} G/s",
         *(rows, "s_per_round", ".0f", 1000),
         against_the_fastest=partial(results.lead, column="auxfed", key="s_per_round"),
-        of_the_product_rate=lambda r: machine.get(r, math.nan) / a_round(r) / (2 * machine["rate"]),
-        **ratios,
+        of_the_product_rate=share_of_peak,
     )
     results.show("Test loss", rows, "loss", ".4f")
     lead = partial(results.lead, column=COMMAND, key="whole_s")
@@ -135,12 +114,7 @@ def report(results, args, machine):
             results.show(title, some, "whole_s", ".1f", lead=lead)
     results.show("Peak MiB", rows, "peak_mib", ".0f")
     variants = [*dict.fromkeys(row for row, _ in results.runs if row[1] in VARIANTS)]
-    results.show(
-        "Milliseconds a round, with other settings",
-        *(variants, "s_per_round", ".0f", 1000),
-        against_FedAvg=lambda row: a_round(row) / a_round(row[0]),
-        **ratios,
-    )
+    results.show("Milliseconds a round, with other settings", variants, "s_per_round", ".0f", 1000)
 
 
 def main():
@@ -155,17 +129,18 @@ def main():
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--release", help="a git revision of auxfed to time as well")
     args = parser.parse_args()
-    versions = {"auxfed": {}} | ({args.release: release(args.release)} if args.release else {})
+    earlier = {args.release: release(args.release)} if args.release else {}
     results = Results([peer for peer in args.peers if peer in FEDAVG_PEERS])
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(args.passes):
-            for row, column, run in runs(args, versions, Path(folder)):
+        for _ in range(args.passes if args.peers else 0):
+            for row, column, run in runs(args, Path(folder)):
                 results.runs[row, column].append(figures := run())
                 print(row, column, figures, file=sys.stderr)
     if results.runs:
         report(results, args, measure(sys.executable, "arithmetic.py"))
+    turns.report(args.jobs, args.variants, earlier, args.rounds, args.passes)
     if args.commands:
-        commands.report(args.commands, versions, args.peers, args.passes)
+        commands.report(args.commands, {"auxfed": {}} | earlier, args.peers, args.passes)
 
 
 if __name__ == "__main__":

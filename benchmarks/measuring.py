@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 import time
 import venv
+from contextlib import contextmanager
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -56,14 +57,23 @@ def job_file(job, rounds, folder):
     return file
 
 
+def isolated(*command):
+    isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
+    return [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
+
+
+@contextmanager
+def cold():
+    """Gives an environment with an empty cache of kernels."""
+    with tempfile.TemporaryDirectory() as cache:
+        yield os.environ | {"AUXFED_KERNEL_CACHE": cache}
+
+
 def run(*command, cwd=SIMULATORS, env=None):
     """Returns what it printed and the seconds that it took, or raises."""
-    isolate = ["unshare", "-n" if os.geteuid() == 0 else "-rn", "sh", "-c"]
-    isolated = [*isolate, 'ip link set lo up && exec "$@"', "sh", *command]
-    with tempfile.TemporaryDirectory() as cache:
-        env = os.environ | (env or {}) | {"AUXFED_KERNEL_CACHE": cache}
-        started = time.perf_counter()
-        done = subprocess.run(isolated, capture_output=True, text=True, cwd=cwd, env=env)
+    with cold() as environment:
+        env, started = environment | (env or {}), time.perf_counter()
+        done = subprocess.run(isolated(*command), capture_output=True, text=True, cwd=cwd, env=env)
         seconds = time.perf_counter() - started
     if done.returncode:
         raise RuntimeError(f"{command[1:]} failed:\n{done.stderr[-1500:]}")
@@ -74,9 +84,9 @@ def seconds_of(*command, **options):
     return run(*command, **options)[1]
 
 
-def measure(*command, env=None):
+def measure(*command):
     """Returns the figures of one of the simulators' scripts."""
-    printed, seconds = run(*command, env=env)
+    printed, seconds = run(*command)
     line = next(line for line in printed.splitlines() if line.startswith('{"peer"'))
     return json.loads(line) | {"whole_s": round(seconds, 1)}
 

@@ -1,7 +1,9 @@
 """The same jobs in auxfed, as a user would run them: with its defaults, and a run folder."""
 
 import functools
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import workloads
@@ -25,11 +27,23 @@ def experiment(w, rounds):
     )
 
 
+class Turns:
+    """Prints a round's seconds, and waits until it is told to begin the next."""
+
+    began = 0.0
+
+    def __call__(self):
+        print(time.perf_counter() - self.began, flush=True)
+        sys.stdin.readline()
+        self.began = time.perf_counter()
+
+
 def main():
     parser = workloads.parser(__doc__)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--write", type=Path, help="only write the job, as an experiment file")
-    args = parser.parse_args()
+    parser.add_argument("--turns", action="store_true", help="read a line before each round")
+    args = parser.parse_intermixed_args()
     w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
 
     overrides = ["execution.workers=2", *["evaluation.every=1"] * args.evaluate, *args.overrides]
@@ -41,9 +55,12 @@ def main():
         return
     together = w.per_round // (asked.asynchrony.buffer or asked.cohort.size)  # timed as one round
 
+    turn = Turns() if args.turns else lambda: None
+
     def round_done(record):
         if record["round"] % together == 0:
             meter.round_done()
+            turn()
         if record["round"] == args.rounds * together:
             meter.sample()  # while the workers are still up
 

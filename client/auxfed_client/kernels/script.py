@@ -1,7 +1,8 @@
 """Collects the statements of a pass, and decides how each new array lies in memory."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Script:
         self.statements: list[Statement] = []
         self.copies: dict[tuple[View, int], View] = {}
         """Views that have been copied so that another axis is the innermost."""
+        self._padded: dict[Hashable, View] = {}
         self.faults: list[Array] = []
         """Counts of the inputs for which PyTorch would raise an error."""
 
@@ -92,7 +94,10 @@ class Script:
             return array
         margins = [*[(0, 0)] * (array.ndim - len(margins)), *margins]
         shape = [size + sum(own) for size, own in zip(array.shape, margins, strict=True)]
-        return self.assemble(shape, [(lambda whole: trimmed(whole, margins), array)], fill)
+        if (key := (array, *margins, float(fill).hex())) not in self._padded:
+            inside = partial(trimmed, margins=margins)
+            self._padded[key] = self.assemble(shape, [(inside, array)], fill)
+        return self._padded[key]
 
     def sum(self, array: Array, axes: Iterable[int]) -> View:
         return self.reduce("sum", axes, array)[0]

@@ -19,7 +19,7 @@ _STEP_COST = {"loop": 3e6, "batched": 1e5}
 """What each client's step costs besides its arithmetic."""
 _WORK = {"cpu": 4e8, "cuda": 2e11}
 """What a chunk must cost for its own overhead to be slight."""
-_TURN, _MOST_WORK = 5e7, 2e9
+_TURN, _MOST_WORK = 1e8, 2e9
 """On auxfed's kernels: what a chunk's Python costs, and the most that a chunk should."""
 _BYTES = {"cpu": 32e6, "cuda": 4e9}
 """What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""

@@ -15,6 +15,7 @@ from auxfed_client.kernels.lowering.registry import lowers
 from auxfed_client.kernels.script import Script, order_of, trimmed
 
 _EXAMPLES_OR_CHANNELS = (0, 1)
+_COLOURS = 3
 _MOST_TAPS = 25
 """A maximum is written out for each place in its window."""
 
@@ -111,7 +112,11 @@ class _Convolution:
         return Term(view, axes, lambda v: v.split_axis(axis, self._groups), _EXAMPLES_OR_CHANNELS)
 
     def forward(self, x: Term, w: Array) -> View:
-        return contract(self._script, x, self.weight(w), self.output(None))
+        """A first layer prefers its channels last, as the layers that follow will."""
+        shape = self._output
+        last = self._image[1] <= _COLOURS and shape[1] >= self._script.unit.lanes
+        y = View.fresh(shape, [0, *range(2, len(shape)), 1]) if last else None
+        return contract(self._script, x, self.weight(w), self.output(y))
 
     def backward(self, y: Term, w: Array) -> View:
         padded = contract(self._script, y, self.weight(w), self.image(None), overlaps=True)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from auxfed_client.capture.graph import Node
-from auxfed_client.kernels.arrays import Array, View, equal, fma, formula, full, where
+from auxfed_client.kernels.arrays import Array, Shape, View, equal, fma, formula, full, where
 from auxfed_client.kernels.lowering.elementwise import exp, rsqrt
 from auxfed_client.kernels.lowering.images import per_channel
 from auxfed_client.kernels.lowering.registry import lowers
@@ -118,25 +119,12 @@ def _batch_norm_backward(script: Script, node: Node, g: Array, x: Array, *rest: 
     return [of_x * script.stored(_affine(scale, weight, None)), _flat(sums[1]), _flat(sums[0])]
 
 
-def _normalised(script: Script, x: Array, axes: Sequence[int], eps: float) -> list[Array]:
-    x = script.stored(x)
-    mean, variance = _moments(script, x, axes)
-    scale = script.stored(rsqrt(variance + eps))
-    return [(x - mean) * scale, mean, scale]
-
-
-def _normalised_backward(
-    script: Script, g: Array, normal: Array, scale: Array, weight: Array | None, axes: Sequence[int]
-) -> Array:
-    inner = _affine(g, weight, None)
-    sums = script.reduce("sum", axes, inner, inner * normal)
-    return _through_moments(inner, normal, sums, _count(g, axes)) * scale
-
-
 @lowers("native_layer_norm")
 def _layer_norm(script: Script, node: Node, x: Array, shape: list[int], *rest: Any) -> list[Array]:
-    normal, *moments = _normalised(script, x, range(-len(shape), 0), rest[2])
-    return [_affine(normal, *rest[:2]), *moments]
+    x = script.stored(x)
+    mean, variance = _moments(script, x, range(-len(shape), 0))
+    scale = script.stored(rsqrt(variance + rest[2]))
+    return [_affine((x - mean) * scale, *rest[:2]), mean, scale]
 
 
 @lowers("native_layer_norm_backward")
@@ -145,32 +133,52 @@ def _layer_norm_backward(
 ) -> list[Array]:
     mean, scale, weight = rest[:3]
     g, normal = script.stored(g), (x - mean) * scale
-    of_x = _normalised_backward(script, g, normal, scale, weight, range(-len(shape), 0))
+    inner, axes = _affine(g, weight, None), range(-len(shape), 0)
+    sums = script.reduce("sum", axes, inner, inner * normal)
+    of_x = _through_moments(inner, normal, sums, _count(g, axes)) * scale
     sums = script.reduce("sum", range(x.ndim - len(shape)), g * normal, g)
     return [of_x, *(each.reshape(shape) for each in sums)]
 
 
-def _in_groups(script: Script, groups: int, x: Array, *channels: Array | None) -> list[Any]:
-    """Returns x as [examples, groups, channels, …], and vectors that broadcast with it."""
-    each = _channels(script, x.ndim, *channels)
-    return [x.split_axis(1, groups), *(c if c is None else c.split_axis(0, groups) for c in each)]
+@dataclass(frozen=True)
+class _Groups:
+    """GroupNorm's sums, taken first within each channel, so that any layout fills the vectors."""
+
+    script: Script
+    shape: Shape
+    count: int
+
+    def mean(self, sums: Array) -> Array:
+        """Returns [examples, groups], from each channel's sum."""
+        totals = self.script.sum(sums.split_axis(1, self.count), [2])
+        return totals.reshape((self.shape[0], self.count)) / (
+            math.prod(self.shape[1:]) / self.count
+        )
+
+    def spread(self, values: Array) -> Array:
+        """Returns each channel's entry of [examples, groups], to broadcast with the input."""
+        examples, channels, *pixels = self.shape
+        each = values.reshape((*values.shape, 1)).expand((*values.shape, channels // self.count))
+        (each,) = self.script.copied(each, order=range(3))
+        return each.reshape((examples, channels, *[1] * len(pixels)))
 
 
 @lowers("native_group_norm")
 def _group_norm(script: Script, node: Node, x: Array, *rest: Any) -> list[Array]:
-    groups, eps = rest[5:]
-    grouped, weight, bias = _in_groups(script, groups, x, *rest[:2])
-    normal, *moments = _normalised(script, grouped, range(2, grouped.ndim), eps)
-    y = script.reshape(_affine(normal, weight, bias), x.shape)
-    return [y, *(each.reshape((x.shape[0], groups)) for each in moments)]
+    x, groups, pixels = script.stored(x), _Groups(script, x.shape, rest[5]), range(2, x.ndim)
+    mean = script.stored(groups.mean(script.sum(x, pixels)))
+    centred = x - groups.spread(mean)
+    scale = script.stored(rsqrt(groups.mean(script.sum(centred * centred, pixels)) + rest[6]))
+    weight, bias = _channels(script, x.ndim, *rest[:2])
+    return [_affine(centred * groups.spread(scale), weight, bias), mean, scale]
 
 
 @lowers("native_group_norm_backward")
 def _group_norm_backward(script: Script, node: Node, g: Array, x: Array, *rest: Any) -> list[Array]:
-    groups = rest[6]
-    grouped, weight = _in_groups(script, groups, x, rest[2])
-    mean, scale = (each.reshape((*each.shape, *[1] * (x.ndim - 1))) for each in rest[:2])
-    g, normal = script.stored(g).split_axis(1, groups), (grouped - mean) * scale
-    of_x = _normalised_backward(script, g, normal, scale, weight, range(2, g.ndim))
-    sums = script.reduce("sum", [0, *range(3, g.ndim)], g * normal, g)
-    return [script.reshape(of_x, x.shape), *(script.reshape(s, x.shape[1:2]) for s in sums)]
+    groups, (weight,) = _Groups(script, x.shape, rest[6]), _channels(script, x.ndim, rest[2])
+    mean, scale = map(groups.spread, rest[:2])
+    g, normal = script.stored(g), (x - mean) * scale
+    sums = script.reduce("sum", range(2, x.ndim), g * normal, g)
+    along, level = (groups.spread(groups.mean(_affine(each, weight, None))) for each in sums)
+    of_x = (_affine(g, weight, None) - fma(normal, along, level)) * scale
+    return [of_x, *(script.reshape(s, x.shape[1:2]) for s in script.reduce("sum", [0], *sums))]
