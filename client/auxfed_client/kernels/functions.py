@@ -38,6 +38,12 @@ def _exp(x: Array) -> Array:
     return where(vanishes, 0, (1 + p) * formula("two_to", half) * formula("two_to", n - half))
 
 
+def _sigmoid(x: Array) -> Array:
+    n, p = _reduced(clamp(-x, -87, 87))
+    power = formula("two_to", n)
+    return where(x < -87, 0, 1 / fma(power, p, power + 1))
+
+
 def _tanh(x: Array) -> Array:
     n, p = _reduced(2 * clamp(x, -10, 10))
     power = formula("two_to", n)
@@ -50,5 +56,7 @@ def _erfc(x: Array) -> Array:
     return where(x < 0, 2 - tail, tail)
 
 
-IN_FLOAT32: dict[str, Callable[[Array], Array]] = {"exp": _exp, "tanh": _tanh, "erfc": _erfc}
+Expansions = dict[str, Callable[[Array], Array]]
+IN_FLOAT32: Expansions = {"exp": _exp, "sigmoid": _sigmoid, "tanh": _tanh, "erfc": _erfc}
+IN_FLOAT64: Expansions = {"sigmoid": lambda x: 1 / (1 + formula("exp", -x))}
 FROM_C = ("exp", "tanh", "erfc", "log", "log1p")

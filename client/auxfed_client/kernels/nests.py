@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from auxfed_client.caching import cached_property
 from auxfed_client.kernels.arrays import Array, Formula, Shape, View, parts_of
-from auxfed_client.kernels.functions import IN_FLOAT32
+from auxfed_client.kernels.functions import IN_FLOAT32, IN_FLOAT64
 
 REDUCTIONS = ("sum", "max")
 
@@ -80,13 +80,14 @@ class Nest:
         slots = {view: slot for slot, view in enumerate(statement.views)}
         code: dict[Instruction, int] = {}
         places: dict[Array, int] = {}
+        expansions = IN_FLOAT64 if unit.double else IN_FLOAT32
 
         def place(array: Array) -> int:
             for part in parts_of(array):
                 if part in places:
                     continue
-                if isinstance(part, Formula) and part.op in IN_FLOAT32 and not unit.double:
-                    places[part] = place(IN_FLOAT32[part.op](*part.args))
+                if isinstance(part, Formula) and part.op in expansions:
+                    places[part] = place(expansions[part.op](*part.args))
                 else:
                     places[part] = code.setdefault(_instruction(part, slots, places), len(code))
             return places[array]

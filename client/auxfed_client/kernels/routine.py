@@ -17,6 +17,8 @@ from auxfed_client.kernels.schedules import schedule
 
 _LINE = 16
 """Arrays start at multiples of this many floats, so that vectors don't straddle cache lines."""
+_STAGGER = 5 * _LINE
+"""A gap between arrays, or those whose sizes are powers of two would share the cache's sets."""
 _LONG = 1_000_000
 """A call of more cycles repays passing the baton to another thread."""
 
@@ -156,7 +158,7 @@ def _packed(statements: Sequence[Statement], local: set[Buffer]) -> tuple[dict[B
                 for other in sorted(live, key=offsets.__getitem__):
                     if start + buffer.size <= offsets[other]:
                         break
-                    start = _rounded(offsets[other] + other.size)
+                    start = _rounded(offsets[other] + other.size) + _STAGGER
                 offsets[buffer] = start
                 live.append(buffer)
     return offsets, max((start + buffer.size for buffer, start in offsets.items()), default=0)

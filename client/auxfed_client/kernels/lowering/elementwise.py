@@ -21,7 +21,7 @@ def tanh(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + exp(-x))
+    return formula("sigmoid", x)
 
 
 def rsqrt(x: Array) -> Array:
