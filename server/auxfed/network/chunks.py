@@ -65,6 +65,10 @@ def choose_chunk_size(problem: Problem, plan: Plan, trial: Trial, cohort: int, d
     fitting = _BYTES[device] / (client_bytes(problem, plan, trial) * (3 if on_gpu else 1))
     if plan.kernels:
         most = min(_MOST_WORK / cost, math.ceil(cohort / _quickest_count(cost * cohort)))
+        # Only one client need fit in the cache. But the allocator doesn't reuse larger tensors.
+        fitting = min(
+            3 * fitting, _BYTES[device] / problem.layout.size / problem.model.dtype.itemsize
+        )
     else:
         work = _WORK[device if plan.engine == "batched" else "cpu"]  # one at a time fills no device
         most = min(work / cost, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2)
