@@ -74,6 +74,19 @@ def norm(rng):
     ])  # fmt: skip
 
 
+def first_layers(rng):
+    """A wide layer on an image has its channels last, and two layers may pad the same image."""
+    colours, width, groups = rng.choice([1, 3]), rng.choice([16, 18, 32]), rng.choice([1, 2])
+
+    def layers(x, first, beside, second, *affine):
+        y = F.conv2d(x, first, padding=1) + F.conv2d(x, beside, padding=1).sigmoid()
+        y = F.group_norm(y, groups, *affine)
+        return F.conv2d(y, second / width, padding=1) + F.max_pool2d(y, 3, 1, 1)[:, :2]
+
+    filters = [(width, colours, 3, 3)] * 2 + [(2, width, 3, 3)]
+    return layers, [(rng.randint(1, 4), colours, *sizes(rng, 2, 7)), *filters, (width,), (width,)]
+
+
 def along_an_axis(rng):
     shape = tuple(sizes(rng, rng.randint(1, 4), 17))
     axis = rng.randrange(-len(shape), len(shape))
@@ -153,6 +166,7 @@ KINDS = [
     convolution,
     pooling,
     norm,
+    first_layers,
     along_an_axis,
     elementwise,
     loss,

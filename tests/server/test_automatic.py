@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,13 +15,17 @@ from torch import nn
 
 import zoo
 from aux_opt import Algorithm, Correction
-from auxfed import UserCodeError
+from auxfed import Experiment, UserCodeError
 from auxfed.backends import automatic, pace
 from auxfed.backends.sums import of_items
 from auxfed.backends.threads import ThreadedBackend
+from auxfed.network.chunks import choose_chunk_size
+from auxfed.preparation.data import Objects
+from auxfed.preparation.setup import prepare
 from auxfed.runs import observers
 from auxfed_client import baton, gpus
 from auxfed_client.kernels import routine
+from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.model.recipe import ModelRecipe
 from auxfed_client.randomness import seed_globals
 from auxfed_common.settings.operation import ExecutionSettings
@@ -122,6 +127,34 @@ def test_the_error_is_that_of_the_first_job_that_fails_whichever_ends_first():
 
     with ExitStack() as stack, pytest.raises(UserCodeError, match="job 1"):
         threaded(stack).total(fail, None, of_items([1, 2, 3, 4], [1] * 4))
+
+
+def test_the_dearest_jobs_start_first_and_the_sum_keeps_its_order():
+    started = []
+
+    def note(host, _, number):
+        started.append(number)
+        return [number]
+
+    with ExitStack() as stack:
+        backend = threaded(stack)
+        backend.widen(1, lambda _: object())
+        found = backend.total(note, None, of_items(range(9), [2, 3, 1, *[4] * 6]))
+    assert found == [*range(9)] and started == [1, 0, 2, *range(3, 9)]
+
+
+@pytest.mark.parametrize(
+    ("multiplications", "cohort", "size"),
+    [(1e3, 10, 10), (1e6, 10, 5), (4e6, 10, 3), (1e8, 10, 1), (1e6, 10_000, 30)],
+)
+def test_more_work_on_kernels_makes_more_chunks(multiplications, cohort, size):
+    experiment = Experiment().override(
+        ["algorithm.name=fedavg", "local.batch_size=8", "local.steps=8"]
+    )
+    setup = prepare(experiment, Objects())
+    info = replace(setup.plan.info, work=multiplications)
+    plan = replace(setup.plan, info=info, kernels=VectorUnit(8, 16, False))
+    assert choose_chunk_size(setup.problem, plan, setup.trial, cohort, "cpu") == size
 
 
 class Clock:

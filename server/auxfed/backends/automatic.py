@@ -24,7 +24,7 @@ from auxfed_common.usercode import Bundle
 
 log = logging.getLogger("auxfed")
 
-Exchange = Callable[[Backend, Any], Any]
+_Work = Callable[[Backend, Any], Any]
 """Runs on a backend, with the task as that backend needs it."""
 
 _MOST_THREADS = 8
@@ -119,7 +119,7 @@ class AutomaticBackend(Backend):
         tree: Tree[Any],
         store: States | None = None,
     ) -> Any:
-        def over(part: Tree[Any]) -> Exchange:
+        def over(part: Tree[Any]) -> _Work:
             return lambda backend, own: backend.total(own, shared, part, store)
 
         last = tree
@@ -128,7 +128,7 @@ class AutomaticBackend(Backend):
         jobs = sum(1 for _ in tree.items()) if self._pace else 0
         return self._run(task, jobs, over(tree), sample=over(last))
 
-    def _run(self, task: Any, jobs: int, exchange: Exchange, sample: Exchange | None = None) -> Any:
+    def _run(self, task: Any, jobs: int, exchange: _Work, sample: _Work | None = None) -> Any:
         """Before Ray is first given a task, a `sample` of it has the chance to rule Ray out."""
         if self._pace:
             self._pace.begin(jobs)

@@ -36,6 +36,10 @@ class RemoteState(ABC):
 Place = Tensor | RemoteState
 
 
+def fetched(places: Mapping[str, Place]) -> dict[str, Tensor]:
+    return {name: p.fetch() if isinstance(p, RemoteState) else p for name, p in places.items()}
+
+
 class States(Protocol):
     """What a backend needs of the clients' states, in one exchange."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from auxfed.backends.base import Backend, Item, Outcome, Place, RemoteState, Shared, States
+from auxfed.backends.base import Backend, Item, Outcome, Shared, States, fetched
 from auxfed.backends.resources import choose_device, this_machine
 from auxfed.backends.sums import Tree
 from auxfed_client.numerics import numerics
@@ -56,7 +56,7 @@ class InlineBackend(Backend):
         store: States | None = None,
     ) -> Any:
         def job(item: Any) -> Job:
-            states = [] if store is None else [[_fetched(store.places(c)) for c in item.ids]]
+            states = [] if store is None else [[fetched(store.places(c)) for c in item.ids]]
             return partial(_job, task, shared, item, *states)
 
         def result(item: Any) -> Any:
@@ -80,11 +80,6 @@ class InlineBackend(Backend):
 
     def _numerics(self) -> AbstractContextManager[None]:
         return numerics(self.device, self._settings.threads, self._settings.deterministic)
-
-
-def _fetched(places: dict[str, Place]) -> dict[str, torch.Tensor]:
-    """A run that has come back from Ray may have left states there."""
-    return {n: p.fetch() if isinstance(p, RemoteState) else p for n, p in places.items()}
 
 
 def _job(task: Callable[..., Any], *arguments: Any) -> Any:

@@ -63,7 +63,8 @@ class ThreadedBackend(InlineBackend):
             for n in range(len(costs)):
                 found = running[n].result()
                 del running[n]
-                running |= {n + first: start(job) for job in islice(jobs, 1)}
+                if following := next(jobs, None):
+                    running[n + first] = start(following)
                 yield found
         except KeyboardInterrupt:
             running.clear()  # the run is saved first, and the pool waits for them afterwards

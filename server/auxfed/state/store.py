@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import Vectors
-from auxfed.backends.base import Place, RemoteState
+from auxfed.backends.base import Place, RemoteState, fetched
 from auxfed.backends.shared_memory import raw
 from auxfed.state.slabs import Slabs
 from auxfed_client.workers.states import BEST, PROBE_RESIDUALS
@@ -76,8 +76,7 @@ class ClientStore:
 
     def state(self, client: int, prefixes: Prefixes = "") -> Vectors:
         """Returns the tensors themselves. They are read-only."""
-        places = self.places(client, prefixes).items()
-        return {name: p.fetch() if isinstance(p, RemoteState) else p for name, p in places}
+        return fetched(self.places(client, prefixes))
 
     def node_of(self, client: int) -> str | None:
         places = self._committed.get(client, {}).values()
