@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -54,9 +53,12 @@ class ThreadedBackend(InlineBackend):
         This thread doesn't hold the baton. So between the outcomes, it may only read the clients'
         states and add up.
         """
-        assert self._pool
-        baton, running = Baton(), dict[int, Future[tuple[float, Any]]]()
-        start, first = partial(self._pool.submit, self._in_thread, baton), _AHEAD * self.workers
+        baton, running, first = Baton(), dict[int, Future[Any]](), _AHEAD * self.workers
+
+        def start(job: Job) -> Future[Any]:
+            assert self._pool
+            return self._pool.submit(self._in_thread, baton, job)
+
         try:
             for n, job in sorted(enumerate(islice(jobs, first)), key=lambda each: -costs[each[0]]):
                 running[n] = start(job)  # the dearest first, so that the threads end together
