@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen gpu-bench soak
+.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator soak
 
 demo: install
 	$(BIN)/auxfed demo
@@ -64,8 +64,8 @@ traffic: install
 frozen: install
 	$(BIN)/python benchmarks/frozen.py
 
-gpu-bench: install
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+coordinator: install
+	$(BIN)/python benchmarks/coordinator.py $(ARGS)
 
 soak: install
 	$(BIN)/python benchmarks/soak.py $(ARGS)

@@ -12,7 +12,9 @@ import pytest
 from hypothesis import settings
 
 from auxfed import cli as auxfed_cli
+from standin import driver
 
+driver.load()
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 # Ray runs its workers at a niceness of 15, so beside the other tests they would hardly get a core.
@@ -86,6 +88,18 @@ def running_ray():
 
     with private_ray(cores=4, gpus=0):
         yield
+
+
+@pytest.fixture
+def gpu():
+    """The stand-in for a GPU, as a context to enter. A real GPU has the tests marked `gpu`."""
+    from standin import machine
+    from support import require
+
+    if driver.devices is None and driver.has_real():
+        pytest.skip("the stand-in can't go with CUDA's own driver")
+    require(machine.is_possible(), "Linux, gcc and torch's build for CUDA")
+    return machine.gpu
 
 
 @pytest.fixture

@@ -36,8 +36,9 @@ def experiment(*overrides):
     return Experiment().override(" ".join([base, *overrides]).split())
 
 
-def run(*overrides, out=None, **objects):
-    return simulate(experiment(*overrides), out, progress=False, **objects)
+def run(*overrides, out=None, settings=None, **objects):
+    """`settings` are overrides that no single word can hold."""
+    return simulate(experiment(*overrides).override(settings or {}), out, progress=False, **objects)
 
 
 def clients(sizes, shape=(5,), classes=3, seed=0):

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _BACKENDS: Any = torch.backends
 _CPU_PRODUCTS = _BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn
@@ -35,6 +36,28 @@ def without_cudnn() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def unfused(device: torch.device) -> Iterator[None]:
+    """Has a GPU's layers call the operations that can be recorded, and taken for many clients.
+
+    cuDNN's norms and recurrent layers, and fused attention, are chosen as a layer is called. A
+    convolution's kernel is chosen below that, and so is still cuDNN's when a graph is replayed.
+    """
+    with ExitStack() as stack:
+        if device.type != "cpu":
+            stack.enter_context(without_cudnn())
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keeps a GPU's products in float32, whose rounding is what a clip allows for."""
+    with ExitStack() as stack:
+        _pin_products(stack, exact=True)
+        yield
+
+
 def _pin_gpu(stack: ExitStack, deterministic: bool) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS needs it to repeat
     warned = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -44,6 +67,11 @@ def _pin_gpu(stack: ExitStack, deterministic: bool) -> None:
     flags = {"enabled": True, "benchmark": not deterministic, "deterministic": deterministic}
     for name, value in flags.items():
         _pin(stack, torch.backends.cudnn, name, value)
+    _pin(stack, torch.utils.deterministic, "fill_uninitialized_memory", False)  # a kernel each
+    _pin_products(stack, exact=deterministic)
+
+
+def _pin_products(stack: ExitStack, exact: bool) -> None:
     # torch has older switches too, which raise when they are read unless they agree with the new.
     matmul = allowed = None
     with suppress(RuntimeError):
@@ -54,12 +82,12 @@ def _pin_gpu(stack: ExitStack, deterministic: bool) -> None:
         _pin_precision(stack, product, "none")
     if matmul is not None:
         stack.callback(torch.set_float32_matmul_precision, matmul)
-        torch.set_float32_matmul_precision("highest" if deterministic else "high")
+        torch.set_float32_matmul_precision("highest" if exact else "high")
     if allowed is not None:
         stack.callback(setattr, torch.backends.cudnn, "allow_tf32", allowed)
-        torch.backends.cudnn.allow_tf32 = not deterministic
+        torch.backends.cudnn.allow_tf32 = not exact
     for product in _GPU_PRODUCTS:
-        product.fp32_precision = "ieee" if deterministic else "tf32"
+        product.fp32_precision = "ieee" if exact else "tf32"
 
 
 def _pin_precision(stack: ExitStack, product: Any, precision: str) -> None:

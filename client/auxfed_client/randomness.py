@@ -71,16 +71,20 @@ class PrivacySeeds:
     def plain(cls, seed: int) -> "PrivacySeeds":
         return cls(seed, seed)
 
-    def noise_generator(self, device: torch.device, *keys: int | str) -> torch.Generator:
-        """Returns the stream of noise that these keys name."""
+    def noise_generator(self, *keys: int | str) -> torch.Generator:
+        """Returns the stream of noise that these keys name, on a CPU."""
         seed = derive(self.noise, Purpose.NOISE, *keys)
-        stream = torch.Generator(device).manual_seed(seed)
-        if device.type == "cpu" and not self.narrow:
+        stream = torch.Generator().manual_seed(seed)
+        if not self.narrow:
             state = stream.get_state()
             words = state[_TWISTER].view(torch.int64).numpy()
             words[:] = np.random.SeedSequence(seed).generate_state(len(words))
             stream.set_state(state)
         return stream
+
+    def noise_keys(self, *keys: int | str) -> list[int]:
+        """Returns the two keys of that stream on a GPU, for `counted_draws`."""
+        return [derive(self.noise, Purpose.NOISE, *keys, half) for half in (0, 1)]
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
@@ -109,9 +113,9 @@ def python_state() -> tuple[Any, ...]:
     return numpy_state[1].tobytes(), *numpy_state[2:], random.getstate()
 
 
-def global_state() -> tuple[Any, ...]:
-    """Returns a value that compares unequal after any draw from a global generator on the CPU."""
-    return torch_state(), python_state()
+def global_state(device: torch.device | None = None) -> tuple[Any, ...]:
+    """Returns a value that compares unequal after any draw by code on this device."""
+    return torch_state(device), python_state()
 
 
 class GlobalGenerators:

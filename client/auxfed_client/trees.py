@@ -47,11 +47,6 @@ def with_leaves(tree: Tree, new: Iterable[Any]) -> Tree:
     return map_leaves(lambda _: next(remaining), tree)
 
 
-def to_device(tree: Tree, device: torch.device) -> Tree:
-    """Moves tensors, and objects such as a batch of graphs that know how to move."""
-    return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
-
-
 def outline(tree: Tree) -> str:
     """Describes the form of a tree, and the type and shape of each tensor in it."""
     return str(map_tensors(lambda tensor: f"{tensor.dtype}{list(tensor.shape)}", tree))

@@ -3,7 +3,7 @@
 import difflib
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,10 @@ class UserCodeError(RuntimeError):
 
 class RunError(RuntimeError):
     """The run failed through no mistake of yours: workers died, memory ran out, or auxfed erred."""
+
+
+class _MemoryRanOut(RunError):
+    """Its message ends with a line of advice."""
 
 
 class DivergedError(ArithmeticError):
@@ -94,7 +98,7 @@ def _explained(error: Exception, place: str, users: bool) -> Exception:
     if isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     ):
-        return RunError(
+        return _MemoryRanOut(
             f"Memory ran out {place}: {str(error) or 'MemoryError'}\nTry a smaller "
             "local.batch_size, algorithm.probe_batch_size or execution.chunk_size, or fewer workers"
         )
@@ -127,6 +131,15 @@ def advised(advice: str) -> Iterator[None]:
         if advice and advice not in str(error):
             error.args = (f"{error}\n{advice}",)
         raise
+
+
+@contextmanager
+def memory_advice(advice: Callable[[], str]) -> Iterator[None]:
+    """Gives better advice for memory that ran out, where more is known of the work."""
+    try:
+        yield
+    except _MemoryRanOut as error:
+        raise RunError("\n".join([*str(error).splitlines()[:-1], advice()])) from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

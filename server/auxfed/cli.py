@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import StrEnum
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -299,6 +300,30 @@ def stability(arguments: Arguments = None, out: Out = None) -> None:
     with _results_folder(out, f"{config.stem}-stability") as folder:
         RunFolder(folder).check_unused()
         present(study(cases), folder)
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+@app.command()
+def check(
+    jobs: Annotated[
+        list[str] | None, typer.Argument(help="Such as mlp or cnn. By default, all of them.")
+    ] = None,
+    device: Annotated[
+        Device, typer.Option(help="By default, a GPU if there is one.")
+    ] = Device.auto,
+    rounds: Annotated[int, typer.Option(min=2, help="How many rounds to time.")] = 6,
+) -> None:
+    """Compare each engine with plain PyTorch on this machine, and time it. It needs no data."""
+    import_for_good("auxfed.studies.check.table")
+    from auxfed.studies.check import table
+
+    if failures := table.check(jobs or [], device.value, rounds):
+        raise RunError("\n".join(["Some checks failed. Please report this table.", *failures]))
 
 
 @app.command()

@@ -60,7 +60,7 @@ class Draws:
 
     def example_noise(self, round, client, kind, point):
         seeds = PrivacySeeds.plain(self.noise_seed)
-        rng = seeds.noise_generator(torch.device("cpu"), round, client, kind, f"{point}", True)
+        rng = seeds.noise_generator(round, client, kind, f"{point}", True)
         while True:
             yield torch.randn(self.size, generator=rng, dtype=torch.float64).numpy()
 

@@ -251,13 +251,13 @@ def test_two_runs_that_start_in_one_second_get_two_folders(cli, monkeypatch):
     from auxfed.runs import driver
 
     def overtaken(*arguments):  # the first has chosen its folder, and has written nothing yet
-        monkeypatch.setattr(driver, "prepare", prepare)
+        monkeypatch.setattr(driver, "assemble", assemble)
         assert cli("run", *QUICK)[0] == 0
-        return prepare(*arguments)
+        return assemble(*arguments)
 
-    prepare = driver.prepare
+    assemble = driver.assemble
     monkeypatch.setattr("time.strftime", lambda *_: "now")
-    monkeypatch.setattr(driver, "prepare", overtaken)
+    monkeypatch.setattr(driver, "assemble", overtaken)
     assert cli("run", *QUICK)[0] == 0
     assert [len(records(folder)) for folder in Path("runs").iterdir()] == [2, 2]
 

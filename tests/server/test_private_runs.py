@@ -124,7 +124,7 @@ def test_streams_whose_seeds_share_32_bits_differ():
         seen[low] = round
     draws = torch.empty(2, 1000)
     for key, row in zip(keys, draws, strict=True):
-        row.normal_(0, 3, generator=PrivacySeeds.plain(0).noise_generator(torch.device("cpu"), key))
+        row.normal_(0, 3, generator=PrivacySeeds.plain(0).noise_generator(key))
     assert abs(draws.corrcoef()[0, 1]) < 0.1
     np.testing.assert_allclose(draws.std(1), 3, rtol=0.1)
 
@@ -132,6 +132,6 @@ def test_streams_whose_seeds_share_32_bits_differ():
 def test_a_stream_is_the_mersenne_twister_with_all_of_its_words_seeded():
     twister, words = np.random.MT19937(), np.random.SeedSequence(derive(0, Purpose.NOISE, 7))
     twister.state = twister.state | {"state": {"key": words.generate_state(624), "pos": 624}}
-    stream = PrivacySeeds.plain(0).noise_generator(torch.device("cpu"), 7)
+    stream = PrivacySeeds.plain(0).noise_generator(7)
     found = torch.empty(999, dtype=torch.int32).random_(2**16, generator=stream)
     assert found.tolist() == (twister.random_raw(999) % 2**16).tolist()

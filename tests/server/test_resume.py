@@ -15,7 +15,7 @@ from torch import nn
 
 from auxfed import InputError, resume
 from auxfed.evaluation.evaluator import Evaluator
-from auxfed.storage import checkpoints
+from auxfed.storage import checkpoints, files
 from paths import covering, thinned
 from support import ROOT, clients, records, run, same_bits, untimed, wait_for, weights
 
@@ -102,15 +102,18 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(pattern, damage, tmp_
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
-    write = Path.write_bytes
-
     def no_room(path, content):
-        write(path, content[:100])
-        raise OSError(errno.ENOSPC, "No space left on device")
+        def parts():
+            yield content[0][:100]
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        write(path, parts())
+
+    write = files.write
 
     def fill(record):
         if record["round"] == 2:
-            monkeypatch.setattr(Path, "write_bytes", no_room)
+            monkeypatch.setattr(files, "write", no_room)
 
     with pytest.raises(OSError, match="No space"):
         run(EVERY_ROUND, "rounds=5", out=tmp_path, train=DATA, callbacks=[fill])
@@ -182,7 +185,7 @@ SELDOM = "data.source=synthetic partition.clients=60 cohort.size=4 model.name=li
 @pytest.fixture
 def small_segments(monkeypatch):
     """A segment holds a round's states. It gives the names of the segments that a thread wrote."""
-    ahead, write = [], checkpoints._write
+    ahead, write = [], files.write
 
     def noting(path, *contents):
         if threading.current_thread() is not threading.main_thread():
@@ -190,7 +193,7 @@ def small_segments(monkeypatch):
         write(path, *contents)
 
     monkeypatch.setattr(checkpoints.Checkpoints, "_segment_size", 4)
-    monkeypatch.setattr(checkpoints, "_write", noting)
+    monkeypatch.setattr(files, "write", noting)
     return ahead
 
 
@@ -224,9 +227,9 @@ def test_a_failure_to_write_ahead_ends_the_run_and_loses_no_state(
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, *contents)
 
-    write = checkpoints._write
+    write = files.write
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoints, "_write", failing)
+        patch.setattr(files, "write", failing)
         run(SELDOM, "rounds=20", out=tmp_path)
     assert same_bits(resume(tmp_path, progress=False).model, run(SELDOM, "rounds=20").model)
 

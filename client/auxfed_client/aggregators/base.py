@@ -112,7 +112,8 @@ class Aggregator(ABC):
     def encode(self, rows: Rows, senders: Senders) -> Sent: ...
 
     @abstractmethod
-    def decode(self, sent: Sent, receiver: Receiver) -> Tensor: ...
+    def decode(self, sent: Sent, receiver: Receiver) -> Tensor:
+        """Returns the estimate, which may not be written to."""
 
     def bytes(self, size: int, dtype: torch.dtype) -> tuple[int, int]:
         """Returns the bytes that a row of `size` numbers travels in, and those that it saves."""
@@ -169,7 +170,8 @@ class Mean(Aggregator):
     def decode(self, sent: Sent, receiver: Receiver) -> Tensor:
         if receiver.channel not in sent.sums:
             raise TooFewAnswers
-        return sent.sums[receiver.channel] / sent.sums.get(f"{receiver.channel}/divisor", 1)
+        total, divisor = sent.sums[receiver.channel], sent.sums.get(f"{receiver.channel}/divisor")
+        return total if divisor is None else total / divisor
 
 
 class Collected(Aggregator):

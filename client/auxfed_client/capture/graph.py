@@ -111,6 +111,10 @@ class Graph:
     def random(self) -> bool:
         return any(node.random for node in self.nodes)
 
+    def batched_share(self, apart: int) -> float:
+        """Returns the share of its operations that is left if these many go client by client."""
+        return 1 - apart / max(1, len(self.nodes))
+
 
 def needed(nodes: Sequence[Node], results: Iterable[Value | None]) -> list[Node]:
     """Keeps the nodes behind `results`, those that draw random numbers, and assertions."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from auxfed_client.capture.graph import Node
-from auxfed_client.capture.rules import fold, rule
+from auxfed_client.capture.rules import fold, over, rule
 
 SMALL = 2**16
 """Up to this many elements for each client, a CPU gains from taking the clients together."""
@@ -67,7 +67,12 @@ def _convolution_backward(
     return _from_channels(of_x, clients), *(_apart(each, clients) for each in of_weights)
 
 
-@rule("native_batch_norm", _applies)
+def _batch_norm_applies(node: Node) -> bool:
+    """Its kernels get the types that they had, so a GPU needn't have them all alike."""
+    return node.inputs[0].device.type != "cpu" or _applies(node)
+
+
+@rule("native_batch_norm", _batch_norm_applies)
 def _batch_norm(node: Node, x: Tensor, *rest: Any) -> Any:
     """Takes each client's channels as channels of their own, which so have their own statistics."""
     clients = x.shape[0]
@@ -79,7 +84,7 @@ def _batch_norm(node: Node, x: Tensor, *rest: Any) -> Any:
     return _from_channels(y, clients), *(_apart(each, clients) for each in statistics)
 
 
-@rule("native_batch_norm_backward", _applies)
+@rule("native_batch_norm_backward", _batch_norm_applies)
 def _batch_norm_backward(node: Node, gradient: Tensor, x: Tensor, *rest: Any) -> Any:
     clients = x.shape[0]
     args = _as_channels(gradient), _as_channels(x), *map(_joined, rest[:5]), *rest[5:]
@@ -87,17 +92,13 @@ def _batch_norm_backward(node: Node, gradient: Tensor, x: Tensor, *rest: Any) ->
     return _from_channels(of_x, clients), *(_apart(each, clients) for each in of_weights)
 
 
-def _over(x: Tensor, weight: Tensor) -> Tensor:
-    return weight[(slice(None), *[None] * (x.ndim - weight.ndim))]
-
-
 @rule("native_layer_norm", _applies)
 def _layer_norm(
     node: Node, x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Any:
     y, mean, scale = node.op(x, shape, None, None, eps)
-    y = y if weight is None else y.mul_(_over(x, weight))
-    return y if bias is None else y.add_(_over(x, bias)), mean, scale
+    y = y if weight is None else y.mul_(over(x, weight))
+    return y if bias is None else y.add_(over(x, bias)), mean, scale
 
 
 @rule("native_layer_norm_backward", _applies)
@@ -115,7 +116,7 @@ def _layer_norm_backward(
     def summed(terms: Tensor) -> Tensor:
         return terms.reshape(x.shape[0], -1, *shape).sum(1)
 
-    inner = gradient if weight is None else gradient * _over(x, weight)
+    inner = gradient if weight is None else gradient * over(x, weight)
     args = inner.contiguous(), x, shape, mean.contiguous(), scale.contiguous(), None, None
     of_x = node.op(*args, [True, False, False])[0] if wanted[0] else None
     of_weight = summed(gradient * (x - mean) * scale) if wanted[1] else None

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from auxfed_client.capture import layer_rules, rules
+from auxfed_client.capture import counted_masks, gpu_rules, layer_rules, rules
 from auxfed_client.capture.builder import Layout
 from auxfed_client.capture.convolutions import IMAGES, Convolution
 from auxfed_client.capture.graph import Node, Shape, Value, needed
@@ -59,9 +60,13 @@ class Program:
     ) -> None:
         self._generators = torch_generators(results[0].device)
         self._results, nodes = list(results), needed(nodes, results)
+        self._keys = Value((1,), torch.int64, results[0].device)
+        masks = _masks(nodes, self._keys)
         read = [*results, *(value for node in nodes for value in node.inputs)]
         self._constants = {value: value.constant for value in read if value.constant is not None}
-        self._steps = _schedule(nodes, own)
+        self._steps, self._has_masks = _schedule(nodes, own | masks), bool(masks)
+        self.apart = sum(len(step.calls) for step in self._steps if isinstance(step, _Stage))
+        """How many of its operations are called for each client."""
         _note_lifetimes(self._steps, set(results))
 
     def __call__(
@@ -69,6 +74,9 @@ class Program:
     ) -> list[Tensor]:
         """Computes the results. `seeds` gives the seed of each client's random numbers."""
         known: dict[Value, Any] = self._constants | inputs
+        if self._has_masks:
+            each = [*map(seeds, range(clients))]
+            known[self._keys] = counted_masks.keys_of(each, self._keys.device)
         streams: list[list[Tensor] | None] = [None] * clients
         for step in self._steps:
             if isinstance(step, Call):
@@ -84,6 +92,15 @@ class Program:
             for value in step.last_uses:
                 del known[value]
         return [_read(known, value, clients, expands=True) for value in self._results]
+
+
+def _masks(nodes: Sequence[Node], keys: Value) -> dict[Node, Call]:
+    """Returns the calls that draw a GPU's masks, from the clients' `keys`."""
+    calls: dict[Node, Call] = {}
+    for node in nodes:
+        if node.random and (draw := counted_masks.draw_for(node.op, node.args)):
+            calls[node] = Call(partial(draw, len(calls)), [keys, *node.inputs], node.outputs, True)
+    return calls
 
 
 def _read(known: dict[Value, Any], value: Value, clients: int, expands: bool) -> Any:
@@ -140,10 +157,12 @@ def _schedule(nodes: Sequence[Node], own: dict[Node, Call]) -> list[Call | _Stag
         call = own.get(node)
         if not (node.random or any(value.varies for value in node.inputs)):
             call = Call(_as_recorded(node), node.inputs, node.outputs)
-        elif call is None and (rule := rules.rule_for(node)):
-            on_cpu = node.inputs[0].device.type == "cpu"
-            if not on_cpu or apart.isdisjoint(node.inputs) or node.op in _PRODUCTS:
+        elif call is None and not node.random:
+            rule, on_cpu = rules.rule_for(node), node.inputs[0].device.type == "cpu"
+            if rule and (not on_cpu or apart.isdisjoint(node.inputs) or node.op in _PRODUCTS):
                 call = Call(rule, node.inputs, node.outputs, not rules.is_elementwise(node))
+            elif not on_cpu and (rule := gpu_rules.mapped(node)):
+                call = Call(rule, node.inputs, node.outputs, expands=True)
         if call is None:
             stage.calls.append(Call(_as_recorded(node), node.inputs, node.outputs))
             stage.random |= node.random

@@ -21,7 +21,7 @@ _NONE, _MEAN = 0, 1  # a loss's reduction
 _FEW_CLASSES = 16
 """Fewer don't fill a CPU's vector registers, so the softmax is faster across the examples."""
 
-_RULES: dict[Any, tuple[Rule, Callable[[Node], bool] | None]] = {}
+_RULES: dict[Any, list[tuple[Rule, Callable[[Node], bool] | None]]] = {}
 
 
 def ops(names: str) -> list[Any]:
@@ -57,16 +57,16 @@ def rule_for(node: Node) -> Callable[..., Any] | None:
         return None
     if is_elementwise(node):
         return _elementwise(node)
-    rule, applies = _RULES.get(node.op, (None, None))
-    if rule is None or (applies and not applies(node)):
-        return None
-    return node.bound(partial(rule, node))
+    for rule, applies in _RULES.get(node.op, ()):
+        if applies is None or applies(node):
+            return node.bound(partial(rule, node))
+    return None
 
 
 def rule(names: str | Sequence[Any], when: Callable[[Node], bool] | None = None) -> Rule:
     def register(function: Rule) -> Rule:
         for op in ops(names) if isinstance(names, str) else names:
-            _RULES[op] = function, when
+            _RULES.setdefault(op, []).append((function, when))
         return function
 
     return register
@@ -113,7 +113,12 @@ def fold(tensor: Any) -> Any:
     return tensor.flatten(0, 1) if isinstance(tensor, Tensor) else tensor
 
 
-def _unfold(node: Node, clients: int, results: Any) -> list[Tensor | None]:
+def over(x: Tensor, weight: Tensor) -> Tensor:
+    """Returns each client's weight, in a shape that broadcasts over the last axes of its x."""
+    return weight[(slice(None), *[None] * (x.ndim - weight.ndim))]
+
+
+def unfold(node: Node, clients: int, results: Any) -> list[Tensor | None]:
     pairs = zip([results] if isinstance(results, Tensor) else results, node.outputs, strict=True)
     return [result.reshape(clients, *value.shape) if value else None for result, value in pairs]
 
@@ -207,7 +212,7 @@ def _addmm(node: Node, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Te
 @rule("bmm")
 def _examples_apart(node: Node, *args: Any) -> Any:
     """Takes the clients' batches as one. These treat each entry of their first axis alone."""
-    return _unfold(node, args[0].shape[0], node.op(*map(fold, args)))
+    return unfold(node, args[0].shape[0], node.op(*map(fold, args)))
 
 
 @rule(ATTENTION, lambda node: node.kwargs.get("attn_mask") is None)
@@ -217,7 +222,7 @@ def _attention(node: Node, *args: Any, **kwargs: Any) -> Any:
     The kernel assumes, without checking, that the last axes have no gaps.
     """
     dense = (a.contiguous() if isinstance(a, Tensor) and a.stride(-1) != 1 else a for a in args)
-    return _unfold(node, args[0].shape[0], node.op(*map(fold, dense), **kwargs))
+    return unfold(node, args[0].shape[0], node.op(*map(fold, dense), **kwargs))
 
 
 def _shared(value: Value | None) -> bool:

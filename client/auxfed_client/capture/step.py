@@ -14,6 +14,7 @@ from auxfed_client.capture.recorder import Recorder
 from auxfed_client.data.batches import Batch
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.purity import Uncapturable
+from auxfed_client.numerics import unfused
 from auxfed_client.randomness import Purpose, derive, preserved_globals, python_state, seed_globals
 from auxfed_client.trees import leaves
 
@@ -74,7 +75,7 @@ def _captured(
     learner.network.restore_parameters()
     gradients = learner.differentiating() if work is _pass else torch.no_grad()
     try:
-        with learner.purity.capturing(), gradients, _uncompiled():
+        with learner.purity.capturing(), gradients, _uncompiled(), unfused(learner.device):
             graph = _record(work, learner, batch, buffers, moving, recorder)
     except (Uncapturable, torch.OutOfMemoryError):
         raise

@@ -1,35 +1,64 @@
 """Augmentation of training batches by torchvision's transforms, drawn anew for each example."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from auxfed_client.data import crops_and_flips
+from auxfed_client.data.crops_and_flips import Drawn, Size
+from auxfed_client.transfers import sent_to
 from auxfed_common.errors import InputError, suggestion
 
-Augment = Callable[[Tensor], Tensor]
+_Transform = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Augment:
+    """A chain of transforms. Each has our own form, if any, and what makes torchvision's."""
+
+    transforms: list[tuple[Drawn | None, Callable[[], _Transform]]]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Transforms one client's batch, with draws from the global generators."""
+        for own, plain in self.transforms:
+            if own and (size := crops_and_flips.size_of(images)) and own.size_after(size):
+                images = own.apply(images, sent_to(own.draw(len(images), size), images.device))
+            else:
+                images = plain()(images)
+        return images
+
+    def stages(self, images: object) -> list[tuple[Drawn, Size]] | None:
+        """Returns each transform with its input's size, if all can be drawn ahead for these."""
+        size, stages = crops_and_flips.size_of(images), []
+        for own, _ in self.transforms:
+            if not (own and size):
+                return None
+            stages.append((own, size))
+            size = own.size_after(size)
+        return stages if size else None
 
 
 def build_augment(entries: Sequence[str | Mapping[str, Any]]) -> Augment | None:
-    """Builds the function that applies these transforms, if there are any.
+    """Builds the chain of these transforms, if there are any.
 
     Each entry is a transform's name, or a mapping from its name to its arguments.
     """
-    if not entries:
-        return None
     transforms = [
-        crops_and_flips.batched(name, args, partial(_of_torchvision, name, args))
-        or _of_torchvision(name, args)
+        (crops_and_flips.known(name, args), cache(partial(_of_torchvision, name, args)))
         for entry in entries
         for name, args in ({entry: None} if isinstance(entry, str) else entry).items()
     ]
-    return partial(reduce, lambda images, transform: transform(images), transforms)
+    for own, plain in transforms:
+        if own is None:
+            plain()  # which checks the name and the arguments
+    return Augment([*transforms]) if transforms else None
 
 
-def _of_torchvision(name: str, args: Any) -> Augment:
+def _of_torchvision(name: str, args: Any) -> _Transform:
     """Returns a function that gives torchvision's transform one example at a time."""
     from torchvision.transforms import v2
 

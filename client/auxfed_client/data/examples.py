@@ -30,7 +30,7 @@ def digest_each(parts: Iterable[Any]) -> str:
             part = torch.from_numpy(part.copy())
         if isinstance(part, Tensor):
             hasher.update(f"{part.dtype}{list(part.shape)}".encode())
-            flat = part.detach().contiguous().view(-1)
+            flat = part.detach().cpu().contiguous().view(-1)
             hasher.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
         else:
             hasher.update(repr(part).encode())
@@ -92,8 +92,8 @@ class Examples(ABC):
         """Whether the examples exist, in memory or not, rather than being drawn as they're read."""
         return False
 
-    def to(self, device: torch.device) -> "Examples":
-        """Returns the same examples, kept on the device if they can be."""
+    def to(self, device: torch.device, room: float) -> "Examples":
+        """Returns the same examples, kept on the device if they can be, in `room` bytes."""
         return self
 
     def all_targets(self) -> Tensor:
@@ -139,8 +139,8 @@ class Stored(Examples):
     def device(self) -> torch.device:
         return self.inputs.device
 
-    def to(self, device: torch.device) -> Examples:
-        if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
+    def to(self, device: torch.device, room: float) -> Examples:
+        if self.inputs.nbytes + self.targets.nbytes > room:
             return self
         return Stored(self.inputs.to(device), self.targets.to(device))
 

@@ -14,6 +14,7 @@ from aux_opt import Correction, Rows
 from aux_opt.rows import DenseRows
 from auxfed_client.data.batches import Step
 from auxfed_client.engines.optimizers import LocalOptimizer
+from auxfed_client.engines.passes import Passes
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.learner import Learner
@@ -158,6 +159,8 @@ class Engine(ABC):
         self.learner, self.network = learner, learner.network
         self.decay, self.info = decay, info
         self.shared = self.network.layout.shared_size
+        self.passes = Passes()
+        """Those that it has taken itself, since this was last reset."""
 
     @abstractmethod
     def groups(self, clients: int) -> list[slice]:
@@ -175,6 +178,11 @@ class Engine(ABC):
 
         With `keep`, what the forward pass does to the buffers and to the weights lasts.
         """
+
+    def take_passes(self) -> Passes:
+        """Returns the passes since it was last asked."""
+        passes, self.passes = self.passes, Passes()
+        return passes
 
     def gradient(
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool = False

@@ -18,6 +18,7 @@ from auxfed_client.data.batches import Step
 from auxfed_client.engines.base import DenseSteps, Engine, LocalTraining, Moves
 from auxfed_client.engines.graphs import Graphs, Run
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.engines.passes import Passes
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient, LowRank, Terms
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.network import Network
@@ -87,7 +88,7 @@ class BatchedEngine(Engine):
     def __init__(self, loop: LoopEngine, known: Mapping[Hashable, Graph] | None = None) -> None:
         super().__init__(loop.learner, loop.decay, loop.info)
         self._loop, self._graphs = loop, Graphs(loop, known or {}, self._give_up)
-        self._warned = False
+        self._fallback: str | None = None
 
     def groups(self, clients: int) -> list[slice]:
         return [slice(0, clients)]
@@ -103,21 +104,36 @@ class BatchedEngine(Engine):
                 f"execution.engine: batched can't run this model, because {reason}. "
                 "Use auto or loop"
             )
-        if not self._warned:
+        if not self._fallback:
             log.warning("The loop engine takes over from the batched one, because %s.", reason)
-            self._warned = True
+            self._fallback = reason
+
+    def take_passes(self) -> Passes:
+        return super().take_passes() + self._loop.take_passes() + Passes(fallback=self._fallback)
+
+    def _count(self, passes: int, batched_share: float) -> None:
+        self.passes += Passes(passes, passes * batched_share)
 
     def data_gradient(
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool
     ) -> tuple[Tensor, Tensor]:
         clients = len(step.sizes)
         losses, flat = weights.new_empty(clients), weights.new_empty(clients, self.network.size)
-        at = self._at(weights, clients)
-        for run in self._runs(step, weights.view(-1, self.network.size)[0], buffers):
+        runs = self._runs(step, weights.view(-1, self.network.size)[0], buffers)
+        at = self._parameters(weights, runs)
+        for run in runs:
             losses[run.clients], gradients = self._pass(at, step, run, buffers, keep)
-            for gradient, out in zip(gradients, self.network.views(flat[run.clients]), strict=True):
-                gradient.write_to(out)
+            self._flatten(gradients, flat[run.clients])
         return losses, flat
+
+    def _parameters(self, weights: Tensor, runs: list[Run]) -> list[FastWeights]:
+        """Returns each parameter's part of the weights, for these runs' passes."""
+        return self._at(weights, runs[-1].clients.stop)
+
+    def _flatten(self, gradients: Sequence[Gradient], flat: Tensor) -> None:
+        """Writes each parameter's gradients into their place in [C, P]."""
+        for gradient, out in zip(gradients, self.network.views(flat), strict=True):
+            gradient.write_to(out)
 
     def gradient_rows(
         self, points: Sequence[tuple[float, Tensor]], step: Step, buffers: ClientBuffers
@@ -244,12 +260,15 @@ class BatchedEngine(Engine):
             loss, gradients, changed = run.compiled(weights, step, run.clients, buffers)
         except ShapeChanged:
             return self._pass_alone(weights, step, run.clients, buffers, keep)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError):
             # If the fault is in the data, plain PyTorch raises it with the user's own traceback.
             self._pass_alone(weights, step, run.clients, buffers, keep=False)
             raise
-        for name, values in changed.items() if keep else ():
-            buffers.store(name, run.clients, values)
+        self._count(len(loss), run.compiled.batched_share)
+        if keep:
+            buffers.store(changed, run.clients)
         return loss, gradients
 
     def _pass_alone(

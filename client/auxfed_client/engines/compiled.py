@@ -79,6 +79,7 @@ class Compiled:
         }
         """For each parameter that is only ever a linear layer's weight: its gradient's rank."""
         self._program, self.conditions = Program(nodes, results, own), Conditions(graph)
+        self.batched_share = graph.batched_share(self._program.apart)
 
     def __call__(
         self, weights: list[FastWeights], step: Step, clients: slice, buffers: ClientBuffers

@@ -34,6 +34,7 @@ class FusedPass:
         inputs, written = form.lower(code, {at: _terms(code, each) for at, each in parts.items()})
         self._inputs = [code.weights, *inputs]
         self._program = code.program(results, written, scratch)
+        self.batched_share = graph.batched_share(self._program.apart)
         self._masks, self.imported = code.masks, max(1, code.imported)
         self.is_self_contained = not (code.exports or graph.buffers)
         """Whether PyTorch's part of a step, such as drawing masks, needs nothing from the last."""

@@ -9,6 +9,7 @@ from auxfed_client.capture.rowwise import per_example_form
 from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, Step
 from auxfed_client.engines.base import Engine
+from auxfed_client.engines.passes import Passes
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.learner import Learner
@@ -66,8 +67,9 @@ class LoopEngine(Engine):
             for name, value in network.live_buffers():
                 moving = name in self.info.moving_buffers or name in buffers.own
                 if moving or not value.equal(buffers.start[name]):
-                    buffers.store(name, slice(client, client + 1), value)
+                    buffers.store({name: value[None]}, slice(client, client + 1))
         self._check_state(pieces[-1])
+        self.passes += Passes(1)
         return total, gradient
 
     def fixed_buffers_hold(self, buffers: ClientBuffers) -> bool:

@@ -112,6 +112,7 @@ class NativeEngine(BatchedEngine):
                 factors = x.new_tensor([[-lr * correction.scale, 1 - shrink, gamma], *at_anchor])
                 with suppress(ShapeChanged, RuntimeError, IndexError):  # left to the way below
                     if outcome := train_in_turn(fused, task, seen, factors, shift, self._unit):
+                        self._count(clients * len(seen) * len(factors), fused.batched_share)
                         return outcome
             steps = chain(seen, steps)
         y, at_x, anchor = aligned_rows(clients, x.shape[-1], x.dtype), _rows(x, clients), None
@@ -181,6 +182,7 @@ class NativeEngine(BatchedEngine):
             while some := list(islice(remaining, _steps_per_call(fused, step))):
                 try:
                     yield fused.take_steps([each for _, each in some], update)
+                    self._count(len(step.sizes) * len(some), fused.batched_share)
                 except ShapeChanged:  # PyTorch's operations all come before the first step
                     yield from one_by_one(some)
                 except (RuntimeError, IndexError):
@@ -233,17 +235,16 @@ class NativeEngine(BatchedEngine):
                 self._pass_alone(self._at(weights, len(weights)), step, run.clients, buffers, False)
                 raise
             else:
-                for name, values in changed.items() if keep else ():
-                    buffers.store(name, run.clients, values)
+                self._count(len(loss), fused.batched_share)
+                if keep:
+                    buffers.store(changed, run.clients)
                 return loss
         if keep and update.start is weights and weights is not update.out:
             assert isinstance(update, Affine)
             update.out[run.clients] = weights[run.clients]  # the pass may rewrite its weights
             weights, update = update.out, replace(update, start=update.out)
         loss, gradients = self._pass(self._at(weights, len(weights)), step, run, buffers, keep)
-        flat = weights.new_empty(len(loss), self.network.size)
-        for gradient, out in zip(gradients, self.network.views(flat), strict=True):
-            gradient.write_to(out)
+        self._flatten(gradients, flat := weights.new_empty(len(loss), self.network.size))
         update.apply(run.clients, flat, self.shared, number)
         return loss
 

@@ -32,9 +32,7 @@ class Gradient:
     def squared_norms(self) -> Tensor | float:
         if not self.factors:
             return 0 if self.dense is None else _squared_norms(self.dense)
-        deltas, inputs = self.factors[0]
-        if len(self.factors) > 1:
-            deltas, inputs = (torch.cat(parts, 1) for parts in zip(*self.factors, strict=True))
+        deltas, inputs = self._joined()
         (_, rank, rows), columns = deltas.shape, inputs.shape[2]
         if self.dense is not None:
             return _squared_norms(self.dense.baddbmm(deltas.mT, inputs))
@@ -49,6 +47,21 @@ class Gradient:
         if self.dense is None and sum(delta.shape[1] for delta, _ in self.factors) == 1:
             return 0
         return sum(_term_lengths(*pair) for pair in self.factors)
+
+    def formed(self) -> Tensor | None:
+        """Returns it as [C, *shape], from one product, or None if it is zero."""
+        if not self.factors:
+            return self.dense
+        deltas, inputs = self._joined()
+        if self.dense is None:
+            return deltas.mT @ inputs
+        return self.dense.baddbmm(deltas.mT, inputs)
+
+    def _joined(self) -> tuple[Tensor, Tensor]:
+        if len(self.factors) == 1:
+            return self.factors[0]
+        deltas, inputs = zip(*self.factors, strict=True)
+        return torch.cat(deltas, 1), torch.cat(inputs, 1)
 
     def add_to(self, out: Tensor, alpha: float) -> None:
         if self.dense is not None:

@@ -67,6 +67,8 @@ class ModelState:
     buffers: Vectors
     predict: Callable[[Any], Any] | None = None
     """Gives the outputs to score from a batch's inputs, in place of the model."""
+    is_global: bool = False
+    """Whether x is the global weights, which never change, so that a GPU keeps its copy."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,9 @@ def _place(model: ModelState, part: Slice) -> str:
 
 def _load(worker: Worker, model: ModelState, part: Slice) -> None:
     worker.begin(training=False)
-    worker.network.load(model.x.to(worker.device))
+    if model.is_global:
+        worker.uploads.begin(model, model.x)
+    worker.network.load(worker.uploads(model.x) if model.is_global else model.x.to(worker.device))
     worker.network.load_buffers(model.buffers)
     seed_globals(derive(worker.trial.seed, Purpose.EVALUATION, int(part.indices[0])), worker.device)
 

@@ -1,6 +1,7 @@
 """A chunk's answer to an exchange. It is a pure function of its arguments."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from aux_opt import HookError, Vectors
 from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import named
 from aux_opt.rows import DenseRows
-from auxfed_client.aggregators.base import Sent
 from auxfed_client.aggregators.pipeline import BUFFERS, probe_name
 from auxfed_client.exchange.groups import Group, groups
 from auxfed_client.exchange.local import LocalSteps
@@ -23,10 +23,11 @@ from auxfed_client.hooks.draws import DrawWatch
 from auxfed_client.hooks.memory import MemoryCheck
 from auxfed_client.hooks.running import is_built_in
 from auxfed_client.model.buffers import MergedBuffers, discounted, float_changes
+from auxfed_client.numerics import without_tf32
 from auxfed_client.workers.states import PROBE_RESIDUALS, Changes
 from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import attributed_errors
+from auxfed_common.errors import attributed_errors, memory_advice
 
 _IN_TRAIN = ("train", "correct", "take_steps", "train_client", "send", "after_send")
 
@@ -70,14 +71,27 @@ def _answer(
     draws: DrawWatch | None = None,
 ) -> Outcome:
     worker.begin(training=True)
+    worker.engine.take_passes()  # those of other tasks
     answers, changes = Answers(), list[Changes]()
-    for group in groups(worker, request, chunk, stored, alone, draws):
-        with attributed_errors(group.hooks.place):
-            answers += (own := _answer_group(group))
-        changes += group.states.changes(only_new=not own.training)
-    buffers = MergedBuffers(*map(to_host, vars(answers.buffers).values()))
-    sent = Sent(to_host(answers.sent.sums), answers.sent.rows)
-    return replace(answers, sent=sent, buffers=buffers), changes
+    clips_on_gpu = worker.trial.pipeline.is_private and worker.device.type == "cuda"
+    with without_tf32() if clips_on_gpu else nullcontext():
+        for group in groups(worker, request, chunk, stored, alone, draws):
+            with (
+                memory_advice(partial(_to_save_memory, group)),
+                attributed_errors(group.hooks.place),
+            ):
+                answers += (own := _answer_group(group))
+                changes += group.states.changes(not own.training, on_host=not chunk.resident)
+    return replace(answers, passes=worker.engine.take_passes()), changes
+
+
+def _to_save_memory(group: Group) -> str:
+    if (clients := len(group.ids)) > 1:
+        return f"{clients} clients were advanced together. Set execution.chunk_size={clients // 2}"
+    key = "algorithm.probe_batch_size" if group.request.task.probes else "local.batch_size"
+    on_gpu = group.worker.device.type == "cuda"
+    room = "a larger execution.gpus_per_worker" if on_gpu else "fewer execution.workers"
+    return f"One client doesn't fit. Set a smaller {key}, or {room}"
 
 
 def _answer_group(group: Group) -> Answers:

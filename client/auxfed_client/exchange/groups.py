@@ -121,10 +121,8 @@ class Group:
     def _received(self, values: list[Tensor]) -> Tensor:
         """Returns a private copy on the device. A product's rounding can depend on alignment."""
         if len(values) == 1:
-            return values[0].to(
-                self.worker.device, copy=True, memory_format=torch.contiguous_format
-            )
-        return torch.stack(values).to(self.worker.device)
+            return self.worker.uploads(values[0]).clone(memory_format=torch.contiguous_format)
+        return torch.stack([*map(self.worker.uploads, values)])
 
     @cached_property
     def share(self) -> Tensor:
@@ -247,9 +245,9 @@ class Group:
         """Returns each client's gradient of the objective, [C, P], on the probe's batch."""
         worker, models = self.worker, self.models
         if self.protects(objective):
-            model, visit, attacking = models.of(0), self.visits[0], self.request.attacking
-            noised, (batch,) = private_batches(worker, objective, model, visit, attacking, name)
-            rows = noised([(1, model.with_shared(point))], batch)[None]
+            visits, attacking = self.visits, self.request.attacking
+            noised, (batch,) = private_batches(worker, objective, models, visits, attacking, name)
+            rows = noised([(1, models.with_shared(point))], batch)
         else:
             step, buffers = self.probe_batch(objective), models.client_buffers(len(self.ids))
             rows = worker.engine.gradient(models.with_shared(point), step, buffers)[1]
@@ -288,7 +286,9 @@ def groups(
 
     Clients of one family must be adjacent.
     """
-    engine = worker.loop if alone or worker.trial.pipeline.examples else worker.engine
+    alone |= bool(worker.trial.pipeline.examples) and worker.device.type == "cpu"
+    engine = worker.loop if alone else worker.engine
+    worker.uploads.begin(request, request.global_x)
     family_of, start = cache(partial(family, worker.trial, request)), 0
     for _, alike in groupby(chunk.seats, lambda seat: family_of(seat.message)):
         for part in engine.groups(count := len([*alike])):

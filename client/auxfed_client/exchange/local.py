@@ -232,14 +232,13 @@ class LocalSteps:
         return steps
 
     def _private(self, task: LocalTraining) -> tuple[Moves, Tensor]:
-        """Takes DP-SGD's steps, for the group's one client."""
-        worker, group, model = self._worker, self.group, self.sent.first.of(0)
-        visit, attacking = group.visits[0], group.request.attacking
-        noised, batches = private_batches(worker, worker.problem.helper, model, visit, attacking)
+        """Takes DP-SGD's steps."""
+        worker, group, models = self._worker, self.group, self.sent.first
+        visits, attacking = group.visits, group.request.attacking
+        noised, batches = private_batches(worker, worker.problem.helper, models, visits, attacking)
         steps, _ = worker.engine.train(noised.source_of(replace(task, steps=batches)))
-        self.counts = Sent({WITHIN: torch.tensor([int(noised.within), noised.examples])})
-        drawn = task.count.new_tensor([noised.examples])
-        return steps, noised.losses / drawn  # NaN if it drew none
+        self.counts = Sent({WITHIN: torch.tensor([int(noised.within), int(noised.examples.sum())])})
+        return steps, noised.losses / worker.tensor(noised.examples.tolist())  # NaN if it drew none
 
     def _count(self, indices: BatchIndices, correction: Correction) -> None:
         """Counts a descent's gradients. A first step that is given takes none."""

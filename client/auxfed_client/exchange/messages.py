@@ -1,7 +1,7 @@
 """What goes to the workers in an exchange, and what comes back."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from aux_opt import Vectors
 from auxfed_client.aggregators.base import Attackers, Sent, Visit, added
 from auxfed_client.aggregators.pipeline import Route
+from auxfed_client.engines.passes import Passes
 from auxfed_client.model.buffers import MergedBuffers
 from auxfed_client.randomness import Purpose, derive
 from auxfed_common.errors import InputError
@@ -68,6 +69,8 @@ class Request:
     attackers: Attackers = field(default_factory=Attackers)
     changed_attributes: frozenset[str] = frozenset()
     """What the coordinator's hooks have changed on the algorithm, which no client may read."""
+    global_x: Tensor | None = None
+    """The global weights, if a message has them. They never change, so a GPU keeps its copy."""
 
     @property
     def attacking(self) -> bool:
@@ -93,6 +96,8 @@ class Chunk:
     """Clients that are advanced together, the largest first."""
 
     seats: list[Seat]
+    resident: bool = field(default=False, kw_only=True)
+    """Whether their new states stay on the worker's device."""
 
     @property
     def ids(self) -> list[int]:
@@ -147,6 +152,7 @@ class Answers:
     """Σ p_i·value and Σ p_i, for each number that a hook has added to the record."""
     changed_attributes: frozenset[str] = frozenset()
     """What the client hooks have changed on the algorithm, which the coordinator may not read."""
+    passes: Passes = field(default_factory=Passes)
 
     def __add__(self, other: "Answers") -> "Answers":
         if not (self.visits and other.visits):
@@ -166,7 +172,17 @@ class Answers:
             own_buffers=self.own_buffers | other.own_buffers,
             recorded=added(self.recorded, other.recorded),
             changed_attributes=self.changed_attributes | other.changed_attributes,
+            passes=self.passes + other.passes,
         )
+
+    def on_host(self) -> "Answers":
+        """Returns them without a tensor on a GPU. Until then, a worker adds them up there."""
+        buffers = MergedBuffers(*map(to_host, vars(self.buffers).values()))
+        sent = Sent(to_host(self.sent.sums), self.sent.rows)
+        return replace(self, sent=sent, buffers=buffers, recorded=to_host(self.recorded))
+
+    def with_sums(self, sums: Vectors) -> "Answers":
+        return replace(self, sent=Sent(sums, self.sent.rows))
 
 
 def to_host(vectors: Vectors) -> Vectors:

@@ -44,7 +44,7 @@ def train_each(
         y[place] = trained.weights
         for name, value in trained.buffers.items():
             if name in worker.plan.info.moving_buffers or not value.equal(buffers.of(place)[name]):
-                buffers.store(name, slice(place, place + 1), value)
+                buffers.store({name: value[None]}, slice(place, place + 1))
         clients.append(client)
         recorded.append(hooks.recorded)
     with group.hooks.errors("train_client"):

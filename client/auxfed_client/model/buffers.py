@@ -40,10 +40,16 @@ class ClientBuffers:
         some.own = {name: rows for name, rows in self.own.items() if name in names}
         return some
 
-    def store(self, name: str, clients: slice, values: Tensor) -> None:
-        if name not in self.own:
-            self.own[name] = self.rows(name, slice(0, self.clients)).clone()
-        self.own[name][clients] = values
+    def store(self, values: Vectors, clients: slice) -> None:
+        """Takes a row of each of some buffers for each of these clients."""
+        by_type: dict[torch.dtype, list[str]] = {}
+        for name in values:
+            if name not in self.own:
+                self.own[name] = self.rows(name, slice(0, self.clients)).clone()
+            by_type.setdefault(self.own[name].dtype, []).append(name)
+        for names in by_type.values():  # a GPU copies a list of one type in one kernel
+            rows = [self.own[name][clients] for name in names]
+            torch._foreach_copy_(rows, [values[name] for name in names])
 
 
 @dataclass

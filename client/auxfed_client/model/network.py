@@ -36,7 +36,7 @@ class Network:
         self.lay_out(())
         # Modules may replace a tensor rather than write to it, so it is always looked up anew.
         self._buffer_homes = self._homes(module.named_buffers(remove_duplicate=False))
-        self._parameter_homes = self._homes(module.named_parameters(remove_duplicate=False))
+        self.note_parameters()
         self._originals: Vectors = {}
         """Of the frozen weights that the model writes to, and so has its own copies of."""
         self._shared: dict[str, tuple[Tensor, int]] = {}
@@ -56,6 +56,10 @@ class Network:
         self.shared_parameters = len(self.layout.names("shared"))
         self._sizes = [parameter.numel() for parameter in self.parameters]
         self.size = sum(self._sizes)
+
+    def note_parameters(self) -> None:
+        """Takes the parameters, and the memory that they now have, as the model's own."""
+        self._parameter_homes = self._homes(self.module.named_parameters(remove_duplicate=False))
 
     def _homes(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, _Home]:
         homes = {}
@@ -125,7 +129,7 @@ class Network:
             else:
                 new[name] = aligned(tensor)
         replace_frozen(self.module, new)
-        self._parameter_homes = self._homes(self.module.named_parameters(remove_duplicate=False))
+        self.note_parameters()
         parameters = ((name, self.module.get_parameter(name)) for name in new)
         self._shared = {n: (p, p._version) for n, p in parameters if n not in self._originals}
 

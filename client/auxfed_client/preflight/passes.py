@@ -6,6 +6,7 @@ with plain PyTorch here can only rule it out.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.branches import READS_VALUES, Conditions
+from auxfed_client.capture.counted_masks import SameMasks
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, ListedStep, Step
@@ -22,6 +24,7 @@ from auxfed_client.data.examples import digest
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import BatchIndices, Sampler
 from auxfed_client.engines.batched import BatchedEngine
+from auxfed_client.engines.flat import batched_engine
 from auxfed_client.engines.graphs import paddable_form
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.native import NativeEngine
@@ -31,6 +34,7 @@ from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import Uncapturable
 from auxfed_client.model.unreadable import StateError
+from auxfed_client.numerics import unfused
 from auxfed_client.preflight.separability import check_separable
 from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.worker import Worker
@@ -171,7 +175,7 @@ def _choose_graphs(
     if not huge:
         both = ListedStep(batches, stacked)
         only = replace(info, shapes=frozenset(both.shapes[:1]), paddable=False)
-        engine = BatchedEngine(worker_with(only).loop, {both.shapes[0]: graph})
+        engine = batched_engine(worker_with(only).loop, {both.shapes[0]: graph})
         if obstacle := _disagreement(engine, loop, both, weights):
             return replace(info, obstacle=obstacle)
     counts = _count_sizes(worker, clients) if stacked else _count_shapes(worker, clients)
@@ -240,7 +244,10 @@ def _disagreement(
 ) -> str | None:
     """Gives two clients different weights and batches, and compares each parameter's gradient."""
     network, buffers = loop.network, ClientBuffers(loop.first_buffers, 2)
-    alone = [loop.client_gradient(weights[c], step, c, buffers, keep=False)[1] for c in (0, 1)]
+    alone = []
+    for client, own in enumerate(weights):
+        with unfused(own.device), nullcontext() if own.is_cpu else SameMasks(step.seed(client)):
+            alone.append(loop.client_gradient(own, step, client, buffers, keep=False)[1])
     try:
         together = batched.data_gradient(weights, step, buffers, keep=False)[1]
     except (RuntimeError, IndexError) as error:

@@ -90,15 +90,15 @@ def _varied(examples: Examples, count: int) -> Group:
 def _losses(worker: Worker, batch: Batch) -> Tensor:
     learner = worker.learner
     with learner.differentiating(), learner.purity.guarded():
-        seed_globals(batch.seed)
+        seed_globals(batch.seed, worker.device)
         return learner.losses(batch)[1].detach()
 
 
 def _draws(worker: Worker, batch: Batch) -> bool:
-    seed_globals(batch.seed)
-    undrawn = global_state()
+    seed_globals(batch.seed, worker.device)
+    undrawn = global_state(worker.device)
     _losses(worker, batch)
-    return global_state() != undrawn
+    return global_state(worker.device) != undrawn
 
 
 def _first_loss_ignores_others(worker: Worker, batch: Batch) -> bool:
@@ -163,7 +163,7 @@ class _Preflight:
         return bool(is_mean and not is_sum and (share - 0.5).abs() > self._tolerance)
 
     def _read(self, group: Group) -> tuple[Tree, Tree]:
-        seed_globals(0)
+        seed_globals(0, self._worker.device)
         return self._worker.feed(self._examples).plain(torch.tensor(group))
 
     def _outcome(self, group: Group) -> Tensor:

@@ -1,6 +1,6 @@
 """From indices of examples to batches of tensors on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -11,17 +11,22 @@ from torch import Tensor
 
 from auxfed_client.data.augment import Augment
 from auxfed_client.data.batches import Batch, ListedStep, Step
+from auxfed_client.data.crops_and_flips import Drawn, Size
 from auxfed_client.data.examples import Examples, Stored
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.kernels.nests import VectorUnit
 from auxfed_client.kernels.vectors import PixelReader
 from auxfed_client.randomness import derive, seed_globals
-from auxfed_client.trees import Tree, map_tensors, to_device
+from auxfed_client.transfers import sent_to, to_device
+from auxfed_client.trees import Tree, map_tensors
 
 
 class Feed:
-    """A reader of one split of the data, which gives batches on the device."""
+    """A reader of one split of the data, which gives batches on the device.
+
+    Examples in memory are copied to the device if they take at most `room` bytes.
+    """
 
     def __init__(
         self,
@@ -30,16 +35,22 @@ class Feed:
         augment: Augment | None,
         device: torch.device,
         kernels: VectorUnit | None = None,
+        room: float = 0,
     ) -> None:
-        self.examples, self.device = examples.to(device), device
+        self.examples, self.device = examples.to(device, room), device
         self._scaling, self._augment = scaling.to(device), augment
         self._pixels: PixelReader | None = None
         if kernels and isinstance(examples, Stored) and scaling.takes_pixels(examples.inputs):
             self._pixels = PixelReader(examples.inputs, scaling.moments, kernels)
+        self._stages: list[tuple[Drawn, Size]] | None = None
+        """The augmentation, if a GPU can take it for all the clients of a step at once."""
+        if augment and device.type != "cpu" and examples.form.stacked and not examples.form.random:
+            first = examples.take(torch.zeros(1, dtype=torch.int64))[0]
+            self._stages = augment.stages(scaling.cast_(first))
 
     def plain(self, indices: Tensor) -> tuple[Tree, Tree]:
         """Returns the inputs and targets without the configured augmentation."""
-        return self._read(indices.to(self.examples.device), None)
+        return self._read(sent_to(indices, self.examples.device), None)
 
     def steps(
         self, batches: BatchIndices, by_example: NDArray[np.float64] | None = None
@@ -52,27 +63,47 @@ class Feed:
         shares = real / batches.sizes.clip(min=1)[..., None]
         if by_example is not None:
             shares = shares * by_example[batches.indices]
-        weights = torch.from_numpy(shares).to(self.device, self._scaling.dtype)
-        indices = torch.from_numpy(batches.indices).to(self.examples.device)
+        weights = sent_to(torch.from_numpy(shares).to(self._scaling.dtype), self.device)
+        indices = sent_to(torch.from_numpy(batches.indices), self.examples.device)
         form = self.examples.form
         for number, sizes in enumerate(batches.sizes.tolist()):
             sizes = sizes[: len(sizes) - sizes.count(0)]
             step = _Unread(
                 self, indices[number], weights[number], sizes, batches.seeds, [number] * len(sizes)
             )
-            if form.stacked and not (self._augment or form.random):
+            if self._stages or (form.stacked and not (self._augment or form.random)):
                 yield step
             else:
                 yield ListedStep([self._draw(step, c) for c in range(len(sizes))], form.stacked)
 
+    def together(self, step: "_Unread", clients: slice, indices: Tensor) -> tuple[Tree, Tree]:
+        """Returns these clients' examples at [C, width] indices, end to end, as `_draw` would."""
+        if not (stages := self._stages):
+            return self.plain(indices.reshape(-1))
+        each: list[list[Tensor]] = []
+        for client in range(clients.start, clients.stop):
+            torch.default_generator.manual_seed(step.reading_seed(client))
+            places = torch.arange(indices.shape[1])
+            places[step.sizes[client] :] = 0  # padding repeats the first example
+            each.append([own.draw(step.sizes[client], size)[places] for own, size in stages])
+
+        def augment(images: Tensor) -> Tensor:
+            for (own, _), *draws in zip(stages, *each, strict=True):
+                images = own.apply(images, sent_to(torch.cat(draws), self.device))
+            return images
+
+        return self._read(indices.reshape(-1), augment)
+
     def _draw(self, step: "_Unread", client: int) -> Batch:
         """Draws one client's batch from its own seed, whichever others share its step."""
-        seed_globals(derive(step.seeds[client], step.numbers[client], 0), self.device)
+        seed_globals(step.reading_seed(client), self.device)
         own = client, slice(step.sizes[client])
         parts = self._read(step.indices[own], self._augment)
         return Batch(*parts, step.weights[own], step.seed(client))
 
-    def _read(self, indices: Tensor, augment: Augment | None) -> tuple[Tree, Tree]:
+    def _read(
+        self, indices: Tensor, augment: Callable[[Tensor], Tensor] | None
+    ) -> tuple[Tree, Tree]:
         if self._pixels and not augment:
             targets = self.examples.targets_of(indices)
             return self._pixels(indices), self._scaling.cast_targets(targets)
@@ -105,9 +136,13 @@ class _Unread(Step):
     def seed(self, client: int) -> int:
         return derive(self.seeds[client], self.numbers[client], 1)
 
+    def reading_seed(self, client: int) -> int:
+        return derive(self.seeds[client], self.numbers[client], 0)
+
     def batch(self, client: int) -> Batch:
-        own = client, slice(self.sizes[client])
-        return Batch(*self.feed.plain(self.indices[own]), self.weights[own], self.seed(client))
+        own, size = slice(client, client + 1), self.sizes[client]
+        parts = self.feed.together(self, own, self.indices[own, :size])
+        return Batch(*parts, self.weights[client, :size], self.seed(client))
 
     def joined(self, steps: Sequence[Self]) -> Step:
         clients = range(len(self.sizes))
@@ -122,6 +157,6 @@ class _Unread(Step):
             if missing := width - indices.shape[1]:
                 indices = torch.cat([indices, indices[:, :1].expand(-1, missing)], 1)
                 weights = torch.nn.functional.pad(weights, (0, missing))
-            *tensors, _ = Batch(*self.feed.plain(indices.reshape(-1)), weights).tensors()
+            *tensors, _ = Batch(*self.feed.together(self, clients, indices), weights).tensors()
             self._read[key] = [*(t.view(*indices.shape, *t.shape[1:]) for t in tensors), weights]
         return self._read[key]

@@ -23,5 +23,7 @@ class Plan:
     kernels: VectorUnit | None = None
     """What auxfed's own kernels are written for, if the run has them."""
     chunk_size: int = 1
+    device_bytes: float = 0
+    """A worker's share of its GPU's memory."""
     memo: Memo = field(default_factory=Memo, compare=False)
     """The translations into kernels, which the preflight and this process's workers share."""

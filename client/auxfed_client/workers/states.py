@@ -112,17 +112,18 @@ class ClientStates:
             if name.startswith(prefix) and value is not None
         }
 
-    def changes(self, only_new: bool = False) -> list[Changes]:
-        """Returns what each client is to store, on the host, perhaps without what it only read."""
-        tables = {name: rows.detach().cpu() for name, rows in self._rows.items()}
+    def changes(self, only_new: bool, on_host: bool) -> list[Changes]:
+        """Returns what each client is to store, perhaps without what it only read."""
+        device = torch.device("cpu") if on_host else self._device
+        tables = {name: rows.detach().to(device) for name, rows in self._rows.items()}
         changes: list[Changes] = [
-            {name: None if value is None else value.cpu() for name, value in singles.items()}
+            {name: None if value is None else value.to(device) for name, value in singles.items()}
             | {name: rows[client] for name, rows in tables.items()}
             for client, singles in enumerate(self._singles)
         ]
         for own, stored in zip(changes, self.stored, strict=True):
             for name in tables if only_new else ():
                 before = stored.get(name, self._firsts.get(name))
-                if same(own[name], before if before is None else before.cpu()):
+                if same(own[name], before if before is None else before.to(device)):
                     del own[name]
         return changes

@@ -1,4 +1,4 @@
-"""A worker: a model, an engine and the data, on one device. It keeps nothing between tasks."""
+"""A worker: a model, an engine and the data, on one device. It keeps only caches between tasks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from auxfed_client.data.examples import Examples
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.base import Engine
-from auxfed_client.engines.batched import BatchedEngine
+from auxfed_client.engines.flat import batched_engine
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.native import NativeEngine
 from auxfed_client.engines.outputs import CompiledOutputs
@@ -32,6 +32,7 @@ from auxfed_client.model.moves import Replay, examine_moves
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.randomness import Purpose, derive, preserved_globals, seed_globals
+from auxfed_client.transfers import Uploads, sent_to
 from auxfed_client.workers.feed import Feed
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
@@ -59,16 +60,17 @@ class Worker:
         assert on_step is None or plan.engine == "loop"
         self.problem, self.plan = problem, plan
         self.device, self.on_step = torch.device(device), on_step
+        self.uploads = Uploads(self.device)
         augment = build_augment(problem.reading.augment)
         read = [problem.target.examples, problem.helper.examples]
         read += [split for name, split in problem.data.splits().items() if name != "train"]
         distinct = {id(examples): examples for examples in read}
-        reading = problem.scaling, augment, self.device, plan.kernels
+        reading = problem.scaling, augment, self.device, plan.kernels, plan.device_bytes / 4
         self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
         self.network = network or self._build_network()
         self.learner = self._learner(self.network)
         self.loop = LoopEngine(self.learner, 0.0, plan.info, self.check_state)
-        self.engine: Engine = BatchedEngine(self.loop) if plan.engine == "batched" else self.loop
+        self.engine: Engine = batched_engine(self.loop) if plan.engine == "batched" else self.loop
         if plan.kernels:
             self.engine = NativeEngine(self.loop, plan.kernels, plan.memo)
         self.outputs = self._compiled_outputs()
@@ -161,14 +163,14 @@ class Worker:
         return self._feeds[id(examples)]
 
     def receive(self, vectors: Vectors) -> Vectors:
-        """Returns private copies on the device.
+        """Returns private copies of a request's tensors, on the device.
 
         A matrix product's rounding can depend on alignment.
         """
-        return {name: value.to(self.device, copy=True) for name, value in vectors.items()}
+        return {name: self.uploads(value).clone() for name, value in vectors.items()}
 
     def tensor(self, values: object) -> Tensor:
-        return torch.tensor(values, dtype=self.problem.model.dtype).to(self.device)
+        return sent_to(torch.tensor(values, dtype=self.problem.model.dtype), self.device)
 
     def steps(
         self,
@@ -176,17 +178,18 @@ class Worker:
         indices: BatchIndices,
         models: ClientModels,
         attacking: bool = False,
+        each: int = 1,
     ) -> Iterator[Step]:
         """Yields the steps that take these batches.
 
-        The `models` label the examples, if they need labels.
+        The `models` label the examples, if they need labels. Each model has `each` of the batches.
         """
         poisoned = attacking and type(self.trial.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
         for step in self.feed(objective.examples).steps(indices, objective.weights):
             if objective.predicted or poisoned:
                 batches = [step.batch(client) for client in range(len(step.sizes))]
                 if objective.predicted:
-                    batches = [self._label(models.of(c), b) for c, b in enumerate(batches)]
+                    batches = [self._label(models.of(c // each), b) for c, b in enumerate(batches)]
                 if poisoned:
                     batches = [self._poison(batch) for batch in batches]
                 step = ListedStep(batches, objective.examples.form.stacked)

@@ -10,19 +10,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from operator import add
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
-from ray.exceptions import ObjectLostError
+from ray.exceptions import RayError
 from torch import Tensor
 
 from auxfed.backends import heartbeat
 from auxfed.backends.allocator import keep_freed_memory, release_freed_memory
 from auxfed.backends.base import StateLost
+from auxfed.backends.collective import Collective, Membership
 from auxfed.backends.payloads import Payload, pack, unpack
 from auxfed.backends.scheduler import WorkerLost
 from auxfed.backends.shared_memory import Span, write
+from auxfed.backends.shelf import Key, Shelf
+from auxfed.backends.sums import on_host
 from auxfed_client import gpus
 from auxfed_client.numerics import numerics
 from auxfed_common import usercode
@@ -51,31 +54,35 @@ class Environment:
     search_path: list[str]
 
 
+Given = dict[str, Tensor | Span | Key | int]
+"""A client's tensors, or their places: in the file, on the shelf, or among the call's handles."""
+
+
 @dataclass(frozen=True)
 class TaskStates:
     """The states that come with a task, and where the new ones are to go if they are large."""
 
-    given: dict[int, dict[str, Tensor | Span | int]]
-    """For each client's tensors: their values, or their places in the file or among the handles."""
+    given: dict[int, Given]
     file: Path | None = None
     slots: dict[int, int] = field(default_factory=dict)
-
-    def of(self, client: int, objects: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        def read(name: str, place: Tensor | Span | int) -> Tensor:
-            if isinstance(place, int):
-                return objects[place][name]
-            return place.read() if isinstance(place, Span) else place
-
-        return {name: read(name, place) for name, place in self.given[client].items()}
+    exchange: int | None = None
+    """Its number, if they all stay on the worker."""
+    rank: int | None = None
+    """The worker's, if its large sums stay too."""
 
 
-def is_large(payload: Payload) -> bool:
-    sizes = [buffer.raw().nbytes for buffer in payload[1] if buffer is not None]
-    return sum(sizes) >= INLINE_BYTES
+class Apart(NamedTuple):
+    """Stands for a sum that comes apart from the reply."""
+
+    nbytes: int
+
+
+def size_of(payload: Payload) -> int:
+    return sum(buffer.raw().nbytes for buffer in payload[1] if buffer is not None)
 
 
 class SumLost(Exception):
-    """A node left with a partial sum. The exchange can be run again."""
+    """A partial sum went with a worker or a node. The exchange can be run again."""
 
 
 class Actor:
@@ -88,6 +95,7 @@ class Actor:
         keep_freed_memory()
         logging.getLogger("auxfed").addHandler(logging.NullHandler())  # the coordinator shows them
         self._stack, device = ExitStack(), environment.device
+        self._shelf = Shelf()
         # Around each task, and not once, since importing the user's modules may change them.
         self._numerics = partial(numerics, device, environment.threads, environment.deterministic)
 
@@ -141,12 +149,14 @@ class Actor:
             def compute(item: Any) -> Any:
                 if states is None:
                     return task(self._host, common, item)
-                stored = [states.of(client, objects) for client in item.ids]
+                stored = [self._read(states.given[client], objects) for client in item.ids]
                 outcome, changes = task(self._host, common, item, stored)
                 for client, own in zip(item.ids, changes, strict=True):
                     tensors = {name: t for name, t in own.items() if t is not None and t.numel()}
                     large = sum(tensor.nbytes for tensor in tensors.values()) >= INLINE_BYTES
-                    if large and states.file:
+                    if states.exchange is not None:
+                        own |= self._shelf.put(states.exchange, client, tensors)
+                    elif large and states.file:
                         own |= write(states.file, states.slots[client], tensors)
                     elif large and clients_left:
                         apart[1 + len(new)] = pack(tensors)
@@ -155,7 +165,10 @@ class Actor:
                 return outcome
 
             with self._numerics():
-                return _unless_large(tree.total(compute), apart), new
+                found = tree.total(compute)
+                holds = states and states.rank is not None
+                found = self._shelf.hold(found, states.rank) if holds else on_host(found)
+                return _unless_large(found, apart), new
 
         return _reply(total), *apart
 
@@ -166,6 +179,59 @@ class Actor:
         with self._numerics():
             reply = _reply(lambda: (_unless_large(add(*_fetched(handles, SumLost)), apart), []))
         return reply, *apart
+
+    def with_state(self, work: Payload, handles: list[Any]) -> Reply:
+        """Calls a function with an item and a client's state."""
+
+        def call() -> Any:
+            function, item, given = unpack(work)
+            return function(item, self._read(given, _fetched(handles, StateLost)))
+
+        return _reply(call)
+
+    def keep(self, keys: list[Key]) -> None:
+        self._shelf.keep(keys)
+
+    @ray.method(num_returns=2)
+    def export(self, key: Key) -> tuple[Reply, Payload]:
+        return _reply(lambda: None), pack({key.name: self._shelf.states[key].cpu()})
+
+    def join(self, member: Membership) -> Reply:
+        """Its outcome is why the group couldn't be formed, if it couldn't."""
+
+        def join() -> str | None:
+            try:
+                self._group = Collective(member, ray.util.get_node_ip_address())
+            except (RuntimeError, ValueError) as error:
+                return str(error).partition("\n")[0]
+            return None
+
+        return _reply(join)
+
+    @ray.method(num_returns=2)
+    def reduce(self, totals: Payload) -> tuple[Any, ...]:
+        """Returns the reply, and this worker's slice of each sum that the group holds."""
+        apart: list[Payload | None] = [None]
+
+        def reduce() -> None:
+            try:
+                apart[0] = pack(self._shelf.reduce(unpack(totals), self._group))
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # as when another worker dies
+                raise SumLost from None
+
+        return _reply(reduce), *apart
+
+    def _read(self, given: Given, objects: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        def read(name: str, place: Tensor | Span | Key | int) -> Tensor:
+            if isinstance(place, int):
+                return objects[place][name]
+            if isinstance(place, Key):
+                return self._shelf.states[place]
+            return place.read() if isinstance(place, Span) else place
+
+        return {name: read(name, place) for name, place in given.items()}
 
     def _enter(self, environment: Environment) -> None:
         torch.set_num_threads(environment.threads)  # so that no task has to resize the pool
@@ -219,14 +285,14 @@ def _reply(work: Callable[[], Any], place: str = "on a worker") -> Reply:
 def _fetched(handles: list[Any], lost: type[Exception]) -> list[Any]:
     try:
         return [unpack(payload) for payload in (ray.get(handles) if handles else ())]
-    except ObjectLostError:
+    except RayError:
         raise lost from None
 
 
 def _unless_large(total: Any, apart: list[Payload | None]) -> Any:
-    """Returns the sum, or puts it first in `apart` and returns None."""
+    """Returns the sum, or puts it first in `apart` and returns what stands for it."""
     payload = pack(total)
-    if not is_large(payload):
+    if (size := size_of(payload)) < INLINE_BYTES:
         return total
     apart[0] = payload
-    return None
+    return Apart(size)

@@ -2,14 +2,16 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from auxfed.backends.base import Backend, Item, Outcome, Shared, States, TrialTask
+from aux_opt import Vectors
+from auxfed.backends.base import Backend, Item, Outcome, Places, Shared, States, TrialTask
+from auxfed.backends.inline import Job
 from auxfed.backends.pace import Pace
 from auxfed.backends.resources import check_workers, workers_per_gpu, workers_wanted
 from auxfed.backends.sums import Tree
@@ -74,6 +76,9 @@ class AutomaticBackend(Backend):
     def where(self) -> str:  # type: ignore[override]
         return self._now.where
 
+    def try_out(self, make_host: Callable[[str], Any], code: Bundle, task: Job) -> Any:
+        return self._here.try_out(make_host, code, task)
+
     def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
         self._arguments = make_host, code, useful
         self._here.start(*self._arguments)
@@ -102,6 +107,11 @@ class AutomaticBackend(Backend):
 
     def share(self, value: Trial) -> Trial:
         return self._trials.setdefault(id(value), value)
+
+    def with_states(
+        self, function: Callable[[Item, Vectors], Outcome], jobs: Sequence[tuple[Item, Places]]
+    ) -> list[Outcome]:
+        return self._now.with_states(function, jobs)
 
     def will_resend(self, tensors: Iterable[Tensor]) -> None:
         self._now.will_resend(tensors)
@@ -175,5 +185,6 @@ class AutomaticBackend(Backend):
 
 
 def _results(outcome: Any) -> Any:
-    """Leaves out which of the algorithm's attributes changed, since a cache fills only once."""
-    return {name: value for name, value in vars(outcome).items() if name != "changed_attributes"}
+    """Leaves out what depends on a worker's caches, which fill only once."""
+    left_out = "changed_attributes", "passes"
+    return {name: value for name, value in vars(outcome).items() if name not in left_out}

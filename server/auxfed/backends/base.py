@@ -1,13 +1,14 @@
 """What the coordinator asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
+from aux_opt import Vectors
 from auxfed.backends.sums import Tree
 from auxfed_common.settings.operation import ExecutionSettings
 from auxfed_common.usercode import Bundle
@@ -16,9 +17,12 @@ Shared = TypeVar("Shared")
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
+LARGE_BYTES = 2**20
+"""A smaller model or sum takes less time to send than another call to each worker would."""
+
 
 class StateLost(Exception):
-    """A node left with clients' states. The run goes back to a checkpoint, and makes them again."""
+    """Clients' states went with a worker or a node. The run makes them again, from a checkpoint."""
 
 
 class RemoteState(ABC):
@@ -27,16 +31,19 @@ class RemoteState(ABC):
     node: str
     nbytes: int
     on_this_machine = False
+    in_worker = False
+    """Whether it lies in a worker's own memory."""
 
     @abstractmethod
     def fetch(self) -> Tensor:
-        """Returns the tensor, or raises `StateLost` if the node has gone."""
+        """Returns the tensor, or raises `StateLost` if it has gone."""
 
 
 Place = Tensor | RemoteState
+Places = Mapping[str, Place]
 
 
-def fetched(places: Mapping[str, Place]) -> dict[str, Tensor]:
+def fetched(places: Places) -> dict[str, Tensor]:
     return {name: p.fetch() if isinstance(p, RemoteState) else p for name, p in places.items()}
 
 
@@ -53,6 +60,10 @@ class States(Protocol):
 
     @property
     def remote_bytes(self) -> int: ...
+
+    @property
+    def homes(self) -> float:
+        """How many workers it takes for each client to stay on one, if that would pay."""
 
     def places(self, client: int) -> dict[str, Place]:
         """Returns the tensors that the task reads, or their handles. They are read-only."""
@@ -78,18 +89,26 @@ class TrialTask:
 
 
 class Backend(ABC):
-    """Runs pure functions on hosts, which are made once and keep nothing between tasks."""
+    """Runs pure functions on hosts, which are made once."""
 
     device: str
     where: str
     """What the workers run on, in words."""
     workers: int
     """How many are up."""
+    is_remote = False
+    """Whether all the work is done in other processes."""
     retries = 0
     """How many tasks have had to run again."""
 
     def __init__(self, settings: ExecutionSettings, stack: ExitStack) -> None:
         self._settings, self._stack = settings, stack
+
+    @abstractmethod
+    def try_out(
+        self, make_host: Callable[[str], Any], code: Bundle, task: Callable[[Any], Outcome]
+    ) -> Outcome:
+        """Before the start, runs one task on a host of its own, where a worker would be."""
 
     @abstractmethod
     def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
@@ -111,6 +130,12 @@ class Backend(ABC):
     def share(self, value: Any) -> Any:
         """Returns what to put in tasks in place of a value, so that a worker opens it only once."""
         return value
+
+    def with_states(
+        self, function: Callable[[Item, Vectors], Outcome], jobs: Sequence[tuple[Item, Places]]
+    ) -> list[Outcome]:
+        """Calls the function with each job's item and a client's state, near to where that lies."""
+        return [function(item, fetched(places)) for item, places in jobs]
 
     def will_resend(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
         """Promises that these never change, so that `total` needn't copy them again."""

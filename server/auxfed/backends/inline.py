@@ -10,7 +10,7 @@ import torch
 
 from auxfed.backends.base import Backend, Item, Outcome, Shared, States, fetched
 from auxfed.backends.resources import choose_device, this_machine
-from auxfed.backends.sums import Tree
+from auxfed.backends.sums import Tree, on_host
 from auxfed_client.numerics import numerics
 from auxfed_common.settings.operation import ExecutionSettings
 from auxfed_common.usercode import Bundle
@@ -34,6 +34,10 @@ class InlineBackend(Backend):
             and torch.cuda.current_device() not in resources.gpu_ids
         ):
             stack.enter_context(torch.cuda.device(resources.gpu_ids[0]))
+
+    def try_out(self, make_host: Callable[[str], Any], code: Bundle, task: Job) -> Any:
+        with self._numerics():
+            return task(make_host(self.device))
 
     def start(self, make_host: Callable[[str], Any], code: Bundle, useful: int) -> None:
         self.host = make_host(self.device)
@@ -70,7 +74,7 @@ class InlineBackend(Backend):
         costs = [leaf.cost for leaf in tree.leaves()]
         outcomes = self._outcomes(task, map(job, tree.items()), costs)
         with self._numerics(), closing(outcomes):
-            return tree.total(result)
+            return on_host(tree.total(result))
 
     def _outcomes(
         self, task: object, jobs: Iterable[Job], costs: Sequence[float]

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ import ray
 from ray.exceptions import RayError
 from torch import Tensor
 
+from aux_opt import Vectors
 from auxfed.backends import cluster, connection
 from auxfed.backends.actor import (
     INLINE_BYTES,
@@ -24,18 +26,30 @@ from auxfed.backends.actor import (
     RunActor,
     SumLost,
 )
-from auxfed.backends.base import Backend, Item, Outcome, Shared, States
-from auxfed.backends.exchange import Exchange
+from auxfed.backends.base import (
+    Backend,
+    Item,
+    Outcome,
+    Places,
+    RemoteState,
+    Shared,
+    StateLost,
+    States,
+)
+from auxfed.backends.exchange import Exchange, ResidentExchange
 from auxfed.backends.lasting import Lasting
 from auxfed.backends.payloads import OpenedOnce, pack, unpack
+from auxfed.backends.residence import Residence, holders
 from auxfed.backends.resources import (
     Resources,
     check_workers,
     choose_device,
     this_machine,
+    workers_per_gpu,
     workers_wanted,
 )
 from auxfed.backends.scheduler import Call, Scheduler, WorkerLost
+from auxfed.backends.sent_states import as_given
 from auxfed.backends.shared_memory import StateFile
 from auxfed.backends.sums import Tree
 from auxfed.signals import deferred
@@ -136,8 +150,14 @@ def _sending() -> Iterator[None]:
         ) from error
 
 
+def _called(host: Any, task: Callable[[Any], Any], _: None) -> Any:
+    return task(host)
+
+
 class RayBackend(Backend):
     """Workers as Ray actors. `queue` and `whole_runs` are those of `open_backend`."""
+
+    is_remote = True
 
     def __init__(
         self, settings: ExecutionSettings, stack: ExitStack, queue: int, whole_runs: bool
@@ -157,6 +177,7 @@ class RayBackend(Backend):
         self._scheduler: Scheduler | None = None
         self._lasting = Lasting()
         self._file: StateFile | None = None
+        self._failures = Counter[object]()
 
     @property
     def workers(self) -> int:  # type: ignore[override]
@@ -165,6 +186,17 @@ class RayBackend(Backend):
     @property
     def retries(self) -> int:  # type: ignore[override]
         return self._scheduler.retries if self._scheduler else 0
+
+    def try_out(
+        self, make_host: Callable[[str], Any], code: usercode.Bundle, task: Callable[[Any], Outcome]
+    ) -> Outcome:
+        settings = self._settings.model_copy(update={"workers": 1, "device": self.device})
+        with ExitStack() as stack:
+            one = RayBackend(settings, stack, queue=1, whole_runs=False)
+            opened = one.share(task)
+            one.start(make_host, code, useful=1)
+            (outcome,) = one.map(_called, opened, [None])
+        return outcome  # type: ignore[no-any-return]
 
     def start(self, make_host: Callable[[str], Any], code: usercode.Bundle, useful: int) -> None:
         settings = self._settings
@@ -180,6 +212,8 @@ class RayBackend(Backend):
                 self._stack.enter_context(connection.private_ray(cores, len(gpus), gpus))
         self._scheduler = Scheduler(actors, settings, self._queue, prompt=self._private)
         self._stack.callback(self._end_actors, self._scheduler)
+        own_gpus = self.device == "cuda" and workers_per_gpu(settings) == 1
+        self._residence = Residence(self._scheduler, nccl=own_gpus, loopback=self._private)
         search_path = [] if settings.address else list(sys.path)
         numerics = self.device, settings.threads, settings.deterministic
         environment = Environment(*numerics, *code, search_path)
@@ -239,13 +273,56 @@ class RayBackend(Backend):
         scheduler = self._started()
         for _ in range(self._settings.retries + 1):
             try:
-                places = self._place_for(store, tree.size)
-                return Exchange(scheduler, task, shared, store, *places, self._lasting).total(tree)
-            except SumLost:
-                log.warning("A node left with a partial sum, so the exchange runs again.")
+                self._residence.tidy()
+                found = self._exchange(task, shared, tree, store).total(tree)
+            except (SumLost, WorkerLost) as error:
+                self._failures[task] += isinstance(error, WorkerLost)
+                if isinstance(error, SumLost):
+                    log.warning("A partial sum was lost, so the exchange runs again.")
+            else:
+                del self._failures[task]
+                return found
             finally:
                 scheduler.end_exchange()
-        raise RunError("Nodes keep leaving with their results (execution.retries)")
+        raise RunError("Workers or nodes keep leaving with their results (execution.retries)")
+
+    def with_states(
+        self, function: Callable[[Item, Vectors], Outcome], jobs: Sequence[tuple[Item, Places]]
+    ) -> list[Outcome]:
+        def send(item: Item, places: Places, actor: Any) -> list[Any]:
+            given = as_given(places, actor, handles := dict[Any, int]())
+            return [actor.with_state.remote(pack((function, item, given)), [*handles])]
+
+        calls = []
+        for item, places in jobs:
+            node = next((p.node for p in places.values() if isinstance(p, RemoteState)), None)
+            home = next(iter(holders(places.values())), None)
+            calls.append(Call(function, partial(send, item, places), node=node, home=home))
+        self._residence.await_idle([call.home for call in calls if call.home])
+        try:
+            return [done.reply for done in self._residence.run(calls)]
+        except WorkerLost:
+            raise StateLost from None
+
+    def _exchange(self, task: Any, shared: Any, tree: Tree[Any], store: States | None) -> Exchange:
+        scheduler, lasting = self._started(), self._lasting
+        if store and self._has_homes(store, tree):
+            failures = self._failures[task]
+            return ResidentExchange(
+                scheduler, task, shared, store, lasting, self._residence, failures
+            )
+        return Exchange(scheduler, task, shared, store, *self._place_for(store, tree.size), lasting)
+
+    def _has_homes(self, store: States, tree: Tree[Any]) -> bool:
+        """Returns whether each chunk can have a worker, and its states room there."""
+        scheduler = self._started()
+        if store.homes > self._actors.wanted():
+            return False
+        if self._private:
+            if self.device == "cpu" and tree.size * store.state_bytes > store.room:
+                return False
+            scheduler.await_workers(self._actors.wanted())  # one may be replacing another
+        return max(store.homes, sum(1 for _ in tree.leaves())) <= scheduler.workers
 
     def _place_for(self, store: States | None, clients: int) -> tuple[bool, StateFile | None]:
         """Returns whether large new states stay on a cluster's nodes, or else any file for them."""

@@ -1,6 +1,7 @@
 """Keeps a pool of workers busy, and replaces those that die or fall silent.
 
-Calls are pure, so whatever a lost worker was doing is simply run again elsewhere.
+Calls are pure, so whatever a lost worker was doing is run again elsewhere, unless only that worker
+could do it.
 """
 
 import logging
@@ -68,6 +69,8 @@ class Call:
     beats: bool = False
     """Whether it may take any time, so long as its worker says that it is advancing."""
     failures: int = 0
+    home: "Slot | None" = None
+    """The only worker that can run it, if there is one."""
 
 
 class Done(NamedTuple):
@@ -78,7 +81,9 @@ class Done(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Slot:
+class Slot:
+    """One worker, from its start until it is `lost`."""
+
     worker: Any
     starting: Any
     """The reply to its start, until that has come."""
@@ -86,6 +91,7 @@ class _Slot:
     """When it began what it is doing now."""
     node: str = ""
     calls: deque[tuple[Sequence[Any], Call]] = field(default_factory=deque)
+    lost: bool = False
 
 
 class Scheduler:
@@ -98,7 +104,7 @@ class Scheduler:
         """The calls that no worker has yet, in the order in which to start them."""
         self.pace: dict[object, float] = {}
         """For each kind, the seconds that its last call took for each unit of cost."""
-        self._slots: list[_Slot] = []
+        self._slots: list[Slot] = []
         self._slowest: dict[object, float] = {}
         self._seen: dict[object, float] = {}
         self._failed_starts = 0
@@ -106,7 +112,10 @@ class Scheduler:
 
     @property
     def workers(self) -> int:
-        return sum(slot.starting is None for slot in self._slots)
+        return len(self.ready())
+
+    def ready(self) -> list[Slot]:
+        return [slot for slot in self._slots if slot.starting is None]
 
     def busy_workers(self) -> list[Any]:
         return [slot.worker for slot in self._slots if slot.calls]
@@ -116,8 +125,24 @@ class Scheduler:
         while self.workers < number and self._pool.now() < until:
             self._tend()
 
+    def await_idle(self, slots: Sequence[Slot], seconds: float = math.inf) -> bool:
+        """Returns whether these workers have ended the calls that were forgotten."""
+        until = self._pool.now() + seconds
+        while (busy := any(s.calls and not s.lost for s in slots)) and self._pool.now() < until:
+            self._tend()
+        return not busy
+
+    def submit(self, call: Call) -> None:
+        """Raises `WorkerLost` if the call's home is."""
+        if call.home is None:
+            self.waiting.append(call)
+        elif call.home.lost:
+            raise WorkerLost
+        else:
+            self._give(call, call.home)
+
     def next(self) -> Done:
-        """Waits for any call to finish."""
+        """Waits for any call to finish, or raises `WorkerLost` for the home of one."""
         while True:
             self._assign()
             if done := self._tend():
@@ -134,11 +159,12 @@ class Scheduler:
     def close(self) -> None:
         for slot in self._slots:
             self._pool.kill(slot.worker)
+            slot.lost = True
         self._slots = []
 
     def _assign(self) -> None:
         """Hands out calls. One queues behind another only while plenty are left for the others."""
-        ready = [slot for slot in self._slots if slot.starting is None]
+        ready = self.ready()
         while self.waiting and ready:
             load = min(len(slot.calls) for slot in ready)
             if load >= (self._queue if len(self.waiting) > len(ready) else 1):
@@ -147,14 +173,17 @@ class Scheduler:
             call = next((each for each in self.waiting if each.node in free), self.waiting[0])
             slot = free.get(call.node or "") or next(iter(free.values()))
             self.waiting.remove(call)
-            slot.since = slot.since if slot.calls else self._pool.now()
-            slot.calls.append((call.send(slot.worker), call))
+            self._give(call, slot)
+
+    def _give(self, call: Call, slot: Slot) -> None:
+        slot.since = slot.since if slot.calls else self._pool.now()
+        slot.calls.append((call.send(slot.worker), call))
 
     def _tend(self) -> Done | None:
         """Looks after the pool until something happens. Returns the call, if one finished."""
         pool = self._pool
         for _ in range(pool.wanted() - len(self._slots)):
-            self._slots.append(_Slot(*pool.spawn(), since=pool.now()))
+            self._slots.append(Slot(*pool.spawn(), since=pool.now()))
         busy = {s.starting or s.calls[0][0][0]: s for s in self._slots if s.starting or s.calls}
         if self.workers:
             self._last_alive = pool.now()
@@ -196,10 +225,10 @@ class Scheduler:
         if not self.workers and now - self._last_alive > _START_SECONDS:
             raise RunError(f"No worker could be started in {_START_SECONDS} s: {self._pool}")
 
-    def _replace(self, slot: _Slot, what: str) -> None:
+    def _replace(self, slot: Slot, what: str) -> None:
         self._slots.remove(slot)
         self._pool.kill(slot.worker)
-        calls = [call for _, call in slot.calls if call.kind is not None]
+        calls, slot.lost = [call for _, call in slot.calls if call.kind is not None], True
         self.waiting[:0] = calls
         self.retries += len(calls)
         if calls:
@@ -214,3 +243,5 @@ class Scheduler:
                 "this: try a smaller execution.chunk_size or fewer execution.workers"
             )
         log.warning("A worker %s. It is being replaced, and its work runs again.", what)
+        if any(call.home for call in calls):
+            raise WorkerLost

@@ -13,6 +13,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from auxfed_client.exchange.messages import Answers
+
 Item = TypeVar("Item")
 
 _SLACK = 1.08
@@ -25,6 +27,11 @@ class Summable(Protocol):
 
 
 Sum = TypeVar("Sum", bound=Summable)
+
+
+def on_host(total: Any) -> Any:
+    """Returns a sum, of which a GPU may have held parts, as it can leave a worker."""
+    return total.on_host() if isinstance(total, Answers) else total
 
 
 @dataclass(frozen=True, eq=False)

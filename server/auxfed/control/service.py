@@ -74,7 +74,7 @@ class _Service(stubs.CoordinatorServicer):
     ) -> Iterator[messages.WeightsPiece]:
         with self._stream(context):
             state = self._run.state
-            file = self._run.model_file(state)
+            file = b"".join(self._run.model_file(state))
             for start in range(0, len(file), _PIECE_BYTES):
                 data = file[start : start + _PIECE_BYTES]
                 yield messages.WeightsPiece(round=state.round, total_bytes=len(file), data=data)

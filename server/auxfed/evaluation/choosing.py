@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from auxfed.evaluation.preflight import MetricPreflight
 from auxfed.evaluation.selection import Goal
 from auxfed_client.model.metrics import load_metrics, record_name
-from auxfed_client.model.network import Network
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
-from auxfed_client.workers.trial import Trial
+from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.training import EvaluationSettings
 
@@ -41,25 +40,22 @@ def _asks_for_accuracy(settings: EvaluationSettings) -> bool:
 
 def with_metrics(
     settings: EvaluationSettings,
-    problem: Problem,
+    worker: Worker,
     plan: Plan,
-    trial: Trial,
-    network: Network,
     held_out: Mapping[str, NDArray[np.float64]],
 ) -> tuple[Problem, Plan]:
     """Returns the problem without an accuracy that would be wrong, and the outputs' meaning.
 
     A metric that was asked for, and would be wrong, is refused.
     """
+    problem = worker.problem
     _check_whole_metrics(problem, held_out)
     splits = [*(split for split, _ in problem.data.own_held_out().values()), *held_out]
     names = problem.metrics
     labels = problem.loss.built_in == "cross_entropy" and problem.data.classes is not None
     if labels and names == ("accuracy",) and not settings.outputs:  # the likeliest class is plain
         return problem, plan
-    with MetricPreflight(
-        problem, plan, trial, network, splits[-1] if splits else "train"
-    ) as preflight:
+    with MetricPreflight(worker, plan, splits[-1] if splits else "train") as preflight:
         preflight.check_masks()
         plan = replace(plan, info=replace(plan.info, meaning=preflight.meaning()))
         for name in names if splits else ():

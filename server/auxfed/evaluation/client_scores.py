@@ -86,6 +86,7 @@ class ClientScorer:
             messages={0: message},
             first_personal=state.first_personal,
             changed_attributes=trial.attributes.changed_by_coordinator(trial.algorithm),
+            global_x=state.x,
         )
         width = trial.step_sampler.width(int(dispatcher.problem.partition.sizes.max()))
         costs = sizes[ids] + 3 * self.fine_tune_steps * width

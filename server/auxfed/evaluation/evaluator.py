@@ -60,6 +60,7 @@ class Evaluator:
     ) -> tuple[Record, ClientScores | None]:
         """Returns what to add to the record, and each client's scores if they are wanted."""
         started, scores, by_client = time.perf_counter(), Scores(), None
+        self._dispatcher.will_resend_x(state.x)
         if tree := self._last_tree if is_last else self._tree:
             task = self._dispatcher.task(evaluate)
             scores = self._dispatcher.backend.total(task, _model(state), tree)
@@ -175,4 +176,4 @@ class Evaluator:
 
 
 def _model(state: RunState) -> ModelState:
-    return ModelState(state.round, state.x, state.buffers)
+    return ModelState(state.round, state.x, state.buffers, is_global=True)

@@ -22,11 +22,8 @@ from auxfed_client.model.metrics import load_metrics, record_name
 from auxfed_client.model.metrics.base import reads_tokens
 from auxfed_client.model.metrics.means import ratio
 from auxfed_client.model.metrics.predictions import OWN_METRIC, UnknownOutputs
-from auxfed_client.model.network import Network
 from auxfed_client.randomness import seed_globals
 from auxfed_client.workers.plan import Plan
-from auxfed_client.workers.problem import Problem
-from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError, UserCodeError, attributed_errors
 
@@ -38,11 +35,10 @@ _MOST_BATCHES = 4
 class MetricPreflight:
     """The first model on a sample of one split. Leaving it puts the network back as it was."""
 
-    def __init__(
-        self, problem: Problem, plan: Plan, trial: Trial, network: Network, split: str
-    ) -> None:
-        self._problem, self._plan, self._trial = problem, replace(plan, engine="loop"), trial
-        self._network, self._split = network, split
+    def __init__(self, worker: Worker, plan: Plan, split: str) -> None:
+        problem, network = self._problem, self._network = worker.problem, worker.network
+        self._plan, self._trial = replace(plan, engine="loop"), worker.trial
+        self._device, self._split = worker.device, split
         self._model = ModelState(0, network.weights(), network.buffers())
         self._examples = problem.data.splits()[split]
         affordable = min(2**24 // plan.info.activations, 2 * 10**9 // max(1, plan.info.work))
@@ -111,7 +107,10 @@ class MetricPreflight:
         worker = self._reset()
         with attributed_errors(f"on the {self._split} examples, in the preflight"):
             inputs, targets = worker.feed(self._examples).plain(indices)
-            return TriedBatch(worker.learner, Batch(inputs, targets, torch.ones(len(indices))))
+            return TriedBatch(
+                worker.learner,
+                Batch(inputs, targets, torch.ones(len(indices), device=self._device)),
+            )
 
     def _ending(self) -> str | None:
         scores = self._first.scores
@@ -162,7 +161,7 @@ class MetricPreflight:
 
     def _worker(self, metrics: tuple[str, ...]) -> Worker:
         return Worker(
-            replace(self._problem, metrics=metrics), self._plan, "cpu", self._network
+            replace(self._problem, metrics=metrics), self._plan, str(self._device), self._network
         ).working_for(self._trial)
 
     def _reset(self) -> Worker:
@@ -170,7 +169,7 @@ class MetricPreflight:
         self._base.begin(training=False)
         self._network.load(self._model.x)
         self._network.load_buffers(self._model.buffers)
-        seed_globals(0)
+        seed_globals(0, self._device)
         return self._base
 
     def _evaluate(self, metrics: tuple[str, ...], indices: Indices) -> Scores:

@@ -83,6 +83,8 @@ def _clients_by_name(experiment: Stored, names: list[str]) -> Stored:
 def _new_keys(experiment: Stored) -> Stored:
     seed = experiment["seed"]
     return {
+        "passes": 0,
+        "batched_share": None,
         "kernels": "pytorch",
         "kernels_reason": None,
         "personal_weights": 0,

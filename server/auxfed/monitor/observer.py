@@ -16,6 +16,7 @@ from auxfed.preparation.export import Exporter
 from auxfed.privacy.accountant import Accountant
 from auxfed.state.run_state import Record, RunState
 from auxfed.storage import model_files, spent_privacy
+from auxfed.storage.files import Content
 from auxfed.storage.journal import Journal
 from auxfed_client.numerics import numerics
 from auxfed_client.workers.plan import Plan
@@ -54,11 +55,11 @@ class LiveRun:
         name = self.experiment.monitor.name or (self.out.name if self.out else "run")
         return name.encode(errors="backslashreplace").decode()
 
-    def model_file(self, state: RunState) -> bytes:
-        """Returns the bytes of a state's model.safetensors, with the privacy spent so far."""
+    def model_file(self, state: RunState) -> Content:
+        """Returns the content of a state's model.safetensors, with the privacy spent so far."""
         spent = spent_privacy.in_run(self.experiment, self.journal.latest, self.earlier_privacy)
         notes = self.exporter.notes | spent_privacy.as_notes(spent)
-        return model_files.as_bytes(self.exporter.tensors(state), notes)
+        return model_files.of_model(self.exporter.tensors(state), notes)
 
 
 class Observer:

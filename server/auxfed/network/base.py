@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from auxfed_client.aggregators.compression import Compression
 from auxfed_client.aggregators.pipeline import BUFFERS
 from auxfed_client.data.examples import digest
 from auxfed_client.data.partition import Indices
-from auxfed_client.exchange.messages import Cost, Costs, Message, Request, Task
+from auxfed_client.exchange.messages import Answers, Cost, Costs, Message, Request, Seat, Task
 from auxfed_client.hooks.memory import copied, same
 from auxfed_client.model.buffers import changed_since, with_changes
 from auxfed_client.randomness import Purpose, derive, generator
@@ -196,6 +196,18 @@ class Network(ABC):
             changed_attributes=trial.attributes.changed_by_coordinator(trial.algorithm),
         )
         return Call(request, clients, numbers)
+
+    def _run_seats(self, request: Request, seats: list[Seat]) -> Answers:
+        """Runs a request. A GPU is sent the state's own x where it can be, which never changes."""
+        x, first = self._state.x, request.messages[0]
+        sent = first.x is not None and first.x.data_ptr() == self.x.data_ptr()
+        if sent and self.dispatcher.backend.device != "cpu" and first.x.equal(x):  # type: ignore[union-attr]
+            self.dispatcher.will_resend_x(x)
+            messages = {
+                n: m._replace(x=x) if m.x is first.x else m for n, m in request.messages.items()
+            }
+            request = replace(request, messages=messages, global_x=x)
+        return self.dispatcher.run(request, seats)
 
     def _decoded_by_clients(self, name: str, value: Value) -> Value:
         """Compresses a model-sized vector that all are sent, if the run does that."""

@@ -9,6 +9,7 @@ from auxfed.backends.sums import halved
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
 from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.privacy.batches import piece_size
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.states import PROBE_RESIDUALS, declared_sizes
@@ -21,8 +22,8 @@ _WORK = {"cpu": 4e8, "cuda": 2e11}
 """What a chunk must cost for its own overhead to be slight."""
 _TURN, _MOST_WORK = 1e8, 2e9
 """On auxfed's kernels: what a chunk's Python costs, and the most that a chunk should."""
-_BYTES = {"cpu": 32e6, "cuda": 4e9}
-"""What a chunk may hold: a CPU's share of its cache, or a part of a small GPU."""
+_CACHE = 32e6
+"""The bytes that a chunk may hold on a CPU. On a GPU, it has a quarter of the worker's share."""
 _GPU_CLIENTS = 128
 """More in a chunk make a GPU no busier, and leave a large cohort too few chunks for many GPUs."""
 
@@ -38,7 +39,7 @@ def client_costs(plan: Plan, sampler: Sampler, sizes: Indices) -> NDArray[np.flo
     return examples * float(plan.info.work) + np.maximum(steps, 1) * _STEP_COST[plan.engine]
 
 
-def client_bytes(problem: Problem, plan: Plan, trial: Trial) -> int:
+def client_bytes(problem: Problem, plan: Plan, trial: Trial, on_gpu: bool) -> int:
     """Returns about the most that each client of a chunk takes on its device at once."""
     stored, word = declared_sizes(problem, trial), problem.model.dtype.itemsize
     if not trial.probes_with_steps:
@@ -54,21 +55,23 @@ def client_bytes(problem: Problem, plan: Plan, trial: Trial) -> int:
         if probe:
             widths.append(trial.probe_sampler.width(int(problem.target.partition.sizes.max())))
         numbers += min(max(widths), plan.info.largest_batch()) * plan.info.activations
-    return max(1, numbers * word)
+    if on_gpu and plan.engine == "batched":  # the weights and the gradient, in parts and whole
+        examples = min(2 * max(widths), piece_size(plan, problem.layout.size))
+        numbers += 3 * problem.layout.size * (1 + examples if trial.pipeline.examples else 1)
+    # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
+    return max(1, numbers * word * (3 if on_gpu else 1))
 
 
 def choose_chunk_size(problem: Problem, plan: Plan, trial: Trial, cohort: int, device: str) -> int:
     """Returns a size that fits and spreads over many workers, yet repays a chunk's overhead."""
     typical = np.array([math.ceil(problem.helper.partition.sizes.mean())])
     cost, on_gpu = client_costs(plan, trial.step_sampler, typical)[0], device == "cuda"
-    # A GPU's kernels also hold gradients and workspaces, which a CPU takes a client at a time.
-    fitting = _BYTES[device] / (client_bytes(problem, plan, trial) * (3 if on_gpu else 1))
+    room = plan.device_bytes / 4 if on_gpu else _CACHE
+    fitting = room / client_bytes(problem, plan, trial, on_gpu)
     if plan.kernels:
         most = min(_MOST_WORK / cost, math.ceil(cohort / _quickest_count(cost * cohort)))
         # Only one client need fit in the cache. But the allocator doesn't reuse larger tensors.
-        fitting = min(
-            3 * fitting, _BYTES[device] / problem.layout.size / problem.model.dtype.itemsize
-        )
+        fitting = min(3 * fitting, room / problem.layout.size / problem.model.dtype.itemsize)
     else:
         work = _WORK[device if plan.engine == "batched" else "cpu"]  # one at a time fills no device
         most = min(work / cost, _GPU_CLIENTS if on_gpu else (cohort + 1) // 2)

@@ -1,22 +1,25 @@
 """Giving an exchange to the workers: its chunks, and its attackers after its honest clients."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from aux_opt.interface.algorithm import overrides
 from aux_opt.pipeline.rules import finite_rows
-from auxfed.backends.base import Backend, TrialTask
+from auxfed.backends.base import LARGE_BYTES, Backend, TrialTask
 from auxfed.backends.sums import Tree, halved
-from auxfed.network.chunks import client_costs
+from auxfed.network.chunks import chunk_count, client_costs
 from auxfed.network.population import Roles
 from auxfed.state.store import ClientStore, Tables
 from auxfed_client.aggregators.base import Attackers
 from auxfed_client.aggregators.robustness import SEEN
+from auxfed_client.engines.passes import Passes
 from auxfed_client.exchange.answering import answer, calls_users_hooks
 from auxfed_client.exchange.groups import family
 from auxfed_client.exchange.messages import Answers, Chunk, Request, Seat
@@ -26,6 +29,13 @@ from auxfed_client.workers.states import ALGORITHM, MODELS, PERSONAL, PROBE_RESI
 from auxfed_client.workers.trial import Trial
 
 _OF_STEPS = MODELS, ALGORITHM, "optimizer/", "residual/"
+
+
+@dataclass
+class Usage:
+    """What the workers' engines have done for a run so far."""
+
+    passes: Passes = field(default_factory=Passes)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,7 @@ class Dispatcher:
     roles: Roles
     store: ClientStore
     backend: Backend
+    usage: Usage = field(default_factory=Usage)
 
     @cached_property
     def shared_trial(self) -> Any:
@@ -46,6 +57,11 @@ class Dispatcher:
     def task(self, function: Callable[..., Any], kind: Hashable = None) -> TrialTask:
         """Returns a function of a worker as a task of this trial."""
         return TrialTask(function, self.shared_trial, kind, calls_users_hooks(self.trial, kind))
+
+    def will_resend_x(self, x: Tensor) -> None:
+        """Lets GPUs know these global weights again, in each exchange that has them."""
+        if self.backend.device != "cpu":
+            self.backend.will_resend([x])
 
     def run(self, request: Request, seats: list[Seat]) -> Answers:
         """Returns these clients' answers. The attackers go last, and may see what others sent."""
@@ -104,19 +120,31 @@ class Dispatcher:
             answers += self.backend.total(
                 task, request, self._chunks(request, turn), self._tables(request)
             )
+        self.usage.passes += answers.passes
         return answers
 
     def _sees_state(self, request: Request) -> bool:
         return not request.task.probes or overrides(self.trial.algorithm, "gradient")
 
+    @cached_property
+    def _homes(self) -> float:
+        """Chunks keep their clients only if every round has them all."""
+        if self.problem.layout.size * self.problem.model.dtype.itemsize < LARGE_BYTES:
+            return math.inf
+        clients = len(self.roles.population)
+        everyone = self.roles.cohort_size >= clients
+        return chunk_count(clients, self.plan.chunk_size) if everyone else clients
+
     def _tables(self, request: Request) -> Tables:
         if request.task.routes:
-            return Tables(self.store, PERSONAL, writes=False)
+            return Tables(self.store, PERSONAL, writes=False, homes=self._homes)
         if not self._sees_state(request):
             feedback = self.trial.pipeline.probe.keeps_residual
-            return Tables(self.store, (PERSONAL, PROBE_RESIDUALS), writes=feedback)
+            return Tables(
+                self.store, (PERSONAL, PROBE_RESIDUALS), writes=feedback, homes=self._homes
+            )
         residuals = [PROBE_RESIDUALS] if self.trial.probes_with_steps or request.task.probes else []
-        return Tables(self.store, (*_OF_STEPS, *residuals), writes=True)
+        return Tables(self.store, (*_OF_STEPS, *residuals), writes=True, homes=self._homes)
 
     def _chunks(self, request: Request, seats: list[Seat]) -> Tree[Chunk]:
         trial = self.trial

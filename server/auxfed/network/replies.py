@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import HookError, Vectors
+from aux_opt.interface.algorithm import overrides
 from auxfed.network.dispatch import Dispatcher
 from auxfed_client.aggregators.base import Collected, Receiver, TooFewAnswers
 from auxfed_client.aggregators.pipeline import Route, probe_name
@@ -136,7 +137,7 @@ class Received:
         return {name: self.decoded(probe_name(name), route, route.shape) for name in points}
 
     def decoded(self, name: str, route: Route, shape: tuple[int, ...]) -> Tensor:
-        """Returns a copy of what the route's aggregator makes of a channel."""
+        """Returns what the route's aggregator makes of a channel: a copy, if a hook will see it."""
         if name not in self._decoded:
             probe, size = name.startswith(probe_name("")) and self._probe, math.prod(shape)
             receiver = Receiver(
@@ -150,7 +151,8 @@ class Received:
             )
             value = route.aggregator.decode((probe or self.answers).sent, receiver)
             self._decoded[name] = value.reshape((*value.shape[:-1], *shape))
-        return self._decoded[name].clone()
+        seen = route.kind != "update" or overrides(self._trial.algorithm, "round", "aggregate")
+        return self._decoded[name].clone() if seen else self._decoded[name]
 
     def _route(self, channel: str) -> Route:
         if channel not in self.channels:

@@ -195,7 +195,7 @@ class Synchronous(Network):
     def _run(self, call: Call, clients: Indices) -> Answers:
         numbers = call.messages[call.clients.searchsorted(clients)].tolist()
         each = zip(clients.tolist(), numbers, strict=True)
-        return self.dispatcher.run(call.request, [Seat(c, self.round, n) for c, n in each])
+        return self._run_seats(call.request, [Seat(c, self.round, n) for c, n in each])
 
     def _helper_gradients(self, call: Call, calls: list[Call]) -> Costs | int:
         if call.request.task.function != "train":

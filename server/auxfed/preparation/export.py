@@ -3,7 +3,6 @@
 import copy
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from aux_opt import Vectors
@@ -49,16 +48,14 @@ class Exporter:
         return self._loaded(network, state, own)
 
     def tensors(self, state: RunState, own: Vectors | None = None) -> Vectors:
-        """Returns what a model's file holds. It changes nothing, so any thread may call it."""
+        """Returns what a model's file holds, to be read only. Any thread may call it."""
         network, everything, whole = self._network, self._everything, self._whole(state, own)
         trained = dict(zip(map(id, network.parameters), network.views(whole.weights), strict=True))
         tensors, buffers = {}, whole.buffers
         for name, value in network.module.state_dict(keep_vars=True).items():
             moved = name in buffers and not buffers[name].equal(self._first_buffers[name])
             if isinstance(value, Tensor) and (everything or moved or id(value) in trained):
-                tensor = trained.get(id(value), buffers.get(name, as_stored(value))).detach()
-                # Tied weights get a copy each.
-                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+                tensors[name] = trained.get(id(value), buffers.get(name, as_stored(value))).detach()
         return tensors
 
     @cached_property

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from auxfed.network.population import Roles
+from auxfed_client.data.partition import Indices
 from auxfed_client.engines.outputs import PIECE
 from auxfed_client.kernels.library import library
 from auxfed_client.kernels.nests import VectorUnit
@@ -32,25 +32,21 @@ time. Beyond these, PyTorch's kernels do better, since a chunk's clients share o
 
 
 def choose_kernels(
-    worker: Worker, roles: Roles, settings: ExecutionSettings, device: str
+    worker: Worker, clients: Indices, cohort: int, settings: ExecutionSettings
 ) -> tuple[Plan, str]:
     """Returns the worker's plan with its kernels, and their name for `execution.kernels`.
 
     Kernels that are asked for by name are used, or refused.
     """
     asked, tried = settings.kernels, worker.plan
-    chosen, obstacle = _native_width() if asked == "auto" else asked, None
+    chosen, obstacle = native_width() if asked == "auto" else asked, None
     if asked == "auto":
-        obstacle = _poor_fit(worker, roles, settings.threads, chosen)
-    if chosen != "pytorch" and not (
-        obstacle := _impossible(worker, device) or obstacle or _unavailable()
-    ):
+        obstacle = _poor_fit(worker, clients, cohort, settings.threads, chosen)
+    if chosen != "pytorch" and not (obstacle := _impossible(worker) or obstacle or _unavailable()):
         (size, registers), dtype = _VECTORS[chosen], worker.problem.model.dtype
         unit = VectorUnit(size // dtype.itemsize, registers, dtype == torch.float64)
         tried = replace(tried, kernels=unit)
-        tried = replace(
-            tried, info=passes.try_kernels(worker.with_plan(tried), roles.population.ids)
-        )
+        tried = replace(tried, info=passes.try_kernels(worker.with_plan(tried), clients))
         obstacle = tried.info.kernel_obstacle
     if not obstacle:
         if tried.info.scores_with_kernels:
@@ -66,15 +62,15 @@ def choose_kernels(
     return replace(worker.plan, info=replace(tried.info, kernel_obstacle=obstacle)), "pytorch"
 
 
-def _native_width() -> str:
+def native_width() -> str:
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "256-bit"
     widths = {"AVX2": "256-bit", "AVX512": "512-bit"}
     return widths.get(torch.backends.cpu.get_cpu_capability(), "pytorch")
 
 
-def _impossible(worker: Worker, device: str) -> str | None:
-    if device != "cpu":
+def _impossible(worker: Worker) -> str | None:
+    if worker.device.type != "cpu":
         return "auxfed's are for CPUs"
     if worker.plan.engine != "batched":
         return "the loop engine has no others"
@@ -85,13 +81,13 @@ def _impossible(worker: Worker, device: str) -> str | None:
     return None if worker.plan.info.compiled_shapes else "no shape of batch is common"
 
 
-def _poor_fit(worker: Worker, roles: Roles, threads: int, width: str) -> str | None:
-    examples = worker.trial.step_sampler.totals(
-        worker.problem.helper.partition.sizes[roles.population.ids]
-    )[0]
+def _poor_fit(
+    worker: Worker, clients: Indices, cohort: int, threads: int, width: str
+) -> str | None:
+    examples = worker.trial.step_sampler.totals(worker.problem.helper.partition.sizes[clients])[0]
     if width == "pytorch":
         return "this processor has neither AVX2 nor NEON"
-    if roles.cohort_size * examples.mean() * worker.plan.info.work < _LEAST_WORK:
+    if cohort * examples.mean() * worker.plan.info.work < _LEAST_WORK:
         return "a round is too short to repay compiling"
     weights = worker.problem.layout.size + sum(
         tensor.numel() for tensor in worker.problem.frozen.values()

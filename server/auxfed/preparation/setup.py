@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +16,8 @@ from auxfed.config.choices import check_choices, check_schedules
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.coordinator.rounds import Coordinator
-from auxfed.evaluation.choosing import check_own_examples, goal_of, metric_names, with_metrics
+from auxfed.evaluation.choosing import check_own_examples, goal_of, metric_names
 from auxfed.evaluation.selection import Goal
-from auxfed.network.base import refuse_changing_buffers
 from auxfed.network.chunks import choose_chunk_size
 from auxfed.network.dispatch import Dispatcher
 from auxfed.network.population import Roles
@@ -26,11 +27,11 @@ from auxfed.preparation import checks, compatibility
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import Fitted, fit
-from auxfed.preparation.kernels import choose_kernels
 from auxfed.preparation.model import needs_pairs
 from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_attack, build_pipeline, channels_of
+from auxfed.preparation.preflight import Preflight
 from auxfed.preparation.privacy_seeds import privacy_seeds
 from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
 from auxfed.privacy.accounting import Accounting
@@ -39,7 +40,6 @@ from auxfed.state.run_state import RunState
 from auxfed.state.store import ClientStore
 from auxfed_client.data.examples import Data
 from auxfed_client.data.helpers import make_helper
-from auxfed_client.data.names import described
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
@@ -47,15 +47,18 @@ from auxfed_client.engines.outputs import PIECE
 from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import ClientModels
-from auxfed_client.preflight import passes
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
-from auxfed_common.errors import InputError, attributed_errors
+from auxfed_common.errors import InputError
+from auxfed_common.usercode import bundle
 
 log = logging.getLogger("auxfed")
+
+_LARGE_MODEL = 2**25
+"""In bytes. The preflight takes a dozen copies of it, and a worker's start for it some seconds."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Setup:
     """An experiment that is ready to run. Whoever starts it hands its parts to the others."""
 
     experiment: Experiment
-    """With every default filled in. The `with_` methods add those that need the device."""
+    """With its defaults. `examined` and `with_chunk_size` add those that need the device."""
     problem: Problem
     plan: Plan
     trial: Trial
@@ -76,13 +79,41 @@ class Setup:
     goal: Goal | None
     trace: Trace | None
     stored: StoredData
+    is_new: bool
+    """Whether it is refused for what only a new run is."""
 
-    def with_kernels(self, device: str) -> "Setup":
-        """Chooses the kernels."""
-        worker = Worker(self.problem, self.plan, "cpu", self.network).working_for(self.trial)
-        plan, name = choose_kernels(worker, self.roles, self.experiment.execution, device)
-        experiment = self.experiment.override({"execution.kernels": name})
-        return replace(self, plan=plan, experiment=experiment)
+    def examined(self, backend: Backend | None = None, code: Path | None = None) -> "Setup":
+        """Runs the preflight where the backend's workers will run, and chooses the kernels too.
+
+        Without a backend it runs on this process's CPU, as it does for a small model on CPUs.
+        """
+        problem, plan, roles = self.problem, self.plan, self.roles
+        preflight = Preflight(
+            experiment=self.experiment,
+            trial=self.trial,
+            first_state=replace(self.first_state, algorithm={}),
+            clients=roles.population.ids,
+            cohort_size=roles.cohort_size,
+            held_out=self.held_out,
+            is_new=self.is_new,
+            chooses_kernels=backend is not None,
+        )
+        if backend and code and (backend.device != "cpu" or self.is_too_large_for(backend)):
+            found = backend.try_out(partial(Worker, problem, plan), bundle(code), preflight)
+        else:
+            found = preflight(Worker(problem, plan, "cpu", self.network))
+        chosen = {"execution.engine": found.plan.engine, "execution.kernels": found.kernels}
+        experiment, problem = (
+            self.experiment.override(chosen),
+            replace(problem, metrics=found.metrics),
+        )
+        check_own_examples(experiment.evaluation, problem)
+        goal = goal_of(experiment.evaluation, problem)
+        return replace(self, experiment=experiment, problem=problem, plan=found.plan, goal=goal)
+
+    def is_too_large_for(self, backend: Backend) -> bool:
+        """Returns whether a coordinator that does none of the work should spare its copies."""
+        return backend.is_remote and self.first_state.x.nbytes >= _LARGE_MODEL
 
     def with_chunk_size(self, device: str) -> "Setup":
         """Chooses the chunks' size, unless the experiment gives it."""
@@ -127,7 +158,12 @@ class Setup:
         )
 
 
-def prepare(
+def prepare(*arguments: Any) -> Setup:
+    """Returns what `assemble` does, after a preflight on this process's CPU."""
+    return assemble(*arguments).examined()
+
+
+def assemble(
     experiment: Experiment,
     objects: Objects,
     data: Data | None = None,
@@ -135,11 +171,12 @@ def prepare(
     seeds: PrivacySeeds | None = None,
     accepted: bool = False,
 ) -> Setup:
-    """Reads the data, builds the model and tries them. `data` spares reading the source again.
+    """Reads the data, and builds the model. The setup has yet to be `examined`.
 
-    A run that goes on gives what it `stored` of its data, and its `seeds`. Its settings were
-    accepted when it began, so those that only a new run is refused for aren't checked again.
-    The same holds for a further seed of a stored run, whose settings are `accepted`.
+    `data` spares reading the source again. A run that goes on gives what it `stored` of its data,
+    and its `seeds`. Its settings were accepted when it began, so those that only a new run is
+    refused for aren't checked again. The same holds for a further seed of a stored run, whose
+    settings are `accepted`.
     """
     given, is_new = objects.named_in(experiment), seeds is None and not accepted
     experiment = with_defaults(given)
@@ -181,24 +218,21 @@ def prepare(
     trial = replace(trial, pipeline=build_pipeline(experiment, problem, trial, roles, noise))
     if accounting and is_new:
         check_stopping(experiment)
-    plan = _plan(experiment, problem, trial, fitted, roles, is_new)
-    experiment = experiment.override({"execution.engine": plan.engine})
-    held_out = held_out_weights(roles, problem, plan)
-    problem, plan = with_metrics(experiment.evaluation, problem, plan, trial, network, held_out)
-    check_own_examples(experiment.evaluation, problem)
+    plan = _first_plan(problem, trial, fitted.info)
     return Setup(
         experiment=experiment,
         problem=problem,
         plan=plan,
         trial=trial,
         roles=roles,
-        held_out=held_out,
+        held_out=held_out_weights(roles, problem, plan),
         network=network,
         first_state=state,
         accounting=accounting,
-        goal=goal_of(experiment.evaluation, problem),
+        goal=None,
         trace=trace,
         stored=fitted.stored,
+        is_new=is_new,
     )
 
 
@@ -233,46 +267,18 @@ def _problem(
 def _first_state(name: str, problem: Problem, trial: Trial, network: Network) -> RunState:
     model, packing = ClientModels(network.weights(), problem.first_buffers), problem.personal
     personal = {"first": packing.pack(model, 1)[0]} if packing.width else {}
-    x = model.weights[: problem.size]
+    x = model.weights[: problem.size].detach()  # a view would hold on to its base
     values = first_state(name, trial, network, x, len(problem.partition))
     return RunState(0, x, problem.shared_buffers, values, personal=personal)
 
 
-def _plan(
-    experiment: Experiment,
-    problem: Problem,
-    trial: Trial,
-    fitted: Fitted,
-    roles: Roles,
-    is_new: bool,
-) -> Plan:
-    """Runs the preflight, and chooses the engine."""
-    asked, ids, info = experiment.execution.engine, roles.population.ids, fitted.info
+def _first_plan(problem: Problem, trial: Trial, info: ModelInfo) -> Plan:
+    """Returns the plan that the preflight starts from."""
     own_loss, size = problem.loss.built_in == "model", info.examples_at_once()
     compares = not (problem.loss.built_in and info.per_example)
-    plan = Plan(
+    return Plan(
         info=info,
         scoring_size=trial.step_sampler.width(size) if own_loss else size - size % PIECE or size,
         loss_may_compare=compares,
         scores_whole_splits=compares and not own_loss,
     )
-    worker = Worker(problem, plan, "cpu", fitted.network).working_for(trial)
-    tried = described(passes.preflight_client(worker, ids), problem.data.names)
-    with attributed_errors(f"on client {tried}, in the preflight"):
-        info = passes.examine(worker, ids, asked != "loop")
-    if trial.pipeline.is_private:  # at the example level, a personal buffer would pass examples on
-        kept = () if trial.pipeline.examples else problem.personal.buffers
-        refuse_changing_buffers([name for name in info.moving_buffers if name not in kept])
-    info = replace(info, must_be_batched=asked == "batched" and is_new)
-    if asked != "loop" and is_new and not (info.obstacle or info.shapes):
-        info = replace(info, obstacle="all its batches are very large")
-    return replace(plan, info=info, engine=_engine(asked, info))
-
-
-def _engine(asked: str, info: ModelInfo) -> Literal["loop", "batched"]:
-    if asked == "batched" and info.obstacle:
-        raise InputError(
-            f"execution.engine: batched can't run this model, because {info.obstacle}. "
-            "Use auto or loop"
-        )
-    return "loop" if asked == "loop" or info.obstacle else "batched"

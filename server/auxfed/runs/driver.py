@@ -16,13 +16,14 @@ from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.network.chunks import chunk_count
 from auxfed.preparation.data import Objects
 from auxfed.preparation.export import Exporter
-from auxfed.preparation.setup import Setup, prepare
+from auxfed.preparation.setup import Setup, assemble
 from auxfed.preparation.store import memory_budget, open_store
 from auxfed.runs import advice, clients, metadata
 from auxfed.runs.loop import out_of_time, run_rounds, unscheduled
 from auxfed.runs.models import LiveModels, kept_models
 from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
+from auxfed.state.paging import page_out
 from auxfed.state.run_state import Record, RunState
 from auxfed.state.store import ClientStore
 from auxfed.storage import data_files, spent_privacy
@@ -90,7 +91,7 @@ def run_experiment(
         watching = stack.enter_context(ExitStack())  # observers outlast the workers
         backend = stack.enter_context(open_backend(experiment.override(options.where).execution))
         setup = replace(setup, plan=replace(setup.plan, memo=options.memo))
-        setup = setup.with_kernels(backend.device).with_chunk_size(backend.device)
+        setup = setup.examined(backend, code).with_chunk_size(backend.device)
         experiment, problem, roles = setup.experiment, setup.problem, setup.roles
         personal, everything = setup.trial.has_personal_models, experiment.model.save == "all"
         run = LiveRun(
@@ -118,7 +119,14 @@ def run_experiment(
             about["earlier_privacy"] = [*map(asdict, run.earlier_privacy)]
             about["warnings"] = warnings
             run.journal = FolderJournal(
-                setup.first_state, setup.goal, folder, store, experiment, about, run.model_file
+                setup.first_state,
+                setup.goal,
+                folder,
+                store,
+                experiment,
+                about,
+                run.model_file,
+                backend,
             )
         coordinator = setup.coordinator(store, backend, _measured(experiment))
         evaluate = Evaluator(coordinator.dispatcher, experiment.evaluation, setup.held_out)
@@ -142,6 +150,9 @@ def run_experiment(
                 or not earlier
                 or earlier["status"] != status
             ):
+                if setup.is_too_large_for(backend):  # no round reads the first weights again
+                    page_out([setup.first_state.x, *setup.network.parameters], out)
+                    setup.network.note_parameters()
                 useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)
                 backend.start(partial(Worker, problem, setup.plan), bundle(code), useful)
                 status = run_rounds(run, coordinator, evaluate, observers)
@@ -166,6 +177,8 @@ def run_experiment(
             raise
         finally:
             with signals.deferred():
+                if folder:
+                    about |= metadata.of_engine(about, earlier, coordinator.dispatcher.usage.passes)
                 run.journal.close(run.status)
         result = _result(run, store, warnings)
     if run.status == "diverged":
@@ -184,8 +197,8 @@ def _prepare(
     """Prepares a new run, or a stored one with the division and the seeds that it had."""
     if folder and earlier:
         stored, seeds = data_files.read(folder), PrivacySeeds(**earlier["privacy_seeds"])
-        return prepare(experiment, options.objects, options.data, stored, seeds)
-    return prepare(
+        return assemble(experiment, options.objects, options.data, stored, seeds)
+    return assemble(
         experiment, options.objects, options.data, options.inherited, None, options.accepted
     )
 

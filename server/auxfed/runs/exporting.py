@@ -22,7 +22,7 @@ def export(folder: RunFolder, out: Path, clients: list[str], best: bool) -> int:
     notes = model_files.read(folder.model_file)[1] if folder.model_file.exists() else {}
     RunFolder(out).check_unused()
     for name, number in names.items():
-        content = model_files.as_bytes(result.weights(number, best), notes)
+        content = model_files.of_model(result.weights(number, best), notes)
         out.mkdir(parents=True, exist_ok=True)
-        files.write_bytes(out / f"{name}.safetensors", content)
+        files.write(out / f"{name}.safetensors", content)
     return len(names)

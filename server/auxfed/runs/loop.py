@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from auxfed import signals
 from auxfed.backends.base import StateLost
@@ -12,6 +13,7 @@ from auxfed.evaluation.selection import UNSCHEDULED
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.state.run_state import Record, RunState, is_finite
 from auxfed.storage.folder import strict
+from auxfed.storage.journal import Journal
 from auxfed_common.errors import RunError
 
 log = logging.getLogger("auxfed")
@@ -28,13 +30,14 @@ def run_rounds(
 ) -> str:
     """Runs the remaining rounds, and returns the run's status.
 
-    If a node leaves with clients' states, it goes back to the last checkpoint to make them again.
+    If clients' states go with a worker or a node, it makes them again from the last checkpoint.
     """
     journal = run.journal
-    start, failures, failed_after = journal.state, 0, journal.rounds
+    start: Callable[[], RunState] = lambda: journal.state  # noqa: E731
+    failures, failed_after = 0, journal.rounds
     while True:
         try:
-            if status := _replay(start, run, coordinator):
+            if status := _replay(start(), run, coordinator):
                 return status
             if not journal.replaying:
                 return _go_on(run, coordinator, evaluate, observers)
@@ -43,11 +46,18 @@ def run_rounds(
             failures = 1 + failures if journal.rounds == failed_after else 1
             failed_after = journal.rounds
             if failures > run.experiment.execution.retries:
-                message = "Nodes keep leaving with clients' state (execution.retries)"
-                raise RunError(message) from None
-            log.warning("A node left with clients' state.")
-        start = journal.rewind()
-        log.warning("Replaying from round %s.", start.round)
+                raise RunError(
+                    "Workers or nodes keep leaving with clients' state (execution.retries). Those "
+                    "that run out of memory end like this"
+                ) from None
+            log.warning("A worker or a node left with clients' state.")
+        start = partial(_rewind, journal)
+
+
+def _rewind(journal: Journal) -> RunState:
+    state = journal.rewind()
+    log.warning("Replaying from round %s.", state.round)
+    return state
 
 
 def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | None:

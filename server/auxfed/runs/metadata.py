@@ -23,6 +23,7 @@ from auxfed.runs import code
 from auxfed.storage.layout import StoredLayout
 from auxfed_client.data.examples import Data, digest, digest_each
 from auxfed_client.data.partition import Partition
+from auxfed_client.engines.passes import Passes
 from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.metrics import load_metrics
@@ -40,7 +41,7 @@ _ALLOWABLE = {
     "loss": "the loss",
     "algorithm": "the algorithm's attributes",
 }
-_LASTING = ("data_", "checkpoint_seconds")
+_LASTING = ("data_", "checkpoint_seconds", "passes", "batched_share")
 """The beginnings of the keys that a resumed run keeps from its run.json."""
 
 
@@ -63,6 +64,8 @@ def describe(
         "best_round": None,
         "engine": plan.engine,
         "engine_reason": plan.info.obstacle,
+        "passes": 0,
+        "batched_share": None,
         "kernels": experiment.execution.kernels,
         "kernels_reason": plan.info.kernel_obstacle,
         "device": device,
@@ -96,6 +99,18 @@ def describe(
             experiment, *(set(Affects) - {Affects.LOCATION, Affects.NOTHING})
         ),
     }
+
+
+def of_engine(
+    about: Mapping[str, Any], earlier: Mapping[str, Any] | None, passes: Passes
+) -> dict[str, Any]:
+    """Returns the keys of run.json that say what the workers did, after these further passes."""
+    if not passes.count:
+        return {key: (earlier or about)[key] for key in ("engine", "engine_reason")}
+    count = about["passes"] + passes.count
+    batched = about["passes"] * (about["batched_share"] or 0) + passes.batched
+    fallen = {"engine": "loop", "engine_reason": passes.fallback} if passes.fallback else {}
+    return {"passes": count, "batched_share": round(batched / count, 4)} | fallen
 
 
 def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:

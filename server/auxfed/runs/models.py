@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from aux_opt import Vectors
@@ -75,7 +76,8 @@ class LiveModels(Models):
 
     def weights(self, client: int | None, best: bool) -> Vectors:
         own = self._own(client, best)
-        return dict(sorted(self.exporter.tensors(self._state(best), own).items()))
+        tensors = sorted(self.exporter.tensors(self._state(best), own).items())
+        return {name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors}
 
     def _state(self, best: bool) -> RunState:
         return self.best if best and self.best else self.last
@@ -89,6 +91,8 @@ def kept_models(store: ClientStore, budget: float) -> ClientStore | None:
         for client in store.rounds:
             models.restore(client, store.state(client, (MODELS, BEST)), 0, whole=True)
     except StateLost:
-        log.warning("A node left with clients' models. Resume the run to make them again.")
+        log.warning(
+            "A worker or a node left with clients' models. Resume the run to make them again."
+        )
         return None
     return models

@@ -1,5 +1,6 @@
-"""The clients' states: tensors by client and name, in memory, on disk or on workers' nodes."""
+"""The clients' states: tensors by client and name, in memory, on disk or on workers."""
 
+import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
@@ -78,9 +79,11 @@ class ClientStore:
         """Returns the tensors themselves. They are read-only."""
         return fetched(self.places(client, prefixes))
 
+    def remote_places(self, client: int) -> list[RemoteState]:
+        return [p for p in self._committed.get(client, {}).values() if isinstance(p, RemoteState)]
+
     def node_of(self, client: int) -> str | None:
-        places = self._committed.get(client, {}).values()
-        return next((place.node for place in places if isinstance(place, RemoteState)), None)
+        return next((place.node for place in self.remote_places(client)), None)
 
     def last_seen(self, client: int, round: int) -> int:
         """Returns how many rounds ago a client stored its state: 0 for never, 1 for this one."""
@@ -93,10 +96,10 @@ class ClientStore:
         later = (client for client, last in self.rounds.items() if last > round)
         return sorted({*later, *self._settled})
 
-    def stage(self, client: int, changes: Mapping[str, Place | None]) -> None:
-        """Adds to the exchange's changes. A tensor is copied."""
+    def stage(self, client: int, changes: Mapping[str, Place | None], copies: bool = True) -> None:
+        """Adds to the exchange's changes. It `copies` each tensor, or else takes it as it is."""
         if changes:
-            kept = {name: self._keep(place) for name, place in changes.items()}
+            kept = {name: self._keep(place, copies) for name, place in changes.items()}
             self._merge({client: kept}, self._staged)
             size = sum(place.nbytes for place in changes.values() if place is not None)
             self.state_bytes = max(self.state_bytes, size)
@@ -119,11 +122,12 @@ class ClientStore:
             self._merge({client: dict.fromkeys(own) for client, own in layer.items()}, layer)
             layer.clear()
 
-    def restore(self, client: int, state: Vectors, round: int, whole: bool) -> None:
+    def restore(
+        self, client: int, state: Vectors, round: int, whole: bool, copies: bool = True
+    ) -> None:
         """Takes in a saved state, or a part of one."""
-        self.stage(
-            client, {**dict.fromkeys(self._committed.get(client, ()) if whole else ()), **state}
-        )
+        replaced = dict.fromkeys(self._committed.get(client, ()) if whole else ())
+        self.stage(client, {**replaced, **state}, copies)
         self._merge(self._staged, self._committed)
         self.unsaved.add(client)
         if round:
@@ -146,8 +150,8 @@ class ClientStore:
                 kept[name] = place
         changes.clear()
 
-    def _keep(self, place: Place | None) -> Place | _Spilled | None:
-        if isinstance(place, Tensor):
+    def _keep(self, place: Place | None, copies: bool) -> Place | _Spilled | None:
+        if isinstance(place, Tensor) and copies:
             if place.nbytes and self.memory_bytes + place.nbytes > self.budget:
                 return self._spill(place)
             if place.nbytes in Slabs.SIZES and place.nbytes in self.declared.values():
@@ -193,6 +197,7 @@ class Tables:
     store: ClientStore
     prefixes: Prefixes
     writes: bool
+    homes: float = math.inf
 
     @property
     def state_bytes(self) -> int:

@@ -7,22 +7,25 @@ The last two checkpoints are kept.
 
 Where clients seldom come back, every state has to be written once, however rare the checkpoints. So
 segments are then written ahead, by a thread, and count only once a checkpoint lists them.
+
+A state that is on a worker, or is large and near one, is a segment that this worker writes.
 """
 
 import json
 import logging
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import save
 
 from aux_opt import Vectors
 from auxfed import migrate
+from auxfed.backends.base import Backend
 from auxfed.config.stored import FORMAT_VERSION, is_outdated
 from auxfed.state.run_state import RunState
 from auxfed.state.store import ClientStore
@@ -51,13 +54,21 @@ class _DamagedError(Exception):
     pass
 
 
-class Checkpoints:
-    """The checkpoints of one run."""
+class _Shard(NamedTuple):
+    """One client's segment. Its empty file shows a worker that it has the coordinator's folder."""
 
-    def __init__(self, folder: Path, store: ClientStore) -> None:
+    path: Path
+    client: int
+    round: int
+
+
+class Checkpoints:
+    """The checkpoints of one run. The `backend`'s workers write the states that they keep."""
+
+    def __init__(self, folder: Path, store: ClientStore, backend: Backend | None = None) -> None:
         self.round: int | None = None
         """The round of the newest good checkpoint."""
-        self._folder, self._store = folder, store
+        self._folder, self._store, self._backend = folder, store, backend
         self._segments: dict[str, list[int]] = {}
         self._homes: dict[int, str] = {}
         self._live: Counter[str] = Counter()
@@ -74,9 +85,11 @@ class Checkpoints:
         if store.changes - self._changes_at_save > _MOST_CHANGES * distinct:
             return
         ids = sorted(store.unsaved)[: _MOST_SEGMENTS_AHEAD * self._segment_size]
+        if any(map(self._stays_remote, ids)):
+            return
         self._folder.mkdir(exist_ok=True)
         # A checkpoint that was passed over may list this name, so it must stand for one content.
-        name, write = self._segment(round, digest(ids)[:16], ids)
+        write = self._segment(name := _segment_name(round, digest(ids)[:16]), ids)
         self._written_ahead.update(ids)
         store.unsaved.difference_update(ids)
         thread = ThreadPoolExecutor(1, "auxfed-checkpoint")
@@ -106,7 +119,7 @@ class Checkpoints:
         tensors = {f"{g}/{key}": value for g in _GROUPS for key, value in groups[g].items()}
         keys = {g: [(f"{g}/{key}", key) for key in groups[g]] for g in _GROUPS}
         header = {"round": state.round, "segments": [*kept, *added], "keys": keys}
-        _write(self._file(state.round), {"x": state.x} | tensors, header)
+        files.write(self._file(state.round), _content({"x": state.x} | tensors, header))
         needed = {*self._segments, *added, self._file(state.round).name}
         needed |= set() if self.round is None else {self._file(self.round).name}
         self._adopt(state.round, kept | added, added)
@@ -147,34 +160,41 @@ class Checkpoints:
     def _segment_size(self) -> int:
         return max(1, _SEGMENT_BYTES // max(1, self._store.state_bytes))
 
+    def _stays_remote(self, client: int) -> bool:
+        """Returns whether a worker is to write the client's state, which then never comes here."""
+        remote = self._store.remote_places(client) if self._backend else []
+        return any(place.in_worker or self._segment_size == 1 for place in remote)
+
     def _write_segments(self, round: int, clients: list[int]) -> dict[str, list[int]]:
-        written, size = {}, self._segment_size
-        for number, start in enumerate(range(0, len(clients), size)):
-            name, write = self._segment(round, str(number), ids := clients[start : start + size])
-            write()
-            written[name] = ids
+        size, remote = self._segment_size, {*filter(self._stays_remote, clients)}
+        own = [client for client in clients if client not in remote]
+        segments = [own[start : start + size] for start in range(0, len(own), size)]
+        segments += [[client] for client in sorted(remote)]
+        named = {_segment_name(round, str(number)): ids for number, ids in enumerate(segments)}
+        written = self._write_shards({n: ids[0] for n, ids in named.items() if ids[0] in remote})
+        for name in (name for name in named if name not in written):
+            self._segment(name, named[name])()
+        return named
+
+    def _write_shards(self, clients: dict[str, int]) -> list[str]:
+        """Has workers write these segments. Returns those whose workers could see the folder."""
+        if not (clients and self._backend):
+            return []
+        store, jobs, tag = self._store, [], f".{uuid.uuid4().hex}"
+        for name, client in clients.items():
+            (path := self._folder.resolve() / f"{name}{tag}{files.PARTIAL}").touch()
+            jobs.append((_Shard(path, client, store.rounds.get(client, 0)), store.places(client)))
+        each = zip(clients, self._backend.with_states(_write_shard, jobs), strict=True)
+        for name in (written := [name for name, is_written in each if is_written]):
+            with files.replacing(self._folder / name, tag):
+                pass
         return written
 
-    def _segment(self, round: int, tag: str, ids: list[int]) -> tuple[str, Callable[[], None]]:
-        """Takes these clients' whole states. Returns a name, and a function that writes them.
-
-        The file has a table for each name, shape and type. Any thread may call the function.
-        """
-        name, store = f"clients-{round:010d}-{tag}.safetensors", self._store
-        tables: dict[tuple[str, Any, Any], dict[int, torch.Tensor]] = defaultdict(dict)
-        for client in ids:
-            for table, value in store.state(client).items():
-                tables[table, value.shape, value.dtype][client] = value
-        rounds = [store.rounds.get(client, 0) for client in ids]
-
-        def write() -> None:
-            tensors = {"ids": torch.tensor(ids), "rounds": torch.tensor(rounds)}
-            for place, rows in enumerate(tables.values()):
-                tensors[f"ids/{place}"] = torch.tensor([*rows])
-                tensors[f"rows/{place}"] = torch.stack([*rows.values()])
-            _write(self._folder / name, tensors, {"tables": [table for table, *_ in tables]})
-
-        return name, write
+    def _segment(self, name: str, ids: list[int]) -> Callable[[], None]:
+        """Takes these clients' whole states. Returns a function that writes them, in any thread."""
+        states = {client: self._store.state(client) for client in ids}
+        rounds = [self._store.rounds.get(client, 0) for client in ids]
+        return lambda: files.write(self._folder / name, _segment_content(states, rounds))
 
     def _load_segment(self, name: str) -> list[int]:
         """Puts a segment's states into the store. Returns the clients that it has whole."""
@@ -186,7 +206,8 @@ class Checkpoints:
                     f"{self._folder}: its clients' states don't fit the algorithm and the local "
                     "optimizer in experiment.yaml. Was that edited?"
                 )
-            self._store.restore(client, state, rounds.get(client, 0), whole)
+            large = sum(tensor.nbytes for tensor in state.values()) >= _SEGMENT_BYTES
+            self._store.restore(client, state, rounds.get(client, 0), whole, copies=not large)
         return [*states] if whole else []
 
     def _adopt(self, round: int, segments: dict[str, list[int]], new: dict[str, list[int]]) -> None:
@@ -218,6 +239,7 @@ def newest(
         except _DamagedError as error:
             log.warning("Checkpoint %s is damaged, so an earlier one is tried: %s", path, error)
             continue
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         groups = {group: _group(group, tensors, header) for group in _GROUPS}
         return RunState(header["round"], tensors["x"], **groups), names
     if paths:
@@ -230,7 +252,8 @@ def read_segment(
 ) -> tuple[dict[int, Vectors], dict[int, int], bool]:
     """Returns some clients' states, the rounds that wrote them, and whether each state is whole.
 
-    An earlier format has flat rows, which are cut by the `declared` size of each tensor.
+    The tensors read the file. An earlier format has flat rows, which are cut by the `declared` size
+    of each tensor.
     """
     tensors, header = _read(path)
     if "tables" not in header:
@@ -262,16 +285,43 @@ def _checksum(tensors: Vectors, header: str) -> str:
     return digest(header, *(part for name in sorted(tensors) for part in (name, tensors[name])))
 
 
-def _write(path: Path, tensors: Vectors, fields: dict[str, Any]) -> None:
+def _segment_name(round: int, tag: str) -> str:
+    return f"clients-{round:010d}-{tag}.safetensors"
+
+
+def _write_shard(shard: _Shard, state: Vectors) -> bool:
+    try:
+        file = shard.path.open("r+b")
+    except OSError:
+        return False
+    with file:
+        file.writelines(_segment_content({shard.client: state}, [shard.round]))
+    files.sync(shard.path)
+    return True
+
+
+def _segment_content(states: Mapping[int, Vectors], rounds: list[int]) -> files.Content:
+    """The file has a table for each name, shape and type."""
+    tables: dict[tuple[str, Any, Any], dict[int, torch.Tensor]] = defaultdict(dict)
+    for client, state in states.items():
+        for table, value in state.items():
+            tables[table, value.shape, value.dtype][client] = value.cpu()
+    tensors = {"ids": torch.tensor([*states]), "rounds": torch.tensor(rounds)}
+    for place, table_rows in enumerate(tables.values()):
+        first, *others = table_rows.values()
+        tensors[f"ids/{place}"] = torch.tensor([*table_rows])
+        tensors[f"rows/{place}"] = torch.stack([first, *others]) if others else first[None]
+    return _content(tensors, {"tables": [table for table, *_ in tables]})
+
+
+def _content(tensors: Vectors, fields: dict[str, Any]) -> files.Content:
     header = json.dumps({"format_version": FORMAT_VERSION, **fields}, default=_key_as_json)
-    # safetensors refuses tensors that share memory, as x and an algorithm's copy of it may.
-    own = {n: t if n.startswith("rows/") else t.contiguous().clone() for n, t in tensors.items()}
-    files.write_bytes(path, save(own, {"header": header, "checksum": _checksum(own, header)}))
+    return model_files.content(tensors, {"header": header, "checksum": _checksum(tensors, header)})
 
 
 def _read(path: Path) -> tuple[Vectors, dict[str, Any]]:
     try:
-        tensors, metadata = model_files.parse(path.read_bytes())
+        tensors, metadata = model_files.mapped(path)
         intact = _checksum(tensors, metadata["header"]) == metadata["checksum"]
     except Exception as error:
         raise _DamagedError(f"{path.name} can't be read ({error})") from error

@@ -1,17 +1,20 @@
 """Writing files so that a crash leaves the old one or the new one, and never half of either."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
 
+Content = Sequence[bytes | memoryview]
+"""A file's parts, in order."""
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, tag: str = "") -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` once it is safely on disk."""
-    partial = path.with_name(path.name + PARTIAL)
+    partial = path.with_name(path.name + tag + PARTIAL)
     try:
         yield partial
         sync(partial)
@@ -34,9 +37,13 @@ def _flush(path: Path, mode: int) -> None:
         os.close(descriptor)
 
 
+def write(path: Path, content: Content) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(content)
+
+
 def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
+    write(path, [content])
 
 
 def write_text(path: Path, text: str) -> None:

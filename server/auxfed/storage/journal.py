@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 
 from auxfed import signals
-from auxfed.backends.base import StateLost
+from auxfed.backends.base import Backend, StateLost
 from auxfed.config.experiment import Experiment
 from auxfed.evaluation.client_scores import ClientScores
 from auxfed.evaluation.selection import Goal, Selection
@@ -134,12 +134,14 @@ class FolderJournal(Journal):
         store: ClientStore,
         experiment: Experiment,
         metadata: dict[str, Any],
-        model_file: Callable[[RunState], bytes],
+        model_file: Callable[[RunState], files.Content],
+        backend: Backend,
     ) -> None:
         super().__init__(first_state, store, goal)
         self._folder, self._experiment = folder, experiment
         self._metadata, self._model_file = metadata, model_file
-        self._checkpoints = Checkpoints(folder.checkpoints, store)
+        self._new_checkpoints = partial(Checkpoints, folder.checkpoints, store, backend)
+        self._checkpoints = self._new_checkpoints()
         self._last_cost, self._warnings_written = 0.0, 0
         self._last_save = time.monotonic()
 
@@ -177,7 +179,7 @@ class FolderJournal(Journal):
     def rewind(self) -> RunState:
         self._checkpoints.wait()
         self._store.clear()
-        self._checkpoints = Checkpoints(self._folder.checkpoints, self._store)
+        self._checkpoints = self._new_checkpoints()
         return self._checkpoints.load(lambda round: round <= self.rounds) or self._first_state
 
     def confirm(self, state: RunState) -> bool:
@@ -278,12 +280,12 @@ class FolderJournal(Journal):
         self._folder.write_metadata(self._metadata)
 
     def _write_model(self, state: RunState, name: str) -> None:
-        files.write_bytes(self._folder.path / name, self._model_file(state))
+        files.write(self._folder.path / name, self._model_file(state))
 
 
-def _same_weights(content: bytes, file: Path) -> bool:
+def _same_weights(content: files.Content, file: Path) -> bool:
     """Returns whether two models' files agree on the tensors that both have."""
     with suppress(OSError, SafetensorError):
-        new, saved = load(content), load(file.read_bytes())
+        new, saved = load(b"".join(content)), load(file.read_bytes())
         return all(new[name].equal(saved[name]) for name in new.keys() & saved.keys())
     return False

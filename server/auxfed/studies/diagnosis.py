@@ -14,7 +14,7 @@ from auxfed.coordinator.rounds import Coordinator
 from auxfed.network.population import Roles
 from auxfed.network.synchronous import Synchronous
 from auxfed.preparation.data import Objects
-from auxfed.preparation.setup import prepare
+from auxfed.preparation.setup import assemble
 from auxfed.state.run_state import RunState
 from auxfed.state.store import ClientStore
 from auxfed_client.aggregators.pipeline import Route
@@ -60,13 +60,14 @@ def diagnose(
         | dict.fromkeys(("asynchrony", "system", *PIPELINE_SECTIONS))
     )
     with coordinating(experiment) as code:
-        setup = prepare(experiment, Objects())
-        problem, plan, roles, state = setup.problem, setup.plan, setup.roles, setup.first_state
-        if not plan.info.per_example:
+        setup = assemble(experiment.override({"execution.kernels": "pytorch"}), Objects())
+        if not setup.plan.info.per_example:
             raise InputError("loss: diagnose needs a loss with one value per example")
         store = ClientStore(0)
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
-            coordinator = setup.with_chunk_size(backend.device).coordinator(store, backend)
+            setup = setup.examined(backend, code).with_chunk_size(backend.device)
+            problem, plan, roles, state = setup.problem, setup.plan, setup.roles, setup.first_state
+            coordinator = setup.coordinator(store, backend)
             ids = roles.population.cohort(0, min(helpers, len(roles.population))).tolist()
             backend.start(partial(Worker, problem, plan), bundle(code), 2 * len(ids) + 1)
             model = ModelState(0, state.x, state.buffers)

@@ -1,0 +1,1 @@
+../../server/auxfed/studies/check/jobs.py

@@ -1,0 +1,1 @@
+"""`auxfed check`: the engines beside plain PyTorch, on the device at hand."""
