@@ -7,7 +7,7 @@ data:
 partition: {kind: dirichlet, concentration: 0.5, over: classes, clients: 100}
 cohort: {size: 16}
 
-# GroupNorm has no statistics for skewed clients to disagree on, and lets clients be batched.
+# GroupNorm has no statistics for skewed clients to disagree on.
 model: {name: resnet18, args: {norm: group, stem: small}}
 
 algorithm: {name: auxmom, a: 1, probe_batch_size: 64}  # a = 1 stores no 45 MB state per client
@@ -18,4 +18,4 @@ execution:
   device: cuda
   gpus_per_worker: 0.5  # two workers keep a GPU busy between messages
   engine: batched
-  chunk_size: 2         # about 4 GB a worker, and eight chunks: enough for four GPUs
+  chunk_size: 2         # eight chunks: enough for four GPUs

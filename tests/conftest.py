@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def running_ray():
 
 @pytest.fixture
 def gpu():
-    """The stand-in for a GPU, as a context to enter. A real GPU has the tests marked `gpu`."""
+    """The stand-in for a GPU, as a context to enter."""
     from standin import machine
     from support import require
 
@@ -100,6 +101,14 @@ def gpu():
         pytest.skip("the stand-in can't go with CUDA's own driver")
     require(machine.is_possible(), "Linux, gcc and torch's build for CUDA")
     return machine.gpu
+
+
+@pytest.fixture
+def any_gpu(request):
+    """The same, for a test that reads no count, and so takes a real GPU where there is one."""
+    import torch
+
+    return nullcontext if torch.cuda.is_available() else request.getfixturevalue("gpu")
 
 
 @pytest.fixture

@@ -63,14 +63,13 @@ FEATURES = [
 
 
 @pytest.mark.parametrize("case", FEATURES)
-def test_both_engines_give_what_a_cpu_does(gpu, case):
+def test_both_engines_give_what_a_cpu_does(any_gpu, case):
     words, close = (UNEVEN, case[0]), {"rtol": 0, "atol": 1e-9}
     objects = {"model": seeded(case[1]), "train": IMAGES, "settings": dict(case[2:])}
     expected = run(*words, "execution.engine=loop", **objects)
     for engine in ("batched", "loop"):
-        with gpu() as counts:
+        with any_gpu():
             found = run(*words, CUDA, f"execution.engine={engine}", **objects)
-        assert counts.operations.total()
         torch.testing.assert_close(found.weights(), expected.weights(), **close)
         torch.testing.assert_close(found.weights(1), expected.weights(1), **close)
         for record, own in zip(untimed(found.history), untimed(expected.history), strict=True):
@@ -78,19 +77,19 @@ def test_both_engines_give_what_a_cpu_does(gpu, case):
 
 
 @pytest.mark.parametrize("engine", ["batched", "loop"])
-def test_bfloat16_stays_near_a_cpus(gpu, engine):
+def test_bfloat16_stays_near_a_cpus(any_gpu, engine):
     words = UNEVEN, f"execution.engine={engine} execution.precision=bfloat16 dtype=float32"
     objects = {"model": seeded(normalised), "train": IMAGES}
-    with gpu():
+    with any_gpu():
         found = run(*words, CUDA, **objects).weights()
     torch.testing.assert_close(found, run(*words, **objects).weights(), rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize("words", ["", f"{BY_EXAMPLE} privacy.noise_multiplier=1"])
-def test_masks_and_noise_repeat_through_a_resume_and_in_any_chunks(gpu, tmp_path, words):
+def test_masks_and_noise_repeat_through_a_resume_and_in_any_chunks(any_gpu, tmp_path, words):
     objects = {"model": seeded(zoo.dropout), "train": clients([9, 9])}
     words += " rounds=2 local.steps=2"
-    with gpu():
+    with any_gpu():
         run(CUDA, words, "rounds=1", out=tmp_path, **objects)
         resumed = resume(tmp_path, ["rounds=2"], progress=False, **objects).weights()
         whole = run(CUDA, words, **objects).weights()
@@ -123,10 +122,10 @@ def unrecordable_on_a_gpu():
     return zoo.Lambda(forward, head=nn.Linear(5, 3))
 
 
-def test_the_preflight_chooses_the_engine_for_the_workers_device(gpu, tmp_path):
+def test_the_preflight_chooses_the_engine_for_the_workers_device(any_gpu, tmp_path):
     objects = {"model": unrecordable_on_a_gpu, "train": clients([4, 4])}
     run("algorithm.name=fedavg", out=tmp_path / "cpu", **objects)
-    with gpu():
+    with any_gpu():
         run("algorithm.name=fedavg", CUDA, out=tmp_path / "gpu", **objects)
         with pytest.raises(InputError, match=r"batched can't run this model.*a tensor's values"):
             run(CUDA, "execution.engine=batched", **objects)
@@ -190,9 +189,9 @@ class WritesBetweenExchanges(Algorithm):
         return state
 
 
-def test_weights_that_a_hook_has_written_to_are_sent_again(gpu):
+def test_weights_that_a_hook_has_written_to_are_sent_again(any_gpu):
     objects = {"algorithm": WritesBetweenExchanges(), "train": clients([4, 4])}
-    with gpu():
+    with any_gpu():
         found = run(CUDA, **objects).weights()
     torch.testing.assert_close(found, run(**objects).weights(), rtol=0, atol=1e-12)
 

@@ -11,6 +11,7 @@ from scipy import stats
 from torch import nn
 
 import zoo
+from aux_opt import Algorithm
 from auxfed.studies.check.jobs import MODELS
 from auxfed_client import counted_draws
 from auxfed_client.capture import counted_masks, gpu_rules, step
@@ -165,10 +166,10 @@ RULES = [
 
 
 @pytest.mark.parametrize("case", [*RULES[:4], *map(slow, RULES[4:])])
-def test_the_rules_give_the_weights_of_a_cpus_loop(gpu, case, tmp_path):
+def test_the_rules_give_the_weights_of_a_cpus_loop(any_gpu, case, tmp_path):
     objects = {"model": seeded(case[0]), "train": zoo.data_for(case[1], [8, 8, 7, 5])}
-    words = "rounds=1 local.epochs=1 local.batch_size=4"
-    with gpu():
+    words = "rounds=1 local.epochs=1 local.batch_size=4 execution.deterministic=false"
+    with any_gpu():
         found = run(words, CUDA, "execution.engine=batched", out=tmp_path, **objects)
     expected = run(words, "execution.engine=loop", **objects)
     torch.testing.assert_close(found.weights(), expected.weights(), rtol=0, atol=1e-10)
@@ -237,23 +238,41 @@ def test_counted_draws_have_their_laws_and_are_independent():
     assert not counted_draws.bernoulli(keys, 0, 9, 0).any()
 
 
-def test_dropout_keeps_its_share_and_its_mean_with_new_masks_in_each_step(gpu):
+def test_dropout_keeps_its_share_and_its_mean_with_new_masks_in_each_step(any_gpu):
     """The loss is linear in the weights, so each weight's move counts the masks that kept it."""
     model = zoo.Lambda(lambda m, x: m.drop(m.w.expand(len(x), -1)).sum(1), drop=nn.Dropout(0.25))
     model.w = nn.Parameter(torch.zeros(20_000))
     words = "algorithm.name=fedavg rounds=1 local.steps=2 local.lr=1 local.batch_size=2"
-    with gpu():
+    with any_gpu():
         found = run(CUDA, words, model=model, train=clients([2, 2]), loss=lambda out, _: out)
     kept = (-flat(found.model) * 4 * 0.75).round().long()
     expected = stats.binom.pmf(range(9), 8, 0.75) * len(kept)
     assert (abs(kept.bincount(minlength=9).numpy() - expected) < 4 * expected**0.5 + 2).all()
 
 
-def test_each_clients_noise_is_new_in_each_step_and_has_its_deviation(gpu):
+class ComparesPasses(Algorithm):
+    def take_steps(self, message, clients, local):
+        def gradient(y, g, batch):
+            each = zip(batch.outputs(y), batch.targets, strict=True)
+            losses = torch.stack([nn.functional.cross_entropy(*pair) for pair in each])
+            torch.testing.assert_close(losses, batch.loss(y))
+            return g
+
+        return local.descend(gradient=gradient)
+
+
+def test_a_hooks_outputs_have_the_steps_masks(any_gpu):
+    objects = {"algorithm": ComparesPasses(), "train": clients([4, 4], (2, 8, 8))}
+    with any_gpu():
+        found = run(CUDA, "rounds=1 execution.engine=batched", model=every_dropout, **objects)
+    assert found.status == "finished"
+
+
+def test_each_clients_noise_is_new_in_each_step_and_has_its_deviation(any_gpu):
     model = zoo.Lambda(lambda m, x: 0 * m.w.sum() + x.sum(1), w=nn.Parameter(torch.zeros(40_000)))
     words = "algorithm.name=fedavg rounds=2 local.steps=3 local.lr=1 local.batch_size=2"
     words += " privacy.level=example privacy.clip=0.5 privacy.noise_multiplier=3"
-    with gpu():
+    with any_gpu():
         found = run(CUDA, words, model=model, train=clients([4] * 4), loss=lambda out, _: out)
     assert flat(found.model).std() == pytest.approx(3 * 0.5 / 2 * math.sqrt(6 / 4), rel=0.02)
 

@@ -4,7 +4,8 @@ A client's masks follow from its seed alone. They have the law of PyTorch's, and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from auxfed_client.capture.graph import aten
 from auxfed_client.counted_draws import bernoulli
+from auxfed_client.numerics import unfused
 from auxfed_client.transfers import sent_to
 
 _STRETCH = 2**40
@@ -42,9 +44,14 @@ def draw_for(op: Any, args: tuple[Any, ...]) -> Draw | None:
     return None if args[0].device.type == "cpu" else draw
 
 
-class SameMasks(TorchDispatchMode):
-    """Gives one client's plain pass the masks that it has in a graph, to compare the two."""
+@contextmanager
+def as_in_graph(seed: int, device: torch.device) -> Iterator[None]:
+    """Gives one client's plain pass the operations and the masks that its graph has."""
+    with unfused(device), nullcontext() if device.type == "cpu" else _SameMasks(seed):
+        yield
 
+
+class _SameMasks(TorchDispatchMode):
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._seed, self._drawn = seed, 0

@@ -179,6 +179,10 @@ class Engine(ABC):
         With `keep`, what the forward pass does to the buffers and to the weights lasts.
         """
 
+    def own_masks(self, weights: Tensor, step: Step, buffers: ClientBuffers) -> list[bool]:
+        """Returns which clients' masks a plain pass would get only `as_in_graph`."""
+        return [False] * len(step.sizes)
+
     def take_passes(self) -> Passes:
         """Returns the passes since it was last asked."""
         passes, self.passes = self.passes, Passes()

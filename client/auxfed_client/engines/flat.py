@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.graph import Graph
+from auxfed_client.data.batches import Step
 from auxfed_client.engines.base import Engine, LocalTraining, Moves
 from auxfed_client.engines.batched import BatchedEngine
 from auxfed_client.engines.graphs import Run
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.weights import Dense, FastWeights, Gradient
+from auxfed_client.model.buffers import ClientBuffers
 
 
 class FlatEngine(BatchedEngine):
@@ -22,6 +24,13 @@ class FlatEngine(BatchedEngine):
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
         return Engine.train(self, task)
+
+    def own_masks(self, weights: Tensor, step: Step, buffers: ClientBuffers) -> list[bool]:
+        return [
+            bool(run.compiled and run.compiled.graph.random)
+            for run in self._runs(step, weights[0], buffers)
+            for _ in range(run.clients.start, run.clients.stop)
+        ]
 
     def _parameters(self, weights: Tensor, runs: list[Run]) -> list[FastWeights]:
         """Copies each parameter to memory without gaps, as most rules would otherwise have to.

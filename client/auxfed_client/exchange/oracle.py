@@ -1,7 +1,7 @@
 """What an algorithm can ask about one step's batches: gradients, losses and layers' outputs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from aux_opt import HookError, Vectors
 from aux_opt.interface.checks import shaped
+from auxfed_client.capture.counted_masks import as_in_graph
 from auxfed_client.data.batches import Batch, Step
 from auxfed_client.exchange.messages import Cost, Costs
 from auxfed_client.hooks.draws import engines_turn
@@ -57,11 +58,12 @@ class StepOracle:
     def outputs(
         self, weights: Tensor, layer: str | None = "", before: bool = False
     ) -> list[Tensor]:
-        each = enumerate(zip(self._rows(weights).unbind(), self._batches(), strict=True))
-        outputs = [
-            layer_output(self._worker, own, batch, self._buffers.of(client), layer, before, True)
-            for client, (own, batch) in each
-        ]
+        worker, rows, outputs = self._worker, self._rows(weights), []
+        with engines_turn():
+            own_masks = worker.engine.own_masks(rows.detach(), self._step, self._buffers)
+        for client, (own, batch) in enumerate(zip(rows.unbind(), self._batches(), strict=True)):
+            arguments = worker, own, batch, self._buffers.of(client), layer, before
+            outputs.append(layer_output(*arguments, training=True, own_masks=own_masks[client]))
         return (
             outputs if self._in_descent else [*map(counted, outputs, self._step.sizes, self._costs)]
         )
@@ -100,8 +102,12 @@ def layer_output(
     layer: str | None,
     before: bool,
     training: bool,
+    own_masks: bool = False,
 ) -> Tensor:
-    """Returns a layer's output or input on a batch, which can be differentiated by the weights."""
+    """Returns a layer's output or input on a batch, which can be differentiated by the weights.
+
+    With `own_masks`, dropout has the masks of a GPU's graph.
+    """
     learner, network = worker.learner, worker.network
     if layer is not None and layer not in (layers := worker.problem.layout.layers):
         raise HookError(f"no layer is {layer!r}. {suggestion(layer, layers[1:])}")
@@ -125,6 +131,7 @@ def layer_output(
         with (
             torch.no_grad() if slope is None else learner.differentiating(),
             learner.purity.guarded(),
+            as_in_graph(batch.seed, weights.device) if own_masks else nullcontext(),
             ExitStack() as hooks,  # gone before the guard looks for what the pass changed
         ):
             for each in watched:

@@ -6,7 +6,6 @@ with plain PyTorch here can only rule it out.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.branches import READS_VALUES, Conditions
-from auxfed_client.capture.counted_masks import SameMasks
+from auxfed_client.capture.counted_masks import as_in_graph
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, ListedStep, Step
@@ -34,7 +33,6 @@ from auxfed_client.model.info import ModelInfo
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import Uncapturable
 from auxfed_client.model.unreadable import StateError
-from auxfed_client.numerics import unfused
 from auxfed_client.preflight.separability import check_separable
 from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.worker import Worker
@@ -246,7 +244,7 @@ def _disagreement(
     network, buffers = loop.network, ClientBuffers(loop.first_buffers, 2)
     alone = []
     for client, own in enumerate(weights):
-        with unfused(own.device), nullcontext() if own.is_cpu else SameMasks(step.seed(client)):
+        with as_in_graph(step.seed(client), own.device):
             alone.append(loop.client_gradient(own, step, client, buffers, keep=False)[1])
     try:
         together = batched.data_gradient(weights, step, buffers, keep=False)[1]

@@ -98,7 +98,7 @@ class Setup:
             is_new=self.is_new,
             chooses_kernels=backend is not None,
         )
-        if backend and code and (backend.device != "cpu" or self.is_too_large_for(backend)):
+        if backend and code and (backend.device != "cpu" or (backend.is_remote and self.is_large)):
             found = backend.try_out(partial(Worker, problem, plan), bundle(code), preflight)
         else:
             found = preflight(Worker(problem, plan, "cpu", self.network))
@@ -111,9 +111,10 @@ class Setup:
         goal = goal_of(experiment.evaluation, problem)
         return replace(self, experiment=experiment, problem=problem, plan=found.plan, goal=goal)
 
-    def is_too_large_for(self, backend: Backend) -> bool:
-        """Returns whether a coordinator that does none of the work should spare its copies."""
-        return backend.is_remote and self.first_state.x.nbytes >= _LARGE_MODEL
+    @property
+    def is_large(self) -> bool:
+        """Whether a process that does none of the work should spare its copies of the model."""
+        return self.first_state.x.nbytes >= _LARGE_MODEL
 
     def with_chunk_size(self, device: str) -> "Setup":
         """Chooses the chunks' size, unless the experiment gives it."""

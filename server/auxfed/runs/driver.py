@@ -150,7 +150,7 @@ def run_experiment(
                 or not earlier
                 or earlier["status"] != status
             ):
-                if setup.is_too_large_for(backend):  # no round reads the first weights again
+                if backend.is_remote and setup.is_large:  # no round reads the first weights again
                     page_out([setup.first_state.x, *setup.network.parameters], out)
                     setup.network.note_parameters()
                 useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)

@@ -15,7 +15,7 @@ from auxfed.preparation.algorithm import build_algorithm
 from auxfed.preparation.checks import check_factors
 from auxfed.preparation.data import Datasets
 from auxfed.preparation.pipeline import build_attack
-from auxfed.preparation.setup import Setup, prepare
+from auxfed.preparation.setup import Setup, assemble
 from auxfed.runs import metadata
 from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder
@@ -181,7 +181,8 @@ class Checker:
     def _prepare_new(self, experiment: Experiment, plan: Plan) -> tuple[Experiment, Fingerprints]:
         if (key := experiment.model_dump_json(exclude=_FACTORS)) not in self._prepared:
             data = shared_data(experiment, self._datasets, plan.inherited)
-            setup = prepare(experiment, self._datasets.objects, data, plan.inherited)
+            setup = assemble(experiment, self._datasets.objects, data, plan.inherited)
+            setup = setup if setup.is_large else setup.examined()  # or else its runs' workers do
             found = metadata.fingerprints(setup, self._datasets.objects)
             self._prepared[key] = setup.experiment, found
         return self._prepared[key]
@@ -192,7 +193,7 @@ class Checker:
             readers = StoredData(readers=data_files.read(folder).readers)
             seeds = PrivacySeeds(**folder.metadata()["privacy_seeds"])
             data = shared_data(experiment, self._datasets, readers)
-            setup = prepare(experiment, self._datasets.objects, data, readers, seeds)
+            setup = assemble(experiment, self._datasets.objects, data, readers, seeds)
             found = metadata.fingerprints(setup, self._datasets.objects)
             found["unlike_format_1"] = _corrected(setup)
             self._prepared[key] = setup.experiment, found
