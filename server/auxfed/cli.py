@@ -311,7 +311,10 @@ class Device(StrEnum):
 @app.command()
 def check(
     jobs: Annotated[
-        list[str] | None, typer.Argument(help="Such as mlp or cnn. By default, all of them.")
+        list[str] | None,
+        typer.Argument(
+            help="Built-in jobs, such as mlp, cnn, resnet, lstm or transformer. By default, all."
+        ),
     ] = None,
     device: Annotated[
         Device, typer.Option(help="By default, a GPU if there is one.")

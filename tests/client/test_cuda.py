@@ -12,6 +12,7 @@ from auxfed import InputError, RunError, UserCodeError, resume
 from auxfed.network.chunks import chunk_count
 from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.loop import LoopEngine
+from auxfed_client.transfers import Uploads
 from auxfed_client.workers.worker import Worker
 from support import clients, run, same_bits, seeded, untimed
 
@@ -194,6 +195,35 @@ def test_weights_that_a_hook_has_written_to_are_sent_again(any_gpu):
     with any_gpu():
         found = run(CUDA, **objects).weights()
     torch.testing.assert_close(found, run(**objects).weights(), rtol=0, atol=1e-12)
+
+
+class DrawsAndSendsEachItsOwn(Algorithm):
+    def round(self, state, net):
+        each = {client: state.x + client / 100 for client in net.sample()}
+        return state.step(net.exchange(self.train, net.sample(), x=each).mean("delta"))
+
+    def take_steps(self, message, clients, local):
+        def gradient(y, g, batch):
+            first = len(batch.inputs) * torch.rand(()).item()
+            return g * (first + 2 * len(batch.inputs) * torch.rand(()).item())
+
+        return local.descend(gradient=gradient)
+
+
+def test_a_hook_keeps_its_draws_and_a_clients_message_doesnt_outlast_its_chunk(gpu, monkeypatch):
+    def noted(uploads, tensor):
+        held.append(len(uploads._copies))
+        return upload(uploads, tensor)
+
+    words, upload, held = "data.augment=[RandomHorizontalFlip] rounds=1", Uploads.__call__, []
+    words += " execution.chunk_size=1"
+    objects = {"algorithm": DrawsAndSendsEachItsOwn(), "model": zoo.tutorial_cnn, "train": IMAGES}
+    expected = run(words, **objects).weights()
+    monkeypatch.setattr(Uploads, "__call__", noted)
+    with gpu():
+        found = run(words, CUDA, **objects).weights()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+    assert max(held) <= 1
 
 
 def chunk_size(gpu, *words, memory=4e8, cohort=64):

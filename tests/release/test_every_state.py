@@ -72,7 +72,7 @@ def test_a_run_with_an_algorithm_of_the_users_goes_on_from_its_own_file(stored, 
 @pytest.mark.slow
 def test_a_sweep_gains_a_seed_that_is_pooled_with_its_own(stored, cli):
     status, output = cli("sweep", stored / "sweep.yaml", "seed=0,1", "--out", stored / "sweep")
-    assert status == 0 and "3 runs to do; 3 are done" in output
+    assert status == 0 and "3 runs to do; 3 are done" in output, output
     rows = (stored / "sweep/summary.csv").read_text().splitlines()[1:]
     assert len(rows) == 3 and all(",2,finished," in row for row in rows)
     assert_as_released(load(stored / "sweep/plain,seed=1").model, "sweep/plain,seed=1")

@@ -22,6 +22,7 @@ from auxfed.backends.residence import Residence, ResidentState
 from auxfed.backends.shelf import Shelf
 from auxfed.network import dispatch
 from auxfed.preparation import setup
+from auxfed.state.store import ClientStore
 from auxfed.storage import checkpoints
 from auxfed_client.aggregators.base import added
 from auxfed_client.exchange.answering import answer
@@ -92,15 +93,34 @@ def test_states_stay_on_the_workers_and_a_killed_one_changes_nothing(calls, tmp_
 
 @pytest.mark.ray
 @pytest.mark.slow
-def test_a_worker_that_dies_as_they_add_up_changes_nothing(calls, monkeypatch, tmp_path, caplog):
+def test_workers_that_die_together_after_the_last_round_cost_one_retry(tmp_path):
+    def kill(record):
+        for actor in actors() if record["round"] == 3 else ():
+            actor.kill()
+
+    words = KEEPING, "model.personal=3.* algorithm.name=fedavg execution.retries=1"
+    result = run(*words, RAY, out=tmp_path, callbacks=[kill], **OBJECTS)
+    expected = run(*words, **OBJECTS)
+    for found in (result, load(tmp_path)):
+        assert found.status == "finished" and same_bits(found.weights(2), expected.weights(2))
+    assert not [*tmp_path.glob("checkpoint/*.partial")]
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
+def test_a_worker_that_is_lost_as_they_add_up_changes_nothing(
+    number, calls, monkeypatch, tmp_path, caplog
+):
     def dying(self, totals):
         if calls["reduced"] == 2 and not calls["killed"]:
             calls["killed"] += 1
-            os.kill(actors()[1].pid, signal.SIGKILL)
+            os.kill(actors()[-1].pid, number)
         return original(self, totals)
 
     original, words = Residence.reduce, (KEEPING, "algorithm.name=fedavg rounds=4")
     monkeypatch.setattr(Residence, "reduce", dying)
+    monkeypatch.setattr("auxfed.backends.scheduler._LEAST_SECONDS", 5)
     result = run(*words, RAY, "checkpoint.every_seconds=0", out=tmp_path, **OBJECTS)
     assert calls["killed"] and "Replaying from round 2" in caplog.text
     assert_as_inline(result, *words)
@@ -150,7 +170,6 @@ def test_a_large_models_preflight_is_a_workers_and_its_sums_are_merged_there(
 ):
     words = KEEPING, "model.personal=3.* evaluation.metrics=[auroc] partition.test_fraction=0.4"
     objects = {"model": wide, "train": clients([15] * 5)}
-    run(*words, "rounds=1", out=tmp_path / "first", **objects)
     words += ("algorithm.name=fedavg",)
     reads, read = [], Exchange._read
     with monkeypatch.context() as patch:
@@ -165,6 +184,16 @@ def test_a_large_models_preflight_is_a_workers_and_its_sums_are_merged_there(
     expected = assert_as_inline(result, *words, **objects)
     assert same_bits(result.model, expected.model)
     assert same_bits(weights(tmp_path / "a"), expected.weights())
+
+
+@pytest.mark.parametrize(("count", "mapped"), [(6, 6), (7, 0)])
+def test_few_large_segments_stay_in_their_files_and_many_dont(monkeypatch, tmp_path, count, mapped):
+    monkeypatch.setattr(checkpoints, "_SEGMENT_BYTES", 8)
+    monkeypatch.setattr(checkpoints, "_MOST_MAPPED", 6)
+    run("rounds=1 checkpoint.every_seconds=0", out=tmp_path, train=clients([4] * count))
+    checkpoints.Checkpoints(tmp_path / "checkpoint", store := ClientStore(1e9)).load(bool)
+    files = [each.path for each in psutil.Process().open_files() if str(tmp_path) in each.path]
+    assert len(files) == mapped and len(store.rounds) == count
 
 
 def test_held_sums_note_the_order_in_which_tensors_would_be_added():

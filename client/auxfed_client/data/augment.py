@@ -26,7 +26,8 @@ class Augment:
         """Transforms one client's batch, with draws from the global generators."""
         for own, plain in self.transforms:
             if own and (size := crops_and_flips.size_of(images)) and own.size_after(size):
-                images = own.apply(images, sent_to(own.draw(len(images), size), images.device))
+                draws = own.draw(len(images), size, torch.default_generator)
+                images = own.apply(images, sent_to(draws, images.device))
             else:
                 images = plain()(images)
         return images

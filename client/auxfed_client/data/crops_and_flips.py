@@ -27,8 +27,8 @@ class Drawn(ABC):
         """Returns None if it can't take images of this size."""
 
     @abstractmethod
-    def draw(self, count: int, size: Size) -> Tensor:
-        """Returns a row for each image, from torch's global generator."""
+    def draw(self, count: int, size: Size, rng: torch.Generator) -> Tensor:
+        """Returns a row for each image."""
 
     @abstractmethod
     def apply(self, images: Tensor, draws: Tensor) -> Tensor: ...
@@ -42,8 +42,8 @@ class _Flip(Drawn):
     def size_after(self, size: Size) -> Size:
         return size
 
-    def draw(self, count: int, size: Size) -> Tensor:
-        return torch.rand(count) < self.p
+    def draw(self, count: int, size: Size, rng: torch.Generator) -> Tensor:
+        return torch.rand(count, generator=rng) < self.p
 
     def apply(self, images: Tensor, draws: Tensor) -> Tensor:
         return torch.where(draws[:, None, None, None], images.flip(self.axis), images)
@@ -60,10 +60,11 @@ class _Crop(Drawn):
         reflects_too_far = self.mode == "reflect" and self.padding >= min(size)
         return None if min(self._choices(size)) < 1 or reflects_too_far else self.size
 
-    def draw(self, count: int, size: Size) -> Tensor:
+    def draw(self, count: int, size: Size, rng: torch.Generator) -> Tensor:
         rows, columns = choices = self._choices(size)
         # torch takes each draw modulo its range, so one call with a multiple of both gives all.
-        draws = iter(torch.randint(rows * columns, (count, sum(n > 1 for n in choices))).T)
+        shape = count, sum(n > 1 for n in choices)
+        draws = iter(torch.randint(rows * columns, shape, generator=rng).T)
         fixed = torch.zeros(count, dtype=torch.int64)
         return torch.stack([next(draws) % n if n > 1 else fixed for n in choices], 1)
 

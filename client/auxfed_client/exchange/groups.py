@@ -288,7 +288,8 @@ def groups(
     """
     alone |= bool(worker.trial.pipeline.examples) and worker.device.type == "cpu"
     engine = worker.loop if alone else worker.engine
-    worker.uploads.begin(request, request.global_x)
+    # Messages that differ by client would fill a GPU, if they outlasted their chunk.
+    worker.uploads.begin(request if len(request.messages) == 1 else chunk, request.global_x)
     family_of, start = cache(partial(family, worker.trial, request)), 0
     for _, alike in groupby(chunk.seats, lambda seat: family_of(seat.message)):
         for part in engine.groups(count := len([*alike])):

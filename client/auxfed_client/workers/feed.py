@@ -82,10 +82,10 @@ class Feed:
             return self.plain(indices.reshape(-1))
         each: list[list[Tensor]] = []
         for client in range(clients.start, clients.stop):
-            torch.default_generator.manual_seed(step.reading_seed(client))
+            rng = torch.Generator().manual_seed(step.reading_seed(client))
             places = torch.arange(indices.shape[1])
             places[step.sizes[client] :] = 0  # padding repeats the first example
-            each.append([own.draw(step.sizes[client], size)[places] for own, size in stages])
+            each.append([own.draw(step.sizes[client], size, rng)[places] for own, size in stages])
 
         def augment(images: Tensor) -> Tensor:
             for (own, _), *draws in zip(stages, *each, strict=True):

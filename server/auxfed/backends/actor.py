@@ -96,6 +96,7 @@ class Actor:
         logging.getLogger("auxfed").addHandler(logging.NullHandler())  # the coordinator shows them
         self._stack, device = ExitStack(), environment.device
         self._shelf = Shelf()
+        self._group: Collective | None = None
         # Around each task, and not once, since importing the user's modules may change them.
         self._numerics = partial(numerics, device, environment.threads, environment.deterministic)
 
@@ -189,8 +190,8 @@ class Actor:
 
         return _reply(call)
 
-    def keep(self, keys: list[Key]) -> None:
-        self._shelf.keep(keys)
+    def keep(self, keys: list[Key]) -> Reply:
+        return _reply(partial(self._shelf.keep, keys))
 
     @ray.method(num_returns=2)
     def export(self, key: Key) -> tuple[Reply, Payload]:
@@ -201,6 +202,8 @@ class Actor:
 
         def join() -> str | None:
             try:
+                if self._group:
+                    self._group.abandon()
                 self._group = Collective(member, ray.util.get_node_ip_address())
             except (RuntimeError, ValueError) as error:
                 return str(error).partition("\n")[0]
@@ -214,6 +217,7 @@ class Actor:
         apart: list[Payload | None] = [None]
 
         def reduce() -> None:
+            assert self._group
             try:
                 apart[0] = pack(self._shelf.reduce(unpack(totals), self._group))
             except torch.OutOfMemoryError:

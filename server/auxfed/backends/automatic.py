@@ -76,6 +76,10 @@ class AutomaticBackend(Backend):
     def where(self) -> str:  # type: ignore[override]
         return self._now.where
 
+    @property
+    def reduction(self) -> str | None:  # type: ignore[override]
+        return self._now.reduction
+
     def try_out(self, make_host: Callable[[str], Any], code: Bundle, task: Job) -> Any:
         return self._here.try_out(make_host, code, task)
 
@@ -84,7 +88,8 @@ class AutomaticBackend(Backend):
         self._here.start(*self._arguments)
         settings, host = self._settings, self._here.host
         if (wanted := workers_wanted(settings, self.device, self._here.resources, useful)) > 1:
-            self._pace = Pace(wanted)
+            slots = self._here.resources.slots(settings, self.device)
+            self._pace = Pace(min(wanted, slots) or 1)  # more would share the cores
             if isinstance(host, Worker) and host.plan.kernels and settings.threads == 1:
                 self._here.widen(min(wanted, _MOST_THREADS), make_host)
 

@@ -98,6 +98,8 @@ class Backend(ABC):
     """How many are up."""
     is_remote = False
     """Whether all the work is done in other processes."""
+    reduction: str | None = None
+    """What carries the workers' sums, once clients have a worker each."""
     retries = 0
     """How many tasks have had to run again."""
 

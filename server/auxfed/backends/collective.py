@@ -64,6 +64,9 @@ class _RayStore(Store):
             time.sleep(0.005)
         return value
 
+    def check(self, keys: list[str]) -> bool:
+        return all(internal_kv._internal_kv_exists(self._group + key.encode()) for key in keys)
+
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
             self.get(key)
@@ -82,7 +85,8 @@ class Collective:
         self._device = torch.device("cuda" if member.nccl else "cpu")
         kind: Any = dist.ProcessGroupNCCL if member.nccl else dist.ProcessGroupGloo
         options = kind.Options() if member.nccl else kind._Options()
-        options._timeout = timedelta(seconds=JOINING_SECONDS)
+        # NCCL has this one limit for all its calls, and ends the process when one fails.
+        options._timeout = timedelta(seconds=_REDUCING_SECONDS if member.nccl else JOINING_SECONDS)
         if not member.nccl:
             options._devices = [kind.create_device("127.0.0.1" if member.loopback else address)]
         elif member.loopback:
@@ -90,6 +94,11 @@ class Collective:
         self._group = kind(self._store, member.rank, member.size, options)
         one = torch.ones(member.size, device=self._device)
         self._exchange(torch.empty_like(one), one, [], [], JOINING_SECONDS)  # NCCL connects lazily
+
+    def abandon(self) -> None:
+        """Ends NCCL's part, which would otherwise wait for workers that may be gone."""
+        if self._member.nccl:
+            self._group.abort()
 
     def slice_of(self, total: Held, own: Tensor | None) -> Tensor:
         """Returns this worker's slice of the sum. `own` is its term, if it has one."""

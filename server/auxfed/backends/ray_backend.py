@@ -187,6 +187,10 @@ class RayBackend(Backend):
     def retries(self) -> int:  # type: ignore[override]
         return self._scheduler.retries if self._scheduler else 0
 
+    @property
+    def reduction(self) -> str | None:  # type: ignore[override]
+        return self._residence.reduction if self._scheduler and self._residence.exchanges else None
+
     def try_out(
         self, make_host: Callable[[str], Any], code: usercode.Bundle, task: Callable[[Any], Outcome]
     ) -> Outcome:
@@ -284,7 +288,10 @@ class RayBackend(Backend):
                 return found
             finally:
                 scheduler.end_exchange()
-        raise RunError("Workers or nodes keep leaving with their results (execution.retries)")
+        raise RunError(
+            "Workers or nodes keep leaving with their results (execution.retries). Those that run "
+            "out of memory end like this"
+        )
 
     def with_states(
         self, function: Callable[[Item, Vectors], Outcome], jobs: Sequence[tuple[Item, Places]]

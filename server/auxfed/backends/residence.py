@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -57,7 +58,7 @@ class Residence:
 
     def __init__(self, scheduler: Scheduler, nccl: bool, loopback: bool) -> None:
         self._scheduler, self._nccl, self._loopback = scheduler, nccl, loopback
-        self.exchanges = 0
+        self.exchanges = self._losses = 0
         self._states: weakref.WeakSet[ResidentState] = weakref.WeakSet()
         self._group: list[Slot] | None = []
         """By rank. It is None if the workers can't reach each other."""
@@ -67,12 +68,28 @@ class Residence:
         return state
 
     def tidy(self) -> None:
-        """Has the workers drop what nothing refers to any more."""
-        kept: dict[Slot, list[Key]] = {slot: [] for slot in self._scheduler.ready()}
+        """Has the workers drop what nothing refers to any more.
+
+        After the loss of one it waits for them all, since others may have gone with it.
+        """
+        if not self.exchanges:
+            return
+        scheduler = self._scheduler
+        kept: dict[Slot, list[Key]] = {slot: [] for slot in scheduler.ready()}
         for state in self._states:
             kept.get(state.slot, []).append(state.key)
-        for slot, keys in kept.items() if self.exchanges else ():
-            slot.worker.keep.remote(keys)
+        if self._losses == scheduler.losses:
+            for slot, keys in kept.items():
+                _keep(keys, slot.worker)
+            return
+        for slot, keys in kept.items():
+            scheduler.submit(Call("keep", partial(_keep, keys), home=slot, forgotten=True))
+        scheduler.await_idle([*kept])
+        self._losses = scheduler.losses
+
+    @property
+    def reduction(self) -> str:
+        return "Ray" if not self._group else "NCCL" if self._nccl else "gloo"
 
     def homes(self, each: Sequence[Iterable[Place]]) -> list[Slot]:
         """Gives each of some tasks a worker of its own: that with most of its states, if it can."""
@@ -144,6 +161,10 @@ class Residence:
         """Raises `StateLost` for a worker that is still at an exchange which was given up."""
         if not self._scheduler.await_idle(slots, SAVING_SECONDS):
             raise StateLost
+
+
+def _keep(keys: list[Key], actor: Any) -> list[Any]:
+    return [actor.keep.remote(keys)]
 
 
 def holders(places: Iterable[Place]) -> list[Slot]:

@@ -71,6 +71,8 @@ class Call:
     failures: int = 0
     home: "Slot | None" = None
     """The only worker that can run it, if there is one."""
+    forgotten: bool = False
+    """Whether its exchange has ended, so that nobody waits for its outcome."""
 
 
 class Done(NamedTuple):
@@ -99,7 +101,7 @@ class Scheduler:
 
     def __init__(self, pool: Pool, settings: ExecutionSettings, queue: int, prompt: bool) -> None:
         self._pool, self._settings, self._queue, self._prompt = pool, settings, queue, prompt
-        self.retries = 0
+        self.retries = self.losses = 0
         self.waiting: list[Call] = []
         """The calls that no worker has yet, in the order in which to start them."""
         self.pace: dict[object, float] = {}
@@ -153,7 +155,8 @@ class Scheduler:
         """Forgets the calls that are left, and bases time limits on those that finished."""
         self.waiting.clear()
         for slot in self._slots:
-            slot.calls = deque((r, Call(None, call.send)) for r, call in slot.calls)
+            for _, call in slot.calls:
+                call.forgotten = True
         self._slowest |= self._seen
 
     def close(self) -> None:
@@ -192,13 +195,17 @@ class Scheduler:
             return None
         slot = busy[ready]
         seconds, slot.since = pool.now() - slot.since, pool.now()
-        if slot.calls and slot.calls[0][1].kind is None:
-            slot.calls.popleft()
-            return None
+        forgotten = slot.calls and slot.calls[0][1].forgotten
         try:
             reply = pool.read(ready)
         except WorkerLost as error:
             self._replace(slot, f"was lost ({error})")
+            return None
+        except Exception:
+            if not forgotten:
+                raise
+        if forgotten:
+            slot.calls.popleft()
             return None
         if slot.starting:
             slot.starting, slot.node, self._failed_starts = None, reply, 0
@@ -228,12 +235,13 @@ class Scheduler:
     def _replace(self, slot: Slot, what: str) -> None:
         self._slots.remove(slot)
         self._pool.kill(slot.worker)
-        calls, slot.lost = [call for _, call in slot.calls if call.kind is not None], True
+        calls, slot.lost = [call for _, call in slot.calls if not call.forgotten], True
         self.waiting[:0] = calls
-        self.retries += len(calls)
-        if calls:
+        self.retries, self.losses = self.retries + len(calls), self.losses + 1
+        failures, homeless = 0, any(call.home for call in calls)
+        if calls and not homeless:  # or else its caller counts
             failures = calls[0].failures = calls[0].failures + 1
-        else:
+        elif slot.starting:
             self._failed_starts += 1
             failures = self._failed_starts // (len(self._slots) + 1)
         if failures > self._settings.retries:
@@ -243,5 +251,5 @@ class Scheduler:
                 "this: try a smaller execution.chunk_size or fewer execution.workers"
             )
         log.warning("A worker %s. It is being replaced, and its work runs again.", what)
-        if any(call.home for call in calls):
+        if homeless:
             raise WorkerLost

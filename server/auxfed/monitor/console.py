@@ -37,6 +37,8 @@ class ConsoleObserver(Observer):
             refresh_per_second=4,
         )
         self._latest: Record = {}
+        self._scored: int | None = None
+        """The round whose scores those are."""
 
     @contextmanager
     def watching(self, run: LiveRun) -> Iterator[None]:
@@ -54,7 +56,7 @@ class ConsoleObserver(Observer):
             self._print(f"{heading:<10} {text}")
         self._print("")
         self._first: tuple[int, float] | None = None
-        self._where = run.backend.where
+        self._where, self._reduction = run.backend.where, run.backend.reduction
         self._printed = time.monotonic()
         rounds = run.experiment.rounds
         self._task = self._bar.add_task("starting workers", total=rounds, completed=run.state.round)
@@ -65,6 +67,10 @@ class ConsoleObserver(Observer):
         if self._where != run.backend.where:
             self._where, self._first = run.backend.where, None
             self._print(f"{run.backend.workers} workers on {self._where} have taken over.")
+        if run.backend.reduction and not self._reduction:
+            self._reduction = run.backend.reduction
+            self._print(f"Clients stay on their workers, whose sums go through {self._reduction}.")
+        self._scored = record["round"] if "train_loss" in record else self._scored
         self._latest.pop("undone", None)
         self._latest |= record
         done, rounds, now = record["round"], run.experiment.rounds, time.monotonic()
@@ -83,14 +89,16 @@ class ConsoleObserver(Observer):
             self._printed = now
 
     def evaluated_late(self, run: LiveRun, scores: Record) -> None:
-        self._latest |= scores
+        self._latest, self._scored = self._latest | scores, run.state.round
 
     def _print(self, line: str) -> None:
         self._console.print(printable(line, self._console.file))
 
     def _conclude(self, run: LiveRun, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.state.round}, in {seconds:.1f} s"
-        self._print(f"{ending}.  {summarise(self._latest)}".rstrip())
+        old = self._scored and self._scored != run.state.round
+        when = f"  (scores from round {self._scored})" if old else ""
+        self._print(f"{ending}.  {summarise(self._latest)}{when}".rstrip())
         if goal := (selection := run.journal.selection).goal:
             name = goal.record.replace("_", " ")
             if selection.best is None:

@@ -1,7 +1,6 @@
 """A run from start to end: prepare it, start the workers, run the rounds, save whatever happens."""
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
@@ -12,22 +11,23 @@ from auxfed import signals
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
 from auxfed.evaluation.evaluator import Evaluator
-from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.observer import LiveRun
 from auxfed.network.chunks import chunk_count
 from auxfed.preparation.data import Objects
 from auxfed.preparation.export import Exporter
 from auxfed.preparation.setup import Setup, assemble
-from auxfed.preparation.store import memory_budget, open_store
+from auxfed.preparation.store import open_store
 from auxfed.runs import advice, clients, metadata
-from auxfed.runs.loop import out_of_time, run_rounds, unscheduled
-from auxfed.runs.models import LiveModels, kept_models
+from auxfed.runs.ending import Ending
+from auxfed.runs.loop import out_of_time, run_rounds
+from auxfed.runs.models import LiveModels
 from auxfed.runs.observers import make_observers
 from auxfed.runs.result import Result
 from auxfed.state.paging import page_out
 from auxfed.state.run_state import Record, RunState
 from auxfed.state.store import ClientStore
 from auxfed.storage import data_files, spent_privacy
-from auxfed.storage.folder import RunFolder, strict
+from auxfed.storage.folder import RunFolder
 from auxfed.storage.journal import FolderJournal, Journal
 from auxfed.storage.spent_privacy import Spent
 from auxfed_client.data.examples import Data
@@ -130,6 +130,7 @@ def run_experiment(
             )
         coordinator = setup.coordinator(store, backend, _measured(experiment))
         evaluate = Evaluator(coordinator.dispatcher, experiment.evaluation, setup.held_out)
+        ending = Ending(run, store, evaluate, observers)
         for observer in observers:
             watching.enter_context(observer.watching(run))
         with signals.deferred():
@@ -155,11 +156,8 @@ def run_experiment(
                     setup.network.note_parameters()
                 useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)
                 backend.start(partial(Worker, problem, setup.plan), bundle(code), useful)
-                status = run_rounds(run, coordinator, evaluate, observers)
-                if folder and status == "finished" and not has_new_rounds:
-                    _evaluate_last_round(run, folder, evaluate, observers)
-                if status != "diverged" and run.state.round and not run.journal.replaying:
-                    _score_clients(run, evaluate)
+                ending.late = None if has_new_rounds else folder
+                status = run_rounds(run, coordinator, evaluate, observers, ending)
                 if status == "finished" and not any(r["clients"] for r in run.journal.records()):
                     status = _without_updates(experiment)
                 elif (
@@ -171,6 +169,7 @@ def run_experiment(
                     )
             else:
                 run.journal.commit(run.state)  # it may be the best
+                ending.keep_models()
             run.status = status
         except BaseException as error:
             run.status = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -180,7 +179,7 @@ def run_experiment(
                 if folder:
                     about |= metadata.of_engine(about, earlier, coordinator.dispatcher.usage.passes)
                 run.journal.close(run.status)
-        result = _result(run, store, warnings)
+        result = _result(run, ending.models, warnings)
     if run.status == "diverged":
         raise DivergedError(advice.on_divergence(experiment, run.state.round), result)
     if run.status == "untrained":
@@ -222,10 +221,8 @@ def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> 
     return spent
 
 
-def _result(run: LiveRun, store: ClientStore, warnings: list[str]) -> Result:
-    problem, state, rows = run.problem, run.state, None
-    if run.trial.has_personal_models and not run.journal.replaying:
-        rows = kept_models(store, memory_budget(run.experiment))
+def _result(run: LiveRun, rows: ClientStore | None, warnings: list[str]) -> Result:
+    problem, state = run.problem, run.state
     best, scaling = run.journal.selection.best_state(state), problem.scaling
     models = LiveModels(
         round=state.round,
@@ -256,34 +253,3 @@ def _measured(experiment: Experiment) -> tuple[str, ...]:
     if "drift" not in experiment.evaluation.metrics and not experiment.monitor.metrics_port:
         return ()
     return ("drift", "momentum_norm") if experiment.algorithm.is_aux else ("drift",)
-
-
-def _evaluate_last_round(
-    run: LiveRun,
-    folder: RunFolder,
-    evaluate: Evaluator,
-    observers: Sequence[Observer],
-) -> None:
-    """Evaluates a round that has become the last since it was recorded."""
-    (record,) = deque(folder.records(), maxlen=1)
-    if "train_loss" in record:
-        return
-    scores, by_client = evaluate(run.state)
-    scores = {name: strict(value) for name, value in scores.items()} | unscheduled(run, run.state)
-    with signals.deferred():
-        if by_client:
-            run.journal.add_client_scores(by_client)
-        folder.replace_last_record(record | scores)
-        run.journal.selection = run.journal.selection.after(record | scores)
-        run.journal.commit(run.state)
-    for observer in observers:
-        observer.evaluated_late(run, scores)
-
-
-def _score_clients(run: LiveRun, evaluate: Evaluator) -> None:
-    """Records how well the final weights serve each client, if the rounds haven't."""
-    line = evaluate.final_client_scores(run.state)
-    if not line and (by_example := evaluate.test_accuracies(run.state)) is not None:
-        line = {"round": run.state.round, **clients.accuracies(run.problem, by_example)}
-    if line:
-        run.journal.set_client_scores(line)

@@ -26,9 +26,13 @@ _WARNINGS = {
 
 
 def run_rounds(
-    run: LiveRun, coordinator: Coordinator, evaluate: Evaluator, observers: Sequence[Observer]
+    run: LiveRun,
+    coordinator: Coordinator,
+    evaluate: Evaluator,
+    observers: Sequence[Observer],
+    finish: Callable[[str], None],
 ) -> str:
-    """Runs the remaining rounds, and returns the run's status.
+    """Runs the remaining rounds, and returns the run's status, after giving it to `finish`.
 
     If clients' states go with a worker or a node, it makes them again from the last checkpoint.
     """
@@ -40,7 +44,8 @@ def run_rounds(
             if status := _replay(start(), run, coordinator):
                 return status
             if not journal.replaying:
-                return _go_on(run, coordinator, evaluate, observers)
+                finish(status := _go_on(run, coordinator, evaluate, observers))
+                return status
         except StateLost:
             journal.replaying = True
             failures = 1 + failures if journal.rounds == failed_after else 1
@@ -56,7 +61,7 @@ def run_rounds(
 
 def _rewind(journal: Journal) -> RunState:
     state = journal.rewind()
-    log.warning("Replaying from round %s.", state.round)
+    log.warning("Replaying from round %s to %s.", state.round, journal.rounds)
     return state
 
 

@@ -1,6 +1,5 @@
 """The models that a run leaves: the last global one, the best, and each client's."""
 
-import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -8,14 +7,11 @@ import torch
 from torch import nn
 
 from aux_opt import Vectors
-from auxfed.backends.base import StateLost
 from auxfed.preparation.export import Exporter
 from auxfed.state.run_state import RunState
 from auxfed.state.store import ClientStore
 from auxfed_client.workers.states import BEST, MODELS
 from auxfed_common.errors import InputError
-
-log = logging.getLogger("auxfed")
 
 
 @dataclass(frozen=True)
@@ -81,18 +77,3 @@ class LiveModels(Models):
 
     def _state(self, best: bool) -> RunState:
         return self.best if best and self.best else self.last
-
-
-def kept_models(store: ClientStore, budget: float) -> ClientStore | None:
-    """Returns the clients' models, in a store that outlasts the workers."""
-    models = ClientStore(budget)
-    store.discard()  # what a round that was abandoned had staged
-    try:
-        for client in store.rounds:
-            models.restore(client, store.state(client, (MODELS, BEST)), 0, whole=True)
-    except StateLost:
-        log.warning(
-            "A worker or a node left with clients' models. Resume the run to make them again."
-        )
-        return None
-    return models

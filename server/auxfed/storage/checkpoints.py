@@ -37,6 +37,8 @@ log = logging.getLogger("auxfed")
 
 _SEGMENT_BYTES = 16 * 2**20
 _MOST_SEGMENTS_AHEAD = 4
+_MOST_MAPPED = 128
+"""Each segment that stays mapped holds a file descriptor."""
 _MOST_CHANGES = 1.25
 """If states have changed more often than this since the checkpoint, they aren't written ahead."""
 _GROUPS = (
@@ -131,7 +133,9 @@ class Checkpoints:
         """Returns the newest whole checkpoint, if any. Its clients' states go into the store."""
         state, names = newest(self._folder, usable, with_clients=True)
         if state:
-            segments = {name: self._load_segment(name) for name in names}
+            segments = {
+                name: self._load_segment(name, len(names) <= _MOST_MAPPED) for name in names
+            }
             outdated = self._store.unsaved.difference(*segments.values())
             self._adopt(state.round, segments, segments)
             self._store.unsaved |= outdated
@@ -184,10 +188,14 @@ class Checkpoints:
         for name, client in clients.items():
             (path := self._folder.resolve() / f"{name}{tag}{files.PARTIAL}").touch()
             jobs.append((_Shard(path, client, store.rounds.get(client, 0)), store.places(client)))
-        each = zip(clients, self._backend.with_states(_write_shard, jobs), strict=True)
-        for name in (written := [name for name, is_written in each if is_written]):
-            with files.replacing(self._folder / name, tag):
-                pass
+        try:
+            each = zip(clients, self._backend.with_states(_write_shard, jobs), strict=True)
+            for name in (written := [name for name, is_written in each if is_written]):
+                with files.replacing(self._folder / name, tag):
+                    pass
+        finally:
+            for shard, _ in jobs:
+                shard.path.unlink(missing_ok=True)
         return written
 
     def _segment(self, name: str, ids: list[int]) -> Callable[[], None]:
@@ -196,8 +204,11 @@ class Checkpoints:
         rounds = [self._store.rounds.get(client, 0) for client in ids]
         return lambda: files.write(self._folder / name, _segment_content(states, rounds))
 
-    def _load_segment(self, name: str) -> list[int]:
-        """Puts a segment's states into the store. Returns the clients that it has whole."""
+    def _load_segment(self, name: str, maps: bool) -> list[int]:
+        """Puts a segment's states into the store. Returns the clients that it has whole.
+
+        If it `maps` them, a large one stays in its file.
+        """
         declared = self._store.declared
         states, rounds, whole = read_segment(self._folder / name, declared)
         for client, state in states.items():
@@ -206,7 +217,7 @@ class Checkpoints:
                     f"{self._folder}: its clients' states don't fit the algorithm and the local "
                     "optimizer in experiment.yaml. Was that edited?"
                 )
-            large = sum(tensor.nbytes for tensor in state.values()) >= _SEGMENT_BYTES
+            large = maps and sum(tensor.nbytes for tensor in state.values()) >= _SEGMENT_BYTES
             self._store.restore(client, state, rounds.get(client, 0), whole, copies=not large)
         return [*states] if whole else []
 

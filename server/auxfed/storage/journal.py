@@ -98,6 +98,9 @@ class Journal:
     def save_if_due(self) -> None:
         """Writes a snapshot or a checkpoint, if it is time for one."""
 
+    def save(self) -> None:
+        """Writes a checkpoint of the last round, or raises `StateLost`."""
+
     def records(self) -> Iterable[Record]:
         return self._records
 
@@ -228,6 +231,12 @@ class FolderJournal(Journal):
             self._checkpoints.write_ahead(round)
             self._metadata["checkpoint_seconds"] += time.monotonic() - started
 
+    def save(self) -> None:
+        with suppress(OSError):  # its states are then the checkpoint's to write
+            self._checkpoints.wait()
+        if self.state.round == self.rounds and not self.replaying:
+            self._save(self.state)
+
     def records(self) -> Iterable[Record]:
         return self._folder.records()
 
@@ -245,11 +254,12 @@ class FolderJournal(Journal):
         state = self.state
         try:
             try:
-                with suppress(OSError):  # its states are then the checkpoint's to write
-                    self._checkpoints.wait()
-                if state.round == self.rounds and not self.replaying:
-                    with suppress(StateLost):  # resuming then replays from the last checkpoint
-                        self._save(state)
+                with suppress(StateLost):
+                    self.save()
+                if (saved := self._checkpoints.round or 0) < self.rounds:
+                    log.warning(
+                        "The last checkpoint is round %s's. Resuming replays the rest.", saved
+                    )
             finally:
                 if state.round >= self.rounds:  # or else the folder has a later model
                     self._write_model(state, self._folder.model_file.name)

@@ -194,6 +194,8 @@ class Checker:
             seeds = PrivacySeeds(**folder.metadata()["privacy_seeds"])
             data = shared_data(experiment, self._datasets, readers)
             setup = assemble(experiment, self._datasets.objects, data, readers, seeds)
+            if has_own_readers(readers) or not setup.is_large:
+                setup = setup.examined()
             found = metadata.fingerprints(setup, self._datasets.objects)
             found["unlike_format_1"] = _corrected(setup)
             self._prepared[key] = setup.experiment, found

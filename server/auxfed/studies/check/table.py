@@ -25,16 +25,19 @@ def check(names: Sequence[str], asked: Literal["auto", "cpu", "cuda"], rounds: i
     for name in sorted(set(names) - JOBS.keys()):
         raise InputError(f"{name!r} isn't a job. {suggestion(name, JOBS)}")
     settings = ExecutionSettings(device=asked)
+    if asked == "cuda" and not (machine := this_machine(settings)).gpus:
+        raise InputError(f"--device: cuda was asked for, but {machine}")
     device, failures = choose_device(settings, this_machine(settings)), list[str]()
     engines = _engines(device)
     where = torch.cuda.get_device_name() if device == "cuda" else "one core of the CPU"
     say(f"torch {torch.__version__}, on {where}.")
-    say(f"Each engine's distance from plain PyTorch in float64 must be below {TOLERANCE:g}.")
-    say("A round's times are in float32.\n")
+    say(f"An engine's error is its distance from plain PyTorch, and must be below {TOLERANCE:g}.\n")
+    _row("", [*["error of"] * len(engines), "a round of", "a round of", "", "operations"])
     _row("job", [*engines, "bare loop", "auxfed", "speed-up", "batched"])
     with preserved_globals():
         for name in names or JOBS:
             _row(name, _cells(name, JOBS[name], device, rounds, failures))
+    say("" if failures else "\nAll passed.")
     return failures
 
 
@@ -66,4 +69,4 @@ def _cells(name: str, job: Job, device: str, rounds: int, failures: list[str]) -
 
 
 def _row(name: str, cells: Sequence[str]) -> None:
-    say(f"{name:<18}" + "".join(f"{cell:>11}" for cell in cells))
+    say(f"{name:<18}" + "".join(f"{cell:>12}" for cell in cells))
