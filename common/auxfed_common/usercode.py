@@ -82,10 +82,10 @@ def _loaded_files() -> dict[str, str]:
 
 def imported_from(folder: Path) -> dict[str, Path]:
     """Returns the files of the loaded modules that were found in `folder`, by module name."""
-    found = {}
+    found, inside = {}, str(folder / "_")[:-1]
     for name, file in _loaded_files().items():
-        if (top := name.partition(".")[0]) not in OUR_PACKAGES:
-            home = str(folder / top)
+        if file.startswith(inside) and (top := name.partition(".")[0]) not in OUR_PACKAGES:
+            home = inside + top
             if file == f"{home}.py" or file.startswith((f"{home}/", f"{home}\\")):
                 found[name] = Path(file)
     return found

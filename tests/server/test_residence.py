@@ -74,6 +74,7 @@ def assert_as_inline(result, *words, **objects):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_states_stay_on_the_workers_and_a_killed_one_changes_nothing(calls, tmp_path, caplog):
     def kill(record):
         if record["round"] == 2:

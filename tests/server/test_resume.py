@@ -206,6 +206,7 @@ def test_states_that_were_written_ahead_resume_exactly(tmp_path, small_segments)
     assert same_bits(resumed.model, run(SELDOM, "rounds=30").model)
 
 
+@pytest.mark.slow
 def test_segments_that_no_checkpoint_lists_dont_count(tmp_path, small_segments):
     def copy_as_if_killed(record):
         if record["round"] == 4:

@@ -46,6 +46,7 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(kind, metric, tmp_path
     ("kind", "lost"),
     covering(KINDS[:2], ["nothing", "the last checkpoint", "everything since round 2"]),
 )
+@pytest.mark.slow
 def test_the_best_is_the_same_after_a_crash(kind, lost, tmp_path):
     words = f"{NOISY} {kind} evaluation.select=loss evaluation.patience=5 seed=1"
     straight, folder = run(words, "rounds=90", **OBJECTS), tmp_path / "a"
