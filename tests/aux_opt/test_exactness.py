@@ -160,6 +160,7 @@ def test_algorithms(algorithm, engine, setting):
 @pytest.mark.parametrize(
     "algorithm, engine", covering([*ALGORITHMS[:-1], *OWN_STEPS, FEDREP], [KERNELS, *ENGINES])
 )
+@pytest.mark.slow
 def test_every_algorithm_with_a_personal_head(algorithm, engine):
     steps = "rounds=3 local.epochs=2 local.batch_size=2 algorithm.probe_batch_size=2"
     assert_exact(algorithm, engine, HEAD, steps, "local.weight_decay=0.1")

@@ -14,6 +14,7 @@ from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.transfers import Uploads
 from auxfed_client.workers.worker import Worker
+from paths import slow
 from support import clients, run, same_bits, seeded, untimed
 
 CUDA = "execution.device=cuda"
@@ -86,7 +87,7 @@ def test_bfloat16_stays_near_a_cpus(any_gpu, engine):
     torch.testing.assert_close(found, run(*words, **objects).weights(), rtol=0, atol=0.03)
 
 
-@pytest.mark.parametrize("words", ["", f"{BY_EXAMPLE} privacy.noise_multiplier=1"])
+@pytest.mark.parametrize("words", ["", slow(f"{BY_EXAMPLE} privacy.noise_multiplier=1")])
 def test_masks_and_noise_repeat_through_a_resume_and_in_any_chunks(any_gpu, tmp_path, words):
     objects = {"model": seeded(zoo.dropout), "train": clients([9, 9])}
     words += " rounds=2 local.steps=2"

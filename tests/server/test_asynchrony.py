@@ -111,6 +111,7 @@ def test_only_the_weights_that_someone_is_working_from_are_kept(tmp_path):
         "compression.broadcast=sign",
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_is_resumed_twice_has_the_same_bits(settings, tmp_path):
     objects = {"model": batch_norm, "train": DATA}
     whole = run(FEDBUFF, settings, "rounds=6", **objects)

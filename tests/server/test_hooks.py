@@ -86,6 +86,7 @@ NEED_MORE_LAYERS = ("fedbabu",)
         if k not in NEED_MORE_LAYERS
     ],
 )
+@pytest.mark.slow
 def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_path, caplog):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2"

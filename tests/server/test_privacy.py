@@ -80,6 +80,7 @@ def test_each_example_is_charged_for_the_steps_that_its_client_took():
 
 
 @pytest.mark.parametrize("level", ["client", "example privacy.accountant=prv"])
+@pytest.mark.slow
 def test_a_target_calibrates_the_noise_and_is_a_budget(level, tmp_path):
     settings = f"privacy.level={level} privacy.noise_multiplier=null privacy.epsilon=3"
     settings += " local.batch_size=full privacy.rounds=4"

@@ -73,6 +73,7 @@ def test_the_tables():
     assert table["test_accuracy"].between(0.3, 1).all() and result.best_model is None
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_objects_goes_on_and_notices_changed_ones(tmp_path):
     def swept(seeds, **changed):
         base, grid = (

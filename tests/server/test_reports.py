@@ -72,6 +72,7 @@ def test_each_seeds_clients_are_shown_under_its_name(runs):
     assert shown == {f"seed {s}: {c}": v for s in scores for c, v in enumerate(scores[s])}
 
 
+@pytest.mark.slow
 def test_a_sweeps_results_show_the_settings_that_were_chosen(tmp_path):
     base = experiment("data.validation_fraction=0.3 rounds=1 local.steps=1 model.name=linear")
     sweep(base, {"local.lr": [1e-9, 0.3]}, out=tmp_path, progress=False)

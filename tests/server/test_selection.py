@@ -79,6 +79,7 @@ def test_a_round_that_is_evaluated_late_can_be_the_best(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "first"), covering(KINDS[:2], [2, 4, 5]))
+@pytest.mark.slow
 def test_a_last_evaluation_off_the_schedule_stops_counting_when_the_run_goes_on(
     kind, first, tmp_path
 ):

@@ -55,6 +55,7 @@ def test_labels_dont_change_a_logistic_hessian():
 @pytest.mark.parametrize(
     "model", thinned(["model.name=model:Net model.args={} model.args.width=2", ""], every=2)
 )
+@pytest.mark.slow
 def test_the_suggestion_can_be_pasted_and_trains(cli, model):
     words = [INLINE, f"code={ROOT}/examples/own_cnn", *model.split()]
     status, output = cli("diagnose", *words, "--examples", 64, "--draws", 2, "--helpers", 1)

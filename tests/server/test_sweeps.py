@@ -49,6 +49,7 @@ def test_each_combination_is_the_run_that_it_names(cli, monkeypatch):
     assert same_bits(weights(folder), weights("one"))
 
 
+@pytest.mark.slow
 def test_arms_have_their_own_grids_and_are_chosen_on_validation(cli, monkeypatch):
     Path("sweep.yaml").write_text(SWEEP)
     final = sweep.Run.final  # below, the test set is made to mislead anyone who consults it
@@ -111,6 +112,7 @@ def test_a_fixed_partition_is_one_setting_and_engines_are_two(cli):
     ]
 
 
+@pytest.mark.slow
 def test_runs_on_other_data_or_code_are_not_mixed_in(cli):
     def save(first):
         np.savez("d.npz", x=np.arange(first, first + 40.0).reshape(20, 2), y=np.arange(20) % 2)
