@@ -1,4 +1,4 @@
-"""Operations that only CUDA has, as aten/src/ATen/native/cuda/RNN.cu and cudnn/ define them."""
+"""Operations that only CUDA has, in terms of the CPU's. Tests hold them to torch's definitions."""
 
 import torch
 

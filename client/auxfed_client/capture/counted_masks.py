@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from auxfed_client.capture.graph import aten
+from auxfed_client.capture.schemas import schema
 from auxfed_client.counted_draws import bernoulli
 from auxfed_client.numerics import unfused
 from auxfed_client.transfers import sent_to
@@ -61,8 +62,7 @@ class _SameMasks(TorchDispatchMode):
         return False  # skipping it would import it, which takes over a second
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        filled = (*args, 0.5) if op is aten.bernoulli_.float else args  # its default chance
-        if (draw := draw_for(op, filled)) is None:
+        if (draw := draw_for(op, schema(op).filled(args))) is None:
             return op(*args, **(kwargs or {}))
         found = draw(self._drawn, keys_of([self._seed], args[0].device), args[0][None])
         self._drawn += 1

@@ -11,11 +11,7 @@ import torch
 from torch import Tensor
 
 from auxfed_client.capture.graph import Node
-from auxfed_client.capture.rules import fold, over, rule, unfold
-
-
-def _on_gpu(node: Node) -> bool:
-    return node.inputs[0].device.type != "cpu"
+from auxfed_client.capture.rules import fold, on_gpu, over, rule, unfold
 
 
 def mapped(node: Node) -> Callable[..., Any] | None:
@@ -58,14 +54,14 @@ def _in_joined_tables(indices: Tensor, rows: int) -> Tensor:
     return moved.masked_fill_((indices < 0) | (indices >= rows), -1)
 
 
-@rule("embedding", _on_gpu)
+@rule("embedding", on_gpu)
 def _embedding(node: Node, tables: Tensor, indices: Tensor, *rest: Any) -> Any:
     if tables.stride(0) == 0:
         return node.op(tables[0], indices)
     return node.op(fold(tables), _in_joined_tables(indices, tables.shape[1]))
 
 
-@rule("embedding_dense_backward", _on_gpu)
+@rule("embedding_dense_backward", on_gpu)
 def _embedding_backward(
     node: Node, gradient: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
 ) -> Any:

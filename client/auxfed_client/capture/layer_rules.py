@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from auxfed_client.capture.graph import Node
-from auxfed_client.capture.rules import fold, over, rule
+from auxfed_client.capture.rules import fold, on_gpu, over, rule
 
 SMALL = 2**16
 """Up to this many elements for each client, a CPU gains from taking the clients together."""
@@ -20,7 +20,7 @@ WITHOUT_GROUPING = ("cpu",)
 def _pays(node: Node) -> bool:
     """Returns whether one call for all the clients is the faster way."""
     values = [*node.inputs, *filter(None, node.outputs)]
-    return node.inputs[0].device.type != "cpu" or all(math.prod(v.shape) <= SMALL for v in values)
+    return on_gpu(node) or all(math.prod(v.shape) <= SMALL for v in values)
 
 
 def _applies(node: Node) -> bool:
@@ -69,7 +69,7 @@ def _convolution_backward(
 
 def _batch_norm_applies(node: Node) -> bool:
     """Its kernels get the types that they had, so a GPU needn't have them all alike."""
-    return node.inputs[0].device.type != "cpu" or _applies(node)
+    return on_gpu(node) or _applies(node)
 
 
 @rule("native_batch_norm", _batch_norm_applies)

@@ -104,6 +104,10 @@ def _past(dim: int) -> int:
     return dim + 1 if dim >= 0 else dim
 
 
+def on_gpu(node: Node) -> bool:
+    return node.inputs[0].device.type != "cpu"
+
+
 def _has_axes(node: Node) -> bool:
     return node.inputs[0].ndim > 0
 
@@ -205,7 +209,7 @@ def _mm(node: Node, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("addmm", lambda node: all(factor == 1 for factor in node.kwargs.values()))
 def _addmm(node: Node, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
-    return multiply(a, b, bias[(slice(None), *[None] * (3 - bias.ndim))])
+    return multiply(a, b, over(a, bias))
 
 
 @rule(POOLS, lambda node: node.inputs[0].ndim == 4)
@@ -286,6 +290,6 @@ def _loss(node: Node, *args: Any) -> Tensor:
 def _loss_backward(
     node: Node, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, *rest: Any
 ) -> Any:
-    gradient = gradient[(slice(None), *[None] * (x.ndim - gradient.ndim))]
+    gradient = over(x, gradient)
     gradient = gradient / math.prod(x.shape[1:]) if reduction == _MEAN else gradient
     return node.op(gradient.expand_as(x), x, target, _NONE, *rest)

@@ -11,6 +11,7 @@ from auxfed_client.capture.branches import Conditions
 from auxfed_client.capture.graph import Graph, Node, Value, aten, needed
 from auxfed_client.capture.products import multiply
 from auxfed_client.capture.program import Call, Program
+from auxfed_client.capture.rules import over
 from auxfed_client.data.batches import Step
 from auxfed_client.engines.weights import FastWeights, Gradient, LowRank
 from auxfed_client.model.buffers import ClientBuffers
@@ -125,7 +126,7 @@ def _product_with_weights(node: Node, parameters: set[Value]) -> tuple[Node, Cal
     def times(
         a: Tensor, weights: Tensor | Callable[..., Tensor], b: Tensor | None = None
     ) -> Tensor:
-        b = None if b is None else b[(slice(None), *[None] * (3 - b.ndim))]
+        b = None if b is None else over(a, b)
         if isinstance(weights, Tensor):
             return multiply(a, weights.mT if transposed else weights, b)
         result = weights(a, bool(transposed))

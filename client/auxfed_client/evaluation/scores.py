@@ -129,7 +129,9 @@ def _load(worker: Worker, model: ModelState, part: Slice) -> None:
     worker.begin(training=False)
     if model.is_global:
         worker.uploads.begin(model, model.x)
-    worker.network.load(worker.uploads(model.x) if model.is_global else model.x.to(worker.device))
+        worker.network.load(worker.uploads(model.x))
+    else:
+        worker.network.load(model.x.to(worker.device))
     worker.network.load_buffers(model.buffers)
     seed_globals(derive(worker.trial.seed, Purpose.EVALUATION, int(part.indices[0])), worker.device)
 

@@ -102,11 +102,8 @@ class OneClient(PrivateGradients):
         self._noise = noise
 
     def _noised_sum(self, points: Points, batch: PoissonBatch, shares: list[float]) -> Tensor:
-        points, (share,), clip = (
-            [(c, at.view(-1)) for c, at in points],
-            shares,
-            self._mechanism.clip,
-        )
+        points = [(coefficient, at.view(-1)) for coefficient, at in points]
+        (share,), clip = shares, self._mechanism.clip
         deviation, total = self._mechanism.multiplier * clip * share, torch.empty_like(points[0][1])
         total.normal_(0, deviation, generator=self._noise) if deviation else total.zero_()
         for step, _ in batch.pieces:

@@ -238,8 +238,8 @@ class Scheduler:
         calls, slot.lost = [call for _, call in slot.calls if not call.forgotten], True
         self.waiting[:0] = calls
         self.retries, self.losses = self.retries + len(calls), self.losses + 1
-        failures, homeless = 0, any(call.home for call in calls)
-        if calls and not homeless:  # or else its caller counts
+        failures, pinned = 0, any(call.home for call in calls)
+        if calls and not pinned:  # or else its caller counts
             failures = calls[0].failures = calls[0].failures + 1
         elif slot.starting:
             self._failed_starts += 1
@@ -251,5 +251,5 @@ class Scheduler:
                 "this: try a smaller execution.chunk_size or fewer execution.workers"
             )
         log.warning("A worker %s. It is being replaced, and its work runs again.", what)
-        if homeless:
+        if pinned:
             raise WorkerLost

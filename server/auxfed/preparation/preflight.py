@@ -61,11 +61,8 @@ class Preflight:
         return Findings(plan, problem.metrics, kernels)
 
     def _with_engine(self, worker: Worker) -> Plan:
-        asked, problem, pipeline = (
-            self.experiment.execution.engine,
-            worker.problem,
-            self.trial.pipeline,
-        )
+        asked = self.experiment.execution.engine
+        problem, pipeline = worker.problem, self.trial.pipeline
         tried = described(passes.preflight_client(worker, self.clients), problem.data.names)
         with attributed_errors(f"on client {tried}, in the preflight"):
             info = passes.examine(worker, self.clients, asked != "loop")

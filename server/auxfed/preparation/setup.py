@@ -103,10 +103,8 @@ class Setup:
         else:
             found = preflight(Worker(problem, plan, "cpu", self.network))
         chosen = {"execution.engine": found.plan.engine, "execution.kernels": found.kernels}
-        experiment, problem = (
-            self.experiment.override(chosen),
-            replace(problem, metrics=found.metrics),
-        )
+        experiment = self.experiment.override(chosen)
+        problem = replace(problem, metrics=found.metrics)
         check_own_examples(experiment.evaluation, problem)
         goal = goal_of(experiment.evaluation, problem)
         return replace(self, experiment=experiment, problem=problem, plan=found.plan, goal=goal)

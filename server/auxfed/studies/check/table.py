@@ -11,7 +11,7 @@ from auxfed.preparation.kernels import native_width
 from auxfed.studies.check import measuring
 from auxfed.studies.check.jobs import JOBS, Job
 from auxfed_client.randomness import preserved_globals
-from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError, suggestion
+from auxfed_common.errors import DivergedError, InputError, suggestion
 from auxfed_common.settings.operation import ExecutionSettings
 from auxfed_common.terminal import say
 
@@ -25,9 +25,10 @@ def check(names: Sequence[str], asked: Literal["auto", "cpu", "cuda"], rounds: i
     for name in sorted(set(names) - JOBS.keys()):
         raise InputError(f"{name!r} isn't a job. {suggestion(name, JOBS)}")
     settings = ExecutionSettings(device=asked)
-    if asked == "cuda" and not (machine := this_machine(settings)).gpus:
+    machine = this_machine(settings)
+    if asked == "cuda" and not machine.gpus:
         raise InputError(f"--device: cuda was asked for, but {machine}")
-    device, failures = choose_device(settings, this_machine(settings)), list[str]()
+    device, failures = choose_device(settings, machine), list[str]()
     engines = _engines(device)
     where = torch.cuda.get_device_name() if device == "cuda" else "one core of the CPU"
     say(f"torch {torch.__version__}, on {where}.")
@@ -52,7 +53,7 @@ def _cells(name: str, job: Job, device: str, rounds: int, failures: list[str]) -
     def tried(what: str, measure: Callable[[], Found]) -> Found | None:
         try:
             return measure()
-        except (InputError, DivergedError, UserCodeError, RunError, RuntimeError) as error:
+        except (InputError, DivergedError, RuntimeError) as error:
             failures.append(f"{name}, {what}: {error}")
             return None
 
