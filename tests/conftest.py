@@ -43,11 +43,12 @@ def one_thread():
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """Keeps compiled kernels out of the home folder, in one place for all the test processes."""
+    """Keeps kernels and tokens out of the home folder, in one place for all the test processes."""
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUXFED_KERNEL_CACHE", str(shared / "kernels"))
+        patch.setenv("AUXFED_TOKEN_CACHE", str(shared / "tokens"))
         yield
 
 

@@ -1,8 +1,11 @@
-"""Importing torch quickly, in a process that is auxfed's own."""
+"""Importing torch quickly, and the packages that only some runs need."""
 
 import gc
 import sys
 from importlib import import_module
+from typing import Any
+
+from auxfed_common.errors import InputError
 
 
 def import_for_good(module: str) -> None:
@@ -17,3 +20,13 @@ def import_for_good(module: str) -> None:
         finally:
             gc.freeze()
             gc.enable()
+
+
+def optional(package: str, needed_by: str, extra: str) -> Any:
+    """Imports a package of one of auxfed's extras, or says how to install it."""
+    try:
+        return import_module(package)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise InputError(f"{needed_by} needs the extra `{extra}`: pip install {package}") from None

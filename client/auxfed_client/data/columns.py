@@ -7,6 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from auxfed_client.trees import Tree, leaves, map_leaves, with_leaves
+
 
 @dataclass(frozen=True)
 class Sequences:
@@ -33,3 +35,27 @@ def column(parts: Sequence[Tensor], padded: bool, padding: int) -> Tensor | Sequ
     if dtype.is_floating_point or dtype == torch.bool or not padding:
         return Sequences(torch.cat(list(parts)), starts, 0)
     return Sequences(torch.cat(list(parts)).long(), starts, padding)
+
+
+@dataclass(frozen=True)
+class Joiner:
+    """A function that joins examples that have the form of `first`."""
+
+    first: tuple[Tree, Tree]
+    padded: list[bool]
+    """For each leaf, whether its length varies."""
+    ignored: int
+
+    def __call__(self, examples: Sequence[tuple[Tree, Tree]], side: int) -> Tree:
+        """Returns the columns of the inputs (side 0) or of the targets (side 1)."""
+        padded = with_leaves(self.first, self.padded)[side]
+        parts = zip(*(leaves(example[side]) for example in examples), strict=True)
+        columns = (
+            None if each[0] is None else column(each, varies, self.ignored * side)
+            for each, varies in zip(parts, leaves(padded), strict=True)
+        )
+        return with_leaves(self.first[side], columns)
+
+
+def selected(columns: Tree, indices: Tensor) -> Tree:
+    return map_leaves(lambda c: None if c is None else c.index_select(0, indices), columns)

@@ -211,6 +211,15 @@ class Encoding:
 
 
 @dataclass(frozen=True)
+class Packed:
+    """How text became blocks of tokens. Its reader has held out the test and validation sets."""
+
+    tokenizer: str
+    vocabulary: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Data:
     """What a source gives: its splits, and what it knows of their clients and classes."""
 
@@ -250,6 +259,7 @@ class Data:
     """Whether the examples were rows, from which `data.label` and `data.client` choose."""
     classes_are_given: bool = False
     """Whether `classes` follows from the settings, the model or a schema, and not from labels."""
+    packed: Packed | None = None
     advice: str = ""
     """What to add to an error, where the data may have been meant another way."""
 

@@ -8,7 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from auxfed_common.settings.problem import DataSettings
 
 log = logging.getLogger("auxfed")
 
-_UNPACK = {".gz": gzip.decompress, ".bz2": bz2.decompress, ".xz": lzma.decompress}
+_UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _HIDDEN = (".", "~$", "__MACOSX")
 _WINDOWS = ("thumbs.db", "desktop.ini")
 PIECE = re.compile(r"[^.]+=.*|_SUCCESS|(part[-.]\d+|.*-\d+-of-\d+|[0-9a-f]{32}-\d+).*")
@@ -33,7 +35,14 @@ _DEEPEST = 4
 
 
 def contents(path: Path) -> bytes:
-    return _UNPACK.get(path.suffix.lower(), bytes)(path.read_bytes())
+    with opened(path) as file:
+        return file.read()  # type: ignore[no-any-return]
+
+
+def opened(path: Path, encoding: str | None = None) -> IO[Any]:
+    """Opens a file, compressed or not, for its bytes or, with an encoding, for its text."""
+    open_file = _UNPACK.get(path.suffix.lower(), open)
+    return open_file(path, "rt" if encoding else "rb", encoding=encoding)  # type: ignore[no-any-return]
 
 
 def is_hidden(name: str) -> bool:
@@ -95,19 +104,21 @@ class Files:
         owned: bool = True,
         suffix: str = "",
         whole: Callable[[Path], bool] = lambda _: False,
+        wanted: Callable[[Path], bool] = lambda _: True,
     ) -> "Files":
         """Finds the files that end in `suffix`, and what their names say.
 
         Unless they are `owned`, the data names its clients itself. A `whole` folder is one file.
+        One that isn't `wanted` is passed over.
         """
         path, test_path = settings.path, settings.test_path
         assert path is not None
         if settings.layout == "classes":
             raise InputError("data.layout: classes is for data.source: image_folder")
+        entries = partial(_entries, suffix=suffix, whole=whole, wanted=wanted)
         if not path.is_dir() or whole(path):
-            return cls([path], [*_entries(test_path, suffix, whole)] if test_path else [])
-        found = _entries(path, suffix, whole)
-        tests = _entries(test_path, suffix, whole) if test_path else {}
+            return cls([path], [*entries(test_path)] if test_path else [])
+        found, tests = entries(path), entries(test_path) if test_path else {}
         found = {file: entry for file, entry in found.items() if file not in tests} or found
         listed = [*tests.values()] if test_path else None
         if test_path in tests and listed and listed[0] not in found.values():
@@ -141,7 +152,9 @@ class Files:
         return sum(lengths[len(lengths) - self.validation :])
 
 
-def _entries(path: Path, suffix: str, whole: Callable[[Path], bool]) -> dict[Path, Entry]:
+def _entries(
+    path: Path, suffix: str, whole: Callable[[Path], bool], wanted: Callable[[Path], bool]
+) -> dict[Path, Entry]:
     """Returns the files at a path, each with the names on the way to it."""
     if not path.is_dir() or whole(path):
         return {path: (_name(path),)}
@@ -152,6 +165,8 @@ def _entries(path: Path, suffix: str, whole: Callable[[Path], bool]) -> dict[Pat
     files = [file for file in files if file.name.endswith(suffix) and file.name not in _MARKERS]
     if not files:
         raise InputError(f"{path}: the folder {f'has no {suffix} file' if suffix else 'is empty'}")
+    if not (files := [*filter(wanted, files)]):
+        raise InputError(f"{path}: data.args.include and data.args.exclude leave none of its files")
     stems = Counter((file.parent, _name(file)) for file in files if not _SHARD.search(file.name))
     name = (lambda file: file.name) if max(stems.values(), default=1) > 1 else _name
     return {file: (*file.relative_to(path).parts[:-1], name(file)) for file in files}

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from auxfed_client.data import on_demand
 from auxfed_client.data.arrays import Array
 from auxfed_client.data.collated import Collate, Collated
-from auxfed_client.data.columns import Sequences, column
+from auxfed_client.data.columns import Joiner, Sequences, selected
 from auxfed_client.data.examples import IGNORED, Encoding, Examples, Form, Stored, digest
 from auxfed_client.data.items import read_example, target_key
 from auxfed_client.data.snapshots import snapshot
@@ -39,30 +40,8 @@ class Reading:
     """Whether no training example may decide how another is read."""
     encoding: Encoding = field(default_factory=Encoding)
     """The columns and categories of a run that goes on."""
-
-
-@dataclass(frozen=True)
-class _Joiner:
-    """A function that joins examples that have the form of `first`."""
-
-    first: tuple[Tree, Tree]
-    padded: list[bool]
-    """For each leaf, whether its length varies."""
-    ignored: int
-
-    def __call__(self, examples: Sequence[tuple[Tree, Tree]], side: int) -> Tree:
-        """Returns the columns of the inputs (side 0) or of the targets (side 1)."""
-        padded = with_leaves(self.first, self.padded)[side]
-        parts = zip(*(leaves(example[side]) for example in examples), strict=True)
-        columns = (
-            None if each[0] is None else column(each, varies, self.ignored * side)
-            for each, varies in zip(parts, leaves(padded), strict=True)
-        )
-        return with_leaves(self.first[side], columns)
-
-
-def _select(columns: Tree, indices: Tensor) -> Tree:
-    return map_leaves(lambda c: None if c is None else c.index_select(0, indices), columns)
+    lazy: bool | None = False
+    """Whether a dataset is read only as needed. None leaves that to the dataset."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +51,7 @@ class _Items(Examples):
     inputs: Tree
     targets: Tree
     length: int
-    join: _Joiner
+    join: Joiner
     kind: Form
     _fingerprint: str
     read: Callable[[int], tuple[Tree, Tree]] | None
@@ -93,7 +72,7 @@ class _Items(Examples):
         if self.read:
             read = [self.read(index) for index in indices.tolist()]
             columns, indices = (self.join(read, 0), self.join(read, 1)), torch.arange(len(indices))
-        return _select(columns[0], indices), _select(columns[1], indices)
+        return selected(columns[0], indices), selected(columns[1], indices)
 
     def fingerprint(self) -> str:
         return self._fingerprint
@@ -124,6 +103,10 @@ def gather(dataset: Any, name: str, reading: Reading) -> Examples:
                 return Stored(*(torch.cat(each).detach().cpu() for each in columns))
         key = target_key(dataset[0], reading.label)
         _check_repeatable(name, lambda: digest(*leaves(_read(dataset, key, False, 0))))
+        read = partial(_read, dataset, key, reading.stack_targets)
+        if reading.lazy or (reading.lazy is None and on_demand.suits(dataset, read(0))):
+            read = partial(_read, snapshot(dataset), key, reading.stack_targets)
+            return on_demand.OnDemand.of(read, len(dataset), key, reading.ignored, name)
         return _read_through(dataset, name, key, reading)
 
 
@@ -169,7 +152,7 @@ def _read_through(dataset: Any, name: str, key: str | None, reading: Reading) ->
         # A dataset may hand out the same memory for every example.
         kept.append(map_tensors(Tensor.clone, example if fits else (None, example[1])))
     random = global_state() != undrawn
-    join = _Joiner(first, padded, reading.ignored)
+    join = Joiner(first, padded, reading.ignored)
     inputs, targets = join(kept, 0) if fits and not random else None, join(kept, 1)
     if isinstance(inputs, Tensor) and isinstance(targets, Tensor) and key is None:
         return Stored(inputs, targets)

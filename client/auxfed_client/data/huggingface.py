@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset
 
 from auxfed_client.data.arrays import one_label
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, Stored
 from auxfed_client.data.files import Files, is_hidden, is_in_pieces
 from auxfed_client.data.gathering import Reading, gather
 from auxfed_client.data.items import target_key
 from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.data.text import documents
 from auxfed_common.errors import InputError, reading, suggestion, user_errors
+from auxfed_common.imports import optional
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import DataSettings
-from auxfed_common.settings.reading import HubOptions
+from auxfed_common.settings.reading import HubOptions, TextOptions
 
 if TYPE_CHECKING:
     from auxfed_client.data.table import Table
@@ -42,6 +45,9 @@ def read(settings: DataSettings, how: Reading) -> Data:
     """Reads a folder from `save_to_disk`, or whatever `load_dataset` finds under that name."""
     assert settings.path is not None
     options = HubOptions.of(settings.args)
+    if options.tokenizer and settings.pack and not how.collate and _is_plain_text(settings):
+        text = TextOptions.of({"tokenizer": options.tokenizer, "length": options.length})
+        return documents.from_files(settings, text)  # `datasets` would drop the ends of lines
     if files := _named_files(settings):
         return _read_files(files, settings, options, how)
     splits = _load(settings.path, options)
@@ -52,6 +58,12 @@ def read(settings: DataSettings, how: Reading) -> Data:
     elif name := options.test_split or _test_name(splits.keys() - {options.split}):
         test = _split(splits, name, "test_split")
     return from_parts([train], [] if test is None else [test], None, None, None, settings, how)
+
+
+def _is_plain_text(settings: DataSettings) -> bool:
+    assert settings.path is not None
+    files = settings.path.rglob("[!.]*") if settings.path.is_dir() else [settings.path]
+    return {file.suffix for file in files if file.is_file()} == {".txt"}
 
 
 def _is_saved(path: Path) -> bool:
@@ -92,12 +104,7 @@ def _read_files(files: Files, settings: DataSettings, options: HubOptions, how: 
 
 
 def _load(path: Path, options: HubOptions) -> dict[str, Any]:
-    try:
-        import datasets
-    except ModuleNotFoundError:
-        raise InputError(
-            "data.source: huggingface needs the extra `datasets`: pip install datasets"
-        ) from None
+    datasets = optional("datasets", "data.source: huggingface", "datasets")
     with reading(
         path if path.is_absolute() else f"{path}, which is no folder, as a name on the hub"
     ):
@@ -210,6 +217,14 @@ def from_parts(
     elif how.collate:
         held = gather(joined[1], "test", how) if tests else None
         return tables.with_clients(Data(gather(joined[0], "train", how), held), table, settings)
+    elif options.tokenizer and settings.pack and label is None and _is_text(first, inputs, train[0]):
+        rows_of = {split: parts for split, parts in {"train": train, "test": tests}.items() if parts}
+        numbered = (Stored(*[torch.empty(len(parts), 0)] * 2) for parts in joined)
+        owned = tables.with_clients(Data(*numbered), table, settings)
+        data = documents.from_rows(
+            owned, rows_of, inputs[0], settings, options.tokenizer, options.length
+        )
+        return replace(data, has_columns=True, client_cells=owned.client_cells)
     else:
         words = None
         if label and isinstance(first[label], str) and not _is_transformed(train[0]):
@@ -220,6 +235,11 @@ def from_parts(
     if known and data.classes is None:
         return replace(data, classes=known, classes_are_given=True)
     return data
+
+
+def _is_text(first: Mapping[str, Any], inputs: list[str], dataset: Any) -> bool:
+    """Returns whether the inputs are one column of text, as it is stored."""
+    return len(inputs) == 1 and isinstance(first[inputs[0]], str) and not _is_transformed(dataset)
 
 
 def _is_transformed(dataset: Any) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from auxfed_client.data import images
 from auxfed_client.data.examples import Data
 from auxfed_client.data.gathering import Reading, gather
+from auxfed_client.data.text import tokenizers
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.reading import Options
 
@@ -81,6 +82,11 @@ class _Rows:
             tokens = self.tokenizer(*inputs.values(), truncation=True, max_length=self.length)
             inputs = {name: np.array(values, np.int64) for name, values in tokens.items()}
             if self.label is None:  # a language model predicts its own input
+                if not len(inputs["input_ids"]):
+                    raise InputError(
+                        f"{self.split} example {index}: its text has no token. Filter "
+                        "such rows out, or pack the text with data.pack: true"
+                    )
                 return inputs | {"labels": inputs["input_ids"]}
         target = None if self.label is None else self._value(row, self.label, index)
         if isinstance(target, str) != bool(self.classes):
@@ -163,7 +169,6 @@ def _tokenizer(
             f"data.args.tokenizer: it takes one or two columns of text, and has {[*inputs]}. "
             "List them in data.args.features"
         )
-    with reading(f"data.args.tokenizer: {options.tokenizer}"):
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(options.tokenizer, trust_remote_code=False)
+    if options.tokenizer == tokenizers.BYTES:
+        return tokenizers.Bytes().pretrained()
+    return tokenizers.from_pretrained(options.tokenizer)

@@ -9,10 +9,12 @@ from auxfed_client.data.examples import Data
 from auxfed_client.data.files import Files
 from auxfed_client.data.gathering import Reading
 from auxfed_client.data.limits import usable_memory
+from auxfed_client.data.text import documents
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import DataSettings
+from auxfed_common.settings.reading import TextOptions
 from auxfed_common.usercode import Reference, check_arguments
 
 
@@ -39,6 +41,8 @@ def read(
             from auxfed_client.data import tables
 
             return tables.read(settings, reading)
+        case "text":
+            return documents.from_files(settings, TextOptions.of(settings.args))
         case "libsvm":
             return libsvm.read_libsvm(Files.of(settings), settings, reading.budget, reading.private)
         case "leaf":

@@ -24,7 +24,7 @@ _NUMBERS |= {"aggregate": 5, "send": 6, "take_steps": 7}
 """These stand for their hooks' names in the seeds, which are part of every result."""
 _OUR_RECORDS = re.compile(
     r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
-    r"|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down|saved)|[fh]_(calls|examples)"
+    r"|tokens|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down|saved)|[fh]_(calls|examples)"
     r"|lr|dissimilarity|smoothness|undone|unmeasured|(most_)?staleness|unused|online|loss_(queries|examples)"
     r"|((probe|steps|evaluation|simulated)_)?seconds|(train|test|validation|personal)_.*"
 )

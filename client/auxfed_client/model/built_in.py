@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from auxfed_client.data.limits import check_size
+from auxfed_client.model.language import LLAMA, PRETRAINED, llama
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.usercode import check_arguments
 
@@ -86,7 +87,7 @@ def _torchvision(
 
     names = models.list_models(models)
     if name not in names:
-        hint = suggestion(name, [*_BUILDERS, *names])
+        hint = suggestion(name, [*_BUILDERS, PRETRAINED, *names])
         raise InputError(f"model.name: {name!r} is unknown. {hint}")
     if norm not in ("batch", "group") or stem not in ("imagenet", "small"):
         raise InputError("model.args: norm is batch or group, and stem is imagenet or small")
@@ -109,7 +110,12 @@ def _torchvision(
     return model
 
 
-_BUILDERS: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "lenet": lenet}
+_BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    "linear": linear,
+    "mlp": mlp,
+    "lenet": lenet,
+    LLAMA: llama,
+}
 
 
 @dataclass(frozen=True)

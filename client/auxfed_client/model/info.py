@@ -33,6 +33,8 @@ class ModelInfo:
     """Roughly the multiplications in one example's forward pass."""
     activations: int = 1
     """Roughly the numbers that one example's forward pass produces."""
+    tokens: int = 0
+    """How many each example has, if all are sequences of tokens with one length."""
     per_example: bool = True
     """Whether the loss gives one value for each example, rather than one for the batch."""
     ignored: int = IGNORED

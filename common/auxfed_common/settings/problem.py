@@ -31,7 +31,10 @@ from auxfed_common.settings.base import (
 
 MAX_CLIENTS = 100_000_000
 SOURCES = ("digits", "mnist", "fashion_mnist", "emnist", "cifar10", "cifar100", "synthetic")
-SOURCES_IN_FILES = ("npz", "csv", "parquet", "libsvm", "leaf", "image_folder", "huggingface")
+SOURCES_IN_FILES = (
+    *("npz", "csv", "parquet", "libsvm", "leaf"),
+    *("image_folder", "huggingface", "text"),
+)
 SOURCES_WITH_COLUMNS = ("npz", "csv", "parquet", "huggingface")
 
 Moments = dict[Literal["mean", "std"], float | list[float]]
@@ -60,6 +63,15 @@ class DataSettings(Settings):
     validation_fraction: Fraction = 0.0
     augment: list[str | dict[str, dict[str, JsonValue] | None]] = []
     memory_gb: Annotated[Positive | None, Affects.NOTHING] = None
+    pack: bool = True
+    lazy: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _less_held_out_of_text(cls, values: Any) -> Any:
+        """A fifth of a corpus would take longer to score than a round takes to train."""
+        is_text = isinstance(values, dict) and str(values.get("source")).lower() == "text"
+        return {"test_fraction": 0.02} | values if is_text else values
 
     @field_validator("source", mode="wrap")
     @classmethod
@@ -115,6 +127,8 @@ class DataSettings(Settings):
             raise ValueError(f"data.path is set, but data.source {self.source} reads no file")
         if self.test_path and self.source not in SOURCES_IN_FILES[1:]:
             raise ValueError(f"data.test_path is set, but data.source {self.source} takes none")
+        if self.source == "text" and not self.pack:
+            raise ValueError("data.pack: text is always packed. For rows, use huggingface")
         return self
 
 

@@ -82,3 +82,13 @@ class HubOptions(TableOptions):
     revision: str | None = None
     split: str = "train"
     test_split: str | None = None
+
+
+class TextOptions(Arguments):
+    """How text becomes blocks of tokens, and which files have it."""
+
+    tokenizer: str = "bytes"
+    length: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    include: Names = []
+    exclude: Names = []
+    encoding: str = "utf-8-sig"

@@ -21,6 +21,7 @@ PATH_KEYS = (
     *("code", "data.path", "data.test_path", "partition.path", "model.weights", "system.trace"),
     *("monitor.tls_certificate", "monitor.tls_key"),
 )
+_PATTERN_KEYS = ("model.personal", "local.no_decay", "data.args.include", "data.args.exclude")
 
 
 class _Loader(yaml.SafeLoader):
@@ -121,7 +122,7 @@ def parse_value(key: str, text: str) -> Any:
         return text
     if key in PATH_KEYS and text not in ("", "null") and text[0] not in "'\"":
         return text  # a path may hold " #" or ": ", or look like a number
-    if key == "model.personal" and "'" not in text and '"' not in text:
+    if key in _PATTERN_KEYS and "'" not in text and '"' not in text:
         text = re.sub(r"(^|[\[, ])(\*[^,\]]*)", r"\1'\2'", text)  # to YAML, *.bias is an alias
     with reading(f"{key}={text}"):
         return yaml.load(text, _Loader)
@@ -175,6 +176,9 @@ def anchor_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     source = texts.get("data.source", "").lower()
     named = {"data.path"} if source == "huggingface" else set()
     named |= set() if is_reference(source) else {"data.args.tokenizer"}
+    named |= {"model.args.pretrained"} if texts.get("model.name") == "causal_lm" else set()
+    if texts.get("data.args.tokenizer") == "bytes":
+        del texts["data.args.tokenizer"]
     anchored = {
         key: os.path.normpath(folder.resolve() / Path(text).expanduser())
         for key, text in texts.items()

@@ -21,21 +21,26 @@ log = logging.getLogger("auxfed")
 _OF_CLASSES = {"auroc", "average_precision", "f1", "iou", "balanced_accuracy"}
 
 
-def metric_names(settings: EvaluationSettings, classifies: bool) -> tuple[str, ...]:
-    """Returns the metrics to try: accuracy if it may apply, and those asked for."""
+def metric_names(settings: EvaluationSettings, classifies: bool, is_text: bool) -> tuple[str, ...]:
+    """Returns the metrics to try: accuracy or perplexity if it may apply, and those asked for."""
     own = [name for name in settings.metrics if name not in ("grad_norm", "drift", "accuracy")]
     taken = {"loss"}
     for name in own:
         if (short := record_name(name)) in taken:
             raise InputError(f"evaluation.metrics: test_{short} is taken. Rename or remove {name}")
         taken.add(short)
+    if is_text:
+        own, classifies = [*dict.fromkeys(["perplexity", *own])], False
     tried = classifies or {*own} & _OF_CLASSES or settings.outputs or _asks_for_accuracy(settings)
     return ("accuracy", *own) if tried else tuple(own)
 
 
 def _asks_for_accuracy(settings: EvaluationSettings) -> bool:
-    selected = (settings.select or "").removeprefix("personal_").removeprefix("validation_")
-    return "accuracy" in (*settings.metrics, selected)
+    return "accuracy" in (*settings.metrics, _selected(settings))
+
+
+def _selected(settings: EvaluationSettings) -> str:
+    return (settings.select or "").removeprefix("personal_").removeprefix("validation_")
 
 
 def with_metrics(
@@ -62,10 +67,10 @@ def with_metrics(
             try:
                 preflight.check(name)
             except InputError as error:
-                if name != "accuracy" or _asks_for_accuracy(settings):
+                if name in settings.metrics or _selected(settings) == name:
                     raise
-                log.info("Accuracy isn't recorded. %s.", error)
-                problem = replace(problem, metrics=names[1:])
+                log.info("%s isn't recorded. %s.", name.capitalize(), error)
+                problem = replace(problem, metrics=tuple(n for n in problem.metrics if n != name))
     return problem, plan
 
 

@@ -42,6 +42,7 @@ _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
     "rounds": ("Finished rounds.", None, {"": "rounds"}),
     "client_updates": ("Updates that clients have contributed.", None, {"": "updates"}),
     "unused_updates": ("Updates that were asked for, and not used.", None, {"": "unused"}),
+    "tokens": ("Tokens that gradients have been taken on.", None, {"": "tokens"}),
     "simulated_seconds": ("Time on the virtual clock.", None, {"": "simulated_seconds"}),
     "transferred_bytes": (
         "Bytes that a deployment would have sent.",

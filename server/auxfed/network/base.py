@@ -296,6 +296,8 @@ class Network(ABC):
         if not costs["loss_examples"]:
             del costs["loss_examples"]
         record: Record = {"exchanges": 0} | costs | self._totals
+        if length := self.dispatcher.plan.info.tokens:
+            record["tokens"] = length * (costs["f_examples"] + costs["h_examples"])
         record |= {"bytes_saved": saved} if self._trial.pipeline.compressions() else {}
         return record | (
             {"simulated_seconds": self._waited} if self._system.settings.has_clock else {}

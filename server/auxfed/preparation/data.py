@@ -22,6 +22,7 @@ from auxfed_client.data.gathering import Reading
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
 from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
+from auxfed_client.model.language import LLAMA
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import SOURCES, PartitionSettings
@@ -87,6 +88,7 @@ def read(
         natural=experiment.partition.kind == "natural",
         private=is_private(experiment, stored),
         encoding=stored.encoding,
+        lazy=_lazy(experiment),
     )
     if objects.train is not None:
         return stored.readers.from_datasets(objects.train, objects.test, settings, reading)
@@ -94,6 +96,20 @@ def read(
         raise InputError("test: a test dataset needs train= beside it")
     clients = experiment.partition.clients
     return stored.readers.read(settings, data_seed(experiment), clients, reading)
+
+
+def _lazy(experiment: Experiment) -> bool | None:
+    """Returns `data.lazy`, or false where the run needs all the examples or labels at its start."""
+    needs = {
+        "privacy, whose noise follows from all the examples": experiment.privacy.protects,
+        "a partition by label": experiment.partition.kind in ("dirichlet", "shards"),
+        f"helper.kind: {experiment.helper.kind}": experiment.helper.kind != "own",
+    }
+    for need in (need for need, is_on in needs.items() if is_on):
+        if experiment.data.lazy:
+            raise InputError(f"data.lazy: it can't go with {need}")
+        return False
+    return experiment.data.lazy
 
 
 def is_private(experiment: Experiment, stored: StoredData) -> bool:
@@ -133,11 +149,13 @@ class Datasets:
         settings = experiment.data
         generated = settings.source == "synthetic" or is_reference(settings.source)
         later = {"normalize", "augment", "test_fraction", "validation_fraction", "classes"}
+        if settings.source == "text" or "tokenizer" in settings.args:  # its reader holds text out
+            later -= {"test_fraction", "validation_fraction"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
         own = from_code(experiment, self.objects)
         pads_for = experiment.loss if own or settings.source in _IN_ROWS else ""
         private = bool(experiment.privacy.protects) and not is_built_in(experiment, self.objects)
-        how = private, own and experiment.partition.kind == "natural", pads_for
+        how = private, own and experiment.partition.kind == "natural", pads_for, _lazy(experiment)
         return f"{settings.model_dump_json(exclude=later)}{seeds}{how}"
 
     def read(self, experiment: Experiment) -> Data:
@@ -156,6 +174,7 @@ def with_data_defaults(
     evaluation = experiment.evaluation
     if normalize is None:
         normalize = not from_code(experiment, objects) and data.train.form.plain_inputs
+        normalize &= not data.packed
         normalize &= is_built_in(experiment, objects) or not experiment.privacy.protects
     personal = experiment.model.personal or algorithm.personal_patterns or algorithm.keeps_own_model
     personal = personal or overrides(algorithm, "personalise", "predict")
@@ -169,6 +188,8 @@ def with_data_defaults(
     ):
         # Or a resumed run would generate as many as its partition has.
         experiment = experiment.override({"data.args.clients": len(data.clients)})
+    if data.packed:
+        experiment = _with_text_defaults(experiment, objects)
     return experiment.override({
         "evaluation.by_client": bool(by_client),
         "partition.kind": kind,
@@ -176,6 +197,15 @@ def with_data_defaults(
         "partition.seed": data_seed(experiment),
         "data.normalize": normalize,
     })  # fmt: skip
+
+
+def _with_text_defaults(experiment: Experiment, objects: Objects) -> Experiment:
+    defaults = {}
+    if "name" not in experiment.model.model_fields_set and objects.model is None:
+        defaults["model.name"] = LLAMA
+    if "sampling" not in experiment.local.model_fields_set:
+        defaults["local.sampling"] = "shuffle" if experiment.privacy.protects == "example" else "stream"
+    return experiment.override(defaults)
 
 
 def _kind_and_clients(experiment: Experiment, objects: Objects, data: Data) -> tuple[str, int]:
@@ -231,6 +261,8 @@ class Division:
         experiment, settings = self.experiment, self.experiment.partition
         data, clients = self.divided(data, own_outputs)
         validation = experiment.data.validation_fraction if experiment.evaluation.by_client else 0
+        if data.packed and data.validation_owners is not None:
+            validation = 0
         data, clients = holdout.hold_out_of_each(
             data,
             clients,
@@ -281,6 +313,8 @@ class Division:
             if (data.test_owners is not None and settings.kind == "natural") or listed:
                 raise InputError("partition.test_fraction: the clients already have test sets")
             source = source.model_copy(update={"test_fraction": 0})
+        if data.packed:
+            source = source.model_copy(update={"validation_fraction": 0})
         if source.validation_fraction and data.validation is not None:
             raise InputError("data.validation_fraction: the data already has a validation set")
         if experiment.evaluation.by_client:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment
-from auxfed.preparation import checks
+from auxfed.preparation import checks, text
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Division, Objects
@@ -101,11 +101,14 @@ def _fit(
     """Reads the data as the user's model takes it, or sizes a built-in model from the data."""
     dtype, seed = getattr(torch, experiment.dtype), experiment.seed
     factory, outputs = modelling.own_factory(experiment.model, objects.model), None
+    factory = factory or text.built_in_factory(experiment, source)
     scaling, private = Scaling(dtype), preparing.is_private(experiment, stored)
     if factory:
         recipe, network, scaling, outputs = _own_model(
             experiment, objects, factory, source, private
         )
+        criterion = Criterion(objects.loss_recipe(experiment), source.train.form, dtype, _CPU)
+        source = text.aligned(source, network.module, criterion)
     division = Division(experiment, objects, stored, Choices(stored.choices), public)
     data, partition = division.partitioned(source, outputs)
     checks.check_inputs(experiment, data)
@@ -122,7 +125,9 @@ def _fit(
         network = modelling.as_network(recipe.build(), experiment.model.weights, recipe)
 
     learner = Learner(network, criterion, experiment.execution.precision, Scratch())
-    if not data.train.form.stacked:
+    if data.packed and outputs is None:
+        criterion.class_axis = 2  # as language models have it
+    elif not data.train.form.stacked:
         criterion.class_axis = _class_axis(network.module, data, scaling)
     checks.check_labels(criterion, network.module, data, batch, stored.readers)
     try:
@@ -135,6 +140,7 @@ def _fit(
             f"model.name: {experiment.model.name} doesn't fit examples of shape "
             f"{list(batch.inputs.shape[1:])} and their targets: {str(error).splitlines()[-2]}"
         ) from None
+    info = replace(info, tokens=text.tokens_per_example(data, network.module, batch))
     stored = replace(stored, encoding=data.encoding, choices=division.choices.made)
     return Fitted(data, partition, scaling, recipe, network, info, classifies, stored)
 
@@ -201,6 +207,7 @@ def _own_model(
     module = recipe.build()
     lazy = is_lazy(module)
     indices = modelling.has_embedding(module) or preparing.from_code(experiment, objects)
+    indices |= data.packed is not None
     are_codes = bool(data.encoding.unscaled) or not data.train.form.plain_inputs
     scaling = Scaling(recipe.dtype, keep_integers=indices or are_codes)
     if isinstance(inputs, Tensor) and inputs.dtype == torch.uint8 and looks_up(module, inputs):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from auxfed_client.data.examples import digest_each
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion, call_model
 from auxfed_client.model.frozen import NARROW
+from auxfed_client.model.language import PRETRAINED, causal_lm
 from auxfed_client.model.metrics.calls import LossCalls
 from auxfed_client.model.network import Network
 from auxfed_client.model.purity import untouched
@@ -22,7 +24,7 @@ from auxfed_client.trees import Tree, map_tensors
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import ModelSettings
-from auxfed_common.usercode import Reference
+from auxfed_common.usercode import Reference, check_arguments
 
 LEFT_OUT = "frozen"
 """In the metadata of a file that leaves out the frozen weights: their fingerprint."""
@@ -41,6 +43,9 @@ def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] 
         raise InputError("model: expected an nn.Module, or a function that makes one")
     if given is None and is_reference(settings.name):
         return Reference("model.name", settings.name, settings.args)
+    if given is None and settings.name.lower() == PRETRAINED:
+        check_arguments("model", causal_lm, settings.args)
+        return partial(causal_lm, **settings.args)  # type: ignore[arg-type]
     return given  # type: ignore[no-any-return]
 
 

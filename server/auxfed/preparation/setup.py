@@ -259,7 +259,7 @@ def _problem(
         personal=personal,
         precision=experiment.execution.precision,
         loss=objects.loss_recipe(experiment),
-        metrics=metric_names(experiment.evaluation, fitted.classifies),
+        metrics=metric_names(experiment.evaluation, fitted.classifies, bool(data.packed)),
     )
 
 

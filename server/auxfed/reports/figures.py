@@ -83,7 +83,7 @@ def with_legend(groups: Sequence[Group], height: float, dots: bool = False) -> F
 
 
 def _costs(groups: Sequence[Group]) -> list[str]:
-    shown = ["round", "epsilon", "bytes", "simulated_seconds", "seconds"]
+    shown = ["round", "tokens", "epsilon", "bytes", "simulated_seconds", "seconds"]
     if any(
         (g.settings["target.kind"], g.settings["helper.kind"]) != ("average", "own") for g in groups
     ):

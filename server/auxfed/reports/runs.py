@@ -16,7 +16,10 @@ from auxfed.network.trace import Numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
 
-_SUMMED = ("exchanges", "bytes_up", "bytes_down", "f_calls", "h_calls", "simulated_seconds")
+_SUMMED = (
+    *("exchanges", "bytes_up", "bytes_down", "tokens"),
+    *("f_calls", "h_calls", "simulated_seconds"),
+)
 _FAILURES = ("diverged", "untrained")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")

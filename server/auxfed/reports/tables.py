@@ -20,6 +20,7 @@ from auxfed.reports.table import Estimate, Table
 
 COSTS = {
     "round": "rounds",
+    "tokens": "millions of tokens",
     "exchanges": "exchanges",
     "bytes": "MB, both ways",
     "f_calls": "calls on f",
@@ -28,7 +29,7 @@ COSTS = {
     "seconds": "wall seconds",
     "epsilon": "privacy spent, ε",
 }
-UNITS = {"bytes": 1e6}
+UNITS = {"bytes": 1e6, "tokens": 1e6}
 
 
 def _status(group: Group) -> str:
@@ -122,8 +123,8 @@ def _plain(value: Any) -> Any:
 
 def curves(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     """Returns every evaluation of every run."""
-    private = any(group.has("epsilon") for group in groups)
-    names, rows = [*(name for name in COSTS if name != "epsilon" or private), *metrics], []
+    absent = [name for name in ("epsilon", "tokens") if not any(g.has(name) for g in groups)]
+    names, rows = [*(name for name in COSTS if name not in absent), *metrics], []
     for group in groups:
         for run in (run for run in group.runs if "train_loss" in run.columns):
             missing = np.full(run.rounds, math.nan)
