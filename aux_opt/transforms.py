@@ -23,6 +23,10 @@ from torch import Tensor
 
 from aux_opt.interface.declarations import Correction, Vectors
 
+Spans = tuple[tuple[int, int | None], ...]
+"""Parts of a flat vector, each as where it starts and where it stops."""
+WHOLE: Spans = ((0, None),)
+
 
 class Step(NamedTuple):
     """What a transform may read, besides the direction."""
@@ -102,12 +106,36 @@ class Clip(Transform):
 
 @dataclass(frozen=True)
 class Decay(Transform):
-    """Adds λ·y. After `Adam`, that makes AdamW."""
+    """Adds λ·y, within the spans. After `Adam`, that makes AdamW."""
 
-    rate: float
+    rate: float = 0.0
+    spans: Spans = WHOLE
 
     def __call__(self, direction: Tensor, step: Step) -> Tensor:
-        return direction.add_(step.y, alpha=self.rate)
+        return self.add_to(direction, step.y)
+
+    def add_to(self, direction: Tensor, y: Tensor, times: float = 1.0) -> Tensor:
+        """Adds the decay of y to a direction, in place."""
+        for start, stop in self.spans if self.rate else ():
+            direction[..., start:stop].add_(y[..., start:stop], alpha=times * self.rate)
+        return direction
+
+    def gradient(self, y: Tensor) -> Tensor:
+        """Returns the decay of y, as a new tensor."""
+        return self.add_to(torch.zeros_like(y), y)
+
+
+@dataclass(frozen=True)
+class Scale(Transform):
+    """Multiplies the direction by a factor, within the spans."""
+
+    factor: float
+    spans: Spans
+
+    def __call__(self, direction: Tensor, step: Step) -> Tensor:
+        for start, stop in self.spans:
+            direction[..., start:stop] *= self.factor
+        return direction
 
 
 @dataclass(frozen=True)

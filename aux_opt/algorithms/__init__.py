@@ -18,6 +18,8 @@ ALGORITHMS = {
     "auxmom/shared": "auxmom:SharedAuxMOM",
     "auxmvr/per_client": "auxmvr:PerClientAuxMVR",
     "auxmvr/shared": "auxmvr:SharedAuxMVR",
+    "data_parallel": "data_parallel:DataParallel",
+    "desloc": "desloc:DesLoc",
     "ditto": "ditto:Ditto",
     "fedala": "fedala:FedALA",
     "fedavg": "fedavg:FedAvg",

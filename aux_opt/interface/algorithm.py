@@ -49,6 +49,7 @@ class Algorithm:
             zeros, or a dictionary of first values, which give each its shape and type.
         costs: A forecast of the gradients in its steps.
         steps: K, if the algorithm fixes it.
+        splits_steps: Whether `round` divides the K steps among its exchanges, with their `steps`.
         needs_mean_gradient: Whether a hook reads `steps.mean_gradient`.
         descents: How often a task descends. Each descent has its own state of the local optimizer.
         keeps_own_model: Whether each client keeps a whole second model, which is what it is scored
@@ -65,6 +66,7 @@ class Algorithm:
     client_state: Sequence[str] | Mapping[str, Tensor | float] = ()
     costs: Costs = Costs()
     steps: int | None = None
+    splits_steps: bool = False
     needs_mean_gradient: bool = False
     descents: int = 1
     keeps_own_model: bool = False

@@ -27,6 +27,15 @@ def check_type(what: str, value: Tensor, declared: Tensor) -> None:
         raise HookError(f"{what} is declared as {declared.dtype}, and can't hold {value.dtype}")
 
 
+def steps_within(whose: str, steps: object, allowed: range) -> range:
+    """Returns the value, if it is a run of one or more of the allowed steps."""
+    if not (isinstance(steps, range) and steps and steps.step == 1) or not (
+        allowed.start <= steps.start and steps.stop <= allowed.stop
+    ):
+        raise HookError(f"{whose} steps must be a range within {allowed}, not {steps!r}")
+    return steps
+
+
 def named(what: str, returned: object) -> dict[Any, Any]:
     """Returns the value, if it is a dictionary."""
     if not isinstance(returned, Mapping):

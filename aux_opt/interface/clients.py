@@ -60,7 +60,7 @@ class Clients(Protocol):
         ids: Their numbers.
         weight: p_i, [C], which sums to one over those who answer the exchange.
         round: The round, from 1.
-        lr: The round's η, after `local.schedule`.
+        lr: The round's η, after `local.schedule`. If that goes by step, it is their mean.
     """
 
     ids: list[int]
@@ -188,6 +188,17 @@ class Local(Protocol):
         """The weights at which they are to probe, by name."""
 
     @property
+    def steps(self) -> range:
+        """Which of the round's K steps this exchange is for. By default it is all."""
+
+    @property
+    def optimizer_state(self) -> Mapping[str, Tensor]:
+        """A row for each client of what the next descent's optimizer holds, to change in place.
+
+        Adam has "mean", "square" and "steps", and momentum has "v".
+        """
+
+    @property
     def correction(self) -> Correction:
         """What `correct` returns. It is called once, when this is first needed."""
 
@@ -211,6 +222,7 @@ class Local(Protocol):
         passes: int = 1,
         draw: int = 0,
         own_model: bool = False,
+        steps: range | None = None,
     ) -> Steps:
         """Takes the local steps, from where the model's last descent ended, or else from x.
 
@@ -226,7 +238,11 @@ class Local(Protocol):
             passes: How many times over to take `local.steps` or `local.epochs`.
             draw: Descents with the same number have the same batches. 0 is FedAvg's.
             own_model: Whether it trains the model of `Algorithm.keeps_own_model`.
+            steps: Some of the exchange's `steps`, in place of them all.
         """
+
+    def gradient(self) -> Tensor:
+        """Returns each client's mean ∇h_i(x) over the steps' batches, [C, P], and takes no step."""
 
     def train_each(self) -> Steps:
         """Calls the algorithm's `train_client` for each client."""

@@ -15,6 +15,9 @@ Value = Tensor | Mapping[int, Tensor]
 """One tensor for all clients, or one for each by its number."""
 ServerOptimizer = Callable[[Vectors, Tensor, Tensor], Tensor]
 """From its state, which it updates, some weights and their Δ, gives the new weights."""
+LocalStep = Callable[[Vectors, Tensor, Tensor, int], Tensor]
+"""The same for the local optimizer, from a gradient and the number of one of the round's steps."""
+_LOCAL = "local:"
 
 
 class State(dict[Any, Any]):
@@ -25,14 +28,20 @@ class State(dict[Any, Any]):
     """
 
     def __init__(
-        self, x: Tensor, values: Mapping[Any, Any], optimizer: ServerOptimizer, moments: Vectors
+        self,
+        x: Tensor,
+        values: Mapping[Any, Any],
+        optimizer: ServerOptimizer,
+        local_step: LocalStep,
+        moments: Vectors,
     ) -> None:
         super().__init__(values)
         self.x, self._optimizer, self._moments = x, optimizer, dict(moments)
+        self._local_step = local_step
         self._delta: Tensor | None = None
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name not in ("x", "_optimizer", "_moments", "_delta"):
+        if name not in ("x", "_optimizer", "_local_step", "_moments", "_delta"):
             raise HookError(f"state.{name} wouldn't outlast the round. Assign to state[{name!r}]")
         super().__setattr__(name, value)
 
@@ -51,6 +60,17 @@ class State(dict[Any, Any]):
             self.x, self._delta = weights, delta
         else:
             self[name] = weights
+        return self
+
+    def descend(self, gradient: Tensor, step: int) -> Self:
+        """Moves x with the clients' optimizer, as the round's local step of this number would.
+
+        The coordinator keeps that optimizer's state for the whole run. It returns this `State`.
+        """
+        gradient = shaped("the gradient must be", gradient, self.x.shape).detach().to(self.x)
+        own = {n.removeprefix(_LOCAL): v for n, v in self._moments.items() if n.startswith(_LOCAL)}
+        self.x = self._local_step(own, self.x, gradient, step)
+        self._moments |= {_LOCAL + name: value for name, value in own.items()}
         return self
 
 
@@ -113,6 +133,8 @@ class Network(Protocol):
         *,
         x: Value | None = None,
         points: Vectors | None = None,
+        steps: range | None = None,
+        overlap: int = 0,
         **values: Value,
     ) -> Replies:
         """Sends the clients a message, runs the task on them, and returns what they send back.
@@ -125,5 +147,9 @@ class Network(Protocol):
             message: The tensors of the task's `message`, by name.
             x: The weights that the clients' models hold, and that their steps start from.
             points: The weights to probe at, by name. By default it is x alone.
+            steps: Which of the round's K local steps the task takes, if the algorithm
+                `splits_steps`. The batches, the schedule and the optimizer go on from one part to
+                the next.
+            overlap: During how many of those steps the messages travel, which the clock credits.
             **values: More of the message.
         """

@@ -81,6 +81,8 @@ class Correction:
         anchor: The factor on a second gradient, at the global weights x and on the same batch.
         proximal: The factor on y − x, which draws y back towards x.
         first: [P], which takes the place of G in the first step.
+        shift: [P] or [C, P]. It is added to what the local optimizer makes of G, so neither the
+            clip nor the optimizer's state sees it: y ← y − η·(optimizer(G) + shift).
     """
 
     offset: Tensor | None = None
@@ -88,3 +90,4 @@ class Correction:
     anchor: float = 0.0
     proximal: float = 0.0
     first: Tensor | None = None
+    shift: Tensor | None = None

@@ -4,7 +4,15 @@ To add a compressor, a rule or an attack, write its class in the file of its kin
 here. The classes are named by text so that reading an experiment needs no torch.
 """
 
-COMPRESSORS = {"topk": "TopK", "randk": "RandK", "qsgd": "QSGD", "eden": "EDEN", "sign": "Sign"}
+COMPRESSORS = {
+    "topk": "TopK",
+    "block_topk": "BlockTopK",
+    "randk": "RandK",
+    "quantize": "Quantize",
+    "qsgd": "QSGD",
+    "eden": "EDEN",
+    "sign": "Sign",
+}
 
 RULES = {
     "mean": "Mean",

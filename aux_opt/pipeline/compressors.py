@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -45,13 +46,83 @@ class TopK(_Sparse):
     """Keeps the k largest magnitudes. Ties go to the lower index."""
 
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
-        k, magnitudes = self.kept(len(v)), v.abs().nan_to_num(math.inf, math.inf)
-        least = magnitudes.topk(k, sorted=False).values.min()
-        above, level = magnitudes > least, magnitudes == least
-        return v.where(above | (level & (level.cumsum(0) <= k - above.sum())), 0)
+        return v.where(_largest(v, self.kept(len(v))), 0)
 
     def encoded_bits(self, size: int, word: int) -> int:
         return self.kept(size) * (word + (size - 1).bit_length())
+
+
+class BlockTopK(_Sparse):
+    """Keeps the k largest magnitudes of each block, and may `Quantize` those (SparseLoCo).
+
+    The blocks of a matrix are 64 × 64, and those of any other tensor are runs of 4,096. `shapes`
+    are those of the model's parameters, which make up any vector of their total length.
+    """
+
+    SIDE = 64
+    shapes: Sequence[tuple[int, ...]] = ()
+
+    def __init__(self, fraction: float, bits: int = 0) -> None:
+        super().__init__(fraction)
+        self.quantize = Quantize(bits) if bits else None
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        kept = torch.zeros_like(v, dtype=torch.bool)
+        for values, marks in zip(self._blocks(v), self._blocks(kept), strict=True):
+            rows = values.flatten(2)
+            marks.copy_(_largest(rows, self.kept(rows.shape[2])).view(marks.shape))
+        if self.quantize:
+            v[kept] = self.quantize.compress(v[kept], generator)
+        return v.where(kept, 0)
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        count = places = 0
+        for blocks in self._blocks(torch.empty(size, device="meta")):
+            width = blocks[0, 0].numel()
+            count += (own := blocks.numel() // width * self.kept(width))
+            places += own * (width - 1).bit_length()
+        return places + (self.quantize.encoded_bits(count, word) if self.quantize else count * word)
+
+    def _blocks(self, v: Tensor) -> Iterator[Tensor]:
+        """Yields views of a vector, each a grid of blocks of one shape: [n, m, rows, columns]."""
+        shapes = self.shapes if sum(map(math.prod, self.shapes)) == len(v) else [(len(v),)]
+        for shape, part in zip(shapes, v.split([*map(math.prod, shapes)]), strict=True):
+            matrix = part.view(shape if len(shape) == 2 else (1, len(part)))
+            height, width = (self.SIDE, self.SIDE) if len(shape) == 2 else (1, self.SIDE**2)
+            for band in matrix.tensor_split([len(matrix) // height * height]):
+                for area in band.tensor_split([band.shape[1] // width * width], 1):
+                    if area.numel():
+                        rows, columns = min(height, area.shape[0]), min(width, area.shape[1])
+                        yield area.unfold(0, rows, rows).unfold(1, columns, columns)
+
+
+class Quantize(Compressor):
+    """Sends a sign and one of 2^(bits − 1) magnitudes, without chance, in blocks of 512.
+
+    A block's magnitudes are sorted into that many equal groups, and each becomes its group's mean.
+    """
+
+    BLOCK = 512
+
+    def __init__(self, bits: int) -> None:
+        if not 1 <= bits <= 6:
+            raise ValueError("it takes 1 to 6 bits, of which one is the sign")
+        self.bits, self.levels = bits, 1 << bits - 1
+
+    def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
+        whole, rest = v.tensor_split([len(v) // self.BLOCK * self.BLOCK])
+        blocks = whole.view(-1, self.BLOCK), rest[None]
+        magnitudes = torch.cat([self._rounded(each.abs()).flatten() for each in blocks])
+        return torch.where(v < 0, -magnitudes, magnitudes)
+
+    def _rounded(self, blocks: Tensor) -> Tensor:
+        ordered, places = blocks.sort(stable=True)
+        for group in ordered.tensor_split(self.levels, 1):
+            group.copy_(group.mean(1, keepdim=True))
+        return blocks.scatter_(1, places, ordered)
+
+    def encoded_bits(self, size: int, word: int) -> int:
+        return size * self.bits + word * self.levels * math.ceil(size / self.BLOCK)
 
 
 class RandK(_Sparse):
@@ -135,6 +206,14 @@ class Sign(Compressor):
 
     def encoded_bits(self, size: int, word: int) -> int:
         return size + word
+
+
+def _largest(v: Tensor, k: int) -> Tensor:
+    """Marks the k largest magnitudes along the last axis. Ties go to the lower index."""
+    magnitudes = v.abs().nan_to_num(math.inf, math.inf)
+    least = magnitudes.topk(k, sorted=False).values.amin(-1, keepdim=True)
+    above, level = magnitudes > least, magnitudes == least
+    return above | (level & (level.cumsum(-1) <= k - above.sum(-1, keepdim=True)))
 
 
 def _power_of_two(size: int) -> int:

@@ -43,6 +43,8 @@ class Purpose(IntEnum):
     TIES = 23
     HOURS = 24
     CURVATURE = 25
+    STREAM = 26
+    OPTIMIZER = 27
 
 
 def derive(*keys: int | str) -> int:

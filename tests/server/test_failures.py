@@ -23,7 +23,7 @@ QUICK = "execution.backend=inline", "rounds=1", "local.steps=1"
 
 @pytest.mark.parametrize("engine", ["loop", "batched"])
 def test_our_own_bug_is_not_called_the_users(engine, monkeypatch):
-    monkeypatch.setattr(descents, "state_widths", None)
+    monkeypatch.setattr(descents, "LocalTraining", None)
     with pytest.raises(RunError, match=r"(?s)TypeError.*in round 1.*fault in auxfed itself"):
         run(f"execution.engine={engine}", model=lambda: nn.Linear(5, 3), train=DATA)
 

@@ -21,11 +21,16 @@ class Compression:
     compressor: Compressor
     error_feedback: bool
     attributes: Attributes = field(default_factory=Attributes)
+    feedback_decay: float = 1.0
+    """The share of what was left out that is added."""
 
     def __call__(self, v: Tensor, residual: Tensor | None, seed: int, *keys: int | str) -> Tensor:
         """Returns what the receiver decodes. Under error feedback, it updates `residual`."""
         seed = derive(seed, Purpose.COMPRESSION, *keys)
-        whole, compressor = v if residual is None else v + residual, self.compressor
+        whole, compressor = (
+            v if residual is None else v.add(residual, alpha=self.feedback_decay),
+            self.compressor,
+        )
         seed_globals(derive(seed), v.device)
         with errors_of(compressor, f"the compressor's compress, in round {keys[0]}"):
             arguments = whole.clone(), torch_generator(seed)

@@ -82,7 +82,7 @@ def _product(
     def product(v: Tensor) -> Tensor:
         worker.begin(training=True)
         network.load(model.x.to(worker.device))
-        total = worker.trial.local.coupled_decay * v
+        total = worker.trial.optimizer.coupled.gradient(v)
         for part, batch in zip(parts, batches, strict=True):
             network.load_buffers(model.buffers)
             seed_globals(batch.seed, worker.device)

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from auxfed_client.trees import Tree, leaves, map_tensors, outline
+from auxfed_common.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Step(ABC):
     def stacked(self, clients: slice, width: int) -> list[Tensor]:
         """Returns the tensors of these clients' batches, padded to `width`, each as [C, ...]."""
 
+    def passes(self) -> Sequence["Step"]:
+        """Returns the parts that go through the model one after another."""
+        return [self]
+
     def joined(self, steps: Sequence[Self]) -> "Step":
         """Returns one step with the batches of these, all of each client's together."""
         batches = [step.batch(client) for client in range(len(self.sizes)) for step in steps]
@@ -87,3 +92,26 @@ class ListedStep(Step):
     def stacked(self, clients: slice, width: int) -> list[Tensor]:
         each = (batch.padded(width).tensors() for batch in self._batches[clients])
         return [torch.stack(parts) for parts in zip(*each, strict=True)]
+
+
+class SplitStep(Step):
+    """A step whose gradient is a sum over micro-batches, each of which is a pass of its own."""
+
+    def __init__(self, sizes: Sequence[int], parts: Sequence[Step], shares: Tensor) -> None:
+        self.sizes, self.shapes, self._parts, self._shares = sizes, sizes, parts, shares
+
+    def passes(self) -> Sequence[Step]:
+        return self._parts
+
+    def parts(self) -> list[tuple[Step, Tensor]]:
+        """Returns each micro-batch, with its share in the step of each client that has one."""
+        each = zip(self._parts, self._shares, strict=True)
+        return [(part, shares[: len(part.sizes)]) for part, shares in each]
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise InputError(
+            "local.accumulate: the algorithm reads a step's whole batch, which is never formed. "
+            "Use a larger local.batch_size instead"
+        )
+
+    seed = batch = stacked = _refuse  # type: ignore[assignment]

@@ -1,6 +1,6 @@
 """Reading one PyTorch dataset through, into a collection of examples."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from auxfed_client.data.examples import IGNORED, Encoding, Examples, Form, Store
 from auxfed_client.data.items import read_example, target_key
 from auxfed_client.data.snapshots import snapshot
 from auxfed_client.randomness import global_state, seed_globals
-from auxfed_client.trees import Tree, leaves, map_leaves, map_tensors, outline, with_leaves
+from auxfed_client.trees import Tree, leaves, map_tensors, outline, with_leaves
 from auxfed_common.errors import InputError, user_errors
 
 

@@ -217,10 +217,14 @@ def from_parts(
     elif how.collate:
         held = gather(joined[1], "test", how) if tests else None
         return tables.with_clients(Data(gather(joined[0], "train", how), held), table, settings)
-    elif options.tokenizer and settings.pack and label is None and _is_text(first, inputs, train[0]):
-        rows_of = {split: parts for split, parts in {"train": train, "test": tests}.items() if parts}
-        numbered = (Stored(*[torch.empty(len(parts), 0)] * 2) for parts in joined)
-        owned = tables.with_clients(Data(*numbered), table, settings)
+    elif (
+        options.tokenizer and settings.pack and label is None and _is_text(first, inputs, train[0])
+    ):
+        rows_of = {
+            split: parts for split, parts in {"train": train, "test": tests}.items() if parts
+        }
+        rows, held_rows = (Stored(*[torch.empty(len(parts), 0)] * 2) for parts in joined)
+        owned = tables.with_clients(Data(rows, held_rows), table, settings)
         data = documents.from_rows(
             owned, rows_of, inputs[0], settings, options.tokenizer, options.length
         )

@@ -1,13 +1,21 @@
 """Which of a client's examples make up each of its batches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from auxfed_client.data.partition import Indices, Partition
+from auxfed_client.data.stream import stream_places
 from auxfed_client.randomness import derive, generator
+
+
+class Cursor(NamedTuple):
+    """Where a client is in its stream, and the seed of that stream's shuffles."""
+
+    key: int
+    position: int
 
 
 @dataclass(frozen=True)
@@ -20,22 +28,29 @@ class Sampler:
     replacement: bool = False
     poisson: bool = False
     """Whether each example joins each batch by chance. The sizes are then the expected ones."""
+    stream: bool = False
+    """Whether a client's first draw in each round goes on from where its last one stopped."""
+    micro: int | None = None
+    """If given, a batch goes through the model in micro-batches of this size."""
 
     def width(self, examples: int) -> int:
         """Returns the usual batch size of a client that has this many examples."""
         return examples if self.batch_size == "full" else min(self.batch_size, examples)
+
+    def pass_width(self, examples: int) -> int:
+        """Returns how many of its examples usually go through the model together."""
+        return min(self.width(examples), self.micro or examples)
+
+    def pass_sizes(self, examples: int) -> list[int]:
+        """Returns the size of each micro-batch of each batch."""
+        return [part for size in self.sizes(examples) for part in _cut(size, self.micro or size)]
 
     def sizes(self, examples: int) -> list[int]:
         """Returns the size of each batch. Their number never falls as `examples` grows."""
         width = self.width(examples)
         if not self.epochs:
             return [width] * (self.steps or 0)
-        whole, rest = divmod(examples, width)
-        epoch = [width] * whole
-        if rest == 1:  # a lone example joins the batch before it
-            epoch[-1] += 1
-        elif rest:
-            epoch.append(rest)
+        epoch = _cut(examples, width)
         return ([width] * len(epoch) if self.poisson else epoch) * self.epochs
 
     def totals(self, examples: Indices) -> tuple[Indices, Indices]:
@@ -48,7 +63,9 @@ class Sampler:
             return examples * self.epochs, -(-examples // width.clip(min=1)) * self.epochs
         return width * (self.steps or 0), np.full_like(examples, self.steps or 0)
 
-    def draw(self, examples: int, seed: int) -> tuple[Indices, list[int]]:
+    def draw(
+        self, examples: int, seed: int, cursor: Cursor | None = None
+    ) -> tuple[Indices, list[int]]:
         """Draws places in the client's holding for all its batches, end to end, with the sizes."""
         sizes = self.sizes(examples)
         total = sum(sizes)
@@ -56,6 +73,8 @@ class Sampler:
             return generator(seed).integers(examples, size=total), sizes
         if self.width(examples) == examples:
             return np.tile(np.arange(examples), len(sizes)), sizes
+        if cursor:
+            return stream_places(examples, cursor.key, cursor.position, total), sizes
         rng = generator(seed)
         if 8 * total < examples:  # a small part of a large client: don't shuffle it all
             return rng.choice(examples, total, replace=False), sizes
@@ -66,6 +85,14 @@ class Sampler:
         """Draws the places of each batch, which may be empty."""
         rng, rate = generator(seed), self.width(examples) / examples
         return [poisson_sample(rng, examples, rate) for _ in self.sizes(examples)]
+
+
+def _cut(examples: int, width: int) -> list[int]:
+    """Returns the sizes of batches that take each example once."""
+    whole, rest = divmod(examples, width)
+    if rest == 1 and whole:  # a lone example joins the batch before it
+        return [width] * (whole - 1) + [width + 1]
+    return [width] * whole + [rest] * bool(rest)
 
 
 def poisson_sample(rng: np.random.Generator, size: int, rate: float) -> Indices:
@@ -82,6 +109,10 @@ class BatchIndices:
     sizes: Indices
     """[steps, clients], and 0 once a client has finished."""
     seeds: Sequence[int]
+    micro: int | None = None
+    """As in a `Sampler`."""
+    first: int = 0
+    """Which of the round's steps is the first of these."""
 
     @classmethod
     def of(
@@ -109,15 +140,49 @@ class BatchIndices:
 
     @classmethod
     def seeded(
-        cls, sampler: Sampler, partition: Partition, clients: Sequence[int], seeds: Sequence[int]
+        cls,
+        sampler: Sampler,
+        partition: Partition,
+        clients: Sequence[int],
+        seeds: Sequence[int],
+        cursors: Sequence[Cursor] = (),
     ) -> "BatchIndices":
-        """Draws each client's batches from its seed."""
+        """Draws each client's batches from its seed, or from its stream if it has a cursor."""
         batches = []
-        for client, seed in zip(clients, seeds, strict=True):
+        for place, (client, seed) in enumerate(zip(clients, seeds, strict=True)):
             start, stop = partition.starts[client : client + 2].tolist()
-            places, sizes = sampler.draw(stop - start, seed)
+            places, sizes = sampler.draw(stop - start, seed, cursors[place] if cursors else None)
             batches.append((partition.at(start + places), sizes))
-        return cls.of(batches, seeds)
+        return replace(cls.of(batches, seeds), micro=sampler.micro)
+
+    def only(self, steps: range) -> "BatchIndices":
+        """Returns some of the steps, with the seeds that they have among all."""
+        part = slice(steps.start, steps.stop)
+        return replace(self, indices=self.indices[part], sizes=self.sizes[part], first=steps.start)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the steps are sums over micro-batches."""
+        return self.micro is not None and self.indices.shape[2] > self.micro
+
+    def micro_batches(self) -> Iterator[tuple[list[int], "BatchIndices"]]:
+        """Yields each step's sizes, and its micro-batches as if they were steps."""
+        assert self.micro
+        for number, (indices, row) in enumerate(zip(self.indices, self.sizes, strict=True)):
+            sizes = row[row > 0].tolist()
+            cuts = [_cut(size, self.micro) for size in sizes]
+            most = max(map(len, cuts))
+            each = zip(indices, sizes, cuts, strict=False)
+            own = [(places[:size], cut + [0] * (most - len(cut))) for places, size, cut in each]
+            seeds = [derive(seed, self.first + number) for seed in self.seeds]
+            yield sizes, BatchIndices.of(own, seeds)
+
+    def padded(self) -> "BatchIndices":
+        """Repeats a client's first batch wherever it has none, and a later client has one."""
+        later = np.logical_or.accumulate(self.sizes[:, ::-1] > 0, axis=1)[:, ::-1]
+        gaps = later & (self.sizes == 0)
+        indices = np.where(gaps[..., None], self.indices[:1], self.indices)
+        return replace(self, indices=indices, sizes=np.where(gaps, self.sizes[:1], self.sizes))
 
     @property
     def counts(self) -> Indices:

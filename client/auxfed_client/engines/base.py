@@ -12,7 +12,7 @@ from torch import Tensor
 import aux_opt.transforms as transforms
 from aux_opt import Correction, Rows
 from aux_opt.rows import DenseRows
-from auxfed_client.data.batches import Step
+from auxfed_client.data.batches import SplitStep, Step
 from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.engines.passes import Passes
 from auxfed_client.model.buffers import ClientBuffers
@@ -69,12 +69,16 @@ class LocalTraining:
     """From y and a step, gives the losses and the gradients, in place of the engine."""
     x_differs: bool = False
     """Whether the rows of x differ in their shared weights too."""
+    is_split: bool = False
+    """Whether the steps are sums over micro-batches."""
 
     @property
     def affine_lr(self) -> float | None:
         """η, if each step is affine in the engine's gradients, and so has a fused form."""
-        optimizer, opaque = self.optimizer, self.redirect or self.source
-        if opaque or optimizer.transforms or self.correction.first is not None:
+        optimizer, opaque = self.optimizer, self.redirect or self.source or self.is_split
+        if opaque or optimizer.transforms or optimizer.own:
+            return None
+        if self.correction.first is not None or self.correction.shift is not None:
             return None
         return None if isinstance(optimizer.lr, Tensor) else optimizer.lr
 
@@ -152,10 +156,10 @@ class DenseSteps(Moves):
 class Engine(ABC):
     """A way to take clients' gradients and local steps.
 
-    `decay` is the λ that is part of every gradient.
+    `decay` is part of every gradient.
     """
 
-    def __init__(self, learner: Learner, decay: float, info: ModelInfo) -> None:
+    def __init__(self, learner: Learner, decay: transforms.Decay, info: ModelInfo) -> None:
         self.learner, self.network = learner, learner.network
         self.decay, self.info = decay, info
         self.shared = self.network.layout.shared_size
@@ -192,8 +196,22 @@ class Engine(ABC):
         self, weights: Tensor, step: Step, buffers: ClientBuffers, keep: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Returns each client's loss and ∇h_i."""
-        loss, gradient = self.data_gradient(weights, step, buffers, keep)
-        return loss, gradient.add_(weights, alpha=self.decay) if self.decay else gradient
+        source = self._accumulated if isinstance(step, SplitStep) else self.data_gradient
+        loss, gradient = source(weights, step, buffers, keep)  # type: ignore[arg-type]
+        return loss, self.decay.add_to(gradient, weights)
+
+    def _accumulated(
+        self, weights: Tensor, step: SplitStep, buffers: ClientBuffers, keep: bool
+    ) -> tuple[Tensor, Tensor]:
+        losses = weights.new_zeros(len(step.sizes))
+        total = weights.new_zeros(len(losses), self.network.size)
+        for part, shares in step.parts():
+            some = slice(len(shares))
+            at = weights if weights.ndim == 1 else weights[some]
+            loss, gradient = self.data_gradient(at, part, buffers, keep)
+            losses[some].addcmul_(shares, loss)
+            total[some].addcmul_(shares[:, None], gradient)
+        return losses, total
 
     def gradient_rows(
         self, points: Sequence[tuple[float, Tensor]], step: Step, buffers: ClientBuffers

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import Rows
+from aux_opt.transforms import WHOLE
 from auxfed_client.capture.graph import Graph
 from auxfed_client.capture.program import ShapeChanged
 from auxfed_client.data.batches import Step
@@ -151,7 +152,7 @@ class BatchedEngine(Engine):
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
     ) -> Tensor:
         """Returns Σ weights_i·∇h_i(x), without forming any client's gradient of a linear layer."""
-        total, at_x = x * (self.decay * weights.sum()), self._at(x, len(weights))
+        total, at_x = self.decay.gradient(x).mul_(weights.sum()), self._at(x, len(weights))
         for run in self._runs(step, x, buffers):
             gradients = self._pass(at_x, step, run, buffers, keep=False)[1]
             for gradient, out in zip(gradients, self.network.views(total), strict=True):
@@ -163,14 +164,18 @@ class BatchedEngine(Engine):
         only_offset = (correction.scale, correction.anchor, correction.proximal) == (1, 0, 0)
         only_offset = only_offset and task.start is None and not task.only
         hidden = task.needs_mean_gradient and not (only_offset and lr)
-        if hidden or lr is None:
+        if hidden or lr is None or not self._decays_alike:
             return super().train(task)
-        shrink = lr * (correction.scale * self.decay + correction.proximal)
+        shrink = lr * (correction.scale * self.decay.rate + correction.proximal)
         steps, losses = self._train_affine(task, lr, shrink, self._offset(task))
         if task.needs_mean_gradient:  # the move is −η·K·(mean gradient + offset)
             mean = steps.delta() / (-lr * task.count[:, None])
             steps.mean_gradient = mean if correction.offset is None else mean - correction.offset
         return steps, losses / task.count
+
+    @property
+    def _decays_alike(self) -> bool:
+        return not self.decay.rate or self.decay.spans == WHOLE
 
     def _offset(self, task: LocalTraining) -> Tensor | None:
         """Returns the part of G that is the same in every step, for all the weights.
@@ -178,12 +183,13 @@ class BatchedEngine(Engine):
         Decay splits into λ·(y − x), which shrinks towards x, and λ·x, which is part of this.
         """
         offset, x, shared = task.correction.offset, task.x, self.shared
-        if decay := self.decay * (task.correction.scale - task.correction.anchor):
+        if decay := self.decay.rate * (task.correction.scale - task.correction.anchor):
             common = (x if task.x_differs else task.any_x)[..., :shared]
             offset = decay * common if offset is None else offset.add(common, alpha=decay)
-        if x.shape[-1] == shared or (offset is None and not self.decay):
+        if x.shape[-1] == shared or (offset is None and not self.decay.rate):
             return offset
-        whole = self.decay * x if self.decay else x.new_zeros(*offset.shape[:-1], x.shape[-1])  # type: ignore[union-attr]
+        rows = x.shape[:-1] if offset is None else offset.shape[:-1]
+        whole = self.decay.rate * x if self.decay.rate else x.new_zeros(*rows, x.shape[-1])
         whole[..., :shared] = 0 if offset is None else offset
         return whole
 
@@ -211,7 +217,7 @@ class BatchedEngine(Engine):
                     if place < shared:
                         terms = [(-lr * correction.scale, gradients[place])]
                         terms += [(lr * correction.anchor, anchors[place])] if anchors else []
-                    own_shrink = shrink if place < shared else lr * self.decay
+                    own_shrink = shrink if place < shared else lr * self.decay.rate
                     weights[place] = weights[place].step(run.clients, own_shrink, lr, terms)
         own = [w.dense().values.reshape(len(losses), -1) for w in weights[shared:]]
         personal = torch.cat(own, 1) if own else None

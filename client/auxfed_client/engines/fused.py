@@ -40,21 +40,35 @@ class FusedPass:
         """Whether PyTorch's part of a step, such as drawing masks, needs nothing from the last."""
 
     def __call__(
-        self, weights: Tensor, step: Step, clients: slice, buffers: ClientBuffers, update: Update
+        self,
+        weights: Tensor,
+        step: Step,
+        clients: slice,
+        buffers: ClientBuffers,
+        update: Update,
+        number: int,
     ) -> tuple[Tensor, Vectors]:
         """Returns the clients' losses, and the buffers that changed."""
         graph, count = self._graph, clients.stop - clients.start
-        vectors = [v if count == v.shape[0] else v[clients] for v in (weights, *update.vectors())]
+        vectors = [weights, *(v[:, number] if v.ndim == 3 else v for v in update.vectors())]
+        vectors = [v if count == v.shape[0] else v[clients] for v in vectors]
         own = {value: buffers.rows(name, clients) for name, value in graph.buffers.items()}
         loss, *found = self._run(vectors, step, clients, own)
         return loss, {
             name: rows.clone() for name, rows in zip(graph.new_buffers, found, strict=True)
         }
 
-    def take_steps(self, steps: Sequence[Step], update: Update) -> Tensor:
-        """Takes each client through all these steps from `update.out`, and sums its losses."""
+    def take_steps(self, steps: Sequence[Step], update: Update, first: int) -> Tensor:
+        """Takes each client from `update.out` through steps `first` on, and sums its losses."""
         owners = torch.arange(len(steps[0].sizes)).repeat_interleave(len(steps))
-        vectors = [Picked(each, owners) for each in (update.out, *update.vectors())]
+
+        def picked(rows: Tensor) -> Picked:
+            if rows.ndim == 2:
+                return Picked(rows, owners)
+            numbers = first + torch.arange(len(owners)) % len(steps)
+            return Picked(rows.flatten(0, 1), owners * rows.shape[1] + numbers)
+
+        vectors = [*map(picked, (update.out, *update.vectors()))]
         return self.take_passes(steps, vectors).sum(1)
 
     def take_passes(self, steps: Sequence[Step], vectors: Sequence[Picked]) -> Tensor:

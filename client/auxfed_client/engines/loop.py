@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from aux_opt.transforms import Decay
 from auxfed_client.capture.rowwise import per_example_form
 from auxfed_client.capture.step import capture
 from auxfed_client.data.batches import Batch, Step
@@ -24,7 +25,7 @@ class LoopEngine(Engine):
     """
 
     def __init__(
-        self, learner: Learner, decay: float, info: ModelInfo, check_state: Callable[[Batch], None]
+        self, learner: Learner, decay: Decay, info: ModelInfo, check_state: Callable[[Batch], None]
     ) -> None:
         super().__init__(learner, decay, info)
         self._check_state = check_state

@@ -77,16 +77,16 @@ class NativeEngine(BatchedEngine):
     def weighted_probe(
         self, x: Tensor, step: Step, buffers: ClientBuffers, weights: Tensor
     ) -> Tensor:
-        total, clients = x * (self.decay * weights.sum()), len(weights)
+        total, clients = self.decay.gradient(x).mul_(weights.sum()), len(weights)
         update = Affine(_rows(total, clients), _rows(total, clients), weights[:, None].repeat(1, 3))
         self._update(_rows(x, clients), step, buffers, False, update)
         return total
 
     def train(self, task: LocalTraining) -> tuple[Moves, Tensor]:
-        if not OptimizerStep.fits(task):
+        if not (OptimizerStep.fits(task) and self._decays_alike):
             return super().train(task)
         y = aligned_rows(len(task.count), self.network.size, task.x.dtype)
-        update = OptimizerStep(task, y.copy_(task.first_weights()), self.decay, self.shared)
+        update = OptimizerStep(task, y.copy_(task.first_weights()), self.decay.rate, self.shared)
         losses = y.new_zeros(len(y))
         for loss in self._take_steps(task.steps, task.buffers, update):
             losses[: len(loss)] += loss
@@ -98,7 +98,7 @@ class NativeEngine(BatchedEngine):
     ) -> tuple[Moves, Tensor]:
         x, clients, correction = task.x, len(task.count), task.correction
         shift, gamma = offset, -lr
-        own_shrink = lr * self.decay if self.shared < self.network.size else 0
+        own_shrink = lr * self.decay.rate if self.shared < self.network.size else 0
         if shrink or own_shrink:
             towards_x, gamma = shrink * x, 1
             towards_x[..., self.shared :] = own_shrink * x[..., self.shared :]
@@ -181,7 +181,7 @@ class NativeEngine(BatchedEngine):
                 continue
             while some := list(islice(remaining, _steps_per_call(fused, step))):
                 try:
-                    yield fused.take_steps([each for _, each in some], update)
+                    yield fused.take_steps([each for _, each in some], update, some[0][0])
                     self._count(len(step.sizes) * len(some), fused.batched_share)
                 except ShapeChanged:  # PyTorch's operations all come before the first step
                     yield from one_by_one(some)
@@ -228,7 +228,7 @@ class NativeEngine(BatchedEngine):
     ) -> Tensor:
         if fused := self._fused(run, update.form(self.network.shared_parameters)):
             try:
-                loss, changed = fused(weights, step, run.clients, buffers, update)
+                loss, changed = fused(weights, step, run.clients, buffers, update, number)
             except ShapeChanged:  # PyTorch's operations all come before the update
                 run = replace(run, compiled=None)
             except (RuntimeError, IndexError):

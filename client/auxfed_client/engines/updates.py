@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from aux_opt import transforms
-from aux_opt.transforms import Adam, Clip, Decay, Momentum
+from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum
 from auxfed_client.capture.graph import Value
 from auxfed_client.engines.base import LocalTraining, Subset
 from auxfed_client.kernels.arrays import Array, View, fma, formula, full, where
@@ -111,10 +112,12 @@ class OptimizerForm:
 
     def lower(self, code: Translation, gradients: dict[int, Terms]) -> Lowered:
         script, inputs = code.script, {"numbers": code.input(len(self.numbers))}
-        sizes = {"offset": code.size(self.shared), "x": code.size(self.shared), "unbias": 2}
+        sizes = dict.fromkeys(("offset", "x"), code.size(self.shared)) | {"unbias": 2, "step": 1}
         inputs |= {name: code.input(sizes.get(name, code.size())) for name in self.vectors}
         flat = {name: view for name, (_, view) in inputs.items()}
         n = {name: flat["numbers"].select(0, at) for at, name in enumerate(self.numbers)}
+        if "step" in flat:
+            n["step"] = flat.pop("step").select(0, 0)
         if Adam in self.chain:  # 1 − βᵗ, from 1 − βᵗ⁻¹
             for at, name in enumerate(("rate1", "rate2")):
                 part = flat["unbias"].narrow(0, at, 1)
@@ -161,7 +164,9 @@ class OptimizerForm:
             writes += [(own["mean"], mean), (own["square"], square)]
             direction = mean * n["unbias1"] / (formula("sqrt", square * n["unbias2"]) + n["eps"])
         if Decay in self.chain:
-            direction = fma(n["rate"], own["y"], direction)
+            direction = fma(own["rates"] if "rates" in own else n["rate"], own["y"], direction)
+        if "shift" in own:
+            direction = direction + own["shift"]
         script.assign(*writes, (own["y"], fma(n["step"], direction, own["y"])))
 
 
@@ -182,7 +187,8 @@ class OptimizerStep:
         self.out = self.start = y
         self._task, self._coupled_decay = task, coupled_decay
         correction, optimizer, clients = task.correction, task.optimizer, len(y)
-        numbers = {"step": -float(optimizer.lr)}
+        lr = optimizer.lr
+        numbers = {"step": 0.0 if isinstance(lr, Tensor) else -lr}
         numbers |= {"coupled": coupled_decay} if coupled_decay else {}
         numbers |= {"scale": correction.scale} if correction.scale != 1 else {}
         vectors = {"y": y} | {n: rows for n, rows in optimizer.state.items() if n != "steps"}
@@ -190,15 +196,21 @@ class OptimizerStep:
             numbers["proximal"], vectors["x"] = correction.proximal, task.x[..., :shared]
         if correction.offset is not None and shared:
             vectors["offset"] = correction.offset.to(y.dtype).contiguous()
+        if correction.shift is not None:
+            vectors["shift"] = pad(correction.shift.to(y.dtype), (0, y.shape[1] - shared))
         self._betas = None
         for transform in optimizer.transforms:
             numbers |= _NUMBERS[type(transform)](transform)
+            if isinstance(transform, Decay) and transform.spans != WHOLE:
+                vectors["rates"] = transform.gradient(torch.ones_like(y[0]))
             if isinstance(transform, Adam):
                 self._betas = torch.tensor([transform.beta1, transform.beta2], dtype=torch.float64)
                 vectors["unbias"] = (1 - self._betas ** optimizer.state["steps"].double()).to(y)
         self._numbers = numbers
         self._vectors = {"numbers": y.new_tensor([*numbers.values()])} | vectors
         self._vectors = {name: each.expand(clients, -1) for name, each in self._vectors.items()}
+        if isinstance(lr, Tensor):  # [C, K, 1], since it differs from step to step
+            self._vectors["step"] = lr.neg().contiguous()[..., None]
 
     @staticmethod
     def fits(task: LocalTraining) -> bool:
@@ -209,7 +221,7 @@ class OptimizerStep:
         known &= not any(getattr(each, "nesterov", False) for each in optimizer.transforms)
         hooked = task.redirect or task.source or task.only or task.needs_mean_gradient
         plain = correction.first is None and not correction.anchor and not hooked
-        return bool(chain) and known and plain and not isinstance(optimizer.lr, Tensor)
+        return known and plain and not (task.is_split or optimizer.own) and task.affine_lr is None
 
     def form(self, shared_parameters: int) -> OptimizerForm:
         chain = tuple(map(type, self._task.optimizer.transforms))
@@ -225,9 +237,13 @@ class OptimizerStep:
         if self._betas is not None:
             state["steps"] = task.optimizer.state["steps"][clients] + number
         correction = replace(task.correction, offset=rows.get("offset"))
+        if "shift" in rows:
+            correction = replace(correction, shift=rows["shift"][:, :shared])
         step = transforms.Step(number, rows["y"], rows.get("x", rows["y"]), {})
         gradients.add_(rows["y"], alpha=self._coupled_decay)
         optimizer = replace(task.optimizer, state=state)
+        if isinstance(optimizer.lr, Tensor):
+            optimizer = replace(optimizer, lr=optimizer.lr[clients])
         optimizer.step(gradients, step, transforms.Corrected(correction, shared))
         if self._betas is not None:
             rows["unbias"].copy_(1 - self._betas ** state["steps"].double())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aux_opt import HookError, Vectors
+from aux_opt import Correction, HookError, Vectors
 from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import named
 from aux_opt.rows import DenseRows
@@ -152,7 +152,7 @@ def _probe_with_steps(group: Group, sending: Sending) -> None:
 def _with_training(local: LocalSteps, sending: Sending, answers: Answers) -> Answers:
     """Adds the losses and the buffers of any local steps, and stores the clients' models."""
     group, trial, finite = local.group, local.group.worker.trial, local.store_models()
-    if (steps := local.latest) is None or local.losses is None:
+    if (steps := local.latest) is None or local.losses is None or local.taken is None:
         return answers
     buffers = local.sent.buffers.only(group.buffers)
     if group.is_late:
@@ -160,11 +160,12 @@ def _with_training(local: LocalSteps, sending: Sending, answers: Answers) -> Ans
     if route := trial.pipeline.buffers:
         sending.send(BUFFERS, route, DenseRows(float_changes(buffers, group.p.dtype)))
     figures = group.p.new_zeros(4, len(group.ids))
-    figures[0], figures[1] = steps.count, local.losses
+    figures[0], figures[1] = local.taken, local.losses
     if finite is not None:
         figures[1].masked_fill_(~finite, torch.nan)
     if group.request.measure:
-        offset = vars(local)["correction"].offset if "correction" in vars(local) else None
+        correction = vars(local).get("correction", Correction())
+        offset = correction.shift if correction.offset is None else correction.offset
         figures[2] = steps.norms().square() if group.has_x else 0
         figures[3] = 0 if offset is None else offset.square().sum(-1)
     each = zip(group.visits, group.seats, figures.T.tolist(), strict=True)

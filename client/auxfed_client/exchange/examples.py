@@ -54,7 +54,7 @@ class ExampleSet:
         return self._batches(len(self))[0].targets
 
     def batches(self, size: int | None = None) -> list["ExampleSet"]:
-        size = size or self._worker.trial.step_sampler.width(max(1, len(self)))
+        size = size or self._worker.trial.step_sampler.pass_width(max(1, len(self)))
         return [self[start : start + size] for start in range(0, len(self), size)]
 
     def loss(self, weights: Tensor | nn.Module, buffers: Vectors | None = None) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -14,15 +15,15 @@ from aux_opt.interface.checks import check_type, shaped
 from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Step
 from auxfed_client.data.objective import Objective
-from auxfed_client.data.sampling import BatchIndices, Sampler
+from auxfed_client.data.sampling import BatchIndices, Cursor, Sampler
 from auxfed_client.exchange.examples import ExampleSet
 from auxfed_client.exchange.messages import Chunk, Cost, Message, Request, Seat, visit_seeds
 from auxfed_client.hooks.draws import DrawWatch, engines_turn
 from auxfed_client.hooks.running import Hooks, is_built_in
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.privacy.batches import private_batches
-from auxfed_client.randomness import Purpose
-from auxfed_client.workers.states import ALGORITHM, PERSONAL, ClientStates, algorithm_state
+from auxfed_client.randomness import Purpose, derive
+from auxfed_client.workers.states import ALGORITHM, PERSONAL, STREAM, ClientStates, algorithm_state
 from auxfed_client.workers.trial import Trial
 from auxfed_client.workers.worker import Worker
 from auxfed_common.errors import InputError
@@ -48,6 +49,7 @@ class Group:
         self.p = worker.tensor([seat.weight for seat in seats])
         self.weight = self.p.clone()  # a hook may write to it
         self.states = ClientStates(stored, worker.device)
+        self._streamed: dict[int, int] = {}
         self.costs = np.zeros((len(seats), len(Cost)))
         numbers = [seat.message for seat in seats]
         self._sent = [
@@ -224,6 +226,43 @@ class Group:
         seeds = visit_seeds(self.request.seed, purpose, self.visits, *keys)
         return BatchIndices.seeded(sampler, objective.partition, self.ids, seeds)
 
+    def draw_steps(self, sampler: Sampler, draw: int, places: slice = slice(None)) -> BatchIndices:
+        """Draws the batches of some clients' local steps in this round.
+
+        Draw 0 is from their streams, if they have any. Once the round's last steps have been
+        drawn, those go on from there in the next.
+        """
+        request, trial, ids = self.request, self.worker.trial, self.ids[places]
+        seed = request.seed if request.steps is None else trial.seed  # its parts are one draw
+        seeds = visit_seeds(seed, Purpose.STEPS, self.visits[places], *([draw] if draw else []))
+        partition, cursors = self.worker.problem.helper.partition, []
+        if sampler.stream and not draw:
+            for client, taken in zip(ids, self.states.read(STREAM)[places], strict=True):
+                key = derive(trial.seed, Purpose.STREAM, client)
+                cursors.append(Cursor(key, 0 if taken is None else int(taken)))
+        indices = BatchIndices.seeded(sampler, partition, ids, seeds, cursors)
+        if request.steps is None or request.steps.stop == sampler.steps:
+            each = zip(range(len(self.ids))[places], cursors, indices.sizes.sum(0), strict=False)
+            for place, cursor, count in each:
+                self._streamed[place] = max(self._streamed.get(place, 0), cursor.position + count)
+                self.states.assign(place, {STREAM: torch.tensor(self._streamed[place])})
+        return indices
+
+    def schedule(self, steps: int) -> list[list[float]] | None:
+        """Returns each client's η in each of these many steps, if that differs between them."""
+        if self.worker.trial.local.schedule.unit == "round":
+            return None
+        shapes = {}
+        for late in {seat.staleness for seat in self.seats}:
+            factors = self.worker.trial.local.factors(self.round - late)
+            scale = self.lr / (fmean(factors) or 1)
+            shapes[late] = [scale * factors[k * len(factors) // steps] for k in range(steps)]
+            if len({*factors}) == 1:
+                shapes[late] = [self.lr] * steps
+        if all(shape == [self.lr] * steps for shape in shapes.values()):
+            return None
+        return [shapes[seat.staleness] for seat in self.seats]
+
     def steps(self, objective: Objective, indices: BatchIndices) -> Iterator[Step]:
         return self.worker.steps(objective, indices, self.models, self.request.attacking)
 
@@ -287,6 +326,8 @@ def groups(
     Clients of one family must be adjacent.
     """
     alone |= bool(worker.trial.pipeline.examples) and worker.device.type == "cpu"
+    sampler = worker.trial.step_sampler
+    alone |= bool(sampler.epochs and sampler.micro)  # their last steps have unequal parts
     engine = worker.loop if alone else worker.engine
     # Messages that differ by client would fill a GPU, if they outlasted their chunk.
     worker.uploads.begin(request if len(request.messages) == 1 else chunk, request.global_x)

@@ -1,9 +1,10 @@
 """A group's local steps in one task: its models, its descents and their optimizers."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor
 
 from aux_opt import Correction, HookError, Oracle, Rows, Vectors
 from aux_opt.interface.algorithm import overrides
-from aux_opt.interface.checks import shaped
+from aux_opt.interface.checks import shaped, steps_within
 from auxfed_client.aggregators.base import Mean, Sent
 from auxfed_client.aggregators.privacy import WITHIN, Private
 from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Step
 from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.base import LocalTraining, Moves, Subset, Summary
-from auxfed_client.engines.optimizers import LocalOptimizer, state_widths, transforms_of
+from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.exchange.groups import Group
 from auxfed_client.exchange.messages import Cost
+from auxfed_client.exchange.optimizers import Optimizers
 from auxfed_client.exchange.oracle import StepOracle, checked_weights
 from auxfed_client.exchange.plain_steps import train_each
 from auxfed_client.exchange.probing import ProbeRows
@@ -28,9 +30,8 @@ from auxfed_client.hooks.draws import engines_turn, hooks_turn
 from auxfed_client.model.buffers import ClientBuffers
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.privacy.batches import private_batches
-from auxfed_client.randomness import Purpose
-from auxfed_client.workers.states import OWN_MODEL, PERSONAL, optimizer_name
-from auxfed_common.errors import InputError, attributed_errors, suggestion
+from auxfed_client.workers.states import OWN_MODEL, PERSONAL
+from auxfed_common.errors import attributed_errors, suggestion
 
 
 @dataclass
@@ -59,10 +60,12 @@ class LocalSteps:
 
     def __init__(self, group: Group) -> None:
         self.group, self._worker, self._trial = group, group.worker, group.worker.trial
-        self._clients, self._descents = len(group.ids), 0
+        self._clients, self.optimizers = len(group.ids), Optimizers(group)
         self.latest: Moves | None = None
         """The descent that the record describes: the last of the sent model, or else the last."""
         self.losses: Tensor | None = None
+        self.taken: Tensor | None = None
+        """How many steps those are the mean over."""
         self.counts = Sent()
         """How often DP-SGD clipped."""
 
@@ -73,6 +76,16 @@ class LocalSteps:
     @property
     def points(self) -> Vectors:
         return self.group.points
+
+    @property
+    def steps(self) -> range:
+        if not (count := self._trial.step_sampler.steps):
+            raise HookError("local.steps needs the setting local.steps, and not local.epochs")
+        return self.group.request.steps or range(count)
+
+    @property
+    def optimizer_state(self) -> Mapping[str, Tensor]:
+        return MappingProxyType(self.optimizers.upcoming().state)
 
     @cached_property
     def correction(self) -> Correction:
@@ -126,10 +139,13 @@ class LocalSteps:
         passes: int = 1,
         draw: int = 0,
         own_model: bool = False,
+        steps: range | None = None,
     ) -> Moves:
         worker, group, clients = self._worker, self.group, self._clients
         trained = self.own if own_model else self.sent
         correction = self.correction if correction is None else self._checked(correction)
+        if (part := steps or group.request.steps) and isinstance(part, range) and part.start:
+            correction = replace(correction, first=None)
         models = trained.now()
         if x is not None:
             size = worker.problem.size
@@ -143,6 +159,10 @@ class LocalSteps:
         elif x is None and (own_model or trained.steps) and not models.weights.equal(at_x.weights):
             start = models.weights
         indices = self._draw(draw, passes)
+        count, indices = len(indices.sizes), self._part(indices, steps, passes)
+        rates = (
+            self._scheduled(count, indices) if lr is None else self._rates(lr, len(indices.sizes))
+        )
         oracle = partial(StepOracle, worker, group.costs, at_x, trained.buffers)
         redirect = partial(self._redirect, gradient, penalty, oracle)
         task = LocalTraining(
@@ -152,7 +172,7 @@ class LocalSteps:
             count=worker.tensor(indices.counts),
             examples=int(indices.sizes.max(axis=1).sum()),
             correction=correction,
-            optimizer=self.optimizer(self._rates(lr, len(indices.sizes))),
+            optimizer=self.optimizers.next(rates),
             needs_mean_gradient=self._trial.algorithm.needs_mean_gradient,
             summary=self._summary(),
             on_step=worker.on_step,
@@ -160,9 +180,32 @@ class LocalSteps:
             only=None if only is None else self._subset(only),
             redirect=redirect if gradient or penalty else None,
             x_differs=trained.x.ndim == 2,
+            is_split=indices.is_split,
         )
-        self._count(indices, correction)
-        with attributed_errors(group.hooks.place):
+        return self._train(trained, task, indices)
+
+    @engines_turn()
+    def gradient(self) -> Tensor:
+        worker, trained, indices = self._worker, self.sent, self._part(self._draw(0, 1))
+        task = LocalTraining(
+            trained.first.with_shared(self.x),
+            trained.buffers,
+            self.group.steps(worker.problem.helper, indices),
+            count=worker.tensor(indices.counts),
+            examples=int(indices.sizes.max(axis=1).sum()),
+            correction=Correction(),
+            optimizer=LocalOptimizer((), 0.0, {}),
+            needs_mean_gradient=True,
+            is_split=indices.is_split,
+        )
+        gradient = self._train(trained, task, indices).mean_gradient
+        assert gradient is not None
+        return gradient
+
+    def _train(self, trained: Trained, task: LocalTraining, indices: BatchIndices) -> Moves:
+        worker = self._worker
+        self._count(indices, task.correction)
+        with attributed_errors(self.group.hooks.place):
             steps, losses = (
                 self._private(task) if self._trial.pipeline.examples else worker.engine.train(task)
             )
@@ -172,13 +215,15 @@ class LocalSteps:
     @engines_turn()
     def train_each(self) -> Moves:
         sent = self.sent
-        steps = train_each(self.group, sent.now(), sent.buffers, self.correction, self.optimizer())
+        steps = train_each(
+            self.group, sent.now(), sent.buffers, self.correction, self.optimizers.next()
+        )
         sent.x = self.group.x
         return self._note(sent, steps, steps.loss)
 
     def batches(self, draw: int = 0) -> Iterator[Oracle]:
         group, sent = self.group, self.sent
-        steps = group.steps(self._worker.problem.helper, self._draw(draw, 1))
+        steps = group.steps(self._worker.problem.helper, self._part(self._draw(draw, 1)))
         for number in count():
             with engines_turn():
                 step = next(steps, None)
@@ -190,28 +235,10 @@ class LocalSteps:
     def probe(self, weights: Tensor) -> Rows:
         return ProbeRows(self.group, weights)
 
-    def optimizer(self, lr: float | Tensor | None = None) -> LocalOptimizer:
-        """Returns the next descent's optimizer."""
-        local, number, self._descents = self._trial.local, self._descents, self._descents + 1
-        widths, zero = state_widths(local, self._worker.problem.layout.size), self._worker.tensor(0)
-        if local.state == "keep" and widths and number >= self._trial.algorithm.descents:
-            raise InputError(
-                "local.state: keep stores an optimizer for each descent, and the algorithm takes "
-                f"more than its `descents`, {self._trial.algorithm.descents}"
-            )
-        state = {}
-        for name, width in widths.items():
-            if local.state == "keep" and self.group.request.task.function != "personalise":
-                state[name] = self.group.states.rows(
-                    optimizer_name(name, number), zero.expand(width)
-                )
-            else:
-                state[name] = zero.new_zeros(self._clients, width)
-        return LocalOptimizer(transforms_of(local), self.group.lr if lr is None else lr, state)
-
     def store_models(self) -> Tensor | None:
         """Stores what the clients keep of their models. Returns whose weights are still finite."""
         problem, finite, kept = self._worker.problem, [], []
+        self.optimizers.store()
         if problem.personal.width and self.latest is not None:
             kept.append((PERSONAL, problem.personal, self.sent.now(only_personal=True)))
         if "own" in vars(self) or (self._trial.algorithm.keeps_own_model and self.latest):
@@ -228,7 +255,11 @@ class LocalSteps:
     def _note(self, trained: Trained, steps: Moves, losses: Tensor) -> Moves:
         trained.steps, steps.origin = steps, trained.x
         if trained is self.sent or self.sent.steps is None:
-            self.latest, self.losses = steps, losses
+            count = steps.count
+            if self.group.request.steps and self.losses is not None and self.taken is not None:
+                count = self.taken + steps.count  # they are parts of one descent
+                losses = self.losses.lerp(losses, steps.count / count)
+            self.latest, self.losses, self.taken = steps, losses, count
         return steps
 
     def _private(self, task: LocalTraining) -> tuple[Moves, Tensor]:
@@ -268,12 +299,28 @@ class LocalSteps:
         if passes < 1:
             raise HookError("passes must be 1 or more")
         steps, epochs = (n and n * passes for n in (sampler.steps, sampler.epochs))
-        sampler, keys = replace(sampler, steps=steps, epochs=epochs), [draw] if draw else []
-        return self.group.draw(sampler, self._worker.problem.helper, Purpose.STEPS, *keys)
+        return self.group.draw_steps(replace(sampler, steps=steps, epochs=epochs), draw)
 
-    def _rates(self, lr: float | Tensor | None, steps: int) -> float | Tensor | None:
+    def _part(
+        self, whole: BatchIndices, steps: range | None = None, passes: int = 1
+    ) -> BatchIndices:
+        """Returns the batches of these steps, or of the task's."""
+        asked = self.group.request.steps
+        if steps is None and asked is None:
+            return whole
+        if asked is None or passes > 1:
+            raise HookError("descend's steps need an exchange with steps, and a single pass")
+        return whole.only(asked if steps is None else steps_within("descend's", steps, asked))
+
+    def _scheduled(self, count: int, part: BatchIndices) -> Tensor | None:
+        """Returns η for each client in a part of `count` steps, unless it is always the round's."""
+        if (rates := self.group.schedule(count)) is None:
+            return None
+        return self._worker.tensor([own[part.first :][: len(part.sizes)] for own in rates])
+
+    def _rates(self, lr: float | Tensor, steps: int) -> float | Tensor:
         if not isinstance(lr, Tensor) or not lr.ndim:
-            return None if lr is None else float(lr)
+            return float(lr)
         clients = self._clients
         shaped("descend's lr must be a number, or", lr, [clients], [clients, 1], [clients, steps])
         return lr.detach().to(self.group.p).reshape(clients, -1).expand(clients, steps)
@@ -295,11 +342,12 @@ class LocalSteps:
         """Returns a hook's correction, in a form that every engine can use."""
         if not isinstance(correction, Correction):
             raise HookError(f"it must give a Correction, not {type(correction).__name__}")
-        offset, first, size = correction.offset, correction.first, self._worker.problem.size
+        first, size, added = correction.first, self._worker.problem.size, dict[str, Any]()
         shapes = (size,), (self._clients, size), (1, size)
-        if offset is not None:
-            offset = shaped("a Correction's offset must be", offset, *shapes).detach()
-            offset = offset[0] if offset.ndim == 2 and len(offset) != self._clients else offset
+        for name in ("offset", "shift"):
+            if (rows := getattr(correction, name)) is not None:
+                rows = shaped(f"a Correction's {name} must be", rows, *shapes).detach()
+                added[name] = rows[0] if rows.ndim == 2 and len(rows) != self._clients else rows
         if first is not None:
             shaped("a Correction's first must be", first, *shapes)
         factors: Any = {name: getattr(correction, name) for name in ("scale", "anchor", "proximal")}
@@ -307,7 +355,7 @@ class LocalSteps:
             if isinstance(factor, Tensor) and factor.numel() != 1:
                 raise HookError(f"a Correction's {name} must be one number")
             factors[name] = float(factor)
-        return replace(correction, offset=offset, first=first, **factors)
+        return replace(correction, **added, **factors)
 
     @hooks_turn()
     def _redirect(

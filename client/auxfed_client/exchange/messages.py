@@ -71,6 +71,8 @@ class Request:
     """What the coordinator's hooks have changed on the algorithm, which no client may read."""
     global_x: Tensor | None = None
     """The global weights, if a message has them. They never change, so a GPU keeps its copy."""
+    steps: range | None = None
+    """Which of the round's local steps the task takes, if the algorithm splits them."""
 
     @property
     def attacking(self) -> bool:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from aux_opt import Correction, HookError, Vectors
 from aux_opt.interface.checks import check_type, shaped, storable
 from aux_opt.transforms import Corrected, Step
+from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Batch
-from auxfed_client.data.sampling import BatchIndices
 from auxfed_client.engines.optimizers import LocalOptimizer
 from auxfed_client.exchange.examples import ExampleSet
 from auxfed_client.exchange.groups import Group
-from auxfed_client.exchange.messages import Cost, visit_seeds
+from auxfed_client.exchange.messages import Cost
 from auxfed_client.model.personal import ClientModels
 from auxfed_client.model.purity import untouched
 from auxfed_client.randomness import Purpose, seed_globals
@@ -88,14 +88,30 @@ class PlainClient:
         self._group.states.assign(self._place, changes)
 
     def __len__(self) -> int:
+        return len(self._group.request.steps or range(self._round_steps))
+
+    @cached_property
+    def _round_steps(self) -> int:
         held = self._worker.problem.helper.partition.sizes[self.id]
         return len(self._worker.trial.step_sampler.sizes(int(held)))
 
+    @cached_property
+    def _rates(self) -> list[float]:
+        """η in each of the loader's steps. Any further steps have the last."""
+        group = self._group
+        rates = group.schedule(self._round_steps) if self._purpose == Purpose.STEPS else None
+        first = group.request.steps.start if group.request.steps else 0
+        return rates[self._place][first:] if rates else [self.lr]
+
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         worker, group, helper = self._worker, self._group, self._worker.problem.helper
-        keys, self._passes = [self._passes] if self._passes else [], self._passes + 1
-        seeds = visit_seeds(group.request.seed, self._purpose, [group.visits[self._place]], *keys)
-        indices = BatchIndices.seeded(worker.trial.step_sampler, helper.partition, [self.id], seeds)
+        draw, self._passes = self._passes, self._passes + 1
+        sampler = replace(worker.trial.step_sampler, micro=None)
+        if self._purpose == Purpose.STEPS:
+            indices = group.draw_steps(sampler, draw, slice(self._place, self._place + 1))
+            indices = indices.only(group.request.steps) if group.request.steps else indices
+        else:
+            indices = group.draw(sampler, helper, self._purpose, *([draw] if draw else []))
         model, calls = group.models.of(self._place), worker.trial.algorithm.costs.gradients_per_step
         for step in worker.steps(helper, indices, model, group.request.attacking):
             self.batch, self.batches = step.batch(0), self.batches + 1
@@ -154,15 +170,17 @@ class PlainClient:
         learner.backward(shaped("client.step takes", loss, []))
         direction = learner.gradient()[None]
         network.module.zero_grad()
-        if decay := trial.local.coupled_decay:
-            direction.add_(y, alpha=decay)
+        trial.optimizer.coupled.add_to(direction, y)
         if trial.algorithm.needs_mean_gradient:
             self.gradient_sum = self.gradient_sum + direction[0]
         optimizer, now = self._optimizer, Step(self.steps, y, self._first.weights, {})
         if self._group.has_x:
             now = now._replace(x=self._group.x)
         correct = Corrected(correction, self._worker.problem.size)
-        optimizer = replace(optimizer, lr=float(self.lr if lr is None else lr))
+        if lr is None:
+            scheduled = self._rates[min(self.steps, len(self._rates) - 1)]
+            lr = scheduled if self.lr == self._group.lr else self.lr  # the hook may have set it
+        optimizer = replace(optimizer, lr=float(lr))
         optimizer.step(direction, now, correct, self._frozen_by_hook())
         network.load(y[0])
         self.steps += 1

@@ -62,7 +62,7 @@ def train_each(
 
 def _finish(group: Group, client: PlainClient, correction: Correction) -> None:
     """Refuses what the hook has left unused, stores its state, and sees that it has a loss."""
-    corrects = correction.offset is not None or correction.first is not None
+    corrects = any(t is not None for t in (correction.offset, correction.first, correction.shift))
     corrects |= (correction.scale, correction.anchor, correction.proximal) != (1, 0, 0)
     if not client.steps and (corrects or group.worker.trial.algorithm.needs_mean_gradient):
         raise HookError("a Correction or a mean gradient needs the steps of client.step")
@@ -101,10 +101,11 @@ def _joined(what: str, each: list[dict[str, Any]], join: Callable[[Any], Any]) -
 
 
 def _of_one(optimizer: LocalOptimizer, place: int) -> LocalOptimizer:
-    return replace(optimizer, state={n: rows[place:] for n, rows in optimizer.state.items()})
+    state = {name: rows[place:] for name, rows in optimizer.state.items()}
+    return replace(optimizer, state=state, own=optimizer.own[place:])
 
 
 def _one_row(correction: Correction, place: int) -> Correction:
-    rows = {"offset": correction.offset, "first": correction.first}
+    rows = {"offset": correction.offset, "first": correction.first, "shift": correction.shift}
     own: Any = {n: t[place % len(t)] for n, t in rows.items() if t is not None and t.ndim == 2}
     return replace(correction, **own)

@@ -1,11 +1,14 @@
 """Clients' gradients on the probe's batch."""
 
+from functools import partial, reduce
+
 from torch import Tensor
 
 from aux_opt import Rows
 from aux_opt.interface.checks import shaped
 from aux_opt.rows import DenseRows
 from auxfed_client.caching import cached_property
+from auxfed_client.data.batches import SplitStep
 from auxfed_client.exchange.groups import Group
 from auxfed_client.exchange.messages import Cost
 from auxfed_client.hooks.draws import engines_turn
@@ -51,4 +54,8 @@ class ProbeRows(Rows):
         with engines_turn():
             step = group.probe_batch(self._objective)
             buffers = group.models.client_buffers(len(weights))
-            return worker.engine.weighted_probe(self._point, step, buffers, weights)
+            probe = partial(worker.engine.weighted_probe, self._point, buffers=buffers)
+            if not isinstance(step, SplitStep):
+                return probe(step, weights=weights)
+            each = (probe(part, weights=weights[: len(s)] * s) for part, s in step.parts())
+            return reduce(Tensor.add_, each)

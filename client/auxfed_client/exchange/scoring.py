@@ -141,7 +141,7 @@ def client_loss(message: Vectors, group: Group, local: LocalSteps) -> Vectors:
 
 
 def _client(local: LocalSteps) -> PlainClient:
-    return PlainClient(local.group, 0, Purpose.FINE_TUNING, local.optimizer(), Correction())
+    return PlainClient(local.group, 0, Purpose.FINE_TUNING, local.optimizers.next(), Correction())
 
 
 @contextmanager
@@ -177,7 +177,8 @@ def _fine_tuned(local: LocalSteps, model: ClientModels, steps: int) -> ClientMod
         count=worker.tensor(indices.counts),
         examples=int(np.sum(indices.sizes)),
         correction=Correction(),
-        optimizer=local.optimizer(),
+        optimizer=local.optimizers.next(),
+        is_split=indices.is_split,
     )
     with attributed_errors(f"while fine-tuning {group.hooks.place}"):
         trained.steps = worker.engine.train(task)[0]

@@ -36,7 +36,9 @@ def llama(
     what = f"model.args: the {weights:,} weights of this Llama, with their gradient,"
     check_size(2 * 4 * weights, what, "Use fewer or narrower layers")
     transformers = optional("transformers", f"model.name: {LLAMA}", "language")
-    for key in config.keys() - transformers.LlamaConfig().to_dict().keys() - {"attn_implementation"}:
+    for key in (
+        config.keys() - transformers.LlamaConfig().to_dict().keys() - {"attn_implementation"}
+    ):
         raise InputError(f"model.args.{key}: neither {LLAMA} nor LlamaConfig has such a key")
     given = {
         "vocab_size": outputs,

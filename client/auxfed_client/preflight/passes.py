@@ -50,7 +50,7 @@ _NEXT_WIDTH = 0.75
 def preflight_client(worker: Worker, clients: Indices) -> int:
     """Returns the largest client whose batch isn't huge, or else the smallest."""
     sizes = worker.problem.helper.partition.sizes[clients]
-    huge = worker.trial.step_sampler.width(int(sizes.max())) > worker.plan.info.largest_batch()
+    huge = worker.trial.step_sampler.pass_width(int(sizes.max())) > worker.plan.info.largest_batch()
     modest = np.where(sizes <= worker.plan.info.largest_batch(), sizes, 0) if huge else sizes
     if huge and modest.max() < 2:
         return int(clients[np.where(sizes > 1, sizes, sizes.max()).argmin()])
@@ -230,6 +230,7 @@ def _preflight_steps(worker: Worker, clients: Indices) -> list[Step]:
     model = ClientModels(worker.network.weights(), worker.network.buffers())
     client = [preflight_client(worker, clients)]
     sampler = replace(worker.trial.step_sampler, steps=1, epochs=None)
+    sampler = replace(sampler, batch_size=sampler.micro or sampler.batch_size)
     drawn = (
         BatchIndices.draw(sampler, worker.problem.helper.partition, client, Purpose.PREFLIGHT, n)
         for n in (1, 2)
@@ -280,7 +281,7 @@ def _count_sizes(worker: Worker, clients: Indices) -> Counter[Hashable]:
     ]
     for sampler, sizes in zip(_samplers(worker), holdings, strict=False):
         for examples, holders in zip(*np.unique(sizes[sizes > 0], return_counts=True), strict=True):
-            for size, times in Counter(sampler.sizes(int(examples))).items():
+            for size, times in Counter(sampler.pass_sizes(int(examples))).items():
                 counts[size] += times * int(holders)
     largest = worker.plan.info.largest_batch()
     return Counter(
@@ -310,9 +311,15 @@ def _sampled_steps(worker: Worker, clients: Indices) -> Iterator[Step]:
     sample = generator(worker.trial.seed, Purpose.PREFLIGHT).choice(clients, _SAMPLED_CLIENTS)
     count = 0
     for client, sampler in product(sample.tolist(), _samplers(worker)):
-        if sampler.width(int(helper.partition.sizes[client])) <= worker.plan.info.largest_batch():
+        if (
+            sampler.pass_width(int(helper.partition.sizes[client]))
+            <= worker.plan.info.largest_batch()
+        ):
             indices = BatchIndices.draw(sampler, helper.partition, [client], count)
-            for step in islice(worker.steps(helper, indices, model), _SAMPLED_STEPS):
+            passes = (
+                part for step in worker.steps(helper, indices, model) for part in step.passes()
+            )
+            for step in islice(passes, _SAMPLED_STEPS):
                 count += 1
                 yield step
 

@@ -59,9 +59,8 @@ class PrivateGradients(ABC):
         largest = max(abs(coefficient) for coefficient, _ in points)
         unit = [(coefficient / (largest or 1), at) for coefficient, at in points]
         total = self._noised_sum(unit, batch, [largest / size for size in batch.sizes])
-        if self._engine.decay:
-            for coefficient, at in points:
-                total.add_(at, alpha=coefficient * self._engine.decay)
+        for coefficient, at in points:
+            self._engine.decay.add_to(total, at, coefficient)
         return total
 
     @abstractmethod

@@ -69,7 +69,12 @@ class Feed:
         for number, sizes in enumerate(batches.sizes.tolist()):
             sizes = sizes[: len(sizes) - sizes.count(0)]
             step = _Unread(
-                self, indices[number], weights[number], sizes, batches.seeds, [number] * len(sizes)
+                self,
+                indices[number],
+                weights[number],
+                sizes,
+                batches.seeds,
+                [batches.first + number] * len(sizes),
             )
             if self._stages or (form.stacked and not (self._augment or form.random)):
                 yield step

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client import baton
-from auxfed_client.engines.optimizers import state_widths
+from auxfed_client.engines.own_optimizer import OWN
 from auxfed_client.hooks.memory import same
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
@@ -16,6 +16,8 @@ from auxfed_client.workers.trial import Trial
 PERSONAL, OWN_MODEL = "model/personal", "model/own"
 MODELS, ALGORITHM, PROBE_RESIDUALS, BEST = "model/", "algorithm/", "probe residual/", "best/"
 """How the names of each kind start. The last are the models of the best round."""
+STREAM = "stream"
+"""How many examples a client has taken from its stream."""
 
 Changes = dict[str, Tensor | None]
 """A client's new tensors. None removes one."""
@@ -44,11 +46,13 @@ def algorithm_state(problem: Problem, trial: Trial) -> Vectors:
 def declared_sizes(problem: Problem, trial: Trial) -> dict[str, int]:
     """Returns the bytes of each tensor that a client is known to keep, once it has trained."""
     pipeline, algorithm = trial.pipeline, trial.algorithm
-    descents = range(algorithm.descents if trial.local.state == "keep" else 0)
-    moments = state_widths(trial.local, problem.layout.size).items()
+    descents = range(algorithm.descents if trial.stores_optimizer else 0)
+    widths = trial.optimizer.state_widths(problem.layout.size)
+    moments = ({OWN: 2 * problem.layout.size} if trial.optimizer.own else widths).items()  # a guess
     points = algorithm.probe.points if algorithm.probe and pipeline.probe.keeps_residual else 0
     word = problem.model.dtype.itemsize
     sizes = {
+        STREAM: torch.int64.itemsize * trial.step_sampler.stream,
         PERSONAL: word * problem.personal.width,
         OWN_MODEL: word * problem.whole_model.width * algorithm.keeps_own_model,
         **{ALGORITHM + name: t.nbytes for name, t in algorithm_state(problem, trial).items()},

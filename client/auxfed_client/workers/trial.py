@@ -7,6 +7,7 @@ from aux_opt import Algorithm
 from aux_opt.interface.algorithm import overrides
 from auxfed_client.aggregators.pipeline import Pipeline
 from auxfed_client.data.sampling import Sampler
+from auxfed_client.engines.optimizers import OptimizerRecipe
 from auxfed_client.hooks.memory import Attributes, copied
 from auxfed_client.hooks.running import is_built_in
 from auxfed_client.hooks.stateful import Stateful
@@ -22,6 +23,7 @@ class Trial:
     privacy_seeds: PrivacySeeds
     algorithm: Algorithm
     local: LocalSettings
+    optimizer: OptimizerRecipe
     has_personal_models: bool = False
     """Whether a client keeps a model that differs from the global one."""
     pipeline: Pipeline = field(default_factory=Pipeline)
@@ -67,13 +69,29 @@ class Trial:
         return self.staleness_exponent is not None and self.algorithm.probe is not None
 
     @property
+    def stores_optimizer(self) -> bool:
+        """Whether the local optimizer's state may have to outlast a task."""
+        return self.local.state == "keep" or self.algorithm.splits_steps
+
+    @property
     def step_sampler(self) -> Sampler:
-        local, fixed = self.local, self.algorithm.steps
-        steps, epochs = (fixed, None) if fixed else (local.steps, local.epochs)
-        replacement, poisson = local.sampling == "replacement", bool(self.pipeline.examples)
-        return Sampler(local.batch_size, steps, epochs, replacement, poisson)
+        local, fixed, size = self.local, self.algorithm.steps, self.local.batch_size
+        return Sampler(
+            batch_size=size if size == "full" else size * local.accumulate,
+            steps=fixed or local.steps,
+            epochs=None if fixed else local.epochs,
+            replacement=local.sampling == "replacement",
+            poisson=bool(self.pipeline.examples),
+            stream=local.sampling == "stream",
+            micro=size if size != "full" and local.accumulate > 1 else None,
+        )
 
     @property
     def probe_sampler(self) -> Sampler:
-        size = self.algorithm.probe and self.algorithm.probe.batch_size
-        return Sampler(size or self.local.batch_size, 1, None, self.step_sampler.replacement)
+        steps, size = self.step_sampler, self.local.batch_size
+        return Sampler(
+            batch_size=(self.algorithm.probe and self.algorithm.probe.batch_size)
+            or steps.batch_size,
+            replacement=steps.replacement,
+            micro=size if size != "full" and self.local.split_probe else None,
+        )

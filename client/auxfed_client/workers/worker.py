@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aux_opt import Attack, Vectors
+from aux_opt.transforms import Decay
 from auxfed_client.caching import cached_property
 from auxfed_client.capture.convolutions import avoid_faulty_layouts
 from auxfed_client.data.augment import build_augment
-from auxfed_client.data.batches import Batch, ListedStep, Step
+from auxfed_client.data.batches import Batch, ListedStep, SplitStep, Step
 from auxfed_client.data.examples import Examples
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.sampling import BatchIndices
@@ -21,7 +23,7 @@ from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.engines.native import NativeEngine
 from auxfed_client.engines.outputs import CompiledOutputs
 from auxfed_client.hooks.running import errors_of
-from auxfed_client.model.criterion import Criterion
+from auxfed_client.model.criterion import Criterion, count_targets
 from auxfed_client.model.frozen import replace_frozen
 from auxfed_client.model.learner import Learner
 from auxfed_client.model.losses import logits
@@ -69,7 +71,7 @@ class Worker:
         self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
         self.network = network or self._build_network()
         self.learner = self._learner(self.network)
-        self.loop = LoopEngine(self.learner, 0.0, plan.info, self.check_state)
+        self.loop = LoopEngine(self.learner, Decay(), plan.info, self.check_state)
         self.engine: Engine = batched_engine(self.loop) if plan.engine == "batched" else self.loop
         if plan.kernels:
             self.engine = NativeEngine(self.loop, plan.kernels, plan.memo)
@@ -78,7 +80,7 @@ class Worker:
     def working_for(self, trial: Trial) -> Self:
         """Makes this the trial of the tasks that follow."""
         self.trial = trial
-        self.loop.decay = self.engine.decay = trial.local.coupled_decay
+        self.loop.decay = self.engine.decay = trial.optimizer.coupled
         return self
 
     def with_plan(self, plan: Plan) -> "Worker":
@@ -154,7 +156,7 @@ class Worker:
     def few_examples(self) -> Batch:
         """A small batch of the target's examples, for checks of the model."""
         examples = self.problem.target.examples
-        count = max(2, self.trial.step_sampler.width(_FEW))
+        count = max(2, self.trial.step_sampler.pass_width(_FEW))
         seed_globals(0, self.device)
         indices = torch.linspace(0, len(examples) - 1, count).long()
         return Batch(*self.feed(examples).plain(indices), self.tensor([1 / count] * count))
@@ -184,6 +186,11 @@ class Worker:
 
         The `models` label the examples, if they need labels. Each model has `each` of the batches.
         """
+        if indices.is_split:
+            for sizes, own in indices.micro_batches():
+                parts = [*self.steps(objective, own.padded(), models, attacking)]
+                yield SplitStep(sizes, parts, self._shares(parts, own))
+            return
         poisoned = attacking and type(self.trial.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
         for step in self.feed(objective.examples).steps(indices, objective.weights):
             if objective.predicted or poisoned:
@@ -194,6 +201,18 @@ class Worker:
                     batches = [self._poison(batch) for batch in batches]
                 step = ListedStep(batches, objective.examples.form.stacked)
             yield step
+
+    def _shares(self, parts: list[Step], indices: BatchIndices) -> Tensor:
+        """Returns each micro-batch's share of its client's examples, or else of its targets."""
+        counts, info, learner = indices.sizes.astype(float), self.plan.info, self.learner
+        if not (info.per_example or info.meaning.weighs_examples):
+            for number, client in zip(*counts.nonzero(), strict=True):
+                batch = parts[number].batch(client)
+                counts[number, client] = count_targets(
+                    self.network.module, batch.targets, len(batch), learner.criterion
+                )
+        counts = np.where(counts.any(0), counts, indices.sizes)
+        return self.tensor((counts / counts.sum(0)).tolist())
 
     def models(
         self, x: Tensor, buffers: Vectors, first: Tensor | None, personal: Iterable[Tensor | None]

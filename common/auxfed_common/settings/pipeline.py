@@ -77,6 +77,7 @@ class CompressorSettings(Settings):
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     bits: Count | None = None
     error_feedback: bool = False
+    feedback_decay: Probability = 1.0
     args: dict[str, JsonValue] = {}
 
     @model_validator(mode="before")
@@ -88,6 +89,8 @@ class CompressorSettings(Settings):
     def _agree(self) -> Self:
         if self.kind is None and (key := _changed(self)):
             raise ValueError(f"{key} is set, but nothing is compressed without a kind")
+        if self.feedback_decay < 1 and not self.error_feedback:
+            raise ValueError("feedback_decay is set, but error_feedback isn't")
         return self
 
 

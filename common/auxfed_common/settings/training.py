@@ -12,10 +12,12 @@ from auxfed_common.settings.base import (
     BatchSize,
     Count,
     Fraction,
+    Names,
     NonNegative,
     Positive,
     Probability,
     Settings,
+    is_reference,
     one_of,
 )
 
@@ -65,9 +67,10 @@ class AsynchronySettings(Settings):
 
 
 class Schedule(Settings):
-    """A factor on a step size, as a function of the round. A bare name stands for `kind`."""
+    """A factor on a step size, for each round or each local step. A bare name stands for `kind`."""
 
     kind: Literal["constant", "cosine", "linear", "step", "inverse_sqrt"] = "constant"
+    unit: Literal["round", "step"] = "round"
     warmup: Annotated[int, Field(ge=0)] = 0
     rounds: Annotated[Count | None, CHOSEN_AT_START] = None
     final: NonNegative = 0.0
@@ -84,11 +87,19 @@ class Schedule(Settings):
         """Whether the factor reaches `final` after `rounds`."""
         return self.kind in ("cosine", "linear")
 
-    def factor(self, round: int) -> float:
-        if round <= self.warmup:
-            return round / self.warmup
-        done = round - self.warmup - 1
-        progress = min(1, done / max(1, (self.rounds or 0) - self.warmup))
+    def factors(self, round: int, steps: int | None) -> list[float]:
+        """Returns the factor for each of a round's `steps`, or the one for them all."""
+        if self.unit == "round" or not steps:
+            return [self.factor(round)]
+        first = (round - 1) * steps + 1
+        return [self.factor(number, steps) for number in range(first, first + steps)]
+
+    def factor(self, number: int, per_round: int = 1) -> float:
+        """Returns the factor of a round or a step. They count from 1."""
+        if number <= self.warmup:
+            return number / self.warmup
+        done = number - self.warmup - 1
+        progress = min(1, done / max(1, (self.rounds or 0) * per_round - self.warmup))
         return {
             "constant": 1.0,
             "cosine": self.final + (1 - self.final) * (1 + math.cos(math.pi * progress)) / 2,
@@ -104,23 +115,38 @@ class LocalSettings(Settings):
     steps: Count | None = None
     epochs: Count | None = None
     batch_size: BatchSize = 32
+    accumulate: Count = 1
+    split_probe: Annotated[bool | None, CHOSEN_AT_START] = None
     lr: Positive | Literal["auto"] = 0.03
     schedule: Schedule = Field(default_factory=Schedule)
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    optimizer: Annotated[str, one_of("sgd", "adam", "adamw", "muon")] = "sgd"
     momentum: Fraction = 0.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
+    adamw_factor: Positive = 1.0
     weight_decay: NonNegative = 0.0
+    no_decay: Names = []
     clip: Positive | None = None
     state: Literal["reset", "keep"] = "reset"
-    sampling: Literal["shuffle", "replacement"] = "shuffle"
+    sampling: Literal["shuffle", "replacement", "stream"] = "shuffle"
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("local.steps and local.epochs are both set; set one of them to null")
-        if self.momentum and self.optimizer != "sgd":
-            raise ValueError(f"local.momentum is for sgd; {self.optimizer} takes local.betas")
+        if self.schedule.unit == "step" and self.epochs:
+            raise ValueError("local.schedule.unit: step needs local.steps, and not local.epochs")
+        if self.accumulate > 1 and self.batch_size == "full":
+            raise ValueError("local.accumulate: it needs a number for local.batch_size")
+        if self.accumulate > 1 and self.split_probe is False:
+            raise ValueError("local.split_probe: under local.accumulate a probe is always split")
+        for key in ("momentum", "weight_decay"):
+            if is_reference(self.optimizer) and getattr(self, key):
+                raise ValueError(f"local.{key}: give it to the optimizer in {self.optimizer}")
+        if self.momentum and self.optimizer not in ("sgd", "muon"):
+            raise ValueError(
+                f"local.momentum is for sgd and muon; {self.optimizer} takes local.betas"
+            )
         return self
 
     @property
@@ -128,10 +154,21 @@ class LocalSettings(Settings):
         """η, or under auto a small one, for the checks that come before it has been measured."""
         return 1e-3 if self.lr == "auto" else self.lr
 
+    def factors(self, round: int) -> list[float]:
+        """Returns the schedule's factor for each of a round's steps, or the one for them all."""
+        return self.schedule.factors(round, self.steps)
+
+
+class SyncSettings(Settings):
+    """Streaming DiLoCo, in which the model is synchronised a fragment at a time."""
+
+    fragments: Count = 1
+    overlap_steps: Annotated[int, Field(ge=0)] = 0
+    mix: Fraction = 0.0
+
     @property
-    def coupled_decay(self) -> float:
-        """The λ that is part of f and of every h_i, and so of every gradient."""
-        return 0.0 if self.optimizer == "adamw" else self.weight_decay
+    def is_on(self) -> bool:
+        return self.fragments > 1 or bool(self.overlap_steps or self.mix)
 
 
 class OuterSettings(Settings):
@@ -143,6 +180,12 @@ class OuterSettings(Settings):
     beta2: Fraction = 0.99
     tau: Positive = 1e-3
     schedule: Schedule = Field(default_factory=Schedule)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.schedule.unit != "round":
+            raise ValueError("outer.schedule.unit: the outer step is taken once a round")
+        return self
 
     @property
     def is_adaptive(self) -> bool:

@@ -18,7 +18,7 @@ _CHOSEN_BY = {
     "asynchrony": {"staleness_exponent max_staleness": "asynchrony.buffer"},
     "target": {"client examples": "target.kind"},
     "helper": {"fraction method labels noise angle": "helper.kind"},
-    "local": {"betas eps": "local.optimizer"},
+    "local": {"betas eps adamw_factor": "local.optimizer", "no_decay": "local.weight_decay"},
     "local.schedule": {"final rate every": "local.schedule.kind"},
     "outer": {"beta beta2 tau": "outer.optimizer"},
     "outer.schedule": {"final rate every": "outer.schedule.kind"},
@@ -64,11 +64,12 @@ def check_schedules(experiment: Experiment) -> None:
     """Refuses a warm-up that never ends, and rounds at a step size of 0. It needs the defaults."""
     for section in ("local", "outer"):
         schedule = getattr(experiment, section).schedule
-        if schedule.warmup > max(schedule.rounds, experiment.rounds):
+        per_round = len(schedule.factors(1, experiment.local.steps))
+        if schedule.warmup > max(schedule.rounds, experiment.rounds) * per_round:
             raise InputError(
-                f"{section}.schedule.warmup: it counts rounds, and {schedule.warmup:,} are more "
-                f"than the run's {experiment.rounds:,}. If the run is to be extended, set "
-                f"{section}.schedule.rounds to its full length"
+                f"{section}.schedule.warmup: it counts {schedule.unit}s, and {schedule.warmup:,} "
+                f"are more than the run's {experiment.rounds * per_round:,}. If the run is to be "
+                f"extended, set {section}.schedule.rounds to its full length"
             )
     if ended := ended_schedule(experiment):
         end = getattr(experiment, ended).schedule.rounds
@@ -95,5 +96,5 @@ def _unchosen(experiment: Experiment) -> Iterator[tuple[str, list[str]]]:
         needs |= {key: ["algorithm.name"] for key in experiment.algorithm.unused_keys()}
     for key, value in given.items():
         key = key.partition(".args.")[0] + ".args" if ".args." in key else key
-        if value not in (None, {}) and key in needs and given.keys().isdisjoint(needs[key]):
+        if value not in (None, {}, []) and key in needs and given.keys().isdisjoint(needs[key]):
             yield key, needs[key]

@@ -40,6 +40,7 @@ from auxfed_common.settings.training import (
     EvaluationSettings,
     LocalSettings,
     OuterSettings,
+    SyncSettings,
     SystemSettings,
 )
 
@@ -72,6 +73,7 @@ class Experiment(Settings):
         helper: How a client's helper loss h_i is made from its examples.
         local: The clients' local steps: how many, on what batches, with which optimizer.
         outer: The coordinator's step, which applies a round's Δ to the global model.
+        sync: Streaming DiLoCo, which synchronises the model a fragment at a time.
         privacy: Differential privacy, for clients or for examples.
         compression: How the updates, the probes and the weights are compressed.
         aggregation: A robust rule, in place of the mean.
@@ -98,6 +100,7 @@ class Experiment(Settings):
     helper: HelperSettings = Field(default_factory=HelperSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     outer: OuterSettings = Field(default_factory=OuterSettings)
+    sync: SyncSettings = Field(default_factory=SyncSettings)
     privacy: PrivacySettings = Field(default_factory=PrivacySettings)
     compression: CompressionSettings = Field(default_factory=CompressionSettings)
     aggregation: AggregationSettings = Field(default_factory=AggregationSettings)

@@ -7,7 +7,7 @@ from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed_common.errors import InputError
-from auxfed_common.settings.base import Affects
+from auxfed_common.settings.base import Affects, is_reference
 
 _FROM_WEIGHTS = (
     "To start a new run from this one's weights, set model.weights to its model.safetensors"
@@ -42,7 +42,7 @@ def ended_schedule(experiment: Experiment) -> str | None:
     """Returns the section whose schedule falls to 0 before the last round, if there is one."""
     for section in ("local", "outer"):
         schedule = getattr(experiment, section).schedule
-        if schedule.ends and not schedule.factor(experiment.rounds):
+        if schedule.ends and not any(schedule.factors(experiment.rounds, experiment.local.steps)):
             return section
     return None
 
@@ -50,12 +50,22 @@ def ended_schedule(experiment: Experiment) -> str | None:
 def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
     """Returns the experiment asked for, with the stored run's choices where it leaves one open."""
     chosen = {leaf.key: leaf.value for leaf in stored.leaves()}
-    left_open = (x.key for x in asked.leaves() if x.chosen_at_start and x.value in (None, "auto"))
+    left_open = [x.key for x in asked.leaves() if x.chosen_at_start and x.value in (None, "auto")]
     if stored.data.source == asked.data.source == "synthetic" and "clients" in stored.data.args:
         asked = asked.override(
             {"data.args": {"clients": stored.data.args["clients"]} | asked.data.args}
         )
+    given = dict(flatten(asked.model_dump(mode="json", exclude_unset=True)))
+    left_open += [key for key in _defaults_found_at_start(asked) if key not in given]
     return with_defaults(asked.override({key: chosen[key] for key in left_open}))
+
+
+def _defaults_found_at_start(asked: Experiment) -> list[str]:
+    """Returns the keys whose defaults follow from the run's text, or from the user's optimizer."""
+    keys = ["local.lr"] if is_reference(asked.local.optimizer) else []
+    if asked.data.source == "text" or (asked.data.pack and "tokenizer" in asked.data.args):
+        keys += ["local.sampling", "model.name"]
+    return keys
 
 
 def with_implied(asked: Experiment, implied: Iterable[Mapping[str, Any]]) -> Experiment:

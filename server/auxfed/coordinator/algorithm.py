@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from aux_opt import HookError, Replies, State, Vectors
-from aux_opt.interface.checks import named, shaped
-from aux_opt.interface.coordinator import ServerOptimizer, Value
+from aux_opt.interface.checks import named, shaped, steps_within
+from aux_opt.interface.coordinator import LocalStep, ServerOptimizer, Value
 from auxfed.network.base import Network
 from auxfed.network.bill import NOBODY, identity
 from auxfed.network.replies import Received
@@ -27,6 +27,7 @@ def run_round(
     net: Network,
     state: RunState,
     optimizer: ServerOptimizer,
+    local_step: LocalStep,
     offers: Mapping[str, Callable[[], Any]],
     after_probe: Callable[[Received], None],
 ) -> tuple[State, Vectors]:
@@ -43,7 +44,9 @@ def run_round(
         hooks = Hooks(algorithm, layout, trial.seed, net.round, offers=own | dict(offers))
         values = dict(state.algorithm) if is_built_in(algorithm) else copied(state.algorithm)
         values = trial.stateful.taken(values) | values
-        new = State(state.x.clone() if results else net.x, values, optimizer, state.outer)
+        new = State(
+            state.x.clone() if results else net.x, values, optimizer, local_step, state.outer
+        )
         try:
             with hooks.running("round"):
                 if algorithm.round(new, view) is not new:
@@ -120,6 +123,7 @@ class _NetworkView:
         self._net, self._answers, self._after_probe, self._again = net, answers, after_probe, again
         self._trial, self._roles = net.dispatcher.trial, net.dispatcher.roles
         self.requests: list[tuple[Any, ...]] = []
+        self._exchanges = 0
 
     def sample(self) -> Sequence[int]:
         return self._shown(self._net.cohort)
@@ -136,6 +140,8 @@ class _NetworkView:
         *,
         x: Value | None = None,
         points: Vectors | None = None,
+        steps: range | None = None,
+        overlap: int = 0,
         **values: Value,
     ) -> Any:
         task = self._task(task)
@@ -145,13 +151,27 @@ class _NetworkView:
         points, probe = self._points(task, points, x), self._trial.algorithm.probe
         if task.function == "train" and probe and probe.with_update and isinstance(x, Mapping):
             raise HookError("a probe with_update gives g_f at one x, so all must be sent the same")
-        self.requests.append((task.function, ids, values, x, points))
-        if not self._again:
+        self._check_steps(steps, overlap)
+        if self._again:
+            replies = self._answers[self._exchanges]
+        else:
             with _ours(), preserved_globals():
-                self._answers.append(self._net.exchange(task, ids, values, x, points))
+                replies = self._net.exchange(task, ids, values, x, points, steps, overlap)
                 if task.probes:
-                    self._after_probe(self._answers[-1])
-        return _RepliesView(self._answers[len(self.requests) - 1])
+                    self._after_probe(replies)
+        self._exchanges += 1
+        if not is_built_in(self._trial.algorithm):  # only a user's round may run again
+            self.requests.append((task.function, ids, values, x, points, steps, overlap))
+            self._answers += [] if self._again else [replies]
+        return _RepliesView(replies)
+
+    def _check_steps(self, steps: object, overlap: object) -> None:
+        if steps is not None:
+            if not self._trial.algorithm.splits_steps:
+                raise HookError("an exchange with steps needs the algorithm to set splits_steps")
+            steps = steps_within("an exchange's", steps, range(self._trial.step_sampler.steps or 0))
+        if overlap not in range(len(steps or ()) + 1):
+            raise HookError(f"overlap must count some of the exchange's steps, not {overlap!r}")
 
     def losses(self) -> dict[int, float]:
         if self._trial.pipeline.is_private:
@@ -176,7 +196,7 @@ class _NetworkView:
         )
 
     def _training(self, field: str) -> list[Training]:
-        so_far = [replies.answers for replies in self._answers[: len(self.requests)][::-1]]
+        so_far = self._net.answers[: self._exchanges][::-1]
         if not (training := next((each.training for each in so_far if each.training), None)):
             if not all(each.visits for each in so_far):
                 raise _Escape(TooFewAnswers())

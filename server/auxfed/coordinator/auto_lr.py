@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class StepSize:
 
     def __init__(self, net: Network) -> None:
         self._net, self._local = net, net.dispatcher.trial.local
-        self._factor = self._local.schedule.factor(net.round)
+        self._factor = fmean(self._local.factors(net.round))
         net.lr = self._local.nominal_lr * self._factor
 
     def after_probe(self, replies: Received) -> None:

@@ -9,8 +9,8 @@ from functools import cached_property, partial, reduce
 import numpy as np
 from torch import Tensor, nn
 
-from aux_opt import HookError, Vectors
-from aux_opt.transforms import Adaptive, Momentum, Step, Transform, chain, lookahead
+from aux_opt import Correction, HookError, Vectors
+from aux_opt.transforms import Adaptive, Corrected, Momentum, Step, Transform, chain, lookahead
 from auxfed.coordinator.algorithm import run_round
 from auxfed.coordinator.auto_lr import AutoStepSize, BlownUp, StepSize
 from auxfed.network.asynchronous import Asynchronous
@@ -23,9 +23,11 @@ from auxfed.privacy.accounting import Accounting
 from auxfed.privacy.clipping import adapt_clip
 from auxfed.state.run_state import Record, RunState
 from auxfed_client.aggregators.base import TooFewAnswers, added
+from auxfed_client.engines.optimizers import LocalOptimizer
+from auxfed_client.engines.own_optimizer import OWN, OwnOptimizer
 from auxfed_client.exchange.examples import ExampleSet
 from auxfed_client.hooks.running import is_built_in
-from auxfed_client.randomness import preserved_globals
+from auxfed_client.randomness import Purpose, derive, preserved_globals
 from auxfed_client.workers.worker import Worker
 from auxfed_common.settings.training import AsynchronySettings, OuterSettings
 
@@ -91,7 +93,8 @@ class Coordinator:
             "validation": partial(self._examples, "validation", state, net),
         }
         optimizer = partial(self._server_step, net.round)
-        new, recorded = run_round(net, state, optimizer, offers, step_size.after_probe)
+        local_step = partial(self._local_step, net)
+        new, recorded = run_round(net, state, optimizer, local_step, offers, step_size.after_probe)
         record = self._record(net) | {name: value.item() for name, value in recorded.items()}
         step_size.check(new._delta, record["local_loss"])
         x = net.broadcast(new.x.detach().to(state.x.dtype))
@@ -106,13 +109,13 @@ class Coordinator:
         ), record
 
     def _record(self, net: Network) -> Record:
-        training = [each for replies in net.replies for each in replies.answers.training]
+        training = [each for answers in net.answers for each in answers.training]
         counted = training
         if self.dispatcher.trial.pipeline.bounds_clients:  # one that diverged spoils nothing
             counted = [each for each in training if math.isfinite(each.loss)]
         loss, weight = sum(t.weight * t.loss for t in counted), sum(t.weight for t in counted)
         record: Record = {"clients": net.used, "local_loss": loss / weight if weight else None}
-        sums = reduce(added, (replies.answers.recorded for replies in net.replies), Vectors())
+        sums = reduce(added, (answers.recorded for answers in net.answers), Vectors())
         record |= {name: (value[0] / value[1]).item() for name, value in sums.items()}
         squares = {"drift": "squared_move", "momentum_norm": "squared_offset"}
         for name in self.measured:
@@ -132,6 +135,28 @@ class Coordinator:
             transforms, delta.clone() if transforms else delta, Step(round, x, x, moments)
         )
         return lookahead(x, direction, outer.alpha * outer.schedule.factor(round))
+
+    def _local_step(
+        self, net: Network, moments: Vectors, x: Tensor, gradient: Tensor, step: int
+    ) -> Tensor:
+        trial, y = self.dispatcher.trial, x.clone()[None]
+        if trial.has_personal_models or step not in range(trial.step_sampler.steps or 0):
+            raise HookError("state.descend takes one of local.steps, on a model that is all shared")
+        recipe, factors = trial.optimizer, trial.local.factors(net.round)
+        lr = trial.local.nominal_lr * factors[step % len(factors)]
+        state, own = {}, []
+        for name, width in recipe.state_widths(len(x)).items():
+            state[name] = moments[name].clone() if name in moments else x.new_zeros(1, width)
+        if recipe.own:
+            seed = derive(trial.seed, Purpose.OPTIMIZER, net.round, step)
+            own = [OwnOptimizer(recipe.own, self._worker.network, moments.get(OWN), seed)]
+        LocalOptimizer(recipe.transforms, lr, state, own).step(
+            gradient.clone()[None], Step(0, y, x, {}), Corrected(Correction(), len(x))
+        )
+        if own and (saved := own[0].state()) is not None:
+            state[OWN] = saved
+        moments |= state
+        return y[0]
 
     def _examples(self, split: str, state: RunState, net: Network) -> ExampleSet | None:
         """Returns the coordinator's own examples of a split, which it evaluates itself."""

@@ -71,10 +71,8 @@ class Evaluator:
             scores += pooled
         record = scores.values(self._metrics)
         if GRADIENT in scores.statistics:
-            gradient = (
-                scores.statistics[GRADIENT].sums[0][: len(state.x)]
-                + self._trial.local.coupled_decay * state.x
-            )
+            gradient = scores.statistics[GRADIENT].sums[0][: len(state.x)]
+            gradient = gradient + self._trial.optimizer.coupled.gradient(state.x)
             record["grad_norm"] = gradient.norm().item()
         return record | {"evaluation_seconds": time.perf_counter() - started}, by_client
 

@@ -61,7 +61,9 @@ def _upgrade_settings(run: Stored, experiment: Stored, clients: Stored) -> tuple
         experiment = _with(experiment, {"data.args": given})
     if names := clients.get("names"):
         experiment = _with(experiment, _clients_by_name(experiment, names))
-    return upgrade_data(run, experiment)
+    # Each row of text was an example, a dataset was read at the start, and a probe was one pass.
+    whole = {"data.pack": False, "data.lazy": False, "local.split_probe": False}
+    return upgrade_data(run, _with(experiment, whole))
 
 
 def _clients_by_name(experiment: Stored, names: list[str]) -> Stored:

@@ -98,7 +98,7 @@ class Asynchronous(Network):
 
     def _deliver(self, call: Call) -> Received:
         request, trial, message = call.request, self._trial, call.request.messages[0]
-        if request.task.function != "train" or self.replies or message.x is None or message.points:
+        if request.task.function != "train" or self.answers or message.x is None or message.points:
             raise InputError(ONE_EXCHANGE)
         downloads = self._downloaded(call, np.arange(2))
         if not is_built_in(trial.algorithm):  # its hooks may go on to write to what they sent

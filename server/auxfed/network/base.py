@@ -20,13 +20,15 @@ from auxfed.network.selectors import Candidates, chosen
 from auxfed.network.system import System
 from auxfed.network.trace import Numbers
 from auxfed.state.run_state import CLOCK, Record, RunState
+from auxfed_client.aggregators.base import Sent
 from auxfed_client.aggregators.compression import Compression
 from auxfed_client.aggregators.pipeline import BUFFERS
+from auxfed_client.aggregators.privacy import WITHIN
 from auxfed_client.data.examples import digest
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Cost, Costs, Message, Request, Seat, Task
 from auxfed_client.hooks.memory import copied, same
-from auxfed_client.model.buffers import changed_since, with_changes
+from auxfed_client.model.buffers import MergedBuffers, changed_since, with_changes
 from auxfed_client.randomness import Purpose, derive, generator
 from auxfed_client.workers.states import residual_name
 from auxfed_common.errors import InputError
@@ -45,6 +47,8 @@ class Call:
     request: Request
     clients: Indices
     messages: Indices
+    overlap: float = 0.0
+    """The share of the clients' work during which the messages travel."""
 
     @property
     def points(self) -> int:
@@ -70,7 +74,8 @@ class Network(ABC):
         """Who has sent a part of g_f, and who anything else, once for each time."""
         self.used: list[int] = []
         """Whose answers the algorithm has been given, besides the probes."""
-        self.replies: list[Received] = []
+        self.answers: list[Answers] = []
+        """Those of each exchange so far, without what was on the channels."""
         self.seconds: dict[str, float] = defaultdict(float)
         self._now, self._waited = state.clock, 0.0
         self._costs, self._totals = no_costs(1)[0], Counter(exchanges=0)
@@ -109,19 +114,26 @@ class Network(ABC):
         values: Mapping[Any, Value],
         x: Value | None,
         points: Vectors | None = None,
+        steps: range | None = None,
+        overlap: int = 0,
     ) -> Received:
         """Runs one of the algorithm's exchanges."""
         started, pipeline = time.perf_counter(), self._trial.pipeline
         if pipeline.is_private:
             self._check_private(task, clients)
             self._check_same_points(task, points or {"x": x})
-        replies = self._deliver(self._call(task, clients, values, x, points))
+        call = self._call(task, clients, values, x, points)
+        if steps:
+            request = replace(call.request, steps=steps)
+            call = replace(call, request=request, overlap=overlap / len(steps))
+        replies = self._deliver(call)
         self.dispatcher.store.settle()
         if pipeline.is_private and not task.probes:
-            used = {name for earlier in self.replies for name in earlier.answers.channels}
+            used = {name for earlier in self.answers for name in earlier.channels}
             if again := used.intersection(replies.answers.channels):
                 raise InputError(f"privacy: the accounts cover {min(again)!r} once a round")
-        self.replies.append(replies)
+        counts = Sent({n: sums for n, sums in replies.answers.sent.sums.items() if n == WITHIN})
+        self.answers.append(replace(replies.answers, sent=counts, buffers=MergedBuffers()))
         self._trial.attributes.clients |= replies.answers.changed_attributes
         self.seconds["probe_seconds" if task.probes else "steps_seconds"] += (
             time.perf_counter() - started

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from auxfed.network.system import System
 from auxfed.network.trace import Numbers
@@ -36,15 +37,17 @@ def travels(costs: Costs) -> bool:
     return bool(costs[..., [Cost.bytes_down, Cost.bytes_up]].any())
 
 
-def duration(system: System, clients: Indices, costs: Costs) -> Numbers:
-    """Returns each client's seconds."""
+def duration(system: System, clients: Indices, costs: Costs, overlap: float = 0.0) -> Numbers:
+    """Returns each client's seconds. Its messages travel during the `overlap` share of its work."""
     if not system.settings.has_clock:
         return np.zeros(len(clients))
     examples = costs[:, Cost.f_examples] + costs[:, Cost.h_examples]
     examples = examples + _FORWARD * costs[:, Cost.loss_examples]
-    if travels(costs):
-        return system.seconds(clients, costs[:, Cost.bytes_down], examples, costs[:, Cost.bytes_up])
-    return np.asarray(examples / system.speeds(clients)[:, 0])
+    work = np.asarray(examples / system.speeds(clients)[:, 0])
+    if not travels(costs):
+        return work
+    whole = system.seconds(clients, costs[:, Cost.bytes_down], examples, costs[:, Cost.bytes_up])
+    return np.maximum(work, whole - overlap * work) if overlap else whole
 
 
 def identity(tensor: Tensor) -> Hashable:
@@ -66,7 +69,7 @@ class Downloads:
         self._first_x = identity(x)
         self._held: dict[Hashable, set[int]] = {"last": {*current.tolist()}}
         self._encoded: dict[Hashable, int] = {}
-        self._alive: list[Tensor] = []
+        self._memory: dict[Hashable, StorageWeakRef] = {}
 
     @property
     def have_x(self) -> set[int]:
@@ -88,8 +91,12 @@ class Downloads:
         """Returns what it costs to give these clients the tensors that they lack."""
         costs = no_costs(len(clients))
         for tensor in tensors:
-            self._alive.append(tensor)
-            key = self._key(tensor)
+            if isinstance(key := self._key(tensor), tuple):
+                if (
+                    key in self._memory and self._memory[key].expired()
+                ):  # another was at its address
+                    del self._held[key]
+                self._memory[key] = StorageWeakRef(tensor.untyped_storage())
             held = self._held.setdefault(key, set())
             size = np.array(self._encoded.get(key, tensor.nbytes))
             new = np.array([client not in held for client in clients]) if held else True

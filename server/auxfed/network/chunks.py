@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from auxfed.backends.sums import halved
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
-from auxfed_client.engines.optimizers import state_widths
 from auxfed_client.privacy.batches import piece_size
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
@@ -46,14 +45,14 @@ def client_bytes(problem: Problem, plan: Plan, trial: Trial, on_gpu: bool) -> in
         stored = {name: n for name, n in stored.items() if not name.startswith(PROBE_RESIDUALS)}
     numbers, probe = sum(stored.values()) // word, trial.algorithm.probe
     if plan.engine == "batched":
-        moments = sum(state_widths(trial.local, problem.layout.size).values())
+        moments = sum(trial.optimizer.state_widths(problem.layout.size).values())
         vectors = 1 + bool(probe) + 2 * bool(moments or trial.local.clip)
         vectors += 2 * (trial.has_personal_models or trial.takes_own_steps)
-        numbers += vectors * problem.layout.size + (moments if trial.local.state == "reset" else 0)
+        numbers += vectors * problem.layout.size + (0 if trial.stores_optimizer else moments)
     if plan.engine == "batched" and not plan.kernels:  # kernels hold one client's activations
-        widths = [trial.step_sampler.width(int(problem.helper.partition.sizes.max()))]
+        widths = [trial.step_sampler.pass_width(int(problem.helper.partition.sizes.max()))]
         if probe:
-            widths.append(trial.probe_sampler.width(int(problem.target.partition.sizes.max())))
+            widths.append(trial.probe_sampler.pass_width(int(problem.target.partition.sizes.max())))
         numbers += min(max(widths), plan.info.largest_batch()) * plan.info.activations
     if on_gpu and plan.engine == "batched":  # the weights and the gradient, in parts and whole
         examples = min(2 * max(widths), piece_size(plan, problem.layout.size))

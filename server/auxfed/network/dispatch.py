@@ -25,10 +25,10 @@ from auxfed_client.exchange.groups import family
 from auxfed_client.exchange.messages import Answers, Chunk, Request, Seat
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
-from auxfed_client.workers.states import ALGORITHM, MODELS, PERSONAL, PROBE_RESIDUALS
+from auxfed_client.workers.states import ALGORITHM, MODELS, PERSONAL, PROBE_RESIDUALS, STREAM
 from auxfed_client.workers.trial import Trial
 
-_OF_STEPS = MODELS, ALGORITHM, "optimizer/", "residual/"
+_OF_STEPS = MODELS, ALGORITHM, STREAM, "optimizer/", "residual/"
 
 
 @dataclass

@@ -149,7 +149,7 @@ class Synchronous(Network):
             work[places] += self._forecast_of(call) if self._time_matters else 0
         measured, ran = np.zeros(len(clients), bool), None
         while True:
-            timing = self._timing(clients, known + work, racing, late_dropouts)
+            timing = self._timing(clients, known + work, racing, late_dropouts, calls[0].overlap)
             if ran is not None and (timing.answered == ran).all():
                 break
             if ran is not None:
@@ -209,14 +209,14 @@ class Synchronous(Network):
             return 0
         if call.request.task.probes:
             return self._forecast.probe(call.clients, call.points)
-        if call.request.task.function != "train":
+        if call.request.task.function != "train" or call.request.steps:
             return 0
         costs = self._forecast.steps(call.clients)
         costs[:, Cost.bytes_up] += self._buffer_bytes
         return costs
 
     def _timing(
-        self, clients: Indices, costs: Costs, racing: Indices, late_dropouts: bool
+        self, clients: Indices, costs: Costs, racing: Indices, late_dropouts: bool, overlap: float
     ) -> _Timing:
         """Returns who answers in time, at these costs.
 
@@ -224,7 +224,7 @@ class Synchronous(Network):
         a client leaves.
         """
         system, deadline = self._system, self._system.settings.deadline_seconds
-        seconds = duration(system, clients, costs)
+        seconds = duration(system, clients, costs, overlap)
         online_for = system.leaving(self._now, clients) - self._now
         present, staying = system.attendance(self.round, clients)
         present = present & (online_for > 0)

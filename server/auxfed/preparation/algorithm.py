@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from aux_opt import Algorithm, Channel, Costs, Probe, Vectors, algorithms
+from aux_opt.algorithms.streaming import StreamingDiLoCo
 from aux_opt.interface.algorithm import overrides
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.misspellings import names_read, refuse_misspellings
@@ -39,7 +40,9 @@ def build_algorithm(
     """
     settings, local = experiment.algorithm, experiment.local
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
-    if given is not None:
+    if experiment.sync.is_on:
+        algorithm = _streaming(experiment)
+    elif given is not None:
         algorithm = given
     elif is_reference(settings.name):
         algorithm = Reference("algorithm.name", settings.name, settings.args)()
@@ -60,11 +63,22 @@ def build_algorithm(
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
     _check_local_settings(algorithm, local)
+    if algorithm.splits_steps and not (local.steps or algorithm.steps):
+        raise InputError(f"local.epochs: {settings.name} divides a round's steps. Set local.steps")
     if is_new:
         refuse_misspellings("algorithm", algorithm, Algorithm)
         _refuse_idle_hooks(algorithm)
     check_declarations(algorithm)
     return algorithm.asynchronous() if experiment.asynchrony.is_on else algorithm
+
+
+def _streaming(experiment: Experiment) -> Algorithm:
+    if experiment.algorithm.name != "fedavg" or not experiment.local.steps:
+        raise InputError("sync: Streaming DiLoCo needs algorithm.name: fedavg, and local.steps")
+    try:
+        return StreamingDiLoCo(**dict(experiment.sync), local_steps=experiment.local.steps)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: int) -> Vectors:

@@ -36,6 +36,8 @@ class Need(Flag):
     AVERAGE = auto()
     OWN_DATA = auto()
     CLIENTS_HOLD_F = auto()
+    ONE_EXCHANGE = auto()
+    CHANCE = auto()
 
 
 _WORDS = {
@@ -55,6 +57,8 @@ _WORDS = {
     Need.AVERAGE: "target.kind: average, so that whoever holds f also takes steps",
     Need.OWN_DATA: "helper.kind: own",
     Need.CLIENTS_HOLD_F: "clients that hold f",
+    Need.ONE_EXCHANGE: "all of a round's local steps in one exchange",
+    Need.CHANCE: "batches that each example joins by chance",
 }
 
 
@@ -65,9 +69,10 @@ privacy, unless this table says otherwise. Such a pair is refused before the run
 generated from what each feature needs and what it breaks.
 
 Among the built-in algorithms, FedNova has a channel of kind number, and FedDF has collected ones.
-FedProto, IFCA, HeteroFL and FedRolex have channels with keys. They, FedSAM, MOON, FedRep, Ditto,
-pFedMe, Per-FedAvg, APFL, FedBABU and FedALA take steps of their own. The attacks that read honest
-messages are `ipm`, `alie` and `mimic`.
+FedProto, IFCA, HeteroFL, FedRolex, DES-LOC and Streaming DiLoCo have channels with keys. They,
+FedSAM, MOON, FedRep, Ditto, pFedMe, Per-FedAvg, APFL, FedBABU, FedALA and `data_parallel` take
+steps of their own. Streaming DiLoCo and `data_parallel` split their steps among exchanges. The
+attacks that read honest messages are `ipm`, `alie` and `mimic`.
 """
 
 
@@ -116,7 +121,7 @@ FEATURES = (
         "client-level privacy",
         "privacy",
         lambda run: run.e.privacy.protects == "client",
-        needs=Need.POISSON | Need.NOISE,
+        needs=Need.POISSON | Need.NOISE | Need.ONE_EXCHANGE,
         breaks=Need.EXACT,
         aggregator=Private,
     ),
@@ -124,14 +129,14 @@ FEATURES = (
         "example-level privacy",
         "privacy.level",
         lambda run: run.e.privacy.protects == "example",
-        needs=Need.EXAMPLES | Need.NOISE,
+        needs=Need.EXAMPLES | Need.NOISE | Need.ONE_EXCHANGE | Need.CHANCE,
         breaks=Need.EXACT,
     ),
     Feature(
         "asynchrony",
         "asynchrony",
         lambda run: run.e.asynchrony.is_on,
-        needs=Need.NO_BARRIER | Need.FORECAST,
+        needs=Need.NO_BARRIER | Need.FORECAST | Need.ONE_EXCHANGE,
         breaks=Need.POISSON | Need.PROBE_FIRST,
     ),
     Feature(
@@ -193,6 +198,24 @@ FEATURES = (
         breaks=Need.EXACT,
     ),
     Feature(
+        "a compressed broadcast",
+        "compression.broadcast",
+        lambda run: run.e.compression.broadcast.kind,
+        needs=Need.ONE_EXCHANGE,
+    ),
+    Feature(
+        "steps that are split among exchanges",
+        "algorithm",
+        lambda run: run.algorithm.splits_steps,
+        breaks=Need.ONE_EXCHANGE,
+    ),
+    Feature(
+        "a stream of examples",
+        "local.sampling",
+        lambda run: run.e.local.sampling == "stream",
+        breaks=Need.CHANCE,
+    ),
+    Feature(
         "a collected channel",
         "algorithm",
         lambda run: run.algorithm.collected,
@@ -231,7 +254,7 @@ FEATURES = (
         breaks=Need.AUXMOM,
     ),
     Feature(
-        "a local Adam",
+        "a local optimizer other than SGD",
         "local.optimizer",
         lambda run: run.e.local.optimizer != "sgd",
         breaks=Need.SGD,

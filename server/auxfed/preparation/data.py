@@ -204,7 +204,9 @@ def _with_text_defaults(experiment: Experiment, objects: Objects) -> Experiment:
     if "name" not in experiment.model.model_fields_set and objects.model is None:
         defaults["model.name"] = LLAMA
     if "sampling" not in experiment.local.model_fields_set:
-        defaults["local.sampling"] = "shuffle" if experiment.privacy.protects == "example" else "stream"
+        defaults["local.sampling"] = (
+            "shuffle" if experiment.privacy.protects == "example" else "stream"
+        )
     return experiment.override(defaults)
 
 

@@ -43,6 +43,8 @@ from auxfed_common.settings.problem import Moments
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 6
+_LARGE_EXAMPLE = 2**20
+"""In activations."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,17 @@ def fit(
     data = preparing.assigned(experiment, data, stored)
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
     return experiment, _fit_targets(experiment, objects, data, stored, algorithm.public_fraction)
+
+
+def with_split_probe(experiment: Experiment, objects: Objects, fitted: Fitted) -> Experiment:
+    """Chooses to split the probes of a language model or a large one, where that is exact."""
+    local, module = experiment.local, fitted.network.module
+    if local.split_probe is not None:
+        return experiment
+    is_mean = objects.loss_recipe(experiment).built_in or fitted.data.packed
+    is_large = modelling.has_embedding(module) or fitted.info.activations > _LARGE_EXAMPLE
+    splits = is_mean and (is_large or fitted.data.packed) and not modelling.needs_pairs(module)
+    return experiment.override({"local.split_probe": bool(splits or local.accumulate > 1)})
 
 
 def _fit_targets(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from auxfed_client.model.network import Network
 from auxfed_client.model.purity import untouched
 from auxfed_client.model.recipe import Copies, ModelRecipe
 from auxfed_client.trees import Tree, map_tensors
-from auxfed_common.errors import InputError, reading
+from auxfed_common.errors import InputError, reading, suggestion
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import ModelSettings
 from auxfed_common.usercode import Reference, check_arguments
@@ -75,6 +76,25 @@ def settle_frozen_type(network: Network, recipe: ModelRecipe, inputs: Tree) -> M
         recipe = replace(recipe, widens=try_output(network.module, inputs) is None)
         network.use_frozen(frozen, recipe.widened)
     return recipe
+
+
+def matching(network: Network, patterns: Iterable[str], key: str) -> set[str]:
+    """Returns every name of each trainable weight or buffer that a pattern matches by any."""
+    module = network.module
+    parameters = module.named_parameters(remove_duplicate=False)
+    tensors = {name: parameter for name, parameter in parameters if parameter.requires_grad}
+    named = tensors | dict(module.named_buffers(remove_duplicate=False))
+    matched: set[int] = set()
+    for pattern in patterns:
+        found = {id(tensor) for name, tensor in named.items() if fnmatchcase(name, pattern)}
+        if not found:
+            layers = dict.fromkeys(f"{name.rpartition('.')[0]}.*" for name in named if "." in name)
+            raise InputError(
+                f"{key}: {pattern!r} matches no trainable weight or buffer. "
+                + suggestion(pattern, layers or named)
+            )
+        matched |= found
+    return {name for name, tensor in named.items() if id(tensor) in matched}
 
 
 def has_embedding(module: nn.Module) -> bool:

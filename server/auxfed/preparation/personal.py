@@ -1,48 +1,29 @@
 """Which weights and buffers stay on the clients, and what can't go with that."""
 
 import glob
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import torch
 
 from aux_opt import HEAD, Algorithm
 from auxfed.config.experiment import Experiment
+from auxfed.preparation.model import matching
 from auxfed_client.model.network import Network
 from auxfed_client.model.personal import Packing
-from auxfed_common.errors import InputError, suggestion
+from auxfed_common.errors import InputError
 
 
 def set_personal(experiment: Experiment, algorithm: Algorithm, network: Network) -> Packing:
     """Lays the network out with its personal weights last, and returns all that is personal."""
     head = f"{glob.escape(network.head)}.*" if network.head else "*"
     patterns = [*experiment.model.personal, *algorithm.personal_patterns]
-    names = _matching(network, [head if pattern == HEAD else pattern for pattern in patterns])
+    patterns = [head if pattern == HEAD else pattern for pattern in patterns]
+    names = matching(network, patterns, "model.personal")
     network.lay_out(names)
     buffers = {name: value for name, value in network.buffers().items() if name in names}
     weights = network.size - network.layout.shared_size
     if names:
         _check(experiment, algorithm, network.layout.shared_size)
     return Packing(weights, buffers, getattr(torch, experiment.dtype))
-
-
-def _matching(network: Network, patterns: Sequence[str]) -> set[str]:
-    """Returns every name of each trainable weight or buffer that a pattern matches by any."""
-    module = network.module
-    parameters = module.named_parameters(remove_duplicate=False)
-    tensors = {name: parameter for name, parameter in parameters if parameter.requires_grad}
-    named = tensors | dict(module.named_buffers(remove_duplicate=False))
-    matched: set[int] = set()
-    for pattern in patterns:
-        found = {id(tensor) for name, tensor in named.items() if fnmatchcase(name, pattern)}
-        if not found:
-            layers = dict.fromkeys(f"{name.rpartition('.')[0]}.*" for name in named if "." in name)
-            raise InputError(
-                f"model.personal: {pattern!r} matches no trainable weight or buffer. "
-                + suggestion(pattern, layers or named)
-            )
-        matched |= found
-    return {name for name, tensor in named.items() if id(tensor) in matched}
 
 
 def _check(experiment: Experiment, algorithm: Algorithm, shared: int) -> None:

@@ -214,9 +214,11 @@ def _compression(key: str, settings: CompressorSettings, problem: Problem) -> Co
         return None
     keys = {"fraction": settings.fraction, "bits": settings.bits}
     made = _build(Compressor, f"compression.{key}.kind", settings.kind, settings.args, **keys)  # type: ignore[type-abstract]
+    if isinstance(made, compressors.BlockTopK):
+        made.shapes = [part.shape for part in problem.layout.parts if part.role == "shared"]
     advice = f"For what it leaves out, set compression.{key}.error_feedback"
     attributes = _attributes(f"compression.{key}.kind", made, advice)
-    compression = Compression(made, settings.error_feedback, attributes)
+    compression = Compression(made, settings.error_feedback, attributes, settings.feedback_decay)
     if compression.bytes(problem.size, problem.model.dtype) < 0:
         raise InputError(f"compression.{key}.kind: {settings.kind}'s encoded_bits is negative")
     return compression

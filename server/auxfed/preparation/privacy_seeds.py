@@ -59,5 +59,7 @@ def _settings(experiment: Experiment) -> dict[str, object]:
     for section in ("local", "outer"):
         if not getattr(experiment, section).schedule.ends:  # so an extended run is a straight one
             del decisive[f"{section}.schedule.rounds"]
+    if not experiment.local.split_probe:
+        del decisive["local.split_probe"]
     changed = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
     return {k: v for k, v in sorted(changed) if k in decisive and not k.startswith("evaluation.")}

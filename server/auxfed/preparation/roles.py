@@ -29,7 +29,7 @@ def target_objective(experiment: Experiment, data: Data, own: Objective) -> Obje
 
 def assign_roles(experiment: Experiment, problem: Problem, trial: Trial, pairs: bool) -> Roles:
     """Finds who takes steps and who holds f. With `pairs`, no batch may be of one example."""
-    if pairs and 1 in (trial.step_sampler.batch_size, trial.probe_sampler.batch_size):
+    if pairs and 1 in (trial.local.batch_size, trial.probe_sampler.batch_size):
         raise InputError(
             "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
         )

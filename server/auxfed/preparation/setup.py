@@ -26,8 +26,9 @@ from auxfed.network.trace import Trace
 from auxfed.preparation import checks, compatibility
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
-from auxfed.preparation.fitting import Fitted, fit
+from auxfed.preparation.fitting import Fitted, fit, with_split_probe
 from auxfed.preparation.model import needs_pairs
+from auxfed.preparation.optimizer import optimizer_recipe, with_own_lr
 from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_attack, build_pipeline, channels_of
@@ -59,6 +60,8 @@ log = logging.getLogger("auxfed")
 
 _LARGE_MODEL = 2**25
 """In bytes. The preflight takes a dozen copies of it, and a worker's start for it some seconds."""
+_SCORED_AT_ONCE = 2**24
+"""An evaluation's batch with more activations is cut to a step's size, if probes are."""
 
 
 @dataclass(frozen=True)
@@ -186,12 +189,15 @@ def assemble(
     algorithm = build_algorithm(experiment, objects.algorithm, is_new)
     compatibility.check(experiment, algorithm, attack := build_attack(experiment.attack))
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
+    experiment = with_own_lr(experiment, fitted.network)
+    experiment = with_split_probe(experiment, objects, fitted)
     problem, network = _problem(experiment, objects, algorithm, fitted), fitted.network
     trial = Trial(
         seed=experiment.seed,
         privacy_seeds=seeds or privacy_seeds(experiment, objects, fitted),
         algorithm=algorithm,
         local=experiment.local,
+        optimizer=optimizer_recipe(experiment.local, network),
         has_personal_models=bool(problem.personal.width or algorithm.keeps_own_model),
         staleness_exponent=experiment.asynchrony.staleness_exponent
         if experiment.asynchrony.is_on
@@ -274,10 +280,15 @@ def _first_state(name: str, problem: Problem, trial: Trial, network: Network) ->
 def _first_plan(problem: Problem, trial: Trial, info: ModelInfo) -> Plan:
     """Returns the plan that the preflight starts from."""
     own_loss, size = problem.loss.built_in == "model", info.examples_at_once()
+    size = size - size % PIECE or size
+    if own_loss:
+        size = trial.step_sampler.pass_width(info.examples_at_once())
+    elif trial.local.split_probe and info.activations * size > _SCORED_AT_ONCE:
+        size = trial.step_sampler.pass_width(size)
     compares = not (problem.loss.built_in and info.per_example)
     return Plan(
         info=info,
-        scoring_size=trial.step_sampler.width(size) if own_loss else size - size % PIECE or size,
+        scoring_size=size,
         loss_may_compare=compares,
         scores_whole_splits=compares and not own_loss,
     )

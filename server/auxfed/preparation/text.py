@@ -54,7 +54,7 @@ def aligned(data: Data, module: nn.Module, criterion: Criterion) -> Data:
 
 @torch.no_grad()
 def _shifts_labels(data: Data, module: nn.Module, criterion: Criterion) -> bool:
-    """A loss that shifts its labels has no use for the first, and one that doesn't needs them all."""
+    """Returns whether the loss ignores the first label, as one that shifts its labels does."""
     if criterion.built_in == "cross_entropy" or criterion.is_torchs:
         return False
     assert data.packed

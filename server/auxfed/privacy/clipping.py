@@ -15,9 +15,7 @@ def adapt_clip(net: Network) -> Record:
     if not pipeline.is_private:
         return {}
     none = torch.zeros(2, dtype=torch.int64)
-    within, checked = sum(
-        (r.answers.sent.sums.get(WITHIN, none) for r in net.replies), none
-    ).tolist()
+    within, checked = sum((each.sent.sums.get(WITHIN, none) for each in net.answers), none).tolist()
     record: Record = {"clipped_fraction": (checked - within) / checked if checked else None}
     if adaptive := pipeline.adaptive:
         (counted,) = (s for s in pipeline.stages() if isinstance(s, Private) and s.counted)

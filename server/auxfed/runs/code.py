@@ -15,7 +15,7 @@ from auxfed_common.settings.base import is_reference
 _REFERENCES = (
     *("data.source", "data.collate", "model.name", "loss", "algorithm.name", "cohort.sampling"),
     *(f"compression.{message}.kind" for message in ("update", "probe", "broadcast")),
-    *("aggregation.rule", "attack.kind", "evaluation.metrics"),
+    *("aggregation.rule", "attack.kind", "evaluation.metrics", "local.optimizer"),
 )
 _PATCHES = "what a module patches on import"
 

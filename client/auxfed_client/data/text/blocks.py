@@ -140,5 +140,7 @@ def _cut(stretch: _Stretch, fraction: float, length: int) -> tuple[_Stretch, _St
 
 def unshifted(data: Data) -> Data:
     """Returns packed data whose targets are its inputs."""
-    splits = {n: replace(s, shifted=False) for n, s in data.splits().items() if isinstance(s, Blocks)}
+    splits = {
+        n: replace(s, shifted=False) for n, s in data.splits().items() if isinstance(s, Blocks)
+    }
     return replace(data, **splits)  # type: ignore[arg-type]

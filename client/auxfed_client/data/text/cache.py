@@ -43,7 +43,7 @@ class Tokens:
     def rows(self, starts: Indices, width: int) -> Indices:
         """Returns the `width` tokens from each of these places."""
         if self.held is not None:
-            return self.held[starts[:, None] + np.arange(width)].astype(np.int64)
+            return np.asarray(self.held[starts[:, None] + np.arange(width)], np.int64)
         rows = np.empty((len(starts), width), self.dtype)
         try:
             # A mapping would keep every page that it had touched in the process's memory.

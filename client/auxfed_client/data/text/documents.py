@@ -1,7 +1,7 @@
 """Documents to pack: text files, or the rows of a dataset's column."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -30,8 +30,11 @@ def from_files(settings: DataSettings, options: TextOptions) -> Data:
     def is_wanted(file: Path) -> bool:
         inside = [file.relative_to(root) for root in roots if root in file.parents]
         names = [file.name, *(each.as_posix() for each in inside)]
-        matches = lambda patterns: any(fnmatch(n, p) for n in names for p in patterns)  # noqa: E731
-        return not inside or (matches(options.include or "*") and not matches(options.exclude))
+        included, excluded = (
+            any(fnmatch(name, pattern) for name in names for pattern in patterns)
+            for patterns in (options.include or ["*"], options.exclude)
+        )
+        return not inside or (included and not excluded)
 
     def files_of(path: Path) -> list[Path]:
         found = sorted(path.rglob("*")) if path.is_dir() else [path]
@@ -89,7 +92,7 @@ def _document(parts: Iterable[str]) -> Iterator[str | None]:
 
 def from_rows(
     data: Data,
-    parts: dict[str, Sequence[Any]],
+    parts: Mapping[str, Sequence[Any]],
     column: str,
     settings: DataSettings,
     tokenizer: str,
@@ -100,7 +103,9 @@ def from_rows(
 
     sources = []
     for split, own in parts.items():
-        rows = concatenate_datasets([part.with_format(None).select_columns([column]) for part in own])
+        rows = concatenate_datasets(
+            [part.with_format(None).select_columns([column]) for part in own]
+        )
         holders = Partition.of_sizes([len(rows)])
         first = -1
         if split == "train" and data.clients:

@@ -90,9 +90,11 @@ def obstacle(experiment: Experiment, convex: Convex | None, examples: int) -> st
         and experiment.helper.kind == "own"
         and not experiment.data.augment,
         "plain local SGD": (local.optimizer, local.momentum, local.clip) == ("sgd", 0, None),
+        "one decay for all the weights": not local.no_decay,
         "local.steps, with batches of at most n": not local.epochs
         and isinstance(local.batch_size, int)
-        and local.batch_size <= examples,
+        and local.batch_size <= examples
+        and local.accumulate == 1,
         "the lookahead outer step": outer.optimizer == "lookahead",
         "constant step sizes": constant,
         "no system settings": experiment.system == SystemSettings(),

@@ -55,7 +55,7 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError(
             "target.kind: twins differ in a client's example, and f must be the clients'"
         )
-    sections = {"asynchrony", *PIPELINE_SECTIONS}
+    sections = {"asynchrony", "sync", *PIPELINE_SECTIONS}
     for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
     if case.experiment.local.lr == "auto":
@@ -68,7 +68,7 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError("model.personal, algorithm.name: a stability study is of one shared model")
     convex = analyse(
         setup.problem,
-        setup.trial.local.coupled_decay,
+        setup.trial.optimizer.coupled.rate,
         setup.network.module,
         setup.roles.target_clients,
     )

@@ -75,7 +75,7 @@ def measure(device: str, studies: list[Study], which: tuple[int, int]) -> Outcom
         part = Slice("train", *over.sample("all"))
         scores = evaluate(worker, ModelState(state.round, x, state.buffers), part)
         loss = scores.values(worker.metrics)["train_loss"]
-        return float(loss + whole.trial.local.coupled_decay / 2 * x.double().square().sum())
+        return float(loss + whole.trial.optimizer.coupled.gradient(x.double()) @ x.double() / 2)
 
     distance = (state.x - twin.x).norm().item()
     outcome = Outcome(distance, risk(state.x, population), risk(state.x, training_set))
@@ -127,6 +127,6 @@ def _linear_risks(twin: Setup, iterates: Tensor) -> Tensor:
         weight, *bias = network.views(part)
         outputs = inputs @ weight.mT + (bias[0][:, None] if bias else 0)
         losses = loss(outputs.flatten(0, 1), torch.cat([targets] * len(part)))
-        decay = trial.local.coupled_decay / 2 * part.square().sum(1)
+        decay = (trial.optimizer.coupled.gradient(part) * part).sum(1) / 2
         risks.append(losses.view(len(part), -1).mean(1) + decay)
     return torch.cat(risks).double()
