@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # "name" or "name/form": "file:Class". They are text so that reading an experiment needs no torch.
 ALGORITHMS = {
     "apfl": "apfl:APFL",
+    "auxmom/moves": "auxmom:MovesAuxMOM",
     "auxmom/per_client": "auxmom:PerClientAuxMOM",
     "auxmom/shared": "auxmom:SharedAuxMOM",
     "auxmvr/per_client": "auxmvr:PerClientAuxMVR",

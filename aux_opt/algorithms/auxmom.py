@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Vectors
+from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Rows, Steps, Vectors
 
 
 def momentum_(m: Tensor, estimate: Tensor, a: float | Tensor) -> Tensor:
@@ -64,6 +64,39 @@ class SharedAuxMOM(Algorithm):
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         return Correction(offset=message["m"], anchor=1)
+
+
+class MovesAuxMOM(Algorithm):
+    """y ← y − η·(optimizer(∇h_i(y)) + m_i/2), where m_i follows u − u_i. It needs no probe.
+
+    u_i is the mean direction that the client's optimizer gave in its last round, and u is the
+    cohort's in the latest. This form is the project's own, for optimizers such as Adam, which would
+    scale a correction of the gradient up to full steps wherever a client's own gradient is small.
+    """
+
+    client_state = ("m",)
+
+    def __init__(self, a: float = 0.7) -> None:
+        self.a = a
+
+    def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
+        return state, state
+
+    def correct(self, message: Vectors, clients: Clients) -> Correction:
+        m = clients.state["m"]
+        if "u" in message:  # `send` has left all of m_i's update but this term
+            m.addcmul_((clients.last_seen > 0).to(m.dtype), message["u"], value=self.a)
+        return Correction(shift=m / 2)
+
+    def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows]:
+        m = clients.state["m"]
+        u_i = steps.delta() / (-(clients.lr or 1) * steps.count[:, None]) - m / 2
+        momentum_(m, -u_i, self.a)
+        return {"delta": steps.moves}
+
+    def aggregate(self, state: Vectors, received: Vectors) -> tuple[Vectors, Tensor]:
+        delta = received["delta"]
+        return {"u": delta / (-(self.context.lr or 1) * self.context.steps)}, delta
 
 
 class AsynchronousAuxMOM(Algorithm):

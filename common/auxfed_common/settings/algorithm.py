@@ -32,7 +32,7 @@ class AlgorithmSettings(Settings):
 
     name: Annotated[str, one_of(*algorithms.NAMES)] = "auxmom"
     a: Annotated[float, Field(gt=0, le=1)] | None = None
-    form: Literal["per_client", "shared"] = "per_client"
+    form: Literal["per_client", "shared", "moves"] = "per_client"
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
     mu: NonNegative = 0.01
@@ -70,6 +70,8 @@ class AlgorithmSettings(Settings):
 
     @model_validator(mode="after")
     def _check_declared_keys(self) -> Self:
+        if (self.name, self.form) == ("auxmvr", "moves"):
+            raise ValueError("algorithm.form: moves is a form of auxmom alone")
         if self.model_extra:
             declared = _all_parameters() | self.parameters()
             if is_reference(self.name) and (unknown := self.model_extra.keys() - declared.keys()):

@@ -10,8 +10,19 @@ def data_seed(experiment: Experiment) -> int:
     return experiment.seed if experiment.partition.seed is None else experiment.partition.seed
 
 
+def corrects_moves_by_default(experiment: Experiment) -> bool:
+    """Returns whether it is AuxMOM on a preconditioned optimizer, and f is the mean of the h_i."""
+    plain = (experiment.target.kind, experiment.helper.kind) == ("average", "own")
+    return plain and experiment.algorithm.name == "auxmom" and experiment.local.optimizer != "sgd"
+
+
 def with_defaults(experiment: Experiment) -> Experiment:
     """Fills them in. A schedule's length is fixed, so that extending a run keeps its past."""
+    if (
+        corrects_moves_by_default(experiment)
+        and "form" not in experiment.algorithm.model_fields_set
+    ):
+        experiment = experiment.override({"algorithm.form": "moves"})
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
     cohort, privacy = experiment.cohort, experiment.privacy
     unweighted = privacy.protects == "client" or experiment.aggregation.is_robust

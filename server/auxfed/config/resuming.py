@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from auxfed.config.defaults import with_defaults
+from auxfed.config.defaults import corrects_moves_by_default, with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed_common.errors import InputError
@@ -61,8 +61,9 @@ def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
 
 
 def _defaults_found_at_start(asked: Experiment) -> list[str]:
-    """Returns the keys whose defaults follow from the run's text, or from the user's optimizer."""
+    """Returns the keys whose defaults follow from the run's text or its local optimizer."""
     keys = ["local.lr"] if is_reference(asked.local.optimizer) else []
+    keys += ["algorithm.form"] if corrects_moves_by_default(asked) else []
     if asked.data.source == "text" or (asked.data.pack and "tokenizer" in asked.data.args):
         keys += ["local.sampling", "model.name"]
     return keys

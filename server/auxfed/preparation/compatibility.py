@@ -153,6 +153,12 @@ FEATURES = (
         needs=Need.AUXMOM | Need.SGD | Need.AVERAGE | Need.OWN_DATA | Need.PROBE_FIRST | Need.EXACT,
     ),
     Feature(
+        "AuxMOM's form moves",
+        "algorithm.form",
+        lambda run: (run.e.algorithm.name, run.e.algorithm.form) == ("auxmom", "moves"),
+        needs=Need.AVERAGE | Need.OWN_DATA,
+    ),
+    Feature(
         "personal weights",
         "model.personal",
         lambda run: run.e.model.personal or run.algorithm.personal_patterns,
@@ -248,7 +254,7 @@ FEATURES = (
         breaks=Need.EXAMPLES,
     ),
     Feature(
-        "an algorithm other than auxmom or auxmvr",
+        "an algorithm other than auxmom or auxmvr with a probe",
         "algorithm",
         lambda run: not run.algorithm.allows_auto_lr,
         breaks=Need.AUXMOM,

@@ -91,7 +91,9 @@ def _spans(parts: Iterable[Part]) -> Spans:
 def _muon(network: Network, momentum: float, adam: Adam) -> Muon:
     """Gives Muon the hidden matrices: those that are neither an embedding's nor the head's."""
     module = network.module
-    outer: list[nn.Module] = [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    outer: list[nn.Module] = [
+        m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    ]
     outer.append(module.get_submodule(network.head))
     taken = {id(parameter) for layer in outer for parameter in layer.parameters(recurse=False)}
 
