@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import commands
+import language
 import turns
 from measuring import INSTALLS, job_file, measure, measure_command, peer_python, release, table
 from turns import AT_WORK, BUFFER, CLIENT_CLIP, VARIANTS
@@ -126,6 +127,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--long", type=int, default=100, help="the long runs' rounds, or 0")
     parser.add_argument("--evaluated", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--language", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("--release", help="a git revision of auxfed to time as well")
     args = parser.parse_args()
@@ -139,6 +141,8 @@ def main():
     if results.runs:
         report(results, args, measure(sys.executable, "arithmetic.py"))
     turns.report(args.jobs, args.variants, earlier, args.rounds, args.passes)
+    if args.language:
+        language.report(args.passes)
     if args.commands:
         commands.report(args.commands, {"auxfed": {}} | earlier, args.peers, args.passes)
 

@@ -1,4 +1,4 @@
-"""How much memory a second Ray worker adds to the LoRA example. It needs transformers and peft.
+"""How much memory a second Ray worker adds to a LoRA job. It needs transformers and peft.
 
 A worker also costs its process and its activations. The process is measured on a GPT-2 with next
 to no weights, and batches of four tokens leave next to no activations.
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from measuring import table
 
-EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "lora"
+JOB = Path(__file__).resolve().parent / "lora"
 BRIEF = "rounds=1 execution.device=cpu evaluation.train_examples=4 data.test_fraction=0"
 BRIEF += " execution.backend=ray"
 FEW_TOKENS = "data.args.length=4 local.batch_size=1 algorithm.probe_batch_size=1"
@@ -20,7 +20,7 @@ CASES = {
     "distilgpt2": ("float32", FEW_TOKENS),
     "distilgpt2, given as an object": ("object", FEW_TOKENS),
     "distilgpt2 in bfloat16": ("bfloat16", f"{FEW_TOKENS} execution.precision=bfloat16"),
-    "distilgpt2, with the example's batches": ("float32", ""),
+    "distilgpt2, with the job's batches": ("float32", ""),
 }
 
 
@@ -38,7 +38,7 @@ def measure(kind, words):
 
     from auxfed import Experiment, simulate
 
-    sys.path.insert(0, str(EXAMPLE))
+    sys.path.insert(0, str(JOB))
     import finetune
 
     me, memory = psutil.Process(), []
@@ -47,7 +47,7 @@ def measure(kind, words):
         memory.extend(p.memory_full_info().pss for p in [me, *me.children(recursive=True)])
 
     model = finetune.model() if kind == "object" else partial(finetune.model, kind)
-    experiment = Experiment.from_file(EXAMPLE / "experiment.yaml").override(words.split())
+    experiment = Experiment.from_file(JOB / "experiment.yaml").override(words.split())
     result = simulate(
         experiment, model=tiny if kind == "tiny" else model, callbacks=[round_done], progress=False
     )

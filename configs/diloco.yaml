@@ -1,6 +1,5 @@
 # DiLoCo (Douillard et al., 2023): AdamW on each worker, which keeps its state, and outer Nesterov.
-# The paper takes 500 local steps of a pretrained language model, and sets the learning rate at
-# every step. Here there are 50, from scratch, and the schedule moves once a round.
+# This trains a perceptron on images. diloco-llama.yaml trains a language model.
 rounds: 30
 data: {source: fashion_mnist}
 partition: {kind: iid, clients: 8}

@@ -78,7 +78,7 @@ def test_every_committed_experiment_is_valid():
     files = [*ROOT.glob("experiments/*.yaml"), *ROOT.glob("experiments/helpers/*.yaml")]
     files += [*EXAMPLES.glob("*/*.yaml"), ROOT / "docker/demo.yaml", ROOT / "docker/private.yaml"]
     files += ROOT.glob("experiments/*/experiment.yaml")
-    files += ROOT.glob("configs/*.yaml")
+    files += [*ROOT.glob("configs/*.yaml"), *ROOT.glob("experiments/language/*.yaml")]
     assert len(files) > 10
     for candidate in (each for file in files for each in read_sweep(file, []).candidates):
         check_choices(candidate.experiment)

@@ -54,6 +54,7 @@ class Algorithm:
         descents: How often a task descends. Each descent has its own state of the local optimizer.
         keeps_own_model: Whether each client keeps a whole second model, which is what it is scored
             on. It starts as the first one that the client receives.
+        changed_buffers: The names of the buffers that `net.add_to_buffers` changes.
         personal_patterns: Patterns that are added to `model.personal`.
         public_fraction: The share of the training examples to set aside as `context.public`.
         allows_auto_lr: Whether `local.lr: auto` applies, which is a rule for AuxMOM's steps.
@@ -70,6 +71,7 @@ class Algorithm:
     needs_mean_gradient: bool = False
     descents: int = 1
     keeps_own_model: bool = False
+    changed_buffers: tuple[str, ...] = ()
     personal_patterns: tuple[str, ...] = ()
     public_fraction: float = 0.0
     allows_auto_lr: bool = False

@@ -102,8 +102,8 @@ class Replies(Protocol):
     def sum(self, channel: str) -> Tensor:
         """Returns the estimate of Σ q_i·value_i: their part of a mean over the population."""
 
-    def rows(self, channel: str) -> Tensor:
-        """Returns each client's value on a channel that is `collected`."""
+    def rows(self, channel: str) -> Any:
+        """Returns each client's value on a `collected` channel, or each key's senders' by key."""
 
     def weights(self, channel: str | None = None) -> Any:
         """Returns p_i for each client or, for a channel with keys, Σ p_i for each key."""
@@ -152,4 +152,11 @@ class Network(Protocol):
                 the next.
             overlap: During how many of those steps the messages travel, which the clock credits.
             **values: More of the message.
+        """
+
+    def add_to_buffers(self, changes: Vectors, size: int) -> None:
+        """Adds to some of the algorithm's `changed_buffers`, in every client's model.
+
+        The changes travel in `size` bytes. Each client pays for all that it has missed when it is
+        next asked, or for those buffers whole if that is less.
         """

@@ -154,10 +154,24 @@ def resume(
     api.resume(folder, overrides or [], allow_changes=allow_changes)
 
 
+class _Format(StrEnum):
+    safetensors = "safetensors"
+    hf = "hf"
+
+
 @app.command()
 def export(
     folder: Path,
-    out: Annotated[Path, typer.Argument(help="A new folder, for the safetensors files.")],
+    destination: Annotated[
+        Path | None, typer.Argument(metavar="[OUT]", help="The same as --out.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder, for the files.")] = None,
+    format: Annotated[
+        _Format, typer.Option(help="hf is a folder for Hugging Face's from_pretrained, or PEFT's.")
+    ] = _Format.safetensors,
+    merge: Annotated[
+        bool, typer.Option("--merge", help="Under hf, merge any adapter into its base model.")
+    ] = False,
     client: Annotated[
         list[str] | None, typer.Option(help="A client's name. By default, every client.")
     ] = None,
@@ -169,7 +183,9 @@ def export(
     from auxfed.runs import exporting
     from auxfed.storage.folder import RunFolder
 
-    count = exporting.export(RunFolder(folder), out, client or [], best)
+    if (out and destination) or not (out := out or destination):
+        raise InputError("--out: name one new folder to write to")
+    count = exporting.export(RunFolder(folder), out, client or [], best, format == "hf", merge)
     say(f"Wrote {count} model{'s' * (count > 1)} in {out}")
 
 

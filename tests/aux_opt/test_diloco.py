@@ -1,11 +1,13 @@
 """DiLoCo's inner recipe and its variants, held to plain PyTorch, and their accounts."""
 
+import json
 import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import TensorDataset
 
 import own_optimizers
 import plain
@@ -16,7 +18,7 @@ from aux_opt.muon import Muon
 from aux_opt.transforms import Step
 from auxfed import InputError, resume
 from paths import traced_run
-from support import clients, flat, run, same_bits, seeded, untimed
+from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 DATA = clients([13, 9, 7], shape=(70,))
 MODEL = seeded(
@@ -24,6 +26,7 @@ MODEL = seeded(
         nn.Linear(70, 66), nn.Tanh(), nn.Linear(66, 5), nn.Tanh(), nn.Linear(5, 3)
     )
 )
+TORCHFT = json.loads((ROOT / "tests/fixtures/torchft.json").read_text())
 BYTES = flat(MODEL).nbytes
 PLAIN = "algorithm.name=fedavg local.sampling=stream local.steps=4 local.batch_size=3 local.lr=0.01"
 PLAIN += " execution.chunk_size=2 local.schedule.kind=cosine local.schedule.unit=step"
@@ -210,3 +213,22 @@ def test_auxmom_corrects_the_gradient_only_where_that_is_safe_or_asked_for():
 def test_what_cant_work_is_refused(words, message):
     with pytest.raises(InputError, match=message):
         trained(words, "execution.engine=loop")
+
+
+@pytest.mark.parametrize("case", TORCHFT["cases"], ids=lambda case: f"{[*case['sync'].values()]}")
+def test_streaming_gives_what_torchft_does(case):
+    """experiments/language/torchft_oracle.py made the values."""
+    layers = nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 2)
+    model = nn.Sequential(*layers).double()
+    first, xs, weights = (
+        torch.tensor(v, dtype=torch.float64)
+        for v in (TORCHFT["first"], TORCHFT["x"], case["weights"])
+    )
+    nn.utils.vector_to_parameters(first, model.parameters())
+    data = [*map(TensorDataset, xs, torch.tensor(TORCHFT["y"]))]
+    words = (
+        f"algorithm.name=fedavg local.steps=6 local.batch_size=full {NESTEROV} {ENGINES['loop']}"
+    )
+    words += " local.optimizer=adamw local.weight_decay=0.1 local.state=keep"
+    result = run(words, settings={"sync": case["sync"]}, model=model, train=data)
+    torch.testing.assert_close(flat(result.model), weights, rtol=0, atol=1e-12)

@@ -195,6 +195,7 @@ def test_local_optimizers(optimizer, state, engine):
     settings = (
         "local.epochs=1 local.batch_size=2 local.weight_decay=0.1 local.lr=0.01 local.eps=1e-4"
     )
+    settings += " algorithm.form=per_client"
     assert_exact(settings, f"local.optimizer={optimizer} local.state={state}", engine)
 
 

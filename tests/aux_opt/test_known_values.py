@@ -94,7 +94,7 @@ def linear_loss(output, target):
 def test_fedjaxs_values(settings, expected, monkeypatch):
     """From FedJAX's tests, with their batches: [6, 4] and [2, 2], and [10, 8]."""
 
-    def draw(sampler, examples, seed):
+    def draw(sampler, examples, seed, cursor):
         if sampler.batch_size == "full":
             return np.arange(examples), [examples]
         return (np.array([2, 1, 0, 0]), [2, 2]) if examples == 3 else (np.array([1, 0]), [2])

@@ -29,11 +29,15 @@ def normalised():
 CROP = {"RandomCrop": {"size": 8, "padding": 2}}
 OWN_SETTINGS = {
     "fedrep": "model.personal=head.*",
+    "data_parallel": "local.epochs=null local.steps=2 local.sampling=stream",
+    "desloc": "local.optimizer=adam local.eps=1e-3 local.state=keep algorithm.periods=[1,1]",
     "feddf": "algorithm.public_fraction=0.2",
     "ditto": "partition.test_fraction=0.3 evaluation.fine_tune_steps=2",
 }
 PRIVATE = "data.normalize=false privacy.clip=0.1 privacy.probe_clip=1"
 BY_EXAMPLE = f"{PRIVATE} privacy.level=example privacy.noise_multiplier=0"
+STREAMING = "algorithm.name=fedavg local.epochs=null local.steps=4 sync.fragments=2"
+STREAMING += " sync.overlap_steps=1"
 FEATURES = [
     *(
         (f"algorithm.name={n} {OWN_SETTINGS.get(n, '')}", zoo.tutorial_cnn)
@@ -43,6 +47,13 @@ FEATURES = [
     ("algorithm.name=auxmvr algorithm.form=shared", normalised),
     ("local.optimizer=adamw local.eps=1e-3 local.clip=1 local.state=keep", normalised),
     ("local.momentum=0.9 model.personal=[1.*,3.*] local.weight_decay=0.1", normalised),
+    ("local.optimizer=muon local.eps=1e-3 local.batch_size=2 local.accumulate=2", normalised),
+    ("local.optimizer=own_optimizers:rmsprop local.state=keep", zoo.tutorial_cnn),
+    (f"{STREAMING} local.schedule.unit=step local.schedule.warmup=3", normalised),
+    (
+        "compression.update.kind=block_topk compression.update.fraction=0.2 compression.update.bits=2",
+        zoo.tutorial_cnn,
+    ),
     ("local.lr=auto algorithm.a=1", zoo.tutorial_cnn),
     ("outer.optimizer=adam target.kind=server target.examples=5", zoo.tutorial_cnn),
     ("helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),

@@ -152,7 +152,11 @@ def test_a_faint_time_major_branch_under_adam():
 
         return Lambda(forward, net=nn.Linear(5, 3), side=nn.Linear(5, 3))
 
-    check(make, clients([16, 12, 8], (4, 5)), "local.optimizer=adam local.lr=0.01")
+    check(
+        make,
+        clients([16, 12, 8], (4, 5)),
+        "local.optimizer=adam local.lr=0.01 algorithm.form=per_client",
+    )
 
 
 def tokens(sizes, kinds=7, dtype=torch.int64):

@@ -68,6 +68,7 @@ def test_every_algorithms_exchanges_bytes_and_seconds_agree(key):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} execution.engine=loop"
     words += " model.personal=*bias" * (name == "fedrep") + " algorithm.widths=[0.5]"
+    words += " local.optimizer=adam local.state=keep" * (name == "desloc")
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)))
     data = [clients([10])[0]] * 4
     check_accounts(run(BASE, LINKS, words, "cohort.size=2", model=model, train=data).history[:1])

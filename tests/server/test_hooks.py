@@ -91,6 +91,8 @@ def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_pat
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} cohort.size=2"
     words += " local.epochs=1 local.batch_size=3" + " model.personal=bias" * (name == "fedrep")
+    words += " local.epochs=null" * (name == "data_parallel")
+    words += " local.optimizer=adam local.state=keep" * (name == "desloc")
     straight, resumed = straight_and_resumed(words, tmp_path)
     plain = run(words, "rounds=4 execution.engine=loop", **OBJECTS).model
     assert same_bits(straight, resumed) and not caplog.text

@@ -22,7 +22,8 @@ from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 
 ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([8] * 9 + [4])}
-SEND_NO_PRIVATE_SUM = "fednova local feddf fedproto fedrolex heterofl ifca fedbabu".split()  # noqa: SIM905
+SEND_NO_PRIVATE_SUM = ("fednova", "local", "feddf", "fedproto", "fedrolex", "heterofl", "ifca")
+SEND_NO_PRIVATE_SUM += ("fedbabu", "desloc", "data_parallel")
 
 
 def opacus_epsilon(*history, kind="RDPAccountant"):

@@ -196,6 +196,8 @@ def from_parts(
     train, tests = ([part for part in parts if len(part)] for parts in (train, tests))
     with user_errors("while reading the train dataset"):
         first = train[0][0]
+    if options.tokenizer:  # a first cell that is empty doesn't show that its column has text
+        first = {n: "" if c is None and _is_text([n], train[0]) else c for n, c in first.items()}
     several = settings.label if isinstance(settings.label, list) else []
     named = several[0] if several else one_label(settings)
     label, client = (_column(name, train[0], first) for name in (named, settings.client))
@@ -217,17 +219,12 @@ def from_parts(
     elif how.collate:
         held = gather(joined[1], "test", how) if tests else None
         return tables.with_clients(Data(gather(joined[0], "train", how), held), table, settings)
-    elif (
-        options.tokenizer and settings.pack and label is None and _is_text(first, inputs, train[0])
-    ):
-        rows_of = {
-            split: parts for split, parts in {"train": train, "test": tests}.items() if parts
-        }
-        rows, held_rows = (Stored(*[torch.empty(len(parts), 0)] * 2) for parts in joined)
-        owned = tables.with_clients(Data(rows, held_rows), table, settings)
-        data = documents.from_rows(
-            owned, rows_of, inputs[0], settings, options.tokenizer, options.length
-        )
+    elif options.tokenizer and settings.pack and label is None and _is_text(inputs, train[0]):
+        splits = {split: parts for split, parts in {"train": train, "test": tests}.items() if parts}
+        blank = [Stored(*[torch.empty(len(parts), 0)] * 2) for parts in joined]
+        owned = tables.with_clients(Data(blank[0], blank[1]), table, settings)
+        text = inputs[0], settings, options.tokenizer, options.length
+        data = documents.from_rows(owned, splits, *text)
         return replace(data, has_columns=True, client_cells=owned.client_cells)
     else:
         words = None
@@ -241,9 +238,11 @@ def from_parts(
     return data
 
 
-def _is_text(first: Mapping[str, Any], inputs: list[str], dataset: Any) -> bool:
+def _is_text(inputs: list[str], dataset: Any) -> bool:
     """Returns whether the inputs are one column of text, as it is stored."""
-    return len(inputs) == 1 and isinstance(first[inputs[0]], str) and not _is_transformed(dataset)
+    if len(inputs) != 1 or _is_transformed(dataset):
+        return False
+    return getattr(dataset.features.get(inputs[0]), "dtype", None) in ("string", "large_string")
 
 
 def _is_transformed(dataset: Any) -> bool:

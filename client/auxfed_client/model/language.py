@@ -86,5 +86,14 @@ def _adapted(model: Any, lora: dict[str, Any] | None) -> nn.Module:
 
 def pretrained_part(module: nn.Module) -> Any:
     """Returns the outermost of Hugging Face's models in a module, or None."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return _outermost(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def peft_part(module: nn.Module) -> Any:
+    """Returns the outermost of PEFT's models in a module, or None."""
+    return _outermost(module, "peft.peft_model", "PeftModel")
+
+
+def _outermost(module: nn.Module, home: str, name: str) -> Any:
+    kind = getattr(sys.modules.get(home), name, ())  # no model has it, unless it is imported
     return next((part for part in module.modules() if isinstance(part, kind)), None)

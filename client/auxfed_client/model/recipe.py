@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.utils.rnn import PackedSequence
 
+from auxfed_client.model.adapted import prepare_adapters
 from auxfed_client.model.criterion import call_model
 from auxfed_client.model.frozen import NARROW
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.trees import Tree, map_leaves
 from auxfed_common.errors import InputError, user_errors
+from auxfed_common.settings.problem import LoraSettings
 
 _built: "WeakValueDictionary[int, object]" = WeakValueDictionary()
 """The weights, buffers and dropout layers of each model that this process has built, by id."""
@@ -45,6 +47,7 @@ class ModelRecipe:
     """Whether frozen 16-bit weights act as the run's type. If not, the model casts for itself."""
     private: bool = False
     """Whether the model may see no real example while it is built."""
+    lora: LoraSettings = field(default_factory=LoraSettings)
 
     @property
     def widened(self) -> torch.dtype | None:
@@ -61,6 +64,7 @@ class ModelRecipe:
             if not isinstance(module, nn.Module):
                 raise InputError(f"model: expected an nn.Module, not a {type(module).__name__}")
             module = _unshared(module)
+            prepare_adapters(module, self.lora)
             self._cast(module.cpu())
             if example is not None and is_lazy(module):
                 self._size(module.eval(), example)

@@ -70,7 +70,8 @@ def examine(worker: Worker, clients: Indices, batched: bool) -> ModelInfo:
 
     steps = _preflight_steps(worker_with(worker.plan.info), clients)
     info, y = _check_purity(worker_with, worker.plan.info, steps, worker.trial.local.nominal_lr)
-    info = replace(info, unchecked=worker.trial.pipeline.is_private)
+    moving = sorted({*info.moving_buffers, *worker.trial.algorithm.changed_buffers})
+    info = replace(info, unchecked=worker.trial.pipeline.is_private, moving_buffers=(*moving,))
     if worker.trial.pipeline.examples:
         held = worker.problem.helper.partition.indices(preflight_client(worker, clients))
         check_separable(worker_with(info), steps[0].batch(0), held)

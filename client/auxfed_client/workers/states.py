@@ -8,7 +8,6 @@ from torch import Tensor
 
 from aux_opt import Vectors
 from auxfed_client import baton
-from auxfed_client.engines.own_optimizer import OWN
 from auxfed_client.hooks.memory import same
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
@@ -48,7 +47,9 @@ def declared_sizes(problem: Problem, trial: Trial) -> dict[str, int]:
     pipeline, algorithm = trial.pipeline, trial.algorithm
     descents = range(algorithm.descents if trial.stores_optimizer else 0)
     widths = trial.optimizer.state_widths(problem.layout.size)
-    moments = ({OWN: 2 * problem.layout.size} if trial.optimizer.own else widths).items()  # a guess
+    moments = (
+        {"estimate": 2 * problem.layout.size} if trial.optimizer.own else widths
+    ).items()  # a guess
     points = algorithm.probe.points if algorithm.probe and pipeline.probe.keeps_residual else 0
     word = problem.model.dtype.itemsize
     sizes = {

@@ -28,7 +28,7 @@ BatchSize = Count | Literal["full"]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int | float) else value
 
 
@@ -40,7 +40,7 @@ def _number_or_name(value: object) -> object:
     raise ValueError("must be a client's number, from 0, or its name in quotes")
 
 
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(listed)]
 """A list, for which one name may stand."""
 Client = Annotated[int | str, BeforeValidator(_number_or_name)]
 

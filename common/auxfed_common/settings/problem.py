@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     JsonValue,
     ValidationError,
@@ -26,6 +27,7 @@ from auxfed_common.settings.base import (
     Probability,
     Seed,
     Settings,
+    listed,
     one_of,
 )
 
@@ -167,6 +169,31 @@ class ModelSettings(Settings):
     weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None
     personal: Names = []
     save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
+
+
+class LoraSettings(Settings):
+    """How the LoRA adapters of a PEFT model are trained and combined."""
+
+    aggregate: Literal["mean", "exact", "stack", "svd"] = "mean"
+    ranks: Annotated[list[Count], BeforeValidator(listed)] = []
+    frozen_a: bool = False
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.frozen_a and self.has_own_round:
+            raise ValueError(
+                "lora.frozen_a: its mean is exact, with one rank. Leave the others out"
+            )
+        return self
+
+    @property
+    def has_own_round(self) -> bool:
+        """Whether a round is other than FedAvg's on the adapters' weights."""
+        return self.aggregate != "mean" or bool(self.ranks)
+
+    @property
+    def changes_base(self) -> bool:
+        return self.aggregate in ("exact", "stack")
 
 
 class TargetSettings(Settings):

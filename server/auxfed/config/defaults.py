@@ -10,10 +10,14 @@ def data_seed(experiment: Experiment) -> int:
     return experiment.seed if experiment.partition.seed is None else experiment.partition.seed
 
 
+def is_about_drift(experiment: Experiment) -> bool:
+    """Returns whether f is the mean of the h_i, so that a correction is only for drift."""
+    return (experiment.target.kind, experiment.helper.kind) == ("average", "own")
+
+
 def corrects_moves_by_default(experiment: Experiment) -> bool:
-    """Returns whether it is AuxMOM on a preconditioned optimizer, and f is the mean of the h_i."""
-    plain = (experiment.target.kind, experiment.helper.kind) == ("average", "own")
-    return plain and experiment.algorithm.name == "auxmom" and experiment.local.optimizer != "sgd"
+    is_auxmom = experiment.algorithm.name == "auxmom" and experiment.local.lr != "auto"
+    return is_auxmom and experiment.local.optimizer != "sgd" and is_about_drift(experiment)
 
 
 def with_defaults(experiment: Experiment) -> Experiment:

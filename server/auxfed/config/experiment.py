@@ -30,6 +30,7 @@ from auxfed_common.settings.pipeline import (
 from auxfed_common.settings.problem import (
     DataSettings,
     HelperSettings,
+    LoraSettings,
     ModelSettings,
     PartitionSettings,
     TargetSettings,
@@ -67,6 +68,7 @@ class Experiment(Settings):
         cohort: How many clients take part in a round, and how their updates are weighted.
         asynchrony: Rounds that take the first updates to arrive, while other clients work on.
         model: The model, the weights that it starts from, and which are personal or saved.
+        lora: How a PEFT model's LoRA adapters are trained and combined.
         loss: cross_entropy, binary_cross_entropy, mse, model or `module:name`.
         algorithm: The algorithm's name, and its settings.
         target: Whose loss is the target f.
@@ -94,6 +96,7 @@ class Experiment(Settings):
     cohort: CohortSettings = Field(default_factory=CohortSettings)
     asynchrony: AsynchronySettings = Field(default_factory=AsynchronySettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     loss: Annotated[str, one_of(*LOSS_NAMES)] = "cross_entropy"
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from aux_opt import HookError, Replies, State, Vectors
-from aux_opt.interface.checks import named, shaped, steps_within
+from aux_opt.interface.checks import named, shaped, steps_within, tensors
 from aux_opt.interface.coordinator import LocalStep, ServerOptimizer, Value
 from auxfed.network.base import Network
 from auxfed.network.bill import NOBODY, identity
@@ -164,6 +164,17 @@ class _NetworkView:
             self.requests.append((task.function, ids, values, x, points, steps, overlap))
             self._answers += [] if self._again else [replies]
         return _RepliesView(replies)
+
+    def add_to_buffers(self, changes: Vectors, size: int) -> None:
+        changes, buffers = tensors("the changes", changes), self._net.buffers
+        for name, change in changes.items():
+            if name not in self._trial.algorithm.changed_buffers:
+                raise HookError(f"{name!r} isn't one of the algorithm's changed_buffers")
+            changes[name] = shaped(f"{name} must gain", change, buffers[name].shape).to(
+                buffers[name]
+            )
+        if not self._again:
+            self._net.add_to_buffers({n: t.detach() for n, t in changes.items()}, int(size))
 
     def _check_steps(self, steps: object, overlap: object) -> None:
         if steps is not None:

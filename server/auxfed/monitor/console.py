@@ -168,6 +168,10 @@ def _overview(run: LiveRun) -> dict[str, str]:
     details: list[str] = [algorithm.form] if algorithm.is_aux else []
     details += [f"{key} = {value}" for key, value in own.items()]
     name = f"{algorithm.name} ({', '.join(details)})" if details else algorithm.name
+    for section in (experiment.sync, experiment.lora):
+        changed = section.model_dump(exclude_defaults=True).items()
+        name += "".join(f", {key} = {value}" for key, value in changed)
+    batch = f"{local.accumulate} × " * (local.accumulate > 1) + f"{local.batch_size}"
     work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
     why = f", since {plan.info.obstacle}" if plan.info.obstacle else ""
     why_not = f", since {plan.info.kernel_obstacle}" if plan.info.kernel_obstacle else ""
@@ -189,7 +193,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "algorithm": name,
         "losses": f"f is {_target(run)}; helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
-        "local": f"{work} of {local.optimizer}, batch {local.batch_size}, η = {lr}",
+        "local": f"{work} of {local.optimizer}, batch {batch}, η = {lr}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),
         "execution": f"{run.backend.device} on {run.backend.where}, "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from aux_opt import Vectors
 from aux_opt.interface.coordinator import Value
-from auxfed.network.bill import NOBODY, Downloads, Forecast, identity, no_costs
+from auxfed.network.bill import NOBODY, Arrears, Downloads, Forecast, identity, no_costs
 from auxfed.network.dispatch import Dispatcher
 from auxfed.network.replies import Decoder, Received
 from auxfed.network.selectors import Candidates, chosen
@@ -91,6 +91,8 @@ class Network(ABC):
         }
         self._began_moving = {name for name in state.buffers if MOVING + name in self._before}
         self._moving = self._began_moving | set(dispatcher.plan.info.moving_buffers)
+        self._moving -= {*(changed := self._trial.algorithm.changed_buffers)} - self._began_moving
+        self._arrears = Arrears(self._before, sum(state.buffers[name].nbytes for name in changed))
         self._downloads = Downloads(
             x, self._trial.pipeline.broadcast, self._current(), self._last_x
         )
@@ -254,7 +256,13 @@ class Network(ABC):
             costs[places] = self._downloads.send(
                 [*message.tensors(), *moving], ids[places].tolist()
             )
+        if self._arrears.total:
+            costs[:, Cost.bytes_down] += self._arrears.due(ids)
         return costs
+
+    def add_to_buffers(self, changes: Vectors, size: int) -> None:
+        self.buffers = self.buffers | {n: self.buffers[n] + change for n, change in changes.items()}
+        self._arrears.total += size
 
     @property
     def _buffer_bytes(self) -> int:
@@ -299,7 +307,7 @@ class Network(ABC):
         kept |= {_SELECTOR + name: value.detach() for name, value in self._selector_state.items()}
         kept |= {MOVING + name: torch.tensor(True) for name in sorted(self._began_moving)}
         last = {_LAST_X: torch.tensor([*self._last_x], dtype=torch.uint8)} if self._last_x else {}
-        return kept | last
+        return kept | last | self._arrears.kept()
 
     def record(self) -> Record:
         """Returns the round's totals."""

@@ -4,10 +4,12 @@ There, each client keeps its own state, and keeps its probe's gradient for its s
 the state that the simulator moves nor the gradient that it takes again is counted.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -24,6 +26,7 @@ from auxfed_client.workers.trial import Trial
 RECEIVED = [Cost.bytes_down, Cost.saved_down]
 """These are spent on a client whether or not it answers."""
 NOBODY: Indices = np.zeros(0, np.int64)
+_TOTAL, _PAID = "arrears/total", "arrears/paid"
 _FORWARD = 1 / 3
 """The share of a gradient's time that its forward pass takes."""
 
@@ -129,6 +132,27 @@ class Downloads:
             return "x"
         like_x = self._compression and tensor.shape == self._x.shape
         return "last" if like_x and digest(tensor).encode() == self._last else identity(tensor)
+
+
+class Arrears:
+    """Bills the coordinator's changes to the buffers, to each client when it is next asked.
+
+    `kept` is what the last round left. No client pays more than the buffers' `whole` size at once.
+    """
+
+    def __init__(self, kept: Mapping[Any, Tensor], whole: int) -> None:
+        self._whole, self.total = whole, int(kept.get(_TOTAL, 0))
+        self._paid: dict[int, int] = dict(kept[_PAID].tolist()) if _PAID in kept else {}
+
+    def due(self, clients: Indices) -> list[int]:
+        return [min(self._whole, self.total - self._paid.get(c, 0)) for c in clients.tolist()]
+
+    def settle(self, clients: Indices) -> None:
+        self._paid |= dict.fromkeys(clients.tolist() if self.total else (), self.total)
+
+    def kept(self) -> dict[str, Tensor]:
+        paid = torch.tensor(sorted(self._paid.items()), dtype=torch.int64).view(-1, 2)
+        return {_TOTAL: torch.tensor(self.total), _PAID: paid} if self.total else {}
 
 
 class Forecast:

@@ -91,6 +91,8 @@ class Received:
         route = self._route(channel)
         if type(route.aggregator.find(Collected)) is Collected:
             rows = self.rows(channel)
+            if route.keys:
+                return {key: self._mean_of_key(channel, key, own) for key, own in rows.items()}
             return torch.tensordot(self.weights(), rows, 1) if route.weighted else rows.mean(0)
         if not route.keys:
             return self.decoded(channel, route, route.shape)
@@ -102,17 +104,27 @@ class Received:
             raise TooFewAnswers
         return means
 
+    def _mean_of_key(self, channel: str, key: Hashable, rows: Tensor) -> Tensor:
+        senders = [client for client, _ in self.answers.sent.rows[f"{channel}/{key}"]]
+        weights = self.weights()[self._ids.searchsorted(sorted(senders))]
+        weights = weights if self._routes[channel].weighted else torch.ones_like(weights)
+        return torch.einsum("i,i...", weights / weights.sum(), rows)
+
     def sum(self, channel: str) -> Tensor:
         if self._route(channel).keys:
             raise HookError(f"the channel {channel!r} has keys, and so only a mean for each")
         return self.share * self.mean(channel)  # type: ignore[no-any-return]
 
-    def rows(self, channel: str) -> Tensor:
+    def rows(self, channel: str) -> Any:
         route = self._route(channel)
         if type(route.aggregator.find(Collected)) is not Collected:
             raise HookError(
                 f"it reads the rows of {channel!r}, so it must list that in `collected`"
             )
+        if keys := route.keys:
+            return {
+                k: self.decoded(f"{channel}/{k}", route, keys[k]) for k in self.weights(channel)
+            }
         return self.decoded(channel, route, route.shape)
 
     def weights(self, channel: str | None = None) -> Any:

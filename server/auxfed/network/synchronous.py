@@ -177,6 +177,7 @@ class Synchronous(Network):
         if self._trial.pipeline.broadcast:
             have_x = np.intersect1d(clients[timing.present], [*self._downloads.have_x])
             self._reached = np.union1d(self._reached, have_x.astype(np.int64))
+        self._arrears.settle(clients[timing.answered])
         self._downloads.forget(clients[~timing.answered])
 
     def _is_free(self, call: Call) -> bool:

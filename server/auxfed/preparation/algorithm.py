@@ -1,14 +1,17 @@
 """Building an experiment's algorithm from its settings."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from aux_opt import Algorithm, Channel, Costs, Probe, Vectors, algorithms
+from aux_opt.algorithms.lora import FederatedLoRA
 from aux_opt.algorithms.streaming import StreamingDiLoCo
 from aux_opt.interface.algorithm import overrides
+from auxfed.config.defaults import is_about_drift
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.misspellings import names_read, refuse_misspellings
 from auxfed_client.hooks.memory import copied
@@ -21,6 +24,8 @@ from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.training import LocalSettings
 from auxfed_common.usercode import Reference
+
+log = logging.getLogger("auxfed")
 
 _HOOKS = [name for name, member in vars(Algorithm).items() if inspect.isfunction(member)]
 _CALLERS = {
@@ -40,8 +45,8 @@ def build_algorithm(
     """
     settings, local = experiment.algorithm, experiment.local
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
-    if experiment.sync.is_on:
-        algorithm = _streaming(experiment)
+    if experiment.sync.is_on or experiment.lora.has_own_round:
+        algorithm = _in_place_of_fedavg(experiment)
     elif given is not None:
         algorithm = given
     elif is_reference(settings.name):
@@ -68,17 +73,41 @@ def build_algorithm(
     if is_new:
         refuse_misspellings("algorithm", algorithm, Algorithm)
         _refuse_idle_hooks(algorithm)
+        harms = local.optimizer in ("adam", "adamw", "muon") and is_about_drift(experiment)
+        if settings.is_aux and algorithm.probe and harms:
+            log.warning(
+                "%s corrects the gradient, which under %s has done worse than no correction. "
+                "auxmom's form moves is for such optimizers.",
+                settings.name,
+                local.optimizer,
+            )
     check_declarations(algorithm)
     return algorithm.asynchronous() if experiment.asynchrony.is_on else algorithm
 
 
-def _streaming(experiment: Experiment) -> Algorithm:
-    if experiment.algorithm.name != "fedavg" or not experiment.local.steps:
-        raise InputError("sync: Streaming DiLoCo needs algorithm.name: fedavg, and local.steps")
-    try:
-        return StreamingDiLoCo(**dict(experiment.sync), local_steps=experiment.local.steps)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+def _in_place_of_fedavg(experiment: Experiment) -> Algorithm:
+    """Returns the algorithm that the section `sync` or `lora` asks for."""
+    sync, lora, outer, steps = (
+        experiment.sync,
+        experiment.lora,
+        experiment.outer,
+        experiment.local.steps,
+    )
+    if sync.is_on and lora.has_own_round:
+        raise InputError("sync, lora: Streaming DiLoCo takes the mean of adapters with one rank")
+    if sync.is_on:
+        if experiment.algorithm.name != "fedavg" or not steps:
+            raise InputError("sync: Streaming DiLoCo needs algorithm.name: fedavg, and local.steps")
+        try:
+            return StreamingDiLoCo(**dict(sync), local_steps=steps)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+    if experiment.algorithm.name != "fedavg":
+        raise InputError("lora: its aggregate and its ranks need algorithm.name: fedavg")
+    plain = (outer.optimizer, outer.alpha, outer.schedule.kind, outer.schedule.warmup)
+    if lora.aggregate != "mean" and plain != ("lookahead", 1, "constant", 0):
+        raise InputError(f"outer: lora.aggregate: {lora.aggregate} takes the outer step's place")
+    return FederatedLoRA(lora.aggregate, lora.ranks)
 
 
 def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: int) -> Vectors:
@@ -97,6 +126,8 @@ def first_state(name: str, trial: Trial, network: Network, x: Tensor, clients: i
             raise InputError(f"algorithm: {name}'s start: {error}") from None
         state = trial.stateful.first(state)
     check_declarations(algorithm)
+    for buffer in {*algorithm.changed_buffers} - dict(network.live_buffers()).keys():
+        raise InputError(f"algorithm: its changed_buffers has {buffer!r}, and the model doesn't")
     trial.attributes.first = None if is_built_in(algorithm) else copied(vars(algorithm))
     return state
 

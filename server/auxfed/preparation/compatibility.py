@@ -72,7 +72,9 @@ Among the built-in algorithms, FedNova has a channel of kind number, and FedDF h
 FedProto, IFCA, HeteroFL, FedRolex, DES-LOC and Streaming DiLoCo have channels with keys. They,
 FedSAM, MOON, FedRep, Ditto, pFedMe, Per-FedAvg, APFL, FedBABU, FedALA and `data_parallel` take
 steps of their own. Streaming DiLoCo and `data_parallel` split their steps among exchanges. The
-attacks that read honest messages are `ipm`, `alie` and `mimic`.
+rounds of `lora.aggregate` and `lora.ranks` have keys and steps of their own. Those other than
+`mean` are collected, and `exact` and `stack` change the buffers. The attacks that read honest
+messages are `ipm`, `alie` and `mimic`.
 """
 
 
@@ -227,6 +229,12 @@ FEATURES = (
         lambda run: run.algorithm.collected,
         breaks=Need.ROWS,
         aggregator=Collected,
+    ),
+    Feature(
+        "changes to the buffers",
+        "algorithm",
+        lambda run: run.algorithm.changed_buffers,
+        breaks=Need.NOISE | Need.FORECAST,
     ),
     Feature(
         "a channel with keys",

@@ -14,6 +14,7 @@ from aux_opt import Algorithm
 from aux_opt.interface.algorithm import overrides
 from auxfed.config.defaults import data_seed
 from auxfed.config.experiment import Experiment
+from auxfed.preparation.pretrained import is_pretrained
 from auxfed_client.data import holdout, labels
 from auxfed_client.data.choices import Choices
 from auxfed_client.data.collated import Collate, Collated
@@ -22,7 +23,7 @@ from auxfed_client.data.gathering import Reading
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
 from auxfed_client.model.criterion import BINARY_LOSSES, CLASS_LOSSES, LossRecipe
-from auxfed_client.model.language import LLAMA
+from auxfed_client.model.language import LLAMA, PRETRAINED
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import SOURCES, PartitionSettings
@@ -202,7 +203,7 @@ def with_data_defaults(
 def _with_text_defaults(experiment: Experiment, objects: Objects) -> Experiment:
     defaults = {}
     if "name" not in experiment.model.model_fields_set and objects.model is None:
-        defaults["model.name"] = LLAMA
+        defaults["model.name"] = PRETRAINED if is_pretrained(experiment.model.weights) else LLAMA
     if "sampling" not in experiment.local.model_fields_set:
         defaults["local.sampling"] = (
             "shuffle" if experiment.privacy.protects == "example" else "stream"

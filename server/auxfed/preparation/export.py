@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from aux_opt import Vectors
-from auxfed.preparation.model import LEFT_OUT, frozen_fingerprint
+from auxfed.preparation.weights import LEFT_OUT, frozen_fingerprint
 from auxfed.state.run_state import RunState
 from auxfed_client.model.frozen import NARROW, as_stored, replace_frozen
 from auxfed_client.model.network import Network

@@ -134,7 +134,9 @@ def _fit(
     if private and (check := _label_check(experiment, objects, criterion, data, bool(factory))):
         check(experiment, source, data, partition)
     if not factory:
-        recipe = ModelRecipe(_built_in(experiment, criterion, data, batch), seed, dtype)
+        recipe = ModelRecipe(
+            _built_in(experiment, criterion, data, batch), seed, dtype, lora=experiment.lora
+        )
         network = modelling.as_network(recipe.build(), experiment.model.weights, recipe)
 
     learner = Learner(network, criterion, experiment.execution.precision, Scratch())
@@ -210,7 +212,11 @@ def _own_model(
 ) -> tuple[ModelRecipe, Network, Scaling, int | None]:
     """Builds the user's model, and finds how it takes its inputs and how many classes it scores."""
     recipe = ModelRecipe(
-        factory, experiment.seed, getattr(torch, experiment.dtype), private=private
+        factory,
+        experiment.seed,
+        getattr(torch, experiment.dtype),
+        private=private,
+        lora=experiment.lora,
     )
     seed_globals(0)
     first = preparing.collated(experiment, objects, Data(data.train.select(np.zeros(2, int))))

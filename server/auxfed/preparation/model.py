@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from auxfed_client.data.examples import digest_each
+from auxfed.preparation.pretrained import is_pretrained
+from auxfed.preparation.weights import load_weights
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion, call_model
 from auxfed_client.model.frozen import NARROW
@@ -22,18 +21,10 @@ from auxfed_client.model.network import Network
 from auxfed_client.model.purity import untouched
 from auxfed_client.model.recipe import Copies, ModelRecipe
 from auxfed_client.trees import Tree, map_tensors
-from auxfed_common.errors import InputError, reading, suggestion
+from auxfed_common.errors import InputError, suggestion
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.problem import ModelSettings
 from auxfed_common.usercode import Reference, check_arguments
-
-LEFT_OUT = "frozen"
-"""In the metadata of a file that leaves out the frozen weights: their fingerprint."""
-_OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive, as torch.save writes",
-    b"\x80": "a pickle",
-    b"version h": "a Git LFS pointer, and not the file that it stands for",
-}
 
 
 def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] | None:
@@ -45,15 +36,16 @@ def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] 
     if given is None and is_reference(settings.name):
         return Reference("model.name", settings.name, settings.args)
     if given is None and settings.name.lower() == PRETRAINED:
-        check_arguments("model", causal_lm, settings.args)
-        return partial(causal_lm, **settings.args)  # type: ignore[arg-type]
+        args: Any = {"pretrained": f"{settings.weights}"} if is_pretrained(settings.weights) else {}
+        check_arguments("model", causal_lm, args | settings.args)
+        return partial(causal_lm, **args | settings.args)
     return given  # type: ignore[no-any-return]
 
 
 def as_network(module: nn.Module, weights: Path | None, recipe: ModelRecipe) -> Network:
     """Checks the model, and loads the weights that it is to start from."""
     if weights:
-        _load_weights(module, weights)
+        load_weights(module, weights)
     for name, parameter in module.named_parameters():
         if parameter.requires_grad and parameter.is_complex():
             raise InputError(f"model: {name} is complex. Store it with torch.view_as_real")
@@ -143,48 +135,3 @@ def classifies(criterion: Criterion, output: Any, targets: Tree, calls: LossCall
     if criterion.built_in == "model" and targets.ndim > 1:  # it may shift its labels
         return False
     return scores.numel() > targets.numel()
-
-
-def _load_weights(module: nn.Module, path: Path) -> None:
-    _check_is_safetensors(path)
-    with reading(f"model.weights: {path}"):
-        missing, unexpected = module.load_state_dict(saved := load_file(path), strict=False)
-        with safe_open(path, "pt") as file:
-            left_out = (file.metadata() or {}).get(LEFT_OUT)
-    state = module.state_dict(keep_vars=True)
-    loaded = {id(state[name]) for name in saved if name in state}  # tied weights are saved once
-    missing = [name for name in missing if id(state[name]) not in loaded]
-    missing = [name for name in missing if not left_out or state[name].requires_grad]
-    if missing or unexpected:
-        raise InputError(
-            f"model.weights: {path} lacks {missing[:3] or 'nothing'}, "
-            f"and the model has no place for {unexpected[:3] or 'nothing'}"
-        )
-    frozen = (p for p in module.parameters() if not p.requires_grad and id(p) not in loaded)
-    if left_out and left_out != frozen_fingerprint(frozen):
-        raise InputError(
-            f"model.weights: {path} has only the trainable weights, and they were trained beside "
-            "other frozen weights than this model has. Build the model with those: from the same "
-            "file, in the same type and, if they are random, with the same seed"
-        )
-
-
-def _check_is_safetensors(path: Path) -> None:
-    if path.is_dir():
-        inside = sorted(path.glob("*.safetensors"))
-        example = f", such as {inside[-1]}" if inside else ""
-        raise InputError(f"model.weights: {path} is a folder. Name a .safetensors file{example}")
-    with reading(f"model.weights: {path}"), path.open("rb") as file:
-        start = file.read(9)
-    if start[8:] != b"{":  # the header's length, and then the header
-        kinds = (kind for first, kind in _OTHER_FILES.items() if start.startswith(first))
-        kind = next(kinds, "another kind of file" if start else "empty")
-        raise InputError(
-            f"model.weights: {path} isn't a safetensors file: it is {kind}. Save the weights with "
-            "safetensors.torch.save_model(model, path), or load them in the model's own function"
-        )
-
-
-def frozen_fingerprint(frozen: Iterable[Tensor]) -> str:
-    """Returns a fingerprint that doesn't depend on the weights' order or on a run's type."""
-    return digest_each(sorted(digest_each([tensor.to_dense().float()]) for tensor in frozen))

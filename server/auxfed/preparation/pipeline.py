@@ -151,11 +151,10 @@ def _shapes(name: str, channel: Channel, weights: int) -> tuple[tuple[int, ...],
 def _check_routes(
     experiment: Experiment, algorithm: Algorithm, routes: Mapping[str, Route]
 ) -> None:
-    name, dense = experiment.algorithm.name, [key for key in routes if not routes[key].keys]
-    if unknown := {*algorithm.collected} - {*dense, "buffers"}:
+    if unknown := {*algorithm.collected} - {*routes, "buffers"}:
         raise InputError(
-            f"algorithm: {name} collects {min(unknown)!r}, which isn't one of its channels without "
-            f"keys, {sorted(dense)}. Declare it in `channels`"
+            f"algorithm: {experiment.algorithm.name} collects {min(unknown)!r}, which isn't one of "
+            f"its channels, {sorted(routes)}. Declare it in `channels`"
         )
     in_use = {
         "privacy": experiment.privacy.protects == "client",

@@ -9,7 +9,8 @@ from auxfed.state.run_state import Record
 def on_divergence(experiment: Experiment, round: int) -> str:
     lr = experiment.local.lr
     knobs = ["give local.lr a small value" if lr == "auto" else f"lower local.lr (now {lr:g})"]
-    if experiment.algorithm.is_aux and experiment.algorithm.a != 1:
+    lags = experiment.algorithm.a != 1 and experiment.algorithm.form != "moves"
+    if experiment.algorithm.is_aux and lags:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
     knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
     knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")

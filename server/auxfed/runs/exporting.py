@@ -1,16 +1,24 @@
-"""Writes a stored run's models as safetensors files."""
+"""Writes a stored run's models, as safetensors files or as Hugging Face's folders."""
 
+import json
+import tempfile
 from pathlib import Path
 
 from auxfed.preparation.data import Objects
+from auxfed.runs import hugging_face
 from auxfed.runs.loading import load
-from auxfed.storage import files, model_files
+from auxfed.runs.result import Result
+from auxfed.storage import files, model_files, spent_privacy
 from auxfed.storage.folder import RunFolder
-from auxfed_common.errors import advised
+from auxfed_common.errors import InputError, advised
 
 
-def export(folder: RunFolder, out: Path, clients: list[str], best: bool) -> int:
+def export(
+    folder: RunFolder, out: Path, clients: list[str], best: bool, hf: bool, merge: bool
+) -> int:
     """Writes the named clients' models, or else all the distinct ones. Returns how many."""
+    if merge and not hf:
+        raise InputError("--merge: it is for --format hf")
     result = load(folder, Objects())
     numbers = [result._roster.number(name) for name in clients]
     with advised(f"The global model is in {folder.model_file}, once the run has ended"):
@@ -22,7 +30,25 @@ def export(folder: RunFolder, out: Path, clients: list[str], best: bool) -> int:
     notes = model_files.read(folder.model_file)[1] if folder.model_file.exists() else {}
     RunFolder(out).check_unused()
     for name, number in names.items():
+        if hf:
+            place = out if len(names) == 1 else out / name
+            _write_folder(result, number, best, merge, notes, place.absolute())
+            continue
         content = model_files.of_model(result.weights(number, best), notes)
         out.mkdir(parents=True, exist_ok=True)
         files.write(out / f"{name}.safetensors", content)
     return len(names)
+
+
+def _write_folder(
+    result: Result, client: int | None, best: bool, merge: bool, notes: dict[str, str], out: Path
+) -> None:
+    """Writes beside `out`, and moves the files there once all are whole."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as parent:
+        written = Path(parent, "model")
+        hugging_face.save(result._models.model(client, best), result.experiment, written, merge)
+        files.write_text(written / spent_privacy.NOTES, json.dumps(notes))
+        out.mkdir(exist_ok=True)
+        for file in written.iterdir():
+            file.rename(out / file.name)

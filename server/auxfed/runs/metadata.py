@@ -157,6 +157,8 @@ def differs(was: Mapping[str, Any], now: Mapping[str, Any], key: str) -> bool:
 
 
 def _file_fingerprint(path: Path) -> str:
+    if path.is_dir():
+        return digest(*map(_file_fingerprint, sorted(path.glob("*.safetensors"))))
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

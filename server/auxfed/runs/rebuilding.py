@@ -114,7 +114,7 @@ class Rebuilder:
         if factory is None and sizes:
             factory = BuiltIn(settings.name, tuple(sizes["shape"]), sizes["outputs"], settings.args)
         return (
-            ModelRecipe(factory, self.experiment.seed, self._dtype)
+            ModelRecipe(factory, self.experiment.seed, self._dtype, lora=self.experiment.lora)
             if factory
             else self.fitted.recipe
         )

@@ -12,9 +12,11 @@ from safetensors import safe_open
 from auxfed.config.experiment import Experiment
 from auxfed.state.run_state import Record
 from auxfed.storage.folder import RunFolder
-from auxfed_common.errors import InputError
+from auxfed_common.errors import InputError, reading
 
 _KEY = "privacy"
+NOTES = "auxfed.json"
+"""In an exported folder, what a model's file has in its metadata."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,14 @@ def in_run(experiment: Experiment, record: Record, earlier: Iterable[Spent]) -> 
 
 def in_file(path: Path) -> list[Spent]:
     """Reads the totals from a model's metadata, or else from the run that the file lies in."""
-    with safe_open(path, "pt") as file:
-        if text := (file.metadata() or {}).get(_KEY):
-            return [Spent(**each) for each in json.loads(text)]
+    if path.is_dir():
+        with reading(path / NOTES):
+            notes = json.loads((path / NOTES).read_bytes()) if (path / NOTES).exists() else {}
+    else:
+        with safe_open(path, "pt") as file:
+            notes = file.metadata() or {}
+    if text := notes.get(_KEY):
+        return [Spent(**each) for each in json.loads(text)]
     folder = RunFolder(path.parent.parent if path.parent.name == "snapshots" else path.parent)
     with suppress(InputError):  # it is no run's
         for record in deque(folder.records(), maxlen=1):

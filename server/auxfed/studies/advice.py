@@ -38,7 +38,8 @@ def suggest(
         raise InputError(
             f"model: its loss has a curvature of {found.smoothness}, which fits no step"
         )
-    step, reach, a = constants or CALIBRATED[experiment.algorithm.form]
+    form = experiment.algorithm.form
+    step, reach, a = constants or CALIBRATED[form if form in CALIBRATED else "per_client"]
     lr = float(f"{step / found.smoothness:.2g}")
     per_step = lr * found.dissimilarity
     steps = MOST_STEPS if per_step * MOST_STEPS <= reach else max(1, round(reach / per_step))
@@ -48,6 +49,7 @@ def suggest(
     }
     plain = {key: value for key, value in _PLAIN.items() if current[key] not in (value, None)}
     name = {} if experiment.algorithm.is_aux else {"algorithm.name": "auxmom"}
+    name |= {} if form in CALIBRATED else {"algorithm.form": "per_client"}
     cleared: dict[str, Any] = {"algorithm.args": {}} if experiment.algorithm.args else {}
     return name | cleared | {"local.lr": lr, "local.steps": steps, "algorithm.a": a} | plain
 

@@ -53,11 +53,13 @@ def diagnose(
     """Estimates them, each Hessian on `examples` examples and each variance over `draws` probes."""
     if not experiment.algorithm.is_aux:
         experiment = experiment.override({"algorithm.name": "auxmom", "algorithm.args": {}})
+    if experiment.algorithm.form != "shared":  # it needs a probe, under any local optimizer
+        experiment = experiment.override({"algorithm.form": "per_client"})
     # These are properties of the losses, whatever is then sent or measured.
     cohort = experiment.cohort.model_dump(include={"size", "weighting"})
     experiment = experiment.override(
         {"cohort": cohort, "model.personal": [], "evaluation": {}}
-        | dict.fromkeys(("asynchrony", "system", *PIPELINE_SECTIONS))
+        | dict.fromkeys(("asynchrony", "sync", "system", *PIPELINE_SECTIONS))
     )
     with coordinating(experiment) as code:
         setup = assemble(experiment.override({"execution.kernels": "pytorch"}), Objects())

@@ -43,8 +43,8 @@ def from_files(settings: DataSettings, options: TextOptions) -> Data:
 
     def is_whole(folder: Path) -> bool:
         """Returns whether all that is in a folder is one client's, in one split."""
-        if folder in roots or only_split(folder.name):
-            return folder.parent not in roots and folder not in roots
+        if folder in roots or (only_split(folder.name) and settings.layout != "clients"):
+            return False
         inside = (entry.name.partition(".")[0] for entry in folder.iterdir())
         return settings.layout == "clients" or "train" not in map(only_split, inside)
 

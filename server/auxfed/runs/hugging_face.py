@@ -1,0 +1,83 @@
+"""Writes a model as a folder that Hugging Face's `from_pretrained`, or PEFT's, loads."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from auxfed.config.experiment import Experiment
+from auxfed_client.data.text import tokenizers
+from auxfed_client.model.language import peft_part, pretrained_part
+from auxfed_common.errors import InputError
+from auxfed_common.settings.base import is_reference
+
+log = logging.getLogger("auxfed")
+
+
+def save(module: nn.Module, experiment: Experiment, folder: Path, merge: bool) -> None:
+    """Writes the adapter if that gives the whole model, and otherwise the merged model.
+
+    The module is used up.
+    """
+    adapted = peft_part(module)
+    model = pretrained_part(module) if adapted is None else adapted
+    if pretrained_part(module) is None or len([*model.parameters()]) < len([*module.parameters()]):
+        raise InputError(
+            f"--format hf: the run's {type(module).__name__} has weights outside any of Hugging "
+            "Face's models. Export it as safetensors"
+        )
+    for layer in model.modules():  # the base that `lora.aggregate` has changed
+        base = layer._modules.get("base_layer")
+        if base is not None and "weight" in base._buffers:
+            base.weight = nn.Parameter(base._buffers.pop("weight"), requires_grad=False)
+    if tokenizer := _tokenizer(experiment):
+        config = (
+            pretrained_part(module).generation_config
+            if hasattr(model, "generation_config")
+            else None
+        )
+        if config is not None and config.eos_token_id is None:
+            config.eos_token_id = tokenizer.eos_token_id
+    if adapted is None or merge or not _saved_as_adapter(adapted, folder):
+        model = model if adapted is None else adapted.merge_and_unload()
+        if hasattr(model.config, "use_cache"):  # training has no use for it, and generating does
+            model.config.use_cache = True
+        if getattr(model, "generation_config", None):
+            model.generation_config.use_cache = True
+        model.save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+
+
+def _tokenizer(experiment: Experiment) -> Any:
+    data = experiment.data
+    name = data.args.get("tokenizer", tokenizers.BYTES if data.source == "text" else None)
+    if not isinstance(name, str) or is_reference(data.source):
+        return None
+    return (
+        tokenizers.Bytes().pretrained()
+        if name == tokenizers.BYTES
+        else tokenizers.from_pretrained(name)
+    )
+
+
+def _saved_as_adapter(adapted: Any, folder: Path) -> bool:
+    """Saves the adapter, and keeps it if PEFT then loads every weight that the model has."""
+    base, ours = adapted.get_base_model(), adapted.state_dict()
+    try:
+        if not base.name_or_path:
+            raise OSError("it wasn't loaded from a folder or the hub")
+        adapted.save_pretrained(folder)
+        first = type(base).from_pretrained(base.name_or_path, dtype=base.dtype)
+        loaded = type(adapted).from_pretrained(first, folder).state_dict()
+        if changed := [
+            n for n, t in ours.items() if n not in loaded or not loaded[n].to(t).equal(t)
+        ]:
+            raise OSError(f"the run's {changed[0]} isn't that of {base.name_or_path}")
+    except (OSError, ValueError, RuntimeError) as error:
+        log.warning("The adapter is merged into its base, since %s.", f"{error}".splitlines()[0])
+        shutil.rmtree(folder, ignore_errors=True)
+        return False
+    return True
