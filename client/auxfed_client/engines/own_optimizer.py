@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from auxfed_client.model.network import Network
 from auxfed_client.randomness import derive, preserved_globals, seed_globals
+from auxfed_client.trees import map_tensors
 from auxfed_common.errors import InputError, user_errors
 
 OWN = "own"
@@ -56,13 +58,20 @@ class OwnOptimizer:
         """Returns the bytes of its state, as another can be given them."""
         if not self._optimizers:
             return self._stored
-        torch.save([optimizer.state_dict() for optimizer in self._optimizers], file := io.BytesIO())
+        states = [optimizer.state_dict() for optimizer in self._optimizers]
+        torch.save(map_tensors(Tensor.cpu, states), file := io.BytesIO())
         return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
 
     def _made(self) -> list[Optimizer]:
         optimizers = made(self._make, self._network)
         if self._stored is not None:
-            states = torch.load(io.BytesIO(self._stored.cpu().numpy().tobytes()), "cpu")
+            try:
+                states = torch.load(io.BytesIO(self._stored.cpu().numpy()), weights_only=True)
+            except UnpicklingError:
+                raise InputError(
+                    "local.optimizer: to be kept, its state_dict may hold only tensors and Python's "
+                    "own numbers, text and containers"
+                ) from None
             for optimizer, state in zip(optimizers, states, strict=True):
                 optimizer.load_state_dict(state)
         return optimizers
