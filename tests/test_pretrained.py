@@ -8,12 +8,14 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from auxfed import InputError
+from auxfed_client.data.text.tokenizers import Bytes
 from auxfed_client.model.language import llama
 from support import ROOT, clients, records, run, same_bits
 
 TEXT = "It was the best of times, it was the worst of times. Déjà vu!\n"
 SMALL = "model.args.hidden=8 model.args.layers=1 model.args.heads=2"
 LORA = "model.args.lora.r=2 model.args.lora.target_modules=[q_proj,up_proj] model.save=trainable"
+TIED = "model.args.tie_word_embeddings=true model.args.lora.target_modules=[lm_head]"
 QUICK = "rounds=2 local.steps=2 local.batch_size=2 data.args.length=8 dtype=float32"
 QUICK += " local.optimizer=adam execution.engine=loop evaluation.train_examples=2"
 
@@ -54,8 +56,10 @@ def perplexity(folder):
         (f"BASE {LORA}", ["--merge"], False),
         (f"BASE {LORA} lora.aggregate=exact", [], False),
         (f"{SMALL} {LORA}", [], False),
+        (f"{SMALL} {LORA} {TIED}", [], False),
+        (f"BASE {LORA} model.args.dtype=bfloat16", [], True),
     ],
-    ids=["new", "adapter", "merged", "changed base", "random base"],
+    ids=["new", "adapter", "merged", "changed base", "random base", "tied", "narrow base"],
 )
 def test_an_exported_folder_has_the_runs_perplexity(
     words, option, is_adapter, text, base, cli, tmp_path
@@ -65,7 +69,9 @@ def test_an_exported_folder_has_the_runs_perplexity(
     assert status == 0, said
     assert (tmp_path / "hf/adapter_config.json").exists() == is_adapter
     recorded = records(tmp_path / "run")[-1]["test_perplexity"]
-    assert perplexity(tmp_path / "hf") == pytest.approx(recorded, rel=1e-5)
+    assert perplexity(tmp_path / "hf") == pytest.approx(
+        recorded, rel=1e-3 if "bfloat" in words else 1e-5
+    )
     assert recorded != pytest.approx(records(tmp_path / "run")[0]["test_perplexity"], rel=1e-4)
 
 
@@ -83,6 +89,7 @@ def test_a_run_starts_from_a_models_folder_or_an_adapters(text, base, cli, tmp_p
         rtol=0,
         atol=1e-9,
     )
+    assert run(text, still, again).model.state_dict().keys() == tuned.state_dict().keys()
     with pytest.raises(InputError, match="has lora_alpha = 8, and the model has 4"):
         run(text, pretrained, again, "model.args.lora.lora_alpha=4")
     with pytest.raises(InputError, match="has num_attention_heads = 2, and the model has 1"):
@@ -96,6 +103,19 @@ def test_privacy_that_was_spent_goes_with_the_folder(text, cli, tmp_path):
     assert "model.weights has spent ε" in " ".join(
         run(text, private, f"model.weights={tmp_path}/hf").warnings
     )
+
+
+def test_the_tokenizer_must_be_the_models_and_stay_the_runs(text, base, cli, tmp_path):
+    llama((8,), 300, hidden=8, layers=1, heads=2).save_pretrained("other")
+    with pytest.raises(InputError, match="the model knows 300"):
+        run(text, "model.weights=other")
+    (tokenizer := Bytes().pretrained()).save_pretrained("tokenizer")
+    result = run(text, SMALL, "data.args.tokenizer=tokenizer rounds=1", out=tmp_path / "run")
+    assert result.experiment.data.args["tokenizer"] == f"{tmp_path / 'tokenizer'}"
+    tokenizer.add_tokens(["best"])
+    tokenizer.save_pretrained("tokenizer")
+    status, said = cli("export", "run", "hf", "--format=hf")
+    assert status == 2 and "has changed since the run" in said
 
 
 def test_another_kind_of_model_is_refused_and_leaves_nothing(cli, tmp_path):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aux_opt import Algorithm, Channel, Clients, Local, Vectors
@@ -10,16 +11,25 @@ _MOMENTS = "mean", "square"
 
 
 class DesLoc(Algorithm):
-    """Local Adam. The weights are averaged in each round, and each moment after its own period."""
+    """Local Adam. The weights are averaged in each round, and each moment after its own period.
+
+    The moments travel without Adam's bias, since clients that missed rounds have taken fewer steps.
+    """
 
     def __init__(
-        self, periods: tuple[int, int] = (3, 6), *, local_optimizer: str, local_state: str
+        self,
+        periods: tuple[int, int] = (3, 6),
+        *,
+        local_optimizer: str,
+        local_state: str,
+        local_betas: tuple[float, float],
     ) -> None:
         if local_optimizer not in ("adam", "adamw") or local_state != "keep":
             raise ValueError("it needs local.optimizer: adam or adamw, and local.state: keep")
         if min(periods) < 1:
             raise ValueError("algorithm.periods counts rounds, from 1")
-        self.periods, self.local_optimizer, self.local_state = periods, local_optimizer, local_state
+        self.periods, self.local_optimizer = periods, local_optimizer
+        self.local_state, self.local_betas = local_state, local_betas
 
     def start(self, x: Tensor) -> Vectors:
         moments = Channel("number", keys=dict.fromkeys(_MOMENTS, len(x)))
@@ -30,16 +40,18 @@ class DesLoc(Algorithm):
         return state, state
 
     def train(self, message: Vectors, clients: Clients, local: Local) -> dict[str, Any]:
-        own = {name: local.optimizer_state[name][:, : len(local.x)] for name in _MOMENTS}
+        adam, betas = local.optimizer_state, dict(zip(_MOMENTS, self.local_betas, strict=True))
+        own = {name: adam[name][:, : len(local.x)] for name in _MOMENTS}
+
+        def bias(name: str) -> Tensor:
+            return 1 - betas[name] ** adam["steps"]
+
         for name, mean in message.items():
-            own[name].copy_(mean)
-        moves = local.descend().moves
-        due = [
-            n
-            for n, period in zip(_MOMENTS, self.periods, strict=True)
-            if not clients.round % period
-        ]
-        moments = [{name: own[name][place] for name in due} for place in range(len(clients.ids))]
+            sound = (mean >= 0) | (name != "square")  # an attacker's square may be negative
+            own[name].copy_(torch.where(sound, mean * bias(name), own[name]))
+        moves, periods = local.descend().moves, zip(_MOMENTS, self.periods, strict=True)
+        due = {name: own[name] / bias(name) for name, n in periods if clients.round % n == 0}
+        moments = [{name: rows[i] for name, rows in due.items()} for i in range(len(clients.ids))]
         return {"delta": moves, "moments": moments}
 
     def aggregate(self, state: Vectors, received: dict[str, Any]) -> tuple[Vectors, Tensor]:

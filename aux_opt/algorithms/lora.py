@@ -44,7 +44,7 @@ class FederatedLoRA(Algorithm):
 
     def round(self, state: State, net: Network) -> State:
         held, cohort = {r: self._held(r) for r in self.ranks}, net.sample()
-        parts = {r: state.x[mask] for r, mask in held.items()}
+        parts = {r: state.x if mask.all() else state.x[mask] for r, mask in held.items()}
         replies = net.exchange(self.train, cohort, part={i: parts[self._rank(i)] for i in cohort})
         total, weight = torch.zeros_like(state.x), torch.zeros_like(state.x)
         for r, delta in replies.mean("delta").items():

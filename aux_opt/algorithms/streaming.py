@@ -52,7 +52,7 @@ class StreamingDiLoCo(Algorithm):
             state[f"x{p}"] = self._fragment(state.x, p)
             state.step(replies.mean("delta")[p], f"x{p}")
             state.x = self._put(state.x.clone(), p, state.pop(f"x{p}"))
-            state["current"] = torch.tensor(replies.clients)
+            state["current"] = torch.tensor(cohort := replies.clients)
         return state
 
     def train(self, message: Vectors, clients: Clients, local: Local) -> dict[str, Any]:

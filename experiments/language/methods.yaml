@@ -29,7 +29,7 @@ sweep:
   arms:
     Data-parallel: {algorithm.name: data_parallel, local.lr: [0.001, 0.002, 0.004, 0.008]}
     DiLoCo: &diloco
-      local.lr: [0.002, 0.004]
+      local.lr: [0.001, 0.002]
       outer: [{optimizer: lookahead}, {optimizer: nesterov, alpha: 0.7, beta: 0.5}]
     Streaming DiLoCo: {<<: *diloco, sync: {fragments: 4, overlap_steps: 2, mix: 0.5}}
     MuLoCo:

@@ -174,7 +174,10 @@ def test_the_users_optimizer_gives_its_own_step_size():
     result = run(
         words, settings={"local": {"optimizer": "own_optimizers:two"}}, model=MODEL, train=DATA
     )
-    assert result.experiment.local.lr == 0.02
+    given = {"optimizer": "own_optimizers:two", "lr": 0.02}
+    assert same_bits(
+        result.model, run(words, settings={"local": given}, model=MODEL, train=DATA).model
+    )
 
 
 def test_auxmom_corrects_the_gradient_only_where_that_is_safe_or_asked_for():
@@ -232,3 +235,16 @@ def test_streaming_gives_what_torchft_does(case):
     words += " local.optimizer=adamw local.weight_decay=0.1 local.state=keep"
     result = run(words, settings={"sync": case["sync"]}, model=model, train=data)
     torch.testing.assert_close(flat(result.model), weights, rtol=0, atol=1e-12)
+
+
+def test_desloc_gives_a_newcomer_steps_of_the_usual_size():
+    words = "cohort.size=2 local.optimizer=adam local.state=keep local.lr=0.001 local.steps=10"
+    words += " algorithm.name=desloc algorithm.periods=[1,100] evaluation.metrics=[drift] rounds=4"
+    history = run(words, ENGINES["loop"], model=MODEL, train=clients([6] * 60, (70,))).history
+    assert max(record["drift"] for record in history) < 2 * history[0]["drift"]
+
+
+def test_an_absent_worker_doesnt_cost_the_others_their_overlap():
+    history = trained(METHODS["streaming"], CLOCK, "rounds=8 system.dropout=0.3").history
+    assert {len(record["clients"]) for record in history} > {2}
+    assert all(record["simulated_seconds"] <= 4 + 0.25 for record in history)

@@ -51,7 +51,8 @@ FEATURES = [
     ("local.optimizer=own_optimizers:rmsprop local.state=keep", zoo.tutorial_cnn),
     (f"{STREAMING} local.schedule.unit=step local.schedule.warmup=3", normalised),
     (
-        "compression.update.kind=block_topk compression.update.fraction=0.2 compression.update.bits=2",
+        "compression.update.kind=block_topk compression.update.fraction=0.2"
+        " compression.update.bits=2",
         zoo.tutorial_cnn,
     ),
     ("local.lr=auto algorithm.a=1", zoo.tutorial_cnn),

@@ -125,10 +125,12 @@ def test_ten_times_the_text_takes_no_more_memory(tmp_path, monkeypatch):
 
 
 def test_hugging_faces_rows_are_packed_by_client_and_blank_ones_are_nothing(tmp_path):
-    rows = {"text": [None, "abc", "", "defg", " ", "wxyz"], "who": [*"aaaabb"]}
+    rows = {"text": [None, "abc", "", "defg", " ", "wxyz"], "who": [*"aaaabb"], "label": [0] * 6}
     datasets.Dataset.from_dict(rows).save_to_disk(tmp_path / "rows")
     words = "data.source=huggingface data.args.tokenizer=bytes"
-    assert by_client(packed(tmp_path / "rows", words, "data.client=who")) == {
+    assert by_client(
+        packed(tmp_path / "rows", words, "data.client=who data.args.ignore=label")
+    ) == {
         "a": b"abc|defg",
         "b": b"wxyz",
     }
@@ -257,9 +259,34 @@ class Lazy(Dataset):
 def test_a_large_dataset_of_tokens_is_read_as_needed():
     words = "algorithm.name=fedavg rounds=1 local.batch_size=2 evaluation.train_examples=8"
     lazy = run(words, "partition.clients=2", model=bigram, train=Lazy())
-    assert len(Lazy.reads) < 500
+    assert len(Lazy.reads) < 500 and lazy.history[0]["tokens"] == 2 * 3 * 2 * 5
     tokens = (torch.arange(40_000)[:, None] + torch.arange(5)) % 257
     whole = run(
         words, "partition.clients=2", model=bigram, train=TensorDataset(tokens, (tokens + 1) % 257)
     )
     torch.testing.assert_close(flat(lazy.model), flat(whole.model), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("words", ["local.accumulate=2", "local.split_probe=true"])
+def test_a_small_clients_masks_dont_depend_on_who_shares_its_chunk(words):
+    model = seeded(lambda: nn.Sequential(nn.Linear(5, 6), nn.Dropout(), nn.Linear(6, 3)))
+    words += " local.batch_size=4 rounds=1 execution.engine=batched execution.chunk_size="
+    alone, together = (run(f"{words}{n}", model=model, train=clients([20, 4])) for n in (1, 2))
+    torch.testing.assert_close(flat(alone.model), flat(together.model), rtol=0, atol=1e-12)
+
+
+def test_notices_and_excluded_folders_are_no_clients_text(tmp_path, caplog):
+    write(tmp_path, {"README.md": T, "LICENSE": T, "a/1": A, "a/old/1": T, "b/README": B})
+    found = by_client(packed(tmp_path, "data.args.exclude=[old,odl]"))
+    assert found == {"a": A.encode(), "b": B.encode()} and "'odl'" in caplog.text
+
+
+def test_a_model_that_sees_ahead_or_knows_too_few_tokens_is_refused(tmp_path):
+    words = (
+        f"data.source=text data.path={write(tmp_path, {'a': LINES, 'b': LINES})} data.args.length=4"
+    )
+    unmasked = nn.TransformerEncoderLayer(4, 1, 4, batch_first=True)
+    with pytest.raises(InputError, match="can see what it is to predict"):
+        run(words, model=nn.Sequential(nn.Embedding(257, 4), unmasked, nn.Linear(4, 257)))
+    with pytest.raises(InputError, match="has 257 tokens, and the model knows 100"):
+        run(words, model=nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 100)))

@@ -217,6 +217,8 @@ class Packed:
     tokenizer: str
     vocabulary: int
     length: int
+    fingerprint: str
+    """Of the tokenizer."""
 
 
 @dataclass(frozen=True)

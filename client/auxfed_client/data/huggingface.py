@@ -202,6 +202,8 @@ def from_parts(
     named = several[0] if several else one_label(settings)
     label, client = (_column(name, train[0], first) for name in (named, settings.client))
     label = label or target_key(first, None) or _only_class_column(train[0], first)
+    if options.tokenizer and not named and label in options.ignore:
+        label = None
     given, settings = settings, settings.model_copy(update={"label": label, "client": client})
     known = None if several else _class_names(label, train, tests)
     inputs = _inputs(first, train[0], settings, options, how)

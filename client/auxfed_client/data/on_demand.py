@@ -22,12 +22,25 @@ Read = Callable[[int], tuple[Tree, Tree]]
 
 def suits(dataset: Any, first: tuple[Tree, Tree]) -> bool:
     """Returns whether it is many sequences of tokens that aren't in memory already."""
-    tensors = [leaf for leaf in leaves(first) if leaf is not None]
-    return len(dataset) >= _LARGE and all(map(_is_tokens, tensors)) and not _is_in_memory(dataset)
+    return len(dataset) >= _LARGE and _is_language(first) and not _is_in_memory(dataset)
+
+
+def _is_language(example: tuple[Tree, Tree]) -> bool:
+    """Returns whether it has only tokens, with any targets as long as the inputs."""
+    tensors = [leaf for leaf in leaves(example) if leaf is not None]
+    return all(map(_is_tokens, tensors)) and len({*map(len, tensors)}) == 1
 
 
 def _is_tokens(tensor: Tensor) -> bool:
-    return tensor.ndim == 1 and len(tensor) > 1 and not tensor.is_floating_point()
+    return tensor.ndim == 1 and not tensor.is_floating_point()
+
+
+def _sample(length: int) -> list[int]:
+    return [*map(int, np.linspace(0, length - 1, _SAMPLE))]
+
+
+def _differ(tensors: tuple[Tensor, ...]) -> bool:
+    return len({tensor.shape for tensor in tensors}) > 1
 
 
 def _is_in_memory(dataset: Any) -> bool:
@@ -40,7 +53,7 @@ def _is_in_memory(dataset: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class OnDemand(Examples):
-    """Examples of which only a sample has been seen. Any sequence of integers may need padding."""
+    """Examples of which only a sample has been seen. Tokens may always need padding."""
 
     read: Read
     length: int
@@ -52,7 +65,11 @@ class OnDemand(Examples):
     def of(cls, read: Read, length: int, key: str | None, ignored: int, name: str) -> "OnDemand":
         seed_globals(0)
         first = map_tensors(Tensor.clone, read(0))
-        padded = [leaf is not None and _is_tokens(leaf) for leaf in leaves(first)]
+        sample = zip(*(leaves(read(at)) for at in _sample(length)), strict=False)
+        padded = [
+            leaf is not None and _is_tokens(leaf) and (_is_language(first) or _differ(others))
+            for leaf, others in zip(leaves(first), sample, strict=False)
+        ]
         return cls(read, length, Joiner(first, padded, ignored), key, name)
 
     @property
@@ -76,16 +93,20 @@ class OnDemand(Examples):
 
     def fingerprint(self) -> str:
         seed_globals(0)
-        sample = np.linspace(0, self.length - 1, _SAMPLE).astype(int).tolist()
-        return digest(self.length, *(leaf for at in sample for leaf in leaves(self._checked(at))))
+        sample = map(self._checked, _sample(self.length))
+        return digest(self.length, *(leaf for example in sample for leaf in leaves(example)))
+
+    def has_one_shape(self) -> bool:
+        """Returns whether the examples of the sample have."""
+        seed_globals(0)
+        return len({outline(self.read(at)) for at in _sample(self.length)}) == 1
 
     def _checked(self, index: int) -> tuple[Tree, Tree]:
         example, first = self.read(index), self.join.first
         if self._shapes(example) != self._shapes(first):
             raise InputError(
                 f"{self.name}: example {index} is {outline(example)}, but the first is "
-                f"{outline(first)}. Only sequences of integers may differ in length. Pad or resize "
-                "them, or set data.lazy: false"
+                f"{outline(first)}. Pad or resize them, or set data.lazy: false"
             )
         # A dataset may hand out the same memory for every example.
         return map_tensors(Tensor.clone, example)  # type: ignore[no-any-return]

@@ -110,7 +110,7 @@ class BatchIndices:
     """[steps, clients], and 0 once a client has finished."""
     seeds: Sequence[int]
     micro: int | None = None
-    """As in a `Sampler`."""
+    """The size of the micro-batches that each step is a sum over, if it is one."""
     first: int = 0
     """Which of the round's steps is the first of these."""
 
@@ -153,7 +153,11 @@ class BatchIndices:
             start, stop = partition.starts[client : client + 2].tolist()
             places, sizes = sampler.draw(stop - start, seed, cursors[place] if cursors else None)
             batches.append((partition.at(start + places), sizes))
-        return replace(cls.of(batches, seeds), micro=sampler.micro)
+        # A small client's step is split too, or its seeds would depend on who shares its group.
+        is_split = sampler.micro and (
+            sampler.batch_size == "full" or sampler.batch_size > sampler.micro
+        )
+        return replace(cls.of(batches, seeds), micro=sampler.micro if is_split else None)
 
     def only(self, steps: range) -> "BatchIndices":
         """Returns some of the steps, with the seeds that they have among all."""
@@ -162,8 +166,7 @@ class BatchIndices:
 
     @property
     def is_split(self) -> bool:
-        """Whether the steps are sums over micro-batches."""
-        return self.micro is not None and self.indices.shape[2] > self.micro
+        return self.micro is not None
 
     def micro_batches(self) -> Iterator[tuple[list[int], "BatchIndices"]]:
         """Yields each step's sizes, and its micro-batches as if they were steps."""
@@ -178,7 +181,10 @@ class BatchIndices:
             yield sizes, BatchIndices.of(own, seeds)
 
     def padded(self) -> "BatchIndices":
-        """Repeats a client's first batch wherever it has none, and a later client has one."""
+        """Repeats a client's first batch wherever it has none, and a later client has one.
+
+        That happens only in a probe, whose clients may be in the order of other examples.
+        """
         later = np.logical_or.accumulate(self.sizes[:, ::-1] > 0, axis=1)[:, ::-1]
         gaps = later & (self.sizes == 0)
         indices = np.where(gaps[..., None], self.indices[:1], self.indices)

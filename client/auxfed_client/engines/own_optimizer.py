@@ -17,7 +17,7 @@ from auxfed_common.errors import InputError, user_errors
 
 OWN = "own"
 """The name of its state, beside those of the transforms."""
-_FIRST_LR = "initial_lr"
+_FIRST_LR = "auxfed_lr"
 
 
 class OwnOptimizer:
@@ -66,11 +66,11 @@ class OwnOptimizer:
         optimizers = made(self._make, self._network)
         if self._stored is not None:
             try:
-                states = torch.load(io.BytesIO(self._stored.cpu().numpy()), weights_only=True)
+                states = torch.load(io.BytesIO(self._stored.cpu().numpy().data), weights_only=True)
             except UnpicklingError:
                 raise InputError(
-                    "local.optimizer: to be kept, its state_dict may hold only tensors and Python's "
-                    "own numbers, text and containers"
+                    "local.optimizer: to be kept, its state_dict may hold only tensors, and "
+                    "Python's numbers, text and containers"
                 ) from None
             for optimizer, state in zip(optimizers, states, strict=True):
                 optimizer.load_state_dict(state)
@@ -108,6 +108,8 @@ def made(make: Callable[[nn.Module], Any], network: Network) -> list[Optimizer]:
         )
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     for group in groups:
+        if "initial_lr" in group:
+            raise InputError("local.optimizer: its scheduler would never step. Set local.schedule")
         if group.get("lr") is None or not groups[0]["lr"] > 0:
             raise InputError("local.optimizer: each group needs an lr, and the first one above 0")
         group[_FIRST_LR] = float(group["lr"])

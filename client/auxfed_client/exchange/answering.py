@@ -166,7 +166,7 @@ def _with_training(local: LocalSteps, sending: Sending, answers: Answers) -> Ans
     if group.request.measure:
         correction = vars(local).get("correction", Correction())
         offset = correction.shift if correction.offset is None else correction.offset
-        figures[2] = steps.norms().square() if group.has_x else 0
+        figures[2] = steps.norms().square() if group.has_x or local.sent.x is not group.x else 0
         figures[3] = 0 if offset is None else offset.square().sum(-1)
     each = zip(group.visits, group.seats, figures.T.tolist(), strict=True)
     own = {}

@@ -1,6 +1,7 @@
 """The built-in language models, which are Hugging Face's."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,21 +58,37 @@ def llama(
 def causal_lm(
     pretrained: str, lora: dict[str, Any] | None = None, dtype: str = "float32", **options: Any
 ) -> nn.Module:
-    """Returns a model from the hub or a folder. Other keys go to `from_pretrained`."""
+    """Returns a model from the hub, or from its folder or an adapter's.
+
+    Other keys go to `from_pretrained`.
+    """
     transformers = optional("transformers", f"model.name: {PRETRAINED}", "language")
     if dtype not in ("float32", "float64", "bfloat16", "float16"):
         raise InputError(f"model.args.dtype: expected a type such as bfloat16, not {dtype!r}")
+    if Path(pretrained).is_absolute() and not Path(pretrained).is_dir():
+        raise InputError(f"model.args.pretrained: there is no folder {pretrained}")
+    kind, options = transformers.AutoModelForCausalLM, {"trust_remote_code": False} | options
+    if is_adapter(Path(pretrained)):
+        kind = optional("peft", "an adapter's folder", "language").AutoPeftModelForCausalLM
+        options = {"is_trainable": True} | options
+        if lora is not None:
+            raise InputError(f"model.args.lora: {pretrained} has an adapter already")
     with reading(f"model.args.pretrained: {pretrained}"):
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            pretrained, dtype=getattr(torch, dtype), **{"trust_remote_code": False} | options
-        )
+        model = kind.from_pretrained(pretrained, dtype=getattr(torch, dtype), **options)
     model.config.use_cache = False
     return _adapted(model, lora)
+
+
+def is_adapter(path: Path) -> bool:
+    """Returns whether it is a folder that one of PEFT's models has saved."""
+    return (path / "adapter_config.json").is_file()
 
 
 def _adapted(model: Any, lora: dict[str, Any] | None) -> nn.Module:
     """Freezes the model and adds adapters, if `lora` has the keys of a `LoraConfig`."""
     if lora is not None:
+        if not isinstance(lora, dict):
+            raise InputError("model.args.lora: expected keys of LoraConfig, as in {r: 8}")
         peft = optional("peft", "model.args.lora", "language")
         transposed = any(type(layer).__name__ == "Conv1D" for layer in model.modules())
         try:

@@ -93,5 +93,5 @@ class Trial:
             batch_size=(self.algorithm.probe and self.algorithm.probe.batch_size)
             or steps.batch_size,
             replacement=steps.replacement,
-            micro=size if size != "full" and self.local.split_probe else None,
+            micro=size if size != "full" and (self.local.split_probe or steps.micro) else None,
         )

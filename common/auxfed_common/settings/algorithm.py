@@ -3,7 +3,7 @@
 import inspect
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, JsonValue, create_model, model_validator
+from pydantic import ConfigDict, Field, JsonValue, create_model, field_validator, model_validator
 
 from aux_opt import algorithms
 from auxfed_common.settings.base import (
@@ -67,6 +67,15 @@ class AlgorithmSettings(Settings):
     @classmethod
     def known_keys(cls) -> list[str]:
         return [*cls.model_fields, *_all_parameters()]
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _not_a_recipe(cls, name: object) -> object:
+        if f"{name}".lower().endswith(("diloco", "muloco", "sparseloco")) and ":" not in f"{name}":
+            raise ValueError(
+                f"{name} is fedavg with other settings. Start from its file in configs"
+            )
+        return name
 
     @model_validator(mode="after")
     def _check_declared_keys(self) -> Self:

@@ -27,6 +27,7 @@ from auxfed_common.settings.base import (
     Probability,
     Seed,
     Settings,
+    is_reference,
     listed,
     one_of,
 )
@@ -46,6 +47,14 @@ Moments = dict[Literal["mean", "std"], float | list[float]]
 def is_hub_name(text: str, folder: Path) -> bool:
     """Returns whether text such as `ylecun/mnist` can only name something on Hugging Face's hub."""
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text)) and not (folder / text).exists()
+
+
+def _with_folder(args: dict[str, JsonValue], key: str) -> dict[str, JsonValue]:
+    """Makes an argument absolute, if it names a folder and nothing on the hub."""
+    name = args.get(key)
+    if not isinstance(name, str) or name == "bytes" or is_hub_name(name, Path()):
+        return args
+    return args | {key: f"{Path(name).expanduser().absolute()}"}
 
 
 class DataSettings(Settings):
@@ -83,6 +92,13 @@ class DataSettings(Settings):
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise ValueError(f"{problem} A function of your own is module:function.") from None
+
+    @field_validator("args")
+    @classmethod
+    def _tokenizer(cls, args: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+        return (
+            args if is_reference(info.data.get("source", "")) else _with_folder(args, "tokenizer")
+        )
 
     @field_validator("label")
     @classmethod
@@ -169,6 +185,11 @@ class ModelSettings(Settings):
     weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None
     personal: Names = []
     save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
+
+    @field_validator("args")
+    @classmethod
+    def _pretrained(cls, args: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+        return _with_folder(args, "pretrained") if info.data.get("name") == "causal_lm" else args
 
 
 class LoraSettings(Settings):

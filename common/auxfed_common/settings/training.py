@@ -117,7 +117,7 @@ class LocalSettings(Settings):
     batch_size: BatchSize = 32
     accumulate: Count = 1
     split_probe: Annotated[bool | None, CHOSEN_AT_START] = None
-    lr: Positive | Literal["auto"] = 0.03
+    lr: Positive | Literal["auto", "own"] = 0.03
     schedule: Schedule = Field(default_factory=Schedule)
     optimizer: Annotated[str, one_of("sgd", "adam", "adamw", "muon")] = "sgd"
     momentum: Fraction = 0.0
@@ -138,8 +138,8 @@ class LocalSettings(Settings):
             raise ValueError("local.schedule.unit: step needs local.steps, and not local.epochs")
         if self.accumulate > 1 and self.batch_size == "full":
             raise ValueError("local.accumulate: it needs a number for local.batch_size")
-        if self.accumulate > 1 and self.split_probe is False:
-            raise ValueError("local.split_probe: under local.accumulate a probe is always split")
+        if self.lr == "own" and not is_reference(self.optimizer):
+            raise ValueError("local.lr: own is for an optimizer that is named as module:function")
         for key in ("momentum", "weight_decay"):
             if is_reference(self.optimizer) and getattr(self, key):
                 raise ValueError(f"local.{key}: give it to the optimizer in {self.optimizer}")
@@ -151,8 +151,8 @@ class LocalSettings(Settings):
 
     @property
     def nominal_lr(self) -> float:
-        """η, or under auto a small one, for the checks that come before it has been measured."""
-        return 1e-3 if self.lr == "auto" else self.lr
+        """η, or else a small one, for the checks that come before it is known."""
+        return 1e-3 if isinstance(self.lr, str) else self.lr
 
     def factors(self, round: int) -> list[float]:
         """Returns the schedule's factor for each of a round's steps, or the one for them all."""

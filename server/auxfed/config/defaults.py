@@ -1,6 +1,7 @@
 """The defaults that depend on other settings."""
 
 from auxfed.config.experiment import Experiment
+from auxfed_common.settings.base import is_reference
 
 _DEFAULT_STEPS = 10
 
@@ -20,6 +21,13 @@ def corrects_moves_by_default(experiment: Experiment) -> bool:
     return is_auxmom and experiment.local.optimizer != "sgd" and is_about_drift(experiment)
 
 
+def with_stream(experiment: Experiment) -> Experiment:
+    """Gives packed text its default sampling. DP-SGD draws its own batches."""
+    if "sampling" in experiment.local.model_fields_set or experiment.privacy.protects == "example":
+        return experiment
+    return experiment.override({"local.sampling": "stream"})
+
+
 def with_defaults(experiment: Experiment) -> Experiment:
     """Fills them in. A schedule's length is fixed, so that extending a run keeps its past."""
     if (
@@ -27,6 +35,10 @@ def with_defaults(experiment: Experiment) -> Experiment:
         and "form" not in experiment.algorithm.model_fields_set
     ):
         experiment = experiment.override({"algorithm.form": "moves"})
+    if is_reference(experiment.local.optimizer) and "lr" not in experiment.local.model_fields_set:
+        experiment = experiment.override({"local.lr": "own"})
+    if experiment.data.source == "text":
+        experiment = with_stream(experiment)
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
     cohort, privacy = experiment.cohort, experiment.privacy
     unweighted = privacy.protects == "client" or experiment.aggregation.is_robust

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from auxfed.config.defaults import corrects_moves_by_default, with_defaults
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed_common.errors import InputError
-from auxfed_common.settings.base import Affects, is_reference
+from auxfed_common.settings.base import Affects
 
+_FOR_TEXT = {"local.sampling": ("stream",), "model.name": ("llama", "causal_lm")}
+"""The defaults that a run takes once it finds that its data is packed text."""
 _FROM_WEIGHTS = (
     "To start a new run from this one's weights, set model.weights to its model.safetensors"
 )
@@ -56,17 +58,9 @@ def with_choices_of(stored: Experiment, asked: Experiment) -> Experiment:
             {"data.args": {"clients": stored.data.args["clients"]} | asked.data.args}
         )
     given = dict(flatten(asked.model_dump(mode="json", exclude_unset=True)))
-    left_open += [key for key in _defaults_found_at_start(asked) if key not in given]
-    return with_defaults(asked.override({key: chosen[key] for key in left_open}))
-
-
-def _defaults_found_at_start(asked: Experiment) -> list[str]:
-    """Returns the keys whose defaults follow from the run's text or its local optimizer."""
-    keys = ["local.lr"] if is_reference(asked.local.optimizer) else []
-    keys += ["algorithm.form"] if corrects_moves_by_default(asked) else []
     if asked.data.source == "text" or (asked.data.pack and "tokenizer" in asked.data.args):
-        keys += ["local.sampling", "model.name"]
-    return keys
+        left_open += [k for k, ours in _FOR_TEXT.items() if k not in given and chosen[k] in ours]
+    return with_defaults(asked.override({key: chosen[key] for key in left_open}))
 
 
 def with_implied(asked: Experiment, implied: Iterable[Mapping[str, Any]]) -> Experiment:

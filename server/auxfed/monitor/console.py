@@ -176,7 +176,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
     why = f", since {plan.info.obstacle}" if plan.info.obstacle else ""
     why_not = f", since {plan.info.kernel_obstacle}" if plan.info.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
-    lr = local.lr if local.lr == "auto" else f"{local.lr:g}"
+    lr = local.lr if local.lr == "auto" else f"{run.trial.local.nominal_lr:g}"
     personal = (
         f", of which {problem.personal.weights:,} are personal" if problem.personal.weights else ""
     )
@@ -185,8 +185,10 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
         "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
     }
+    packed = problem.data.packed
+    blocks = f" of {packed.length:,} tokens, by the tokenizer {packed.tokenizer}" if packed else ""
     return {
-        "data": f"{counts} examples{_encoding(problem.data.encoding)}",
+        "data": f"{counts} examples{blocks}{_encoding(problem.data.encoding)}",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
         "model": f"{run.model_name}, {problem.layout.size:,} trainable weights{personal}",

@@ -1,7 +1,6 @@
 """Building an experiment's algorithm from its settings."""
 
 import inspect
-import logging
 import math
 from collections.abc import Mapping
 
@@ -11,7 +10,6 @@ from aux_opt import Algorithm, Channel, Costs, Probe, Vectors, algorithms
 from aux_opt.algorithms.lora import FederatedLoRA
 from aux_opt.algorithms.streaming import StreamingDiLoCo
 from aux_opt.interface.algorithm import overrides
-from auxfed.config.defaults import is_about_drift
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.misspellings import names_read, refuse_misspellings
 from auxfed_client.hooks.memory import copied
@@ -24,8 +22,6 @@ from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
 from auxfed_common.settings.base import is_reference
 from auxfed_common.settings.training import LocalSettings
 from auxfed_common.usercode import Reference
-
-log = logging.getLogger("auxfed")
 
 _HOOKS = [name for name, member in vars(Algorithm).items() if inspect.isfunction(member)]
 _CALLERS = {
@@ -73,14 +69,6 @@ def build_algorithm(
     if is_new:
         refuse_misspellings("algorithm", algorithm, Algorithm)
         _refuse_idle_hooks(algorithm)
-        harms = local.optimizer in ("adam", "adamw", "muon") and is_about_drift(experiment)
-        if settings.is_aux and algorithm.probe and harms:
-            log.warning(
-                "%s corrects the gradient, which under %s has done worse than no correction. "
-                "auxmom's form moves is for such optimizers.",
-                settings.name,
-                local.optimizer,
-            )
     check_declarations(algorithm)
     return algorithm.asynchronous() if experiment.asynchrony.is_on else algorithm
 

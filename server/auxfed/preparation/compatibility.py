@@ -38,6 +38,7 @@ class Need(Flag):
     CLIENTS_HOLD_F = auto()
     ONE_EXCHANGE = auto()
     CHANCE = auto()
+    SENDS_X = auto()
 
 
 _WORDS = {
@@ -59,6 +60,7 @@ _WORDS = {
     Need.CLIENTS_HOLD_F: "clients that hold f",
     Need.ONE_EXCHANGE: "all of a round's local steps in one exchange",
     Need.CHANCE: "batches that each example joins by chance",
+    Need.SENDS_X: "all the clients to be sent the global weights, and nothing else of the model",
 }
 
 
@@ -209,7 +211,13 @@ FEATURES = (
         "a compressed broadcast",
         "compression.broadcast",
         lambda run: run.e.compression.broadcast.kind,
-        needs=Need.ONE_EXCHANGE,
+        needs=Need.ONE_EXCHANGE | Need.SENDS_X,
+    ),
+    Feature(
+        "lora.aggregate or lora.ranks",
+        "lora",
+        lambda run: run.e.lora.has_own_round,
+        breaks=Need.SENDS_X,
     ),
     Feature(
         "steps that are split among exchanges",

@@ -12,9 +12,9 @@ import numpy as np
 
 from aux_opt import Algorithm
 from aux_opt.interface.algorithm import overrides
-from auxfed.config.defaults import data_seed
+from auxfed.config.defaults import data_seed, with_stream
 from auxfed.config.experiment import Experiment
-from auxfed.preparation.pretrained import is_pretrained
+from auxfed.preparation.pretrained import is_model_folder
 from auxfed_client.data import holdout, labels
 from auxfed_client.data.choices import Choices
 from auxfed_client.data.collated import Collate, Collated
@@ -201,14 +201,10 @@ def with_data_defaults(
 
 
 def _with_text_defaults(experiment: Experiment, objects: Objects) -> Experiment:
-    defaults = {}
     if "name" not in experiment.model.model_fields_set and objects.model is None:
-        defaults["model.name"] = PRETRAINED if is_pretrained(experiment.model.weights) else LLAMA
-    if "sampling" not in experiment.local.model_fields_set:
-        defaults["local.sampling"] = (
-            "shuffle" if experiment.privacy.protects == "example" else "stream"
-        )
-    return experiment.override(defaults)
+        name = PRETRAINED if is_model_folder(experiment.model.weights) else LLAMA
+        experiment = experiment.override({"model.name": name})
+    return with_stream(experiment)
 
 
 def _kind_and_clients(experiment: Experiment, objects: Objects, data: Data) -> tuple[str, int]:
@@ -264,7 +260,7 @@ class Division:
         experiment, settings = self.experiment, self.experiment.partition
         data, clients = self.divided(data, own_outputs)
         validation = experiment.data.validation_fraction if experiment.evaluation.by_client else 0
-        if data.packed and data.validation_owners is not None:
+        if data.packed:  # its reader has held them out
             validation = 0
         data, clients = holdout.hold_out_of_each(
             data,
@@ -314,7 +310,10 @@ class Division:
         if settings.test_fraction:
             listed = data.client_test is not None or (data.tests_given and data.rows is not None)
             if (data.test_owners is not None and settings.kind == "natural") or listed:
-                raise InputError("partition.test_fraction: the clients already have test sets")
+                hint = ". Text has them by data.test_fraction" if data.packed else ""
+                raise InputError(
+                    f"partition.test_fraction: the clients already have test sets{hint}"
+                )
             source = source.model_copy(update={"test_fraction": 0})
         if data.packed:
             source = source.model_copy(update={"validation_fraction": 0})

@@ -89,7 +89,7 @@ def with_split_probe(experiment: Experiment, objects: Objects, fitted: Fitted) -
     is_mean = objects.loss_recipe(experiment).built_in or fitted.data.packed
     is_large = modelling.has_embedding(module) or fitted.info.activations > _LARGE_EXAMPLE
     splits = is_mean and (is_large or fitted.data.packed) and not modelling.needs_pairs(module)
-    return experiment.override({"local.split_probe": bool(splits or local.accumulate > 1)})
+    return experiment.override({"local.split_probe": bool(splits)})
 
 
 def _fit_targets(
@@ -121,7 +121,7 @@ def _fit(
             experiment, objects, factory, source, private
         )
         criterion = Criterion(objects.loss_recipe(experiment), source.train.form, dtype, _CPU)
-        source = text.aligned(source, network.module, criterion)
+        source = text.aligned(experiment, source, network.module, criterion)
     division = Division(experiment, objects, stored, Choices(stored.choices), public)
     data, partition = division.partitioned(source, outputs)
     checks.check_inputs(experiment, data)

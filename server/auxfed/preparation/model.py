@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from auxfed.preparation.pretrained import is_pretrained
+from auxfed.preparation.pretrained import is_model_folder
 from auxfed.preparation.weights import load_weights
 from auxfed_client.model import losses
 from auxfed_client.model.criterion import Criterion, call_model
@@ -36,7 +36,9 @@ def own_factory(settings: ModelSettings, given: Any) -> Callable[[], nn.Module] 
     if given is None and is_reference(settings.name):
         return Reference("model.name", settings.name, settings.args)
     if given is None and settings.name.lower() == PRETRAINED:
-        args: Any = {"pretrained": f"{settings.weights}"} if is_pretrained(settings.weights) else {}
+        args: Any = (
+            {"pretrained": f"{settings.weights}"} if is_model_folder(settings.weights) else {}
+        )
         check_arguments("model", causal_lm, args | settings.args)
         return partial(causal_lm, **args | settings.args)
     return given  # type: ignore[no-any-return]

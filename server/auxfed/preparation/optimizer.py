@@ -1,13 +1,15 @@
 """The local optimizer that an experiment's settings describe, for its model."""
 
+import inspect
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from aux_opt.layout import Part
 from aux_opt.muon import Muon
 from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum, Scale, Spans, Transform
-from auxfed.config.experiment import Experiment
 from auxfed.preparation.model import matching
 from auxfed_client.engines.optimizers import OptimizerRecipe
 from auxfed_client.engines.own_optimizer import made
@@ -43,11 +45,10 @@ def optimizer_recipe(local: LocalSettings, network: Network) -> OptimizerRecipe:
     return OptimizerRecipe((*transforms,), coupled=decay)
 
 
-def with_own_lr(experiment: Experiment, network: Network) -> Experiment:
-    """Checks the user's optimizer, if there is one. Its η is the default for `local.lr`."""
-    local = experiment.local
+def with_own_lr(local: LocalSettings, network: Network) -> LocalSettings:
+    """Checks the user's optimizer, if there is one, and puts its η in place of `own`."""
     if not is_reference(local.optimizer):
-        return experiment
+        return local
     seed_globals(0)
     with user_errors(f"by {local.optimizer}"):
         optimizers = made(_Function(local.optimizer), network)
@@ -59,9 +60,7 @@ def with_own_lr(experiment: Experiment, network: Network) -> Experiment:
                 f"local.optimizer: {name} is in {count} of its groups of parameters. Put each in "
                 "one, or freeze it in the model"
             )
-    if "lr" in local.model_fields_set:
-        return experiment
-    return experiment.override({"local.lr": float(groups[0]["lr"])})
+    return local.model_copy(update={"lr": float(groups[0]["lr"])}) if local.lr == "own" else local
 
 
 class _Function(Reference):
@@ -71,7 +70,9 @@ class _Function(Reference):
         super().__init__("local.optimizer", target)
 
     def __call__(self, model: nn.Module) -> object:  # type: ignore[override]
-        return self.load()(model)
+        make: Any = self.load()
+        is_class = inspect.isclass(make) and issubclass(make, Optimizer)
+        return make([p for p in model.parameters() if p.requires_grad] if is_class else model)
 
 
 def _trained(network: Network) -> list[Part]:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from auxfed_client.model.language import peft_part, pretrained_part
+from auxfed_client.model.language import is_adapter, peft_part, pretrained_part
 from auxfed_client.randomness import preserved_globals
 from auxfed_common.errors import InputError, reading
 
@@ -22,12 +22,12 @@ _BESIDE_THE_PASS = re.compile(
 _OF_THE_SCALE = "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"
 
 
-def is_pretrained(path: Path | None) -> bool:
-    return path is not None and (path / "config.json").is_file()
+def is_pretrained(path: Path) -> bool:
+    return (path / "config.json").is_file()
 
 
-def is_adapter(path: Path) -> bool:
-    return (path / "adapter_config.json").is_file()
+def is_model_folder(path: Path | None) -> bool:
+    return path is not None and (is_pretrained(path) or is_adapter(path))
 
 
 @torch.no_grad()
@@ -66,7 +66,10 @@ def load_pretrained(module: nn.Module, folder: Path) -> None:
 def load_adapter(module: nn.Module, folder: Path) -> None:
     """Loads an adapter's folder into the PEFT model within a module."""
     if (part := peft_part(module)) is None:
-        raise InputError(f"model.weights: {folder} has an adapter, and the model isn't PEFT's")
+        raise InputError(
+            f"model.weights: {folder} has an adapter, and the model isn't PEFT's. Set "
+            "model.args.lora, or name no model"
+        )
     import peft
 
     with reading(f"model.weights: {folder}"):

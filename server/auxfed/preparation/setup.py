@@ -189,14 +189,13 @@ def assemble(
     algorithm = build_algorithm(experiment, objects.algorithm, is_new)
     compatibility.check(experiment, algorithm, attack := build_attack(experiment.attack))
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
-    experiment = with_own_lr(experiment, fitted.network)
     experiment = with_split_probe(experiment, objects, fitted)
     problem, network = _problem(experiment, objects, algorithm, fitted), fitted.network
     trial = Trial(
         seed=experiment.seed,
         privacy_seeds=seeds or privacy_seeds(experiment, objects, fitted),
         algorithm=algorithm,
-        local=experiment.local,
+        local=with_own_lr(experiment.local, network),
         optimizer=optimizer_recipe(experiment.local, network),
         has_personal_models=bool(problem.personal.width or algorithm.keeps_own_model),
         staleness_exponent=experiment.asynchrony.staleness_exponent

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
-from auxfed.preparation.model import has_embedding
+from auxfed.preparation.model import has_embedding, try_output
 from auxfed_client.data.batches import Batch
-from auxfed_client.data.examples import Data
+from auxfed_client.data.examples import Data, Packed
+from auxfed_client.data.on_demand import OnDemand
 from auxfed_client.data.text.blocks import unshifted
 from auxfed_client.model.built_in import BuiltIn
 from auxfed_client.model.criterion import Criterion, is_causal
 from auxfed_client.model.language import LLAMA, pretrained_part
+from auxfed_client.model.losses import unwrapped
 from auxfed_client.model.purity import untouched
 from auxfed_client.randomness import seed_globals
 from auxfed_common.errors import InputError
@@ -30,26 +32,55 @@ def built_in_factory(experiment: Experiment, data: Data) -> Callable[[], nn.Modu
             )
         return None
     if packed is None:
-        raise InputError(f"model.name: {LLAMA} is sized from packed text. Set data.source: text")
+        raise InputError(
+            f"model.name: {LLAMA} needs packed text. That is data.source: text, or huggingface "
+            "with data.args.tokenizer, data.pack, and any label listed in data.args.ignore"
+        )
     return BuiltIn(LLAMA, (packed.length,), packed.vocabulary, settings.args)
 
 
-def aligned(data: Data, module: nn.Module, criterion: Criterion) -> Data:
-    """Returns packed text with the targets that the loss expects: the next tokens, or the inputs.
-
-    Refuses a model with too few tokens or positions.
-    """
-    if (packed := data.packed) is None:
+def aligned(experiment: Experiment, data: Data, module: nn.Module, criterion: Criterion) -> Data:
+    """Returns packed text with the targets that the loss expects: the next tokens, or the same."""
+    if data.packed is None:
         return data
+    _check_sizes(experiment, data.packed, module)
+    _check_causal(data, module)
+    return unshifted(data) if _shifts_labels(data, module, criterion) else data
+
+
+def _check_sizes(experiment: Experiment, packed: Packed, module: nn.Module) -> None:
+    """Refuses a model with too few tokens or positions, or one that was trained on others."""
     config = getattr(pretrained_part(module), "config", None)
-    if (known := getattr(config, "vocab_size", packed.vocabulary)) < packed.vocabulary:
+    tables = [layer.num_embeddings for layer in module.modules() if isinstance(layer, nn.Embedding)]
+    known = getattr(config, "vocab_size", max(tables, default=packed.vocabulary))
+    is_trained = getattr(config, "name_or_path", None) or experiment.model.weights
+    unasked = is_trained and "tokenizer" not in experiment.data.args
+    if known < packed.vocabulary or (unasked and known != packed.vocabulary):
         raise InputError(
             f"data.args.tokenizer: {packed.tokenizer} has {packed.vocabulary:,} tokens, and the "
-            f"model knows {known:,}. Use the model's own tokenizer"
+            f"model knows {known:,}. Name the model's own tokenizer"
         )
     if (most := getattr(config, "n_positions", packed.length)) < packed.length:
         raise InputError(f"data.args.length: the model takes at most {most:,} tokens")
-    return unshifted(data) if _shifts_labels(data, module, criterion) else data
+
+
+def _check_causal(data: Data, module: nn.Module) -> None:
+    """Refuses a model whose scores at a position are seen to depend on the token to predict."""
+    assert data.packed
+    inputs, scores = data.train.take(torch.zeros(1, dtype=torch.int64))[0], []
+    for last in (inputs[:, -1:], (inputs[:, -1:] + 1) % data.packed.vocabulary):
+        seed_globals(0)
+        output = unwrapped(try_output(module, torch.cat([inputs[:, :-1], last], 1)))
+        scores.append(output[0] if isinstance(output, tuple) and output else output)
+    if all(isinstance(each, Tensor) and each.shape[:2] == inputs.shape for each in scores):
+        earlier, last = (
+            part.abs().max() for part in (scores[0] - scores[1]).float().tensor_split([-1], 1)
+        )
+        if scores[0].shape[-1] != inputs.shape[1] and earlier > 1e-4 * last > 0:
+            raise InputError(
+                "model: its scores at a position change with a later token, so it can see what it "
+                "is to predict. Packed text needs a causal model"
+            )
 
 
 @torch.no_grad()
@@ -78,7 +109,10 @@ def _shifts_labels(data: Data, module: nn.Module, criterion: Criterion) -> bool:
 def tokens_per_example(data: Data, module: nn.Module, batch: Batch) -> int:
     """Returns the length of the examples, if all are sequences of tokens with one length."""
     ids = batch.inputs.get("input_ids") if isinstance(batch.inputs, dict) else batch.inputs
-    if not (data.train.form.stacked and has_embedding(module) and isinstance(ids, Tensor)):
+    one_length = (
+        data.train.has_one_shape() if isinstance(data.train, OnDemand) else data.train.form.stacked
+    )
+    if not (one_length and has_embedding(module) and isinstance(ids, Tensor)):
         return 0
     alike = isinstance(batch.targets, Tensor) and batch.targets.shape == ids.shape
     return ids.shape[1] if alike and ids.ndim == 2 and not ids.is_floating_point() else 0

@@ -7,9 +7,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from auxfed.preparation.pretrained import is_adapter, is_pretrained, load_adapter, load_pretrained
+from auxfed.preparation.pretrained import is_pretrained, load_adapter, load_pretrained
 from auxfed_client.data.examples import digest_each
-from auxfed_client.model.language import pretrained_part
+from auxfed_client.model.language import is_adapter, pretrained_part
 from auxfed_common.errors import InputError, reading
 
 LEFT_OUT = "frozen"
@@ -60,7 +60,7 @@ def _load_file(module: nn.Module, path: Path) -> None:
 
 def _check_is_safetensors(path: Path) -> None:
     if path.is_dir():
-        inside = sorted(path.glob("*.safetensors"))
+        inside = sorted(path.glob("*.safetensors"), key=lambda file: (file.stem == "model", file))
         example = f", such as {inside[-1]}" if inside else ""
         raise InputError(
             f"model.weights: {path} is a folder, and not from save_pretrained. Name a .safetensors "

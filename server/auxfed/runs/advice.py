@@ -2,13 +2,28 @@
 
 from collections.abc import Sequence
 
+from auxfed.config.defaults import is_about_drift
 from auxfed.config.experiment import Experiment
 from auxfed.state.run_state import Record
 
 
+def on_form(experiment: Experiment) -> str | None:
+    """Returns a warning, if the run corrects the gradient of an optimizer that this has harmed."""
+    algorithm, optimizer = experiment.algorithm, experiment.local.optimizer
+    corrects = algorithm.is_aux and algorithm.form != "moves" and is_about_drift(experiment)
+    if not corrects or optimizer not in ("adam", "adamw", "muon"):
+        return None
+    return (
+        f"{algorithm.name} corrects the gradient, which under Adam has often done worse than no "
+        "correction. auxmom's form moves is for such optimizers."
+    )
+
+
 def on_divergence(experiment: Experiment, round: int) -> str:
     lr = experiment.local.lr
-    knobs = ["give local.lr a small value" if lr == "auto" else f"lower local.lr (now {lr:g})"]
+    knobs = [
+        "give local.lr a small value" if isinstance(lr, str) else f"lower local.lr (now {lr:g})"
+    ]
     lags = experiment.algorithm.a != 1 and experiment.algorithm.form != "moves"
     if experiment.algorithm.is_aux and lags:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")

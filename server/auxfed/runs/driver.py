@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from auxfed import signals
@@ -108,6 +109,8 @@ def run_experiment(
             exporter=Exporter(setup.network, problem, personal, everything),
             earlier_privacy=_earlier_privacy(experiment, earlier),
         )
+        if not earlier and (warning := advice.on_form(experiment)):
+            log.warning("%s", warning)
         if folder:
             about = metadata.describe(setup, objects, backend.device, options.code)
             if earlier:
@@ -214,10 +217,12 @@ def _without_updates(experiment: Experiment) -> str:
 def _earlier_privacy(experiment: Experiment, earlier: dict[str, Any] | None) -> list[Spent]:
     if earlier:
         return [Spent(**each) for each in earlier["earlier_privacy"]]
-    weights = experiment.model.weights
+    key, weights = "model.weights", experiment.model.weights
+    if not weights and (folder := Path(f"{experiment.model.args.get('pretrained')}")).is_dir():
+        key, weights = "model.args.pretrained", folder
     spent = spent_privacy.in_file(weights) if weights and experiment.privacy.protects else []
     for each in spent:
-        log.warning("model.weights has spent %s. This run's ε comes on top of that.", each)
+        log.warning("%s has spent %s. This run's ε comes on top of that.", key, each)
     return spent
 
 

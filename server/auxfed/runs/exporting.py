@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from auxfed.preparation.data import Objects
 from auxfed.runs import hugging_face
 from auxfed.runs.loading import load
-from auxfed.runs.result import Result
 from auxfed.storage import files, model_files, spent_privacy
 from auxfed.storage.folder import RunFolder
 from auxfed_common.errors import InputError, advised
@@ -29,10 +30,20 @@ def export(
     names = names or {"model": None}
     notes = model_files.read(folder.model_file)[1] if folder.model_file.exists() else {}
     RunFolder(out).check_unused()
+    if hf and "model" in (about := folder.metadata())["objects"]:
+        raise InputError(
+            "--format hf: the run's model was passed as an object. Give that to auxfed.load, and "
+            "call save_pretrained on the result's model"
+        )
     for name, number in names.items():
         if hf:
-            place = out if len(names) == 1 else out / name
-            _write_folder(result, number, best, merge, notes, place.absolute())
+            tokenizer = hugging_face.tokenizer_of(
+                result.experiment, about["fingerprints"]["tokenizer"]
+            )
+            save = partial(
+                hugging_face.save, result._models.model(number, best), tokenizer, merge=merge
+            )
+            _write_folder(save, notes, (out if len(names) == 1 else out / name).absolute())
             continue
         content = model_files.of_model(result.weights(number, best), notes)
         out.mkdir(parents=True, exist_ok=True)
@@ -40,14 +51,11 @@ def export(
     return len(names)
 
 
-def _write_folder(
-    result: Result, client: int | None, best: bool, merge: bool, notes: dict[str, str], out: Path
-) -> None:
+def _write_folder(save: Callable[[Path], None], notes: dict[str, str], out: Path) -> None:
     """Writes beside `out`, and moves the files there once all are whole."""
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent) as parent:
-        written = Path(parent, "model")
-        hugging_face.save(result._models.model(client, best), result.experiment, written, merge)
+        save(written := Path(parent, "model"))
         files.write_text(written / spent_privacy.NOTES, json.dumps(notes))
         out.mkdir(exist_ok=True)
         for file in written.iterdir():

@@ -2,13 +2,15 @@
 
 import logging
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
 from auxfed_client.data.text import tokenizers
+from auxfed_client.model.frozen import NARROW
 from auxfed_client.model.language import peft_part, pretrained_part
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
@@ -16,7 +18,7 @@ from auxfed_common.settings.base import is_reference
 log = logging.getLogger("auxfed")
 
 
-def save(module: nn.Module, experiment: Experiment, folder: Path, merge: bool) -> None:
+def save(module: nn.Module, tokenizer: Any, folder: Path, merge: bool) -> None:
     """Writes the adapter if that gives the whole model, and otherwise the merged model.
 
     The module is used up.
@@ -32,7 +34,7 @@ def save(module: nn.Module, experiment: Experiment, folder: Path, merge: bool) -
         base = layer._modules.get("base_layer")
         if base is not None and "weight" in base._buffers:
             base.weight = nn.Parameter(base._buffers.pop("weight"), requires_grad=False)
-    if tokenizer := _tokenizer(experiment):
+    if tokenizer:
         config = (
             pretrained_part(module).generation_config
             if hasattr(model, "generation_config")
@@ -41,7 +43,7 @@ def save(module: nn.Module, experiment: Experiment, folder: Path, merge: bool) -
         if config is not None and config.eos_token_id is None:
             config.eos_token_id = tokenizer.eos_token_id
     if adapted is None or merge or not _saved_as_adapter(adapted, folder):
-        model = model if adapted is None else adapted.merge_and_unload()
+        model = model if adapted is None else _merged(adapted)
         if hasattr(model.config, "use_cache"):  # training has no use for it, and generating does
             model.config.use_cache = True
         if getattr(model, "generation_config", None):
@@ -51,16 +53,39 @@ def save(module: nn.Module, experiment: Experiment, folder: Path, merge: bool) -
         tokenizer.save_pretrained(folder)
 
 
-def _tokenizer(experiment: Experiment) -> Any:
+def tokenizer_of(experiment: Experiment, fingerprint: str | None) -> Any:
+    """Returns a run's tokenizer, if it had one. Packed text has left its fingerprint."""
     data = experiment.data
     name = data.args.get("tokenizer", tokenizers.BYTES if data.source == "text" else None)
     if not isinstance(name, str) or is_reference(data.source):
         return None
-    return (
-        tokenizers.Bytes().pretrained()
-        if name == tokenizers.BYTES
-        else tokenizers.from_pretrained(name)
-    )
+    if fingerprint is None:
+        return tokenizers.from_pretrained(name)
+    if (tokenizer := tokenizers.load(name)).fingerprint != fingerprint:
+        raise InputError(f"data.args.tokenizer: {name} has changed since the run")
+    return tokenizer.pretrained()
+
+
+def _merged(adapted: Any) -> Any:
+    """Returns the base with the adapter in it. A weight that was tied to another gets its own."""
+    uses = Counter(id(p) for _, p in adapted.named_parameters(remove_duplicate=False))
+    for layer in adapted.modules():
+        weight: Any = getattr(layer._modules.get("base_layer"), "weight", None)
+        if uses[id(weight)] > 1:
+            layer.base_layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    model = adapted.merge_and_unload()
+    ends = model.get_output_embeddings()
+    if ends is not None and ends.weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = False
+    return model
+
+
+def _is_as_loaded(name: str, ours: Tensor, loaded: Tensor | None) -> bool:
+    """A run may have rounded its base to 16 bits. A layer that is saved whole replaces another."""
+    if loaded is None or ".original_module." in name:
+        return loaded is not None
+    rounded = NARROW if ours.is_floating_point() and "lora_" not in name else ()
+    return any(loaded.to(dtype).to(ours).equal(ours) for dtype in (ours.dtype, *rounded))
 
 
 def _saved_as_adapter(adapted: Any, folder: Path) -> bool:
@@ -72,9 +97,7 @@ def _saved_as_adapter(adapted: Any, folder: Path) -> bool:
         adapted.save_pretrained(folder)
         first = type(base).from_pretrained(base.name_or_path, dtype=base.dtype)
         loaded = type(adapted).from_pretrained(first, folder).state_dict()
-        if changed := [
-            n for n, t in ours.items() if n not in loaded or not loaded[n].to(t).equal(t)
-        ]:
+        if changed := [n for n, t in ours.items() if not _is_as_loaded(n, t, loaded.get(n))]:
             raise OSError(f"the run's {changed[0]} isn't that of {base.name_or_path}")
     except (OSError, ValueError, RuntimeError) as error:
         log.warning("The adapter is merged into its base, since %s.", f"{error}".splitlines()[0])

@@ -122,6 +122,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and _file_fingerprint(weights),
+        "tokenizer": problem.data.packed and problem.data.packed.fingerprint,
         "trace": trace and _file_fingerprint(trace),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "made_by_start": digest_each(

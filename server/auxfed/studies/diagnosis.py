@@ -59,6 +59,7 @@ def diagnose(
     cohort = experiment.cohort.model_dump(include={"size", "weighting"})
     experiment = experiment.override(
         {"cohort": cohort, "model.personal": [], "evaluation": {}}
+        | {"lora": {"frozen_a": experiment.lora.frozen_a}}
         | dict.fromkeys(("asynchrony", "sync", "system", *PIPELINE_SECTIONS))
     )
     with coordinating(experiment) as code:

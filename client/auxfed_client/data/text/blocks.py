@@ -126,7 +126,7 @@ def pack(
         names=names,
         test_owners=owners(splits["test"]),
         validation_owners=validation_owners,
-        packed=Packed(tokenizer_name, tokenizer.size, length),
+        packed=Packed(tokenizer_name, tokenizer.size, length, tokenizer.fingerprint),
     )
 
 

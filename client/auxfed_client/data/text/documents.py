@@ -1,5 +1,6 @@
 """Documents to pack: text files, or the rows of a dataset's column."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
@@ -18,6 +19,10 @@ from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.problem import DataSettings
 from auxfed_common.settings.reading import TextOptions
 
+log = logging.getLogger("auxfed")
+
+_NOTICE = re.compile(r"(README|LICEN[CS]E|COPYING)(\..*)?", re.IGNORECASE)
+"""Beside the clients' files, these are about the corpus and no part of it."""
 _PIECE, _ROWS = 2**16, 256
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
 """Ends before a lone space, where no usual tokenizer's token goes on."""
@@ -27,14 +32,24 @@ def from_files(settings: DataSettings, options: TextOptions) -> Data:
     """Reads a file, or a folder whose files or subfolders are the clients."""
     roots = [root for root in (settings.path, settings.test_path) if root]
 
+    used = set[str]()
+
     def is_wanted(file: Path) -> bool:
-        inside = [file.relative_to(root) for root in roots if root in file.parents]
-        names = [file.name, *(each.as_posix() for each in inside)]
+        if not (inside := [file.relative_to(root) for root in roots if root in file.parents]):
+            return True
+        names = {*inside[0].parts, *(each.as_posix() for each in (inside[0], *inside[0].parents))}
         included, excluded = (
-            any(fnmatch(name, pattern) for name in names for pattern in patterns)
-            for patterns in (options.include or ["*"], options.exclude)
+            {
+                pattern
+                for pattern in patterns
+                for name in names - {"."}
+                if fnmatch(name, pattern.rstrip("/"))
+            }
+            for patterns in (options.include, options.exclude)
         )
-        return not inside or (included and not excluded)
+        used.update(included, excluded)
+        is_notice = file.parent in roots and _NOTICE.fullmatch(file.name)
+        return bool(included or not (options.include or is_notice)) and not excluded
 
     def files_of(path: Path) -> list[Path]:
         found = sorted(path.rglob("*")) if path.is_dir() else [path]
@@ -55,6 +70,10 @@ def from_files(settings: DataSettings, options: TextOptions) -> Data:
     owners = files.owners or [-1] * len(splits)
     for path, split, owner in zip(files.train + files.test, splits, owners, strict=True):
         texts.setdefault((split, owner), []).extend(files_of(path))
+    for pattern in sorted({*options.include, *options.exclude} - used):
+        log.warning("No file in data.path matches the pattern %r.", pattern)
+    if all(".jsonl" in file.suffixes for own in texts.values() for file in own):
+        raise InputError("data.source: for JSON lines, use huggingface with data.args.tokenizer")
     sources = [Source(*key, partial(_files, own, options.encoding)) for key, own in texts.items()]
     return pack(sources, files.names, settings, options.tokenizer, options.length)
 

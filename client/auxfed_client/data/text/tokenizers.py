@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,5 +84,7 @@ def load(name: str) -> Tokenizer:
 
 def from_pretrained(name: str) -> Any:
     transformers = optional("transformers", "data.args.tokenizer", "language")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"data.args.tokenizer: there is no folder {name}")
     with reading(f"data.args.tokenizer: {name}"):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -13,6 +13,7 @@ import torch
 from aux_opt import bounds
 from aux_opt.bounds import Bound
 from auxfed.backends.opening import coordinating, one_worker, open_pool
+from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.data import Datasets, Objects
 from auxfed.preparation.setup import prepare
@@ -58,7 +59,7 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
     sections = {"asynchrony", "sync", *PIPELINE_SECTIONS}
     for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
-    if case.experiment.local.lr == "auto":
+    if isinstance(with_defaults(case.experiment).local.lr, str):
         raise InputError("local.lr: twins take the same steps, so a stability study needs a number")
     experiment, n = case.experiment.override(one_worker("cpu")), case.settings.examples
     setup = prepare(experiment, Objects(), datasets.read(experiment))
