@@ -30,6 +30,7 @@ sweep:
       {algorithm.name: fedavg, outer: {optimizer: nesterov, alpha: 0.7, beta: 0.9}}
     In the gradient: &gradient
       algorithm: {name: auxmom, form: per_client, probe_batch_size: 32}
+    Shared: {algorithm: {name: auxmom, form: shared, probe_batch_size: 32}}
     Outside the second moment: {algorithm.name: "forms:FirstMomentOnly"}
     After the preconditioner: {algorithm.name: "forms:Preconditioned"}
     Shrunk: {algorithm.name: "forms:Shrunk"}

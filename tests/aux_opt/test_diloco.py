@@ -248,3 +248,12 @@ def test_an_absent_worker_doesnt_cost_the_others_their_overlap():
     history = trained(METHODS["streaming"], CLOCK, "rounds=8 system.dropout=0.3").history
     assert {len(record["clients"]) for record in history} > {2}
     assert all(record["simulated_seconds"] <= 4 + 0.25 for record in history)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["data_parallel", "own, streaming", "muloco", "desloc"])
+def test_rays_workers_give_the_same_bits(method, running_ray):
+    words = METHODS[method], f"code={ROOT / 'tests'} execution.chunk_size=1"
+    on_ray = trained(*words, "execution.backend=ray execution.workers=2")
+    assert same_bits(on_ray.model, trained(*words).model)

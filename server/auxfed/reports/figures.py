@@ -140,8 +140,12 @@ def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
     if is_share(metric):
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.set_xlabel(COSTS[cost])
-    panel.set_xlim(left=0)
-    panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round"))
+    totals = [x[-1] for x, _ in found.values()]
+    if cost == "bytes" and totals and max(totals) > 10 * min(totals) > 0:
+        panel.set_xscale("log")
+    else:
+        panel.set_xlim(left=0)
+        panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round"))
     panel.grid()
 
 
