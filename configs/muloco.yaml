@@ -11,7 +11,7 @@ local:
   batch_size: 8
   optimizer: muon
   state: keep
-  lr: 0.01
+  lr: 0.02
   adamw_factor: 0.2
   betas: [0.9, 0.95]
   weight_decay: 0.1
