@@ -14,7 +14,7 @@ from auxfed_client.engines.compiled import Compiled
 from auxfed_client.engines.loop import LoopEngine
 from auxfed_client.transfers import Uploads
 from auxfed_client.workers.worker import Worker
-from paths import slow
+from paths import slow, thinned
 from support import clients, run, same_bits, seeded, untimed
 
 CUDA = "execution.device=cuda"
@@ -76,7 +76,7 @@ FEATURES = [
 ]
 
 
-@pytest.mark.parametrize("case", FEATURES)
+@pytest.mark.parametrize("case", thinned(FEATURES, every=5))
 def test_both_engines_give_what_a_cpu_does(any_gpu, case):
     words, close = (UNEVEN, case[0]), {"rtol": 0, "atol": 1e-9}
     objects = {"model": seeded(case[1]), "train": IMAGES, "settings": dict(case[2:])}

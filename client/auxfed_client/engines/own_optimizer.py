@@ -78,18 +78,12 @@ class OwnOptimizer:
 
     @contextmanager
     def _holding(self, y: Tensor) -> Iterator[None]:
-        parameters, views = self._network.parameters, self._network.views(y)
-        before = [parameter.data for parameter in parameters]
+        self._network.load(y)
         try:
-            for parameter, view in zip(parameters, views, strict=True):
-                parameter.data = view
             yield
-            for parameter, view in zip(parameters, views, strict=True):
-                if parameter.data_ptr() != view.data_ptr():  # the step assigned to its `data`
-                    view.copy_(parameter.data)
         finally:
-            for parameter, data in zip(parameters, before, strict=True):
-                parameter.data, parameter.grad = data, None
+            self._network.module.zero_grad()
+        self._network.save(y)
 
 
 def made(make: Callable[[nn.Module], Any], network: Network) -> list[Optimizer]:
