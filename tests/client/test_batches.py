@@ -15,7 +15,6 @@ from auxfed_client.model.info import ModelInfo
 from support import clients, flat, run, same_bits, seeded
 
 SETTINGS = "rounds=2 algorithm.a=1 local.steps=3 local.batch_size=4 execution.chunk_size=3"
-SETTINGS += " local.split_probe=false"
 
 
 def check(make, data, batch_loss, reference_collate, engine="batched", *words, **objects):

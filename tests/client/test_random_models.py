@@ -45,7 +45,7 @@ def check(seed, monkeypatch):
         rng.choice(["", "", "local.weight_decay=0.1", "local.momentum=0.5"]),
     )
     if rng.random() < 0.2:
-        words = *words[:-1], "local.optimizer=adam local.eps=1e-3"
+        words = *words[:-1], "local.optimizer=adam local.eps=1e-3 algorithm.form=per_client"
     # The preflight's comparison would hide a wrong graph, by sending the model to the loop engine.
     monkeypatch.setattr(passes, "_disagreement", lambda *_: None)
     if rng.random() < 0.3:  # as on a GPU

@@ -199,8 +199,8 @@ def test_a_block_as_long_as_the_vocabulary_isnt_taken_for_the_classes(tmp_path):
 
 
 class Tagger(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Embedding(9, 4), nn.Linear(4, 9))
+    def __init__(self, width=4):
+        super().__init__(nn.Embedding(9, width), nn.Linear(width, 9))
 
     def forward(self, x, labels):
         return nn.functional.cross_entropy(super().forward(x).mT, labels)
@@ -240,9 +240,9 @@ def test_a_probe_puts_no_more_through_the_model_than_a_step(monkeypatch):
 
     monkeypatch.setattr(LoopEngine, "client_gradient", noted)
     words = "loss=model rounds=1 local.batch_size=2 execution.engine=loop"
-    result = run(words, model=seeded(Tagger), train=[sequences(40), sequences(20)])
+    result = run(words, model=Tagger(4096), train=[sequences(40), sequences(20)])
     assert widths == {2} and result.history[0]["f_examples"] == 60
-    assert run("rounds=1", train=clients([4, 4])).experiment.local.split_probe is False
+    assert run(words, model=Tagger(), train=[sequences(4)]).experiment.local.split_probe is False
 
 
 class Lazy(Dataset):

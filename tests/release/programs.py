@@ -198,6 +198,8 @@ OWN_MODELS = {
 
 
 def on_digits(words):
+    if "adamw" in words:  # the upgrade step that CHANGELOG.md gives
+        words += " algorithm.form=per_client"
     result = auxfed.simulate(experiment(DIGITS, words), progress=False)
     if "fednova" in words:  # the release didn't bill each client's τ
         for record in result.history:

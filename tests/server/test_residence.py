@@ -29,7 +29,7 @@ from auxfed_client.exchange.answering import answer
 from support import clients, run, same_bits, untimed, weights
 
 KEEPING = "local.optimizer=adamw local.state=keep local.lr=0.001 local.steps=2 local.batch_size=4"
-KEEPING += " execution.chunk_size=1"
+KEEPING += " execution.chunk_size=1 algorithm.form=per_client"
 RAY = "execution.backend=ray execution.workers=3"
 
 

@@ -43,8 +43,8 @@ from auxfed_common.settings.problem import Moments
 
 _CPU = torch.device("cpu")
 _EXAMPLES = 6
-_LARGE_EXAMPLE = 2**20
-"""In activations."""
+_LARGE_EXAMPLE, _LARGE_SEQUENCE = 2**20, 2**12
+"""In activations: of any model, and of one with an embedding."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ def with_split_probe(experiment: Experiment, objects: Objects, fitted: Fitted) -
     if local.split_probe is not None:
         return experiment
     is_mean = objects.loss_recipe(experiment).built_in or fitted.data.packed
-    is_large = modelling.has_embedding(module) or fitted.info.activations > _LARGE_EXAMPLE
+    least = _LARGE_SEQUENCE if modelling.has_embedding(module) else _LARGE_EXAMPLE
+    is_large = fitted.info.activations > least
     splits = is_mean and (is_large or fitted.data.packed) and not modelling.needs_pairs(module)
     return experiment.override({"local.split_probe": bool(splits)})
 
