@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from auxfed import InputError
-from auxfed_client.data.text.tokenizers import Bytes
+from auxfed_client.data.text.tokenizers import Bytes, from_pretrained
 from auxfed_client.model.language import llama
 from support import ROOT, clients, records, run, same_bits
 
@@ -116,6 +116,16 @@ def test_the_tokenizer_must_be_the_models_and_stay_the_runs(text, base, cli, tmp
     tokenizer.save_pretrained("tokenizer")
     status, said = cli("export", "run", "hf", "--format=hf")
     assert status == 2 and "has changed since the run" in said
+
+
+def test_rows_of_bytes_are_exported_with_their_tokenizer(base, cli, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(f'{{"text": "row {n}"}}\n' for n in range(20)))
+    rows = "data.source=huggingface data.path=rows.jsonl data.pack=false data.args.tokenizer=bytes"
+    model = f"model.name=causal_lm model.args.pretrained={base} loss=model"
+    run(rows, model, "partition.clients=2 rounds=1 local.steps=1", out=tmp_path / "run")
+    status, said = cli("export", "run", "hf", "--format=hf")
+    assert status == 0, said
+    assert from_pretrained("hf")("row")["input_ids"] == [*b"row"]
 
 
 def test_another_kind_of_model_is_refused_and_leaves_nothing(cli, tmp_path):

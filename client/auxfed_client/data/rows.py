@@ -169,6 +169,4 @@ def _tokenizer(
             f"data.args.tokenizer: it takes one or two columns of text, and has {[*inputs]}. "
             "List them in data.args.features"
         )
-    if options.tokenizer == tokenizers.BYTES:
-        return tokenizers.Bytes().pretrained()
     return tokenizers.from_pretrained(options.tokenizer)

@@ -83,6 +83,9 @@ def load(name: str) -> Tokenizer:
 
 
 def from_pretrained(name: str) -> Any:
+    """Returns that tokenizer as an object of Hugging Face's."""
+    if name == BYTES:
+        return Bytes().pretrained()
     transformers = optional("transformers", "data.args.tokenizer", "language")
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"data.args.tokenizer: there is no folder {name}")
