@@ -47,9 +47,10 @@ class FederatedLoRA(Algorithm):
         parts = {r: state.x if mask.all() else state.x[mask] for r, mask in held.items()}
         replies = net.exchange(self.train, cohort, part={i: parts[self._rank(i)] for i in cohort})
         total, weight = torch.zeros_like(state.x), torch.zeros_like(state.x)
+        shares = replies.weights("delta")
         for r, delta in replies.mean("delta").items():
-            total[held[r]] += replies.weights("delta")[r] * delta
-            weight[held[r]] += replies.weights("delta")[r]
+            total[held[r]] += shares[r] * delta
+            weight[held[r]] += shares[r]
         delta = total / weight.where(weight > 0, 1)
         if self.method == "mean":
             return state.step(delta)

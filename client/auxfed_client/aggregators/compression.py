@@ -27,10 +27,8 @@ class Compression:
     def __call__(self, v: Tensor, residual: Tensor | None, seed: int, *keys: int | str) -> Tensor:
         """Returns what the receiver decodes. Under error feedback, it updates `residual`."""
         seed = derive(seed, Purpose.COMPRESSION, *keys)
-        whole, compressor = (
-            v if residual is None else v.add(residual, alpha=self.feedback_decay),
-            self.compressor,
-        )
+        whole = v if residual is None else v.add(residual, alpha=self.feedback_decay)
+        compressor = self.compressor
         seed_globals(derive(seed), v.device)
         with errors_of(compressor, f"the compressor's compress, in round {keys[0]}"):
             arguments = whole.clone(), torch_generator(seed)

@@ -255,10 +255,11 @@ class Group:
         shapes = {}
         for late in {seat.staleness for seat in self.seats}:
             factors = self.worker.trial.local.factors(self.round - late)
-            scale = self.lr / (fmean(factors) or 1)
-            shapes[late] = [scale * factors[k * len(factors) // steps] for k in range(steps)]
             if len({*factors}) == 1:
                 shapes[late] = [self.lr] * steps
+            else:
+                scale = self.lr / (fmean(factors) or 1)
+                shapes[late] = [scale * factors[k * len(factors) // steps] for k in range(steps)]
         if all(shape == [self.lr] * steps for shape in shapes.values()):
             return None
         return [shapes[seat.staleness] for seat in self.seats]

@@ -46,10 +46,9 @@ def declared_sizes(problem: Problem, trial: Trial) -> dict[str, int]:
     """Returns the bytes of each tensor that a client is known to keep, once it has trained."""
     pipeline, algorithm = trial.pipeline, trial.algorithm
     descents = range(algorithm.descents if trial.stores_optimizer else 0)
-    widths = trial.optimizer.state_widths(problem.layout.size)
-    moments = (
-        {"estimate": 2 * problem.layout.size} if trial.optimizer.own else widths
-    ).items()  # a guess
+    guess = {"estimate": 2 * problem.layout.size}  # a user's optimizer declares no sizes
+    widths = guess if trial.optimizer.own else trial.optimizer.state_widths(problem.layout.size)
+    moments = widths.items()
     points = algorithm.probe.points if algorithm.probe and pipeline.probe.keeps_residual else 0
     word = problem.model.dtype.itemsize
     sizes = {

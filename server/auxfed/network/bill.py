@@ -95,10 +95,8 @@ class Downloads:
         costs = no_costs(len(clients))
         for tensor in tensors:
             if isinstance(key := self._key(tensor), tuple):
-                if (
-                    key in self._memory and self._memory[key].expired()
-                ):  # another was at its address
-                    del self._held[key]
+                if key in self._memory and self._memory[key].expired():
+                    del self._held[key]  # another was at its address
                 self._memory[key] = StorageWeakRef(tensor.untyped_storage())
             held = self._held.setdefault(key, set())
             size = np.array(self._encoded.get(key, tensor.nbytes))

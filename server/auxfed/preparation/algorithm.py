@@ -75,12 +75,8 @@ def build_algorithm(
 
 def _in_place_of_fedavg(experiment: Experiment) -> Algorithm:
     """Returns the algorithm that the section `sync` or `lora` asks for."""
-    sync, lora, outer, steps = (
-        experiment.sync,
-        experiment.lora,
-        experiment.outer,
-        experiment.local.steps,
-    )
+    sync, lora, outer = experiment.sync, experiment.lora, experiment.outer
+    steps = experiment.local.steps
     if sync.is_on and lora.has_own_round:
         raise InputError("sync, lora: Streaming DiLoCo takes the mean of adapters with one rank")
     if sync.is_on:
