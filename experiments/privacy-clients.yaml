@@ -8,8 +8,7 @@ cohort: {size: 100}
 local: {steps: 5, batch_size: 16}
 evaluation: {every: 2}
 
-# Every arm tries twelve settings on the first seed, and its best on all three. AuxMOM has a second
-# clip to choose, and so fewer values of the others.
+# Every arm tries twelve settings on the first seed, and its best on all three.
 sweep:
   seeds: [0, 1, 2]
   tuning_seeds: 1
@@ -21,11 +20,6 @@ sweep:
       privacy.clip: [0.1, 0.3, 1]
     FedAvg ε=4: {<<: *fedavg, privacy.epsilon: 4}
     FedAvg ε=16: {<<: *fedavg, privacy.epsilon: 16}
-    AuxMOM ε=1: &auxmom
-      algorithm.name: auxmom
-      privacy.epsilon: 1
-      local.lr: [0.003, 0.01, 0.03]
-      privacy.clip: [0.3, 1]
-      privacy.probe_clip: [3, 6]
+    AuxMOM ε=1: &auxmom {<<: *fedavg, algorithm.name: auxmom}
     AuxMOM ε=4: {<<: *auxmom, privacy.epsilon: 4}
     AuxMOM ε=16: {<<: *auxmom, privacy.epsilon: 16}

@@ -172,7 +172,9 @@ class Channels:
         privacy = self.e.privacy
         bound, z = self.clip, privacy.noise_multiplier
         if kind == "probe":
-            bound, z = privacy.probe_clip, privacy.probe_noise_multiplier or z
+            share = privacy.probe_share or 0.5
+            bound = privacy.probe_clip
+            z = privacy.probe_noise_multiplier or z * math.sqrt((1 - share) / share)
         scale = self.expected("cohort") / (privacy.noise_cohort or self.expected("cohort"))
         total = z * bound * scale * self.draws.noise(round, name)
         for i, row in rows.items():
@@ -198,6 +200,7 @@ class Reference:
         self.e, self.x, self.data, self._gradient = experiment, x, data, gradient
         self._contrast = contrast
         self.draws, self.channels = draws, Channels(experiment, len(data), draws)
+        self.undoes = (experiment.algorithm.name, experiment.algorithm.form) == ("auxmom", "undo")
         self.by_example = experiment.privacy.level == "example"
         self.batches = batches or self._full_batches
         zero = np.zeros_like(x)
@@ -277,12 +280,18 @@ class Reference:
             changes[i] = np.mean(raw, axis=0) - self.c_i[i]
             self.c_i[i], self.r[i] = np.mean(raw, axis=0), self.r[i] + moves[i]
             moves[i] = moves[i] / (taus[i] if name == "fednova" else 1)
+            if self.undoes:
+                moves[i] = moves[i] + k * self.e.local.lr * self.m[i]
         if name == "local":
             return
         if name == "target_only" and not channels.private:  # the coordinator takes that step
             delta = sum(p[i] * moves[i] for i in cohort)
         else:
             delta = channels.mean("delta", "update", moves, p, round)
+        privacy, local = self.e.privacy, self.e.local
+        if self.undoes and privacy.probe_share and not privacy.clip_quantile:
+            gamma = min(local.lr * (local.steps or local.epochs), privacy.clip / privacy.probe_clip)
+            delta = (1 - privacy.probe_share) * delta - privacy.probe_share * gamma * g_f
         share = sum(q[i] for i in cohort)
         share = channels.expected("cohort") / len(q) if channels.private else share
         if name == "fednova":
@@ -308,7 +317,8 @@ class Reference:
             self.shared_m = (1 - a) * self.shared_m + a * g_f
         self.sent_m, g_f = self.down("m", self.shared_m), self.down("x", g_f)
         for i in cohort:
-            d = g_f - self.probe(self.x, round, i)
+            g_i = self.probe(self.x, round, i)
+            d = g_f - (clip(g_i, self.e.privacy.probe_clip) if self.undoes else g_i)
             if i not in self.m or (mvr and self.seen[i] != round - 1):
                 self.m[i] = d
             elif mvr:
@@ -323,7 +333,7 @@ class Reference:
         match algorithm.name:
             case "auxmom" | "auxmvr" if algorithm.form == "shared":
                 return less_at_x + self.sent_m
-            case "auxmom" | "auxmvr":
+            case "auxmom" | "auxmvr" if not self.undoes:
                 return at_y + self.m[i]
             case "naive" | "target_only" if step == 0:
                 return message
@@ -382,6 +392,8 @@ class Reference:
                 t, first, second = t + 1, 0.9 * first + 0.1 * g, 0.999 * second + 0.001 * g**2
                 g = first / (1 - 0.9**t) / (np.sqrt(second / (1 - 0.999**t)) + local.eps)
                 g = g + (local.weight_decay * y if local.optimizer == "adamw" else 0)
+            if self.undoes:
+                g = g + np.pad(self.m[i], (0, len(y) - shared))
             y = y - local.lr * g * moved
         self.optimizers[i, purpose] = first, second, t
         return y, raw

@@ -2,7 +2,8 @@
 
 To add one, write its class in a file here, and add its line to `ALGORITHMS`. Its constructor's
 parameters are its settings: `rho: float = 0.05` makes the key `algorithm.rho`, with that type and
-default, and `local_momentum` receives `local.momentum`. It refuses a value with a ValueError.
+default. `local_momentum` receives `local.momentum`, and the sections `privacy` and `topology` reach
+it likewise. It refuses a value with a ValueError.
 """
 
 from importlib import import_module
@@ -17,6 +18,7 @@ ALGORITHMS = {
     "auxmom/moves": "auxmom:MovesAuxMOM",
     "auxmom/per_client": "auxmom:PerClientAuxMOM",
     "auxmom/shared": "auxmom:SharedAuxMOM",
+    "auxmom/undo": "private_auxmom:PrivateAuxMOM",
     "auxmvr/per_client": "auxmvr:PerClientAuxMVR",
     "auxmvr/shared": "auxmvr:SharedAuxMVR",
     "data_parallel": "data_parallel:DataParallel",
@@ -34,12 +36,14 @@ ALGORITHMS = {
     "fedrep": "fedrep:FedRep",
     "fedrolex": "fedrolex:FedRolex",
     "fedsam": "fedsam:FedSAM",
+    "gradient_tracking": "gradient_tracking:GradientTracking",
     "heterofl": "heterofl:HeteroFL",
     "ifca": "ifca:IFCA",
     "local": "local:LocalOnly",
     "mime": "mime:Mime",
     "mimelite": "mime:MimeLite",
     "moon": "moon:Moon",
+    "mtgc": "mtgc:MTGC",
     "naive": "naive:Naive",
     "per_fedavg": "per_fedavg:PerFedAvg",
     "pfedme": "pfedme:PFedMe",

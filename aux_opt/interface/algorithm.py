@@ -97,9 +97,9 @@ class Algorithm:
         g_f: Vectors = {}
         if probe and not probe.with_update:
             g_f = net.exchange(self.gradient, net.probed(), x=x, points=points).gradients()
-        message = _broadcast(self, state, g_f)
+        message = message_of(self, state, g_f)
         replies = net.exchange(self.train, cohort, message, x=x, points=points)
-        delta = _aggregate(self, state, replies)
+        delta = aggregated(self, state, _arrivals(self, replies))
         return state if delta is None else state.step(delta)
 
     def probe_at(self, state: Vectors, x: Tensor) -> Vectors:
@@ -114,7 +114,9 @@ class Algorithm:
         """Returns the new state, and Δ. None leaves x as it is.
 
         `received` has each channel's mean, or its rows if it is `collected`. It also has "share",
-        the cohort's Σ q_i, which turns a mean into its part of a mean over the population.
+        the cohort's Σ q_i, which turns a mean into its part of a mean over the population. On a
+        graph or a hierarchy it has "x", the mean of the models, and under "own" the node's own
+        value of each.
         """
         return state, received["delta"]
 
@@ -175,7 +177,7 @@ def overrides(algorithm: Algorithm, *hooks: str) -> bool:
     )
 
 
-class _Received(dict[str, Any]):
+class Arrivals(dict[str, Any]):
     """What `aggregate` gets. "share" is read when it is asked for, since it may have no meaning."""
 
     replies: Replies
@@ -207,14 +209,15 @@ def _probe_at(algorithm: Algorithm, state: State) -> Vectors:
         return points
 
 
-def _broadcast(algorithm: Algorithm, state: State, g_f: Vectors) -> Vectors:
+def message_of(algorithm: Algorithm, state: State, g_f: Vectors) -> Vectors:
+    """Calls `broadcast`, puts its new state into `state`, and returns its message."""
     with _hook("broadcast", state.x):
         message = _second(algorithm.broadcast(dict(state), state.x, g_f), state)
         return tensors("the message", message)
 
 
-def _aggregate(algorithm: Algorithm, state: State, replies: Replies) -> Tensor | None:
-    received = _Received()
+def _arrivals(algorithm: Algorithm, replies: Replies) -> Arrivals:
+    received = Arrivals()
     received.replies = replies
     for name in replies.channels:
         received[name] = replies.rows(name) if name in algorithm.collected else replies.mean(name)
@@ -222,6 +225,11 @@ def _aggregate(algorithm: Algorithm, state: State, replies: Replies) -> Tensor |
         received["buffers"] = replies.buffers()
     if algorithm.probe and algorithm.probe.with_update:
         received["g_f"] = replies.gradients()["x"]
+    return received
+
+
+def aggregated(algorithm: Algorithm, state: State, received: Arrivals) -> Tensor | None:
+    """Calls `aggregate`, puts its new state into `state`, and returns its Δ."""
     with _hook("aggregate", state.x):
         delta = _second(algorithm.aggregate(dict(state), received), state)
         return None if delta is None else shaped("Δ must be", delta, state.x.shape)

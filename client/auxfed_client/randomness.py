@@ -45,6 +45,9 @@ class Purpose(IntEnum):
     CURVATURE = 25
     STREAM = 26
     OPTIMIZER = 27
+    TURNS = 28
+    SECURE = 29
+    TOPOLOGY = 30
 
 
 def derive(*keys: int | str) -> int:

@@ -100,6 +100,13 @@ ROWS = {
             query("B", latest("most_staleness")).legend_format("{{run}} oldest")
         ),
     ],
+    "Topology, secure aggregation and noise": [
+        by_round("Consensus distance", "consensus"),
+        over_time("Links in use", latest("links")),
+        by_round("Noise on the sum of updates", "weights_noise"),
+        over_time("Values beyond the secure range", latest("secure_clipped_values_total"), span=12),
+        over_time("Rounds lost to a rule or a threshold", latest("skipped_rounds_total"), span=12),
+    ],
     "Throughput": [
         tile("Rounds", "rounds_total", "none"),
         tile("Last round", "round_duration_seconds", "s"),

@@ -225,6 +225,23 @@ def test_every_algorithm_through_the_pipeline(algorithm, pipeline):
 
 
 @pytest.mark.parametrize(
+    "setting, engine",
+    covering(
+        [
+            "algorithm.a=1",
+            "local.momentum=0.5 local.clip=2 privacy.probe_share=0.4",
+            "local.steps=null local.epochs=2 privacy.probe_clip=9",
+            "algorithm.form=per_client privacy.probe_clip=5",
+        ],
+        [KERNELS, *ENGINES],
+    ),
+)
+def test_auxmom_under_client_level_privacy(setting, engine):
+    private = "privacy.clip=0.5 privacy.noise_multiplier=0.02 local.steps=2 local.batch_size=2"
+    assert_exact(private, setting, engine)
+
+
+@pytest.mark.parametrize(
     "algorithm, pipeline",
     [
         *((f"{ALGORITHMS[1]} {HEAD}", pipeline) for pipeline in PIPELINES),

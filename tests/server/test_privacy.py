@@ -23,7 +23,7 @@ from support import ROOT, clients, flat, run, same_bits, seeded, untimed
 ON = "privacy.clip=0.1 privacy.probe_clip=0.3 privacy.noise_multiplier=2 local.steps=2"
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": clients([8] * 9 + [4])}
 SEND_NO_PRIVATE_SUM = ("fednova", "local", "feddf", "fedproto", "fedrolex", "heterofl", "ifca")
-SEND_NO_PRIVATE_SUM += ("fedbabu", "desloc", "data_parallel")
+SEND_NO_PRIVATE_SUM += ("fedbabu", "desloc", "data_parallel", "gradient_tracking", "mtgc")
 
 
 def opacus_epsilon(*history, kind="RDPAccountant"):
@@ -54,14 +54,16 @@ def test_outside_values(q, z, steps, messages, rdp, tight):
     [
         ("algorithm.name=fedavg", 1 / 4, 0.1),
         ("algorithm.name=feddyn", 1 / 4, 0.1),
-        ("algorithm.name=auxmom", 2 / 4, 0.1),
+        ("algorithm.name=auxmom", 1 / 4 + 1 / 16, 0.1),
+        ("algorithm.form=per_client", 2 / 4, 0.1),
+        ("algorithm.name=mime privacy.probe_share=0.1", 1 / 4 + 1 / 36, 0.1),
         ("algorithm.name=scaffold privacy.probe_noise_multiplier=1", 1 / 4 + 1, 0.1),
         ("algorithm.name=auxmvr", 3 / 4, 0.1),
-        ("algorithm.probe_clients=all", 2 / 4, 1),
+        ("algorithm.probe_clients=all", 1 / 4 + 1 / 16, 1),
         ("target.kind=client", 1 / 4, 1),
         ("target.kind=server target.examples=3", 1 / 4, 0.1),
         ("algorithm.name=fedavg privacy.clip_quantile=0.5 privacy.count_noise=1", 2 / 4, 0.1),
-        ("privacy.noise_cohort=100 privacy.population=100000", 2 / 4, 0.001),
+        ("privacy.noise_cohort=100 privacy.population=100000", 1 / 4 + 1 / 16, 0.001),
     ],
 )
 def test_the_messages_of_a_round_are_one_sampled_gaussian(settings, precision, q):
@@ -99,6 +101,8 @@ def test_a_target_calibrates_the_noise_and_is_a_budget(level, tmp_path):
     "settings, deviation",
     [
         ("algorithm.name=fedavg cohort.size=1", 0.2),
+        # Its update has z = 2, and with its probe's z = 4 it costs what FedAvg's 4/√5 would.
+        ("cohort.size=1 privacy.probe_clip=null", 0.1 * 4 / 5**0.5),
         ("algorithm.name=fedavg cohort.size=2 privacy.noise_cohort=8", 0.2 / 8),
         ("algorithm.name=target_only privacy.clip=1e-9 privacy.probe_clip=9 local.lr=1e-18", 2e-10),
         ("algorithm.name=fedavg privacy.level=example local.batch_size=4", 0.05 * 0.2 / 4 / 5**0.5),
@@ -149,6 +153,35 @@ def test_one_client_moves_each_sum_by_at_most_its_clip(key, monkeypatch):
         each = [f"compression.{m}.{w}" for m in ("update", "probe") for w in own if kind != "null"]
         run(ON, "privacy.clip=1e-4 execution.engine=loop", words, *each, **OBJECTS)
     assert max(reached) == pytest.approx(1, abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", thinned(range(6), every=3))
+def test_private_auxmom_bounds_any_client_whatever_it_holds_or_remembers(seed, monkeypatch):
+    """Each sum is compared with the one without each client, given the same released messages."""
+    reached = {"delta": [], "/probe/x": []}
+
+    def spy(self, request, seats):
+        others = []
+        for place in range(len(seats)):
+            others.append(exchange(self, request, seats[:place] + seats[place + 1 :]).sent.sums)
+            self.store.discard(only_exchange=True)
+        found = exchange(self, request, seats)
+        for channel in found.sent.sums.keys() - {WITHIN}:
+            changes = (found.sent.sums[channel] - each.get(channel, 0) for each in others)
+            reached[channel] += [3 * change.norm().item() for change in changes]
+        return found
+
+    exchange, rng = Dispatcher.run, np.random.default_rng(seed)
+    monkeypatch.setattr(Dispatcher, "run", spy)
+    data = clients(rng.integers(1, 9, 6).tolist(), seed=seed)
+    for own, scale in zip(data, [1, 1, 1e-9, 1e6, 1e30, 1e200], strict=True):
+        own.tensors[0].mul_(scale)
+    words = f"privacy.clip=0.01 privacy.noise_multiplier={rng.choice([0.1, 30])} cohort.size=3"
+    words += f" rounds=5 local.lr=0.5 local.steps=4 local.momentum={0.5 * (seed % 2)} seed={seed}"
+    result = run(words, model=OBJECTS["model"], train=data)
+    assert result.experiment.algorithm.form == "undo" and flat(result.model).isfinite().all()
+    assert max(reached["delta"]) == pytest.approx(0.01, rel=1e-9)
+    assert max(reached["/probe/x"]) == pytest.approx(0.01 / (4 * 0.5), rel=1e-9)
 
 
 def test_each_client_joins_alone_and_the_probe_contains_the_cohort():
@@ -252,7 +285,9 @@ def relative_loss(output, target):
         ("algorithm.name=fednova", {}, "a channel of kind number .fednova"),
         ("aggregation.rule=median", {}, "client-level privacy .* a robust rule"),
         ("cohort.size=3 cohort.sampling=uniform", {}, "cohort.sampling"),
-        ("privacy.probe_clip=null", {}, "privacy.probe_clip"),
+        ("privacy.probe_clip=null algorithm.name=mime", {}, "privacy.probe_clip"),
+        ("privacy.probe_share=0.3 privacy.probe_noise_multiplier=1", {}, "at most one of"),
+        ("privacy.level=example algorithm.form=undo", {}, "undo needs privacy.level: client"),
         ("privacy.clip=null", {}, "off without privacy.clip"),
         ("privacy.epsilon=1", {}, "set one of"),
         ("privacy.noise_multiplier=1e-9", {}, "privacy.noise_multiplier: it is too small"),

@@ -69,6 +69,8 @@ class Senders:
     names: Names
     weights: Tensor
     """p_i."""
+    shares: list[float]
+    """q_i."""
     discounts: Tensor | None
     """By which their updates are scaled on arrival, for being late."""
     clip: float | None
@@ -90,7 +92,7 @@ class Receiver(NamedTuple):
     seed: int
     round: int
     noise: Callable[[], Tensor]
-    """Draws a row of standard normals."""
+    """Draws a row of noise for a multiplier of 1."""
     expected: int
     """How many rows there are on average."""
     clip: float | None
@@ -105,6 +107,8 @@ class Aggregator(ABC):
     """Whether it needs no more than the rows' norms and a weighted sum, so none need be formed."""
     needs_rows: ClassVar[bool] = False
     """Whether anyone but its sender reads a single row."""
+    hides_rows: ClassVar[bool] = False
+    """Whether it keeps each row secret from the coordinator."""
     bounds_sensitivity: ClassVar[bool] = False
     """Whether it limits how far one client can move the result, and adds noise to match."""
 

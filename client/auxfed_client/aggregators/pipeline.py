@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from aux_opt import Attack
+from aux_opt.pipeline.correlation import Correlation
 from aux_opt.pipeline.privacy import AdaptiveClip, Gaussian
 from auxfed_client.aggregators.base import Aggregator, Mean
 from auxfed_client.aggregators.compression import Compressed, Compression
@@ -62,13 +63,17 @@ class Pipeline:
     channels: dict[str, Route] = field(default_factory=dict)
     probe: Route = Route((0,), "probe")
     buffers: Route | None = None
-    """Given if the float buffers go through an attack or a rule."""
+    """Given if the float buffers go through an aggregator, such as a rule."""
     message: Compression | None = None
     """For the model-sized vectors in the algorithm's messages."""
     broadcast: Compression | None = None
+    models: Compression | None = None
+    """For the models that a graph's nodes send one another."""
     attack: Attack | None = None
     attackers: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
     adaptive: AdaptiveClip | None = None
+    correlation: Correlation | None = None
+    """Of client-level noise across rounds."""
     examples: dict[str, Gaussian] = field(default_factory=dict)
     """Under example-level privacy, the mechanism of the "update" steps, and of any "probe"."""
 
@@ -86,6 +91,11 @@ class Pipeline:
         return self.protects_clients or bool(self.examples)
 
     @property
+    def hides_rows(self) -> bool:
+        """Whether the coordinator sees only sums."""
+        return any(stage.hides_rows for stage in self.stages())
+
+    @property
     def rule(self) -> Robust | None:
         return next((stage for stage in self.stages() if isinstance(stage, Robust)), None)
 
@@ -96,7 +106,7 @@ class Pipeline:
 
     def compressions(self) -> list[Compression]:
         up = (stage.compression for stage in self.stages() if isinstance(stage, Compressed))
-        return [each for each in (self.message, self.broadcast, *up) if each]
+        return [each for each in (self.message, self.broadcast, self.models, *up) if each]
 
     def parts(self) -> list[object]:
         """Returns its compressors, its rule and its attack."""

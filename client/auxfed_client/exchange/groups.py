@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from aux_opt import HookError, Vectors
+from aux_opt.interface.algorithm import overrides
 from aux_opt.interface.checks import check_type, shaped
 from auxfed_client.caching import cached_property
 from auxfed_client.data.batches import Step
@@ -109,10 +110,10 @@ class Group:
         return replace(models, own_buffers=models.own_buffers | self._stale_buffers())
 
     def _stale_buffers(self) -> Vectors:
-        """Returns [C, ...] for each buffer that has changed since a late client began."""
-        if not self.is_late:
-            return {}
+        """Returns [C, ...] for each buffer that isn't the round's: a late client's, or a node's."""
         first, now, stale = self.worker.problem.shared_buffers, self.request.messages[0].buffers, {}
+        if all(message.buffers is now for message in self._sent):
+            return {}
         for name in first:
             each = [message.buffers.get(name, first[name]) for message in self._sent]
             if not all(buffer.equal(now.get(name, first[name])) for buffer in each):
@@ -307,7 +308,9 @@ def family(trial: Trial, request: Request, number: int) -> Hashable:
     work on a message row by row.
     """
     message: Message = request.messages[number]
-    if request.task.function != "train" or trial.takes_own_steps or message.points:
+    is_plain = request.task.function == "train" and not trial.takes_own_steps
+    is_plain |= request.task.probes and not overrides(trial.algorithm, "gradient")
+    if not is_plain or message.points:
         return number
     if message.values and not is_built_in(trial.algorithm):
         return number

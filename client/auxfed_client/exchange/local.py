@@ -348,8 +348,11 @@ class LocalSteps:
             if (rows := getattr(correction, name)) is not None:
                 rows = shaped(f"a Correction's {name} must be", rows, *shapes).detach()
                 added[name] = rows[0] if rows.ndim == 2 and len(rows) != self._clients else rows
+        recipe = self._trial.optimizer
         if first is not None:
             shaped("a Correction's first must be", first, *shapes)
+        elif [*added] == ["shift"] and not (recipe.transforms or recipe.own):
+            added = {"offset": added["shift"], "shift": None}  # which plain SGD can fuse
         factors: Any = {name: getattr(correction, name) for name in ("scale", "anchor", "proximal")}
         for name, factor in factors.items():
             if isinstance(factor, Tensor) and factor.numel() != 1:

@@ -116,8 +116,9 @@ def _scored(
         found += ClientValues(measure(model, scoring.trained))
         if not scoring.own:
             continue
-        if OWN_MODEL in group.states.stored[0]:
-            model = local.own.first.of(0)
+        if (row := group.states.read(OWN_MODEL)[0]) is not None:
+            row = row.to(worker.device)[None]
+            model = worker.problem.whole_model.unpack(row, row[0, :0], group.buffers).of(0)
         if scoring.can_train and overrides(algorithm, "personalise"):
             client = _client(local)
             with group.hooks.running("personalise"), client.holding(model) as module:

@@ -102,6 +102,7 @@ class Sending:
             visits=[group.visits[place] for place in places],
             names=group.worker.problem.data.names,
             weights=group.p if len(places) == len(group.ids) else group.p[places],
+            shares=[group.seats[place].share for place in places],
             discounts=None if late is None else late[chosen],
             clip=request.clip,
             attackers=request.attackers,

@@ -25,6 +25,7 @@ _NUMBERS |= {"aggregate": 5, "send": 6, "take_steps": 7}
 _OUR_RECORDS = re.compile(
     r"round|clients|exchanges|skipped|epsilon|noise_multiplier|clip|clipped_fraction|drift|bytes"
     r"|tokens|momentum_norm|grad_norm|attack_success|local_loss|bytes_(up|down|saved)|[fh]_(calls|examples)"
+    r"|bytes_(peer|backhaul)|secure_clipped|weights_noise"
     r"|lr|dissimilarity|smoothness|undone|unmeasured|(most_)?staleness|unused|online|loss_(queries|examples)"
     r"|((probe|steps|evaluation|simulated)_)?seconds|(train|test|validation|personal)_.*"
 )

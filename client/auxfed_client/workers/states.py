@@ -15,6 +15,8 @@ from auxfed_client.workers.trial import Trial
 PERSONAL, OWN_MODEL = "model/personal", "model/own"
 MODELS, ALGORITHM, PROBE_RESIDUALS, BEST = "model/", "algorithm/", "probe residual/", "best/"
 """How the names of each kind start. The last are the models of the best round."""
+NODE = "node/"
+"""How the names start of what a graph's node keeps as its own coordinator."""
 STREAM = "stream"
 """How many examples a client has taken from its stream."""
 
@@ -54,7 +56,7 @@ def declared_sizes(problem: Problem, trial: Trial) -> dict[str, int]:
     sizes = {
         STREAM: torch.int64.itemsize * trial.step_sampler.stream,
         PERSONAL: word * problem.personal.width,
-        OWN_MODEL: word * problem.whole_model.width * algorithm.keeps_own_model,
+        OWN_MODEL: word * problem.whole_model.width * trial.has_own_models,
         **{ALGORITHM + name: t.nbytes for name, t in algorithm_state(problem, trial).items()},
         **{optimizer_name(name, n): word * width for n in descents for name, width in moments},
         **{

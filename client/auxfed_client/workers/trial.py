@@ -26,6 +26,8 @@ class Trial:
     optimizer: OptimizerRecipe
     has_personal_models: bool = False
     """Whether a client keeps a model that differs from the global one."""
+    is_on_graph: bool = False
+    """Whether each client is a node, whose model the network keeps as the client's own."""
     pipeline: Pipeline = field(default_factory=Pipeline)
     staleness_exponent: float | None = None
     """Given if the rounds are asynchronous."""
@@ -47,6 +49,11 @@ class Trial:
         algorithm = copy.copy(self.algorithm)
         algorithm.__dict__ = copied(self.attributes.first)
         return replace(self, algorithm=algorithm)
+
+    @property
+    def has_own_models(self) -> bool:
+        """Whether each client has a whole model of its own."""
+        return self.algorithm.keeps_own_model or self.is_on_graph
 
     @property
     def takes_own_steps(self) -> bool:

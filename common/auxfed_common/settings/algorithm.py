@@ -16,8 +16,8 @@ from auxfed_common.settings.base import (
     one_of,
 )
 
-LOCAL = "local_"
-"""A constructor's parameter that starts with this is filled from the `local` section."""
+OTHER_SECTIONS = "local_", "privacy_", "topology_"
+"""A constructor's parameter that starts with one of these is filled from that section."""
 
 
 class AlgorithmSettings(Settings):
@@ -32,7 +32,7 @@ class AlgorithmSettings(Settings):
 
     name: Annotated[str, one_of(*algorithms.NAMES)] = "auxmom"
     a: Annotated[float, Field(gt=0, le=1)] | None = None
-    form: Literal["per_client", "shared", "moves"] = "per_client"
+    form: Literal["per_client", "shared", "moves", "undo"] = "per_client"
     probe_batch_size: BatchSize = 256
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
     mu: NonNegative = 0.01
@@ -79,8 +79,8 @@ class AlgorithmSettings(Settings):
 
     @model_validator(mode="after")
     def _check_declared_keys(self) -> Self:
-        if (self.name, self.form) == ("auxmvr", "moves"):
-            raise ValueError("algorithm.form: moves is a form of auxmom alone")
+        if self.name == "auxmvr" and self.form in ("moves", "undo"):
+            raise ValueError(f"algorithm.form: {self.form} is a form of auxmom alone")
         if self.model_extra:
             declared = _all_parameters() | self.parameters()
             if is_reference(self.name) and (unknown := self.model_extra.keys() - declared.keys()):
@@ -98,7 +98,7 @@ class AlgorithmSettings(Settings):
 def _parameters(kind: type) -> dict[str, inspect.Parameter]:
     """Returns the constructor's parameters that are keys of this section."""
     every = inspect.signature(kind, eval_str=True).parameters
-    return {name: parameter for name, parameter in every.items() if not name.startswith(LOCAL)}
+    return {name: each for name, each in every.items() if not name.startswith(OTHER_SECTIONS)}
 
 
 def _all_parameters() -> dict[str, inspect.Parameter]:

@@ -113,9 +113,10 @@ class Settings(BaseModel):
     def _read_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[str(info.field_name)].annotation
         options = (kind, *get_args(kind))
-        if isinstance(value, bool) and bool not in options:
+        keys = kind.model_fields if isinstance(kind, type) and issubclass(kind, Settings) else {}
+        if isinstance(value, bool) and bool not in options and "enabled" not in keys:
             raise ValueError(f"can't be {str(value).lower()}")
-        if value is None and isinstance(kind, type) and issubclass(kind, Settings):
+        if value is None and keys:
             return {}  # a heading with nothing under it
         if isinstance(value, str) and any(get_origin(option) is Literal for option in options):
             return value.lower()

@@ -24,7 +24,12 @@ _CHOSEN_BY = {
     "outer.schedule": {"final rate every": "outer.schedule.kind"},
     "privacy": {
         "delta accountant clip_rate count_noise": "privacy.clip",
-        "rounds": "privacy.epsilon",
+        "rounds": "privacy.epsilon privacy.noise",
+        "bands blt_decays blt_scales": "privacy.noise",
+    },
+    "topology": {
+        "degree path gossip_rate groups every": "topology.kind",
+        "backhaul_mbps backhaul_latency_seconds": "topology.kind",
     },
     "aggregation": {
         "tolerate": "aggregation.rule aggregation.before",

@@ -1,9 +1,13 @@
 """The defaults that depend on other settings."""
 
 from auxfed.config.experiment import Experiment
+from auxfed_common.errors import InputError
 from auxfed_common.settings.base import is_reference
+from auxfed_common.settings.pipeline import MOST_CORRELATED_ROUNDS
 
 _DEFAULT_STEPS = 10
+_PROBE_SHARE = 0.2
+_COMPRESSED_GOSSIP_RATE = 0.3
 
 
 def data_seed(experiment: Experiment) -> int:
@@ -16,9 +20,43 @@ def is_about_drift(experiment: Experiment) -> bool:
     return (experiment.target.kind, experiment.helper.kind) == ("average", "own")
 
 
-def corrects_moves_by_default(experiment: Experiment) -> bool:
+def _default_form(experiment: Experiment) -> str | None:
+    """Returns AuxMOM's form, where per_client would harm the run."""
     is_auxmom = experiment.algorithm.name == "auxmom" and experiment.local.lr != "auto"
-    return is_auxmom and experiment.local.optimizer != "sgd" and is_about_drift(experiment)
+    if not (is_auxmom and is_about_drift(experiment)):
+        return None
+    if experiment.local.optimizer != "sgd":
+        return "moves"
+    return "undo" if experiment.privacy.protects == "client" else None
+
+
+def _with_privacy_defaults(experiment: Experiment) -> Experiment:
+    """Fills in private AuxMOM's probe, and the matrix of correlated noise."""
+    algorithm, privacy, found = experiment.algorithm, experiment.privacy, dict[str, object]()
+    rounds = privacy.rounds or experiment.rounds
+    if privacy.epsilon or privacy.noise != "independent":
+        found["rounds"] = rounds
+    if (algorithm.name, algorithm.form, privacy.protects) == ("auxmom", "undo", "client"):
+        assert privacy.clip
+        local = experiment.local
+        span = local.nominal_lr * (local.steps or local.epochs or _DEFAULT_STEPS)
+        found["probe_clip"] = privacy.probe_clip or min(max(privacy.clip / span, 1e-18), 1e18)
+        if privacy.probe_noise_multiplier is None:
+            found["probe_share"] = privacy.probe_share or _PROBE_SHARE
+    if privacy.noise != "independent" and max(rounds, experiment.rounds) > MOST_CORRELATED_ROUNDS:
+        raise InputError(
+            f"privacy.noise: correlated noise is for runs of {MOST_CORRELATED_ROUNDS:,} rounds "
+            "or fewer"
+        )
+    if privacy.noise == "banded":
+        found["bands"] = privacy.bands or min(privacy.separation or 1, MOST_CORRELATED_ROUNDS)
+        found["separation"] = privacy.separation or privacy.bands
+    if privacy.noise == "blt" and not privacy.blt_decays:
+        from aux_opt.pipeline.correlation import best_blt  # it imports torch
+
+        best = best_blt(rounds, privacy.separation)
+        found |= {"blt_decays": [*best.decays], "blt_scales": [*best.scales]}
+    return experiment.override({f"privacy.{key}": value for key, value in found.items()})
 
 
 def with_stream(experiment: Experiment) -> Experiment:
@@ -30,15 +68,17 @@ def with_stream(experiment: Experiment) -> Experiment:
 
 def with_defaults(experiment: Experiment) -> Experiment:
     """Fills them in. A schedule's length is fixed, so that extending a run keeps its past."""
-    if (
-        corrects_moves_by_default(experiment)
-        and "form" not in experiment.algorithm.model_fields_set
-    ):
-        experiment = experiment.override({"algorithm.form": "moves"})
+    if (form := _default_form(experiment)) and "form" not in experiment.algorithm.model_fields_set:
+        experiment = experiment.override({"algorithm.form": form})
     if is_reference(experiment.local.optimizer) and "lr" not in experiment.local.model_fields_set:
         experiment = experiment.override({"local.lr": "own"})
     if experiment.data.source == "text":
         experiment = with_stream(experiment)
+    if experiment.privacy.protects:
+        experiment = _with_privacy_defaults(experiment)
+    if experiment.topology.is_graph and not experiment.topology.gossip_rate:
+        rate = _COMPRESSED_GOSSIP_RATE if experiment.compression.update.kind else 1.0
+        experiment = experiment.override({"topology.gossip_rate": rate})
     algorithm, local, outer = experiment.algorithm, experiment.local, experiment.outer
     cohort, privacy = experiment.cohort, experiment.privacy
     unweighted = privacy.protects == "client" or experiment.aggregation.is_robust
@@ -46,7 +86,6 @@ def with_defaults(experiment: Experiment) -> Experiment:
     return experiment.override({
         "cohort.sampling": cohort.sampling or ("poisson" if by_chance else "uniform"),
         "cohort.weighting": "uniform" if unweighted else cohort.weighting,
-        "privacy.rounds": privacy.rounds or (experiment.rounds if privacy.epsilon else None),
         **{f"algorithm.{key}": value for key, value in algorithm.declared_defaults().items()},
         "partition.seed": data_seed(experiment),
         "local.steps": local.steps or (None if local.epochs else _DEFAULT_STEPS),

@@ -35,6 +35,7 @@ from auxfed_common.settings.problem import (
     PartitionSettings,
     TargetSettings,
 )
+from auxfed_common.settings.topology import TopologySettings
 from auxfed_common.settings.training import (
     AsynchronySettings,
     CohortSettings,
@@ -67,6 +68,7 @@ class Experiment(Settings):
         partition: How the training examples are divided among the clients.
         cohort: How many clients take part in a round, and how their updates are weighted.
         asynchrony: Rounds that take the first updates to arrive, while other clients work on.
+        topology: Who talks to whom: a star, a graph of peers, or a hierarchy of edge servers.
         model: The model, the weights that it starts from, and which are personal or saved.
         lora: How a PEFT model's LoRA adapters are trained and combined.
         loss: cross_entropy, binary_cross_entropy, mse, model or `module:name`.
@@ -78,7 +80,7 @@ class Experiment(Settings):
         sync: Streaming DiLoCo, which synchronises the model a fragment at a time.
         privacy: Differential privacy, for clients or for examples.
         compression: How the updates, the probes and the weights are compressed.
-        aggregation: A robust rule, in place of the mean.
+        aggregation: A robust rule in place of the mean, or secure aggregation.
         attack: Which clients are dishonest, and how.
         evaluation: When the weights are measured, by what, and which of them are the best.
         checkpoint: How often the run is saved.
@@ -95,6 +97,7 @@ class Experiment(Settings):
     partition: PartitionSettings = Field(default_factory=PartitionSettings)
     cohort: CohortSettings = Field(default_factory=CohortSettings)
     asynchrony: AsynchronySettings = Field(default_factory=AsynchronySettings)
+    topology: TopologySettings = Field(default_factory=TopologySettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     loss: Annotated[str, one_of(*LOSS_NAMES)] = "cross_entropy"

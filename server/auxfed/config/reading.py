@@ -19,7 +19,7 @@ MAX_VALUES = 50_000
 
 PATH_KEYS = (
     *("code", "data.path", "data.test_path", "partition.path", "model.weights", "system.trace"),
-    *("monitor.tls_certificate", "monitor.tls_key"),
+    *("topology.path", "monitor.tls_certificate", "monitor.tls_key"),
 )
 _PATTERN_KEYS = ("model.personal", "local.no_decay", "data.args.include", "data.args.exclude")
 
@@ -152,8 +152,11 @@ def apply_overrides(
         place = values
         for section in sections:
             inner = place.get(section)
-            if (section == "schedule" or sections[0] == "compression") and isinstance(inner, str):
+            has_kind = section in ("schedule", "topology") or sections[0] == "compression"
+            if has_kind and isinstance(inner, str):
                 inner = {"kind": inner}
+            if section == "secure" and isinstance(inner, bool):
+                inner = {"enabled": inner}
             if inner is not None and not isinstance(inner, dict):
                 raise InputError(f"{key}: {section} is a single value, with no keys of its own")
             place[section] = place = dict(inner or {})  # a copy: an alias may share the section

@@ -187,6 +187,8 @@ class _NetworkView:
     def losses(self) -> dict[int, float]:
         if self._trial.pipeline.is_private:
             raise InputError("privacy: the algorithm reads context.losses, which no noise covers")
+        if self._trial.pipeline.hides_rows:
+            raise InputError("aggregation.secure: the algorithm reads each client's context.losses")
         training = self._training("losses")
         losses = {each.visit[0]: each.loss for each in sorted(training)}
         if len(losses) < len(training) and self._trial.algorithm.collected:

@@ -9,15 +9,12 @@ from functools import cached_property, partial, reduce
 import numpy as np
 from torch import Tensor, nn
 
-from aux_opt import Correction, HookError, Vectors
+from aux_opt import Correction, HookError, State, Vectors
 from aux_opt.transforms import Adaptive, Corrected, Momentum, Step, Transform, chain, lookahead
-from auxfed.coordinator.algorithm import run_round
 from auxfed.coordinator.auto_lr import AutoStepSize, BlownUp, StepSize
-from auxfed.network.asynchronous import Asynchronous
 from auxfed.network.base import Network
 from auxfed.network.bill import no_costs
 from auxfed.network.dispatch import Dispatcher
-from auxfed.network.synchronous import Synchronous
 from auxfed.network.system import System
 from auxfed.privacy.accounting import Accounting
 from auxfed.privacy.clipping import adapt_clip
@@ -29,7 +26,7 @@ from auxfed_client.exchange.examples import ExampleSet
 from auxfed_client.hooks.running import is_built_in
 from auxfed_client.randomness import Purpose, derive, preserved_globals
 from auxfed_client.workers.worker import Worker
-from auxfed_common.settings.training import AsynchronySettings, OuterSettings
+from auxfed_common.settings.training import OuterSettings
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,10 @@ class Coordinator:
 
     dispatcher: Dispatcher
     system: System
-    asynchrony: AsynchronySettings
+    new_network: Callable[..., Network]
+    """Takes the arguments of `Network`."""
+    run_round: Callable[..., tuple[State, Vectors]]
+    """Runs the algorithm on such a network."""
     outer: OuterSettings
     model: nn.Module
     accounting: Accounting | None = None
@@ -48,10 +48,7 @@ class Coordinator:
     def network(self, state: RunState) -> Network:
         """Returns the network of the round after `state`."""
         x = state.x if is_built_in(self.dispatcher.trial.algorithm) else state.x.clone()
-        parts = self.dispatcher, self.system, state, x, bool(self.measured)
-        if self.asynchrony.is_on:
-            return Asynchronous(*parts, settings=self.asynchrony)
-        return Synchronous(*parts)
+        return self.new_network(self.dispatcher, self.system, state, x, bool(self.measured))
 
     def round(self, state: RunState) -> tuple[RunState, Record]:
         """Runs the round after `state`. Nothing counts until a journal commits it."""
@@ -94,7 +91,9 @@ class Coordinator:
         }
         optimizer = partial(self._server_step, net.round)
         local_step = partial(self._local_step, net)
-        new, recorded = run_round(net, state, optimizer, local_step, offers, step_size.after_probe)
+        new, recorded = self.run_round(
+            net, state, optimizer, local_step, offers, step_size.after_probe
+        )
         record = self._record(net) | {name: value.item() for name, value in recorded.items()}
         step_size.check(new._delta, record["local_loss"])
         x = net.broadcast(new.x.detach().to(state.x.dtype))

@@ -24,6 +24,7 @@ from auxfed_client.evaluation.scores import (
     example_hits,
 )
 from auxfed_client.model.metrics import load_metrics
+from auxfed_client.randomness import Purpose, generator
 from auxfed_common.settings.training import EvaluationSettings
 
 _MOST_SCORED_AT_THE_END = 10_000
@@ -47,7 +48,7 @@ class Evaluator:
         # With personal weights there is no single model.
         slices = [] if problem.personal.width else self._slices(held_out)
         costs = [len(part.indices) * (3 if part.gradient else 1) for part in slices]
-        self._scorer = self._client_scorer() if settings.by_client else None
+        self._scorer = self._client_scorer() if settings.by_client or trial.is_on_graph else None
         self._tree = self._last_tree = sums.of_items(slices, costs) if slices else None
         self._hits: tuple[Tensor, Tensor] | None = None
         """The last round's x, and its hits on each test example, which spare another pass."""
@@ -99,7 +100,14 @@ class Evaluator:
     def _client_scorer(self) -> ClientScorer:
         problem, settings, roles = self._problem, self._settings, self._roles
         clients, trained, own = len(problem.partition), [], []
-        for kind, (split, owners) in problem.data.own_held_out().items():
+        held_out = dict(problem.data.own_held_out())
+        if self._trial.is_on_graph and "test" not in held_out and problem.data.test is not None:
+            # Each node is scored on its share of the test set, so that all cost one pass over it.
+            places = generator(self._trial.seed, Purpose.TOPOLOGY, "test").permutation(
+                len(problem.data.test)
+            )
+            held_out["test"] = "test", roles.population.ids[places % len(roles.population)]
+        for kind, (split, owners) in held_out.items():
             whole = Slice(
                 split, np.arange(len(owners)), np.ones(len(owners)), prefix=PREFIXES[kind]
             )

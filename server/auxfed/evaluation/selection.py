@@ -80,7 +80,7 @@ class Selection:
         saved = int(state.best.get("round", 0))
         if not self.kept or self.kept.round != state.round or saved == state.round:
             return state
-        for client in store.changed_after(saved):
+        for client in {*store.changed_after(saved), *(() if saved else store.clients())}:
             store.stage(client, {BEST + name: t for name, t in store.state(client, MODELS).items()})
         buffers = {_BUFFER + name: value for name, value in state.buffers.items()}
         return replace(state, best={"round": torch.tensor(state.round), "x": state.x, **buffers})

@@ -36,7 +36,8 @@ def upgrade_run(run: Stored, experiment: Stored, clients: Stored) -> tuple[Store
         for key, value in now.items()
         if value != was.get(key)
     ]
-    if as_run["local"]["optimizer"] != "sgd" and as_run["algorithm"]["name"] == "auxmom":
+    has_new_form = as_run["local"]["optimizer"] != "sgd" or as_run.get("privacy", {}).get("clip")
+    if has_new_form and as_run["algorithm"]["name"] == "auxmom":
         implied.append({"key": "algorithm.form", "was": None, "now": as_run["algorithm"]["form"]})
     kept = {key: _at(as_run_now, key) for key in settings if _has(as_run_now, key)}
     upgraded = _new_keys(as_run) | upgraded | {"settings": kept, "implied_settings": implied}
@@ -108,7 +109,9 @@ def _new_keys(experiment: Stored) -> Stored:
 
 def _new_fingerprints() -> Stored:
     unknown = dict.fromkeys(("layers", "weights", "start", "made_by_start"), "unknown")
-    return unknown | dict.fromkeys(("tokenizer", "trace", "loss", "algorithm", "definitions"))
+    return unknown | dict.fromkeys(
+        ("tokenizer", "trace", "topology", "loss", "algorithm", "definitions")
+    )
 
 
 def upgrade_clients(clients: Stored) -> Stored:

@@ -14,6 +14,7 @@ from auxfed.monitor.wording import summarise
 from auxfed.state.run_state import Record
 from auxfed_client.data.examples import Encoding
 from auxfed_client.data.names import described
+from auxfed_common.settings.topology import TopologySettings
 from auxfed_common.terminal import printable
 
 _LINES = 20
@@ -120,6 +121,11 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
         privacy = experiment.privacy
         noise = ", ".join(f"{z:g} ({kind})" for kind, z in accountant.multipliers.items())
         lines["privacy"] = f"for each {privacy.level}, at δ = {privacy.delta:g}; z = {noise}"
+        if privacy.noise != "independent":
+            bands = f"{privacy.bands} bands" if privacy.noise == "banded" else "a BLT"
+            lines["privacy"] += f"; noise correlated by {bands}"
+        if privacy.separation:
+            lines["privacy"] += f"; visits {privacy.separation:,} or more rounds apart"
         if privacy.noise_cohort or privacy.population:
             lines["privacy"] += "; ε is a deployment's, and not this run's"
         if earlier := " and ".join(map(str, run.earlier_privacy)):
@@ -129,9 +135,22 @@ def _pipeline(run: LiveRun) -> dict[str, str]:
     if defence := pipeline.rule and pipeline.rule.defence:
         before = f" after {defence.before}" if defence.before else ""
         lines["rule"] = f"{experiment.aggregation.rule}{before}, tolerating {defence.f}"
+    if (secure := experiment.aggregation.secure).enabled:
+        lines["secure"] = f"SecAgg+, {secure.bits} bits within ±{secure.range:g}"
+        lines["secure"] += f", {secure.neighbours} neighbours, threshold {secure.threshold:.3g}"
     if pipeline.attack:
         lines["attack"] = f"{experiment.attack.kind}, by {len(pipeline.attackers):,} clients"
     return lines
+
+
+def _topology(settings: TopologySettings) -> dict[str, str]:
+    if settings.kind == "hierarchy":
+        groups = settings.groups if isinstance(settings.groups, int) else len(settings.groups or ())
+        return {"topology": f"{groups:,} edge servers, which meet every {settings.every:,} rounds"}
+    details = {"random": f", of degree {settings.degree}", "file": f", {settings.path}"}
+    rate = f"; gossip rate {settings.gossip_rate}" if settings.gossip_rate != 1 else ""
+    graph = f"{settings.kind}{details.get(settings.kind, '')}{rate}"
+    return {"topology": graph} if settings.is_graph else {}
 
 
 def _cohort(run: LiveRun) -> str:
@@ -195,6 +214,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "algorithm": name,
         "losses": f"f is {_target(run)}; helpers: {experiment.helper.kind}",
         "rounds": f"{experiment.rounds:,}, of {_cohort(run)}{resumed}",
+        **_topology(experiment.topology),
         "local": f"{work} of {local.optimizer}, batch {batch}, η = {lr}",
         "outer": f"{experiment.outer.optimizer}, α = {experiment.outer.alpha:g}",
         **_pipeline(run),

@@ -29,12 +29,18 @@ _GAUGES = {
         "Distance from x to the local weights, root mean square over clients.",
     ),
     "epsilon": ("epsilon", "Privacy spent so far, at privacy.delta."),
+    "weights_noise": (
+        "weights_noise",
+        "Deviation of the noise on the sum of all updates, in clips.",
+    ),
     "clipped_fraction": ("clipped_fraction", "Share of the last round's rows that were clipped."),
     "attack_success": ("attack_success", "Share of triggered test examples that fool the model."),
     "staleness": ("staleness", "Mean age in rounds of the last round's updates."),
     "most_staleness": ("most_staleness", "Age in rounds of the last round's oldest update."),
     "online_clients": ("online", "Clients that the trace has online."),
     "participants": ("participants", "Clients that have contributed an update so far."),
+    "consensus": ("consensus", "Mean squared distance from a node's model to the nodes' mean."),
+    "links": ("links", "Links of the graph that the last round used, in each direction."),
     "local_lr": ("lr", "The step size that local.lr: auto chose for the last round."),
 }
 # Sums of keys of the records: the help, the label, and the key for each of its values.
@@ -42,12 +48,18 @@ _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
     "rounds": ("Finished rounds.", None, {"": "rounds"}),
     "client_updates": ("Updates that clients have contributed.", None, {"": "updates"}),
     "unused_updates": ("Updates that were asked for, and not used.", None, {"": "unused"}),
+    "skipped_rounds": ("Rounds lost to a rule or a threshold.", None, {"": "skipped"}),
+    "secure_clipped_values": (
+        "Values beyond secure aggregation's range.",
+        None,
+        {"": "secure_clipped"},
+    ),
     "tokens": ("Tokens that gradients have been taken on.", None, {"": "tokens"}),
     "simulated_seconds": ("Time on the virtual clock.", None, {"": "simulated_seconds"}),
     "transferred_bytes": (
         "Bytes that a deployment would have sent.",
         "direction",
-        {"up": "bytes_up", "down": "bytes_down"},
+        {name: f"bytes_{name}" for name in ("up", "down", "peer", "backhaul")},
     ),
     "gradient_calls": (
         "Minibatch gradients that a deployment would have taken.",

@@ -7,6 +7,7 @@ _FORMATS = {
     "grad_norm": "‖∇f‖ {:.3g}",
     "attack_success": "attack success {:.2%}",
     "epsilon": "ε {:.4g}",
+    "consensus": "consensus {:.3g}",
     "staleness": "staleness {:.1f}",
     "lr": "η {:.3g}",
     "undone": "undone",

@@ -120,14 +120,17 @@ class Network(ABC):
         overlap: int = 0,
     ) -> Received:
         """Runs one of the algorithm's exchanges."""
-        started, pipeline = time.perf_counter(), self._trial.pipeline
-        if pipeline.is_private:
+        if self._trial.pipeline.is_private:
             self._check_private(task, clients)
             self._check_same_points(task, points or {"x": x})
         call = self._call(task, clients, values, x, points)
         if steps:
             request = replace(call.request, steps=steps)
             call = replace(call, request=request, overlap=overlap / len(steps))
+        return self._exchange(call)
+
+    def _exchange(self, call: Call) -> Received:
+        started, pipeline, task = time.perf_counter(), self._trial.pipeline, call.request.task
         replies = self._deliver(call)
         self.dispatcher.store.settle()
         if pipeline.is_private and not task.probes:
@@ -197,19 +200,22 @@ class Network(ABC):
                     _for_client(x, client), buffers, picked, self.lr, points
                 )
             numbers[place : place + 1] = found[key]
+        messages = messages or {0: Message(None, buffers, {}, self.lr, points)}
+        return Call(self._request(task, messages), clients, numbers)
+
+    def _request(self, task: Task, messages: dict[int, Message]) -> Request:
         again, self._tasks[task] = self._tasks[task], self._tasks[task] + 1
         kept, trial = self.decoder.kept, self._trial
-        request = Request(
+        return Request(
             task=task,
             round=self.round,
             seed=derive(trial.seed, "again", again) if again else trial.seed,
-            messages=messages or {0: Message(None, buffers, {}, self.lr, points)},
+            messages=messages,
             first_personal=self._state.first_personal,
             clip=kept[CLIP].item() if CLIP in kept else None,
             measure=self._measure,
             changed_attributes=trial.attributes.changed_by_coordinator(trial.algorithm),
         )
-        return Call(request, clients, numbers)
 
     def _run_seats(self, request: Request, seats: list[Seat]) -> Answers:
         """Runs a request. A GPU is sent the state's own x where it can be, which never changes."""
@@ -280,7 +286,11 @@ class Network(ABC):
             self._totals["exchanges"] = self._totals["exchanges"] or 1
             self._began_moving, self._moving = self._began_moving | new, self._moving | new
         self.buffers = merged.result(before)
-        if route := pipeline.buffers:
+        self._decode_buffers(replies, before)
+
+    def _decode_buffers(self, replies: Received, before: Vectors) -> None:
+        """Takes the float buffers from their aggregator instead, if they have one."""
+        if route := self._trial.pipeline.buffers:
             found = with_changes(before, replies.decoded(BUFFERS, route, route.shape))
             self.buffers |= {name: value for name, value in found.items() if name in self._moving}
 

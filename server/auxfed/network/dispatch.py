@@ -25,10 +25,10 @@ from auxfed_client.exchange.groups import family
 from auxfed_client.exchange.messages import Answers, Chunk, Request, Seat
 from auxfed_client.workers.plan import Plan
 from auxfed_client.workers.problem import Problem
-from auxfed_client.workers.states import ALGORITHM, MODELS, PERSONAL, PROBE_RESIDUALS, STREAM
+from auxfed_client.workers.states import ALGORITHM, OWN_MODEL, PERSONAL, PROBE_RESIDUALS, STREAM
 from auxfed_client.workers.trial import Trial
 
-_OF_STEPS = MODELS, ALGORITHM, STREAM, "optimizer/", "residual/"
+_OF_STEPS = PERSONAL, ALGORITHM, STREAM, "optimizer/", "residual/"
 
 
 @dataclass
@@ -144,7 +144,8 @@ class Dispatcher:
                 self.store, (PERSONAL, PROBE_RESIDUALS), writes=feedback, homes=self._homes
             )
         residuals = [PROBE_RESIDUALS] if self.trial.probes_with_steps or request.task.probes else []
-        return Tables(self.store, (*_OF_STEPS, *residuals), writes=True, homes=self._homes)
+        own = [OWN_MODEL] if self.trial.algorithm.keeps_own_model else []
+        return Tables(self.store, (*_OF_STEPS, *own, *residuals), writes=True, homes=self._homes)
 
     def _chunks(self, request: Request, seats: list[Seat]) -> Tree[Chunk]:
         trial = self.trial

@@ -26,6 +26,8 @@ class Population:
     """Whether each client joins a round by chance, so that a size is only a mean."""
     evenly: bool = False
     """Whether a cohort's clients weigh the same, since the draw has favoured the large ones."""
+    separation: int = 1
+    """Under `poisson`, each client's visits are multiples of this many rounds apart."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -36,7 +38,8 @@ class Population:
             return self.ids
         rng = generator(self.seed, Purpose.COHORT, round)
         if self.poisson:
-            return self.ids[poisson_sample(rng, len(self), size / len(self))]
+            due = self._due(round)
+            return due[poisson_sample(rng, len(due), size * self.separation / len(self))]
         return self.ids[np.sort(rng.choice(len(self), size, replace=False))]
 
     def probed(self, round: int, cohort: Indices, cohort_size: int, size: int) -> Indices:
@@ -83,6 +86,18 @@ class Population:
         indices = partition.at(partition.starts[clients] + places - (ends - sizes)[owner])
         weights = self.shares(clients) / sizes[owner]
         return indices, weights / weights.sum(), clients
+
+    def _due(self, round: int) -> Indices:
+        """Returns the clients whose turn it is to join by chance."""
+        if self.separation == 1:
+            return self.ids
+        return self.ids[self._turns.indices((round - 1) % self.separation)]
+
+    @cached_property
+    def _turns(self) -> Partition:
+        """Each client draws its turn alone. In equal groups, one's presence would move another."""
+        turns = generator(self.seed, Purpose.TURNS).integers(self.separation, size=len(self))
+        return Partition.of_owners(turns, self.separation)
 
     def _mass(self, clients: Indices) -> NDArray[np.float64]:
         if self.weighting == "uniform":

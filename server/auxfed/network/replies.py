@@ -1,11 +1,10 @@
 """The coordinator's end of an exchange, which decodes each channel when it is first read."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ from torch import Tensor
 from aux_opt import HookError, Vectors
 from aux_opt.interface.algorithm import overrides
 from auxfed.network.dispatch import Dispatcher
+from auxfed.network.noise import NoiseSource
 from auxfed_client.aggregators.base import Collected, Receiver, TooFewAnswers
 from auxfed_client.aggregators.pipeline import Route, probe_name
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Request
-from auxfed_client.randomness import Purpose, generator
 from auxfed_common.errors import InputError
 
 
@@ -29,16 +28,12 @@ class Decoder:
     dispatcher: Dispatcher
     round: int
     kept: Vectors
-    _draws: Counter[str] = field(default_factory=Counter)
 
-    def noise(self, channel: str, size: int) -> Tensor:
-        """Draws standard normals. They are new each time, since a difference would cancel them."""
-        again = [self._draws[channel]] if self._draws[channel] else []
-        self._draws[channel] += 1
-        seeds, dtype = self.dispatcher.trial.privacy_seeds, self.dispatcher.problem.model.dtype
-        rng = generator(seeds.noise, Purpose.NOISE, self.round, channel, *again)
-        single = dtype == torch.float32
-        return torch.from_numpy(rng.standard_normal(size, "float32" if single else "float64"))
+    @cached_property
+    def noise(self) -> NoiseSource:
+        trial, dtype = self.dispatcher.trial, self.dispatcher.problem.model.dtype
+        correlation = trial.pipeline.correlation
+        return NoiseSource(trial.privacy_seeds.noise, self.round, dtype, correlation, self.kept)
 
 
 class Received:
@@ -129,6 +124,8 @@ class Received:
 
     def weights(self, channel: str | None = None) -> Any:
         if channel is None or not (keys := self._route(channel).keys):
+            if self._trial.pipeline.hides_rows:
+                raise InputError("aggregation.secure: the algorithm reads each client's weight")
             return self._tensor(self._roles.population.weights(self._ids, self._ids))
         sums = self.answers.sent.sums
         names: dict[Hashable, str] = {key: f"{channel}/{key}/weight" for key in keys}
@@ -156,7 +153,7 @@ class Received:
                 channel=name,
                 seed=self.request.seed,
                 round=self.request.round,
-                noise=partial(self._decoder.noise, name, size),
+                noise=partial(self._decoder.noise.draw, name, size),
                 expected=self._roles.probe_size if probe else self._roles.cohort_size,
                 clip=self.request.clip,
                 kept=self._decoder.kept,

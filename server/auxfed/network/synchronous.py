@@ -72,11 +72,10 @@ class Synchronous(Network):
         calls = [self._without_lost(each) for each in calls]
         answers = self._trip(calls, racing=self.cohort, late_dropouts=not task.probes)
         for each, own in zip(calls, answers, strict=True):
-            answered = np.sort([client for client, _ in own.visits]).astype(np.int64)
             if not (each.request.task.probes and self._roles.target == "server"):
-                self.lost = np.union1d(self.lost, np.setdiff1d(each.clients, answered, True))
+                self.lost = np.union1d(self.lost, np.setdiff1d(each.clients, senders(own), True))
                 name = "probed" if each.request.task.probes else "trained"
-                setattr(self, name, np.union1d(getattr(self, name), answered))
+                setattr(self, name, np.union1d(getattr(self, name), senders(own)))
         if "unused" in self._totals:
             self._totals["unused"] = len(np.setdiff1d(self.cohort, self.trained, True))
         self.used = self.trained.tolist()
@@ -159,12 +158,20 @@ class Synchronous(Network):
             for n, call in sent.items():
                 some = call.clients[ran[clients.searchsorted(call.clients)]]
                 answers[n] = self._run(call, some)
-                found[clients.searchsorted(some)] += _in_order(answers[n])
-                trained = [each.visit[0] for each in answers[n].training]
-                found[clients.searchsorted(trained), Cost.bytes_up] += self._buffer_bytes
+                found[clients.searchsorted(some)] += self._measured(answers[n])
             work[ran & ~measured], measured = found[ran & ~measured], measured | ran
         self._settle(clients, known + work, timing)
+        self._after_trip([*sent.values()], clients[timing.present], [answers[n] for n in sent])
         return [answers[n] for n in range(len(calls))]
+
+    def _measured(self, answers: Answers) -> Costs:
+        """Returns what the answers have cost, with their buffers, in the order of the ids."""
+        costs, trained = _in_order(answers), [each.visit[0] for each in answers.training]
+        costs[np.isin(senders(answers), trained), Cost.bytes_up] += self._buffer_bytes
+        return costs
+
+    def _after_trip(self, calls: list[Call], present: Indices, answers: list[Answers]) -> None:
+        """Adds whatever else these calls need, before anything reads their answers."""
 
     def _settle(self, clients: Indices, costs: Costs, timing: _Timing) -> None:
         """Adds a trip to the bill and the clock. All who are present have been sent to."""
@@ -249,6 +256,11 @@ class Synchronous(Network):
         order = np.lexsort((ties, seconds))
         racing[order[(racing & answered)[order]][:size]] = False
         return ~racing
+
+
+def senders(answers: Answers) -> Indices:
+    """Returns who has answered, sorted."""
+    return np.sort([client for client, _ in answers.visits]).astype(np.int64)
 
 
 def _in_order(answers: Answers) -> Costs:

@@ -2,9 +2,11 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -26,7 +28,7 @@ _RANGE = 1e-9, 1e15
 """Of a rate, so that no time overflows."""
 _NAMED_CLIENTS = 100_000
 """Up to this many clients, the first that has no row is named."""
-_REMARK = re.compile(r"(note|remark|comment|description).*|(.*[_ ])?(id|index)|unnamed: \d+|")
+REMARK = re.compile(r"(note|remark|comment|description).*|(.*[_ ])?(id|index)|unnamed: \d+|")
 """The names of columns that are passed over whatever they hold. pandas' row numbers have none."""
 _MEANINGFUL = re.compile(
     r"latency|upload|download|bps|speed|bandwidth|per.sec|online|offline|availab|active|status"
@@ -80,7 +82,7 @@ def _check_columns(path: Path, table: Table) -> None:
     for name in table.cells.columns[table.cells.columns.duplicated()]:
         raise InputError(f"{path}: two columns are named {name!r}")
     for name in table.cells.columns:
-        if name in _COLUMNS or _REMARK.fullmatch(name):
+        if name in _COLUMNS or REMARK.fullmatch(name):
             continue
         cells = table.cells[name].dropna().astype(str)
         has_numbers = cells[cells != ""].str.fullmatch(_NUMBER_OR_TIME).mean() > 0.5
@@ -100,22 +102,18 @@ def _clients_rows(
 ) -> tuple[Table, Indices]:
     """Returns the table without its spare devices, and the client of each row."""
     column = table.column("system.trace", "client")
-    numbers = {normalize("NFKC", name): number for number, name in enumerate(names)}
-    cells = table.cells[column].astype(str).fillna("").str.normalize("NFKC")
-    # An apostrophe keeps a spreadsheet from running a name, and pandas writes 3 as 3.0.
-    plain = cells.str.removeprefix("'").str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
-    owners = cells.map(numbers).fillna(plain.map(numbers))
-    spare = owners.isna().to_numpy()
+    cells, owners = _text(table, column), clients_in(table, column, names)
+    spare = np.isnan(owners)
     if (blank := spare & (cells == "")).any():
         table.refuse(column, blank, "is blank. Give each row its client")
-    if len(missing := np.setdiff1d(needed, owners[~spare].to_numpy(np.int64))):
+    if len(missing := np.setdiff1d(needed, owners[~spare].astype(np.int64))):
         others = f", nor have {len(missing) - 1:,} others" if len(missing) > 1 else ""
         lack = f"client {names[missing[0]]!r} has no row{others}"
         if spare.any():
             table.refuse(column, spare, f"is no client, and {lack}")
         raise InputError(f"{path}: {lack}")
     if spare.any():
-        spellings = {_loosely(name): name for name in numbers}
+        spellings = {_loosely(normalize("NFKC", name)): name for name in names}
         meant = cells.map(_loosely).map(spellings)
         if (alike := spare & meant.notna()).any():
             table.refuse(column, alike, f"is no client. Did you mean {meant[alike].iloc[0]!r}?")
@@ -124,7 +122,20 @@ def _clients_rows(
             "%s: %d devices are no client of this run, and go unused: %s%s",
             *(path, len(devices), ", ".join(map(repr, devices[:5])), " …" * (len(devices) > 5)),
         )
-    return table.keeping(~spare), owners[~spare].to_numpy(np.int64)
+    return table.keeping(~spare), owners[~spare].astype(np.int64)
+
+
+def clients_in(table: Table, column: str, names: Sequence[str]) -> Numbers:
+    """Returns the number of the client that each cell names, or NaN."""
+    numbers = {normalize("NFKC", name): number for number, name in enumerate(names)}
+    cells = _text(table, column)
+    # An apostrophe keeps a spreadsheet from running a name, and pandas writes 3 as 3.0.
+    plain = cells.str.removeprefix("'").str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
+    return np.asarray(cells.map(numbers).fillna(plain.map(numbers)), np.float64)
+
+
+def _text(table: Table, column: str) -> Any:
+    return table.cells[column].astype(str).fillna("").str.normalize("NFKC")
 
 
 def _loosely(name: str) -> str:
@@ -132,7 +143,7 @@ def _loosely(name: str) -> str:
     return " ".join(re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", name.casefold()))
 
 
-def _numbers(table: Table, name: str, least: float, most: float) -> Numbers:
+def numbers_in(table: Table, name: str, least: float, most: float) -> Numbers:
     """Returns a column, with NaN where it is blank."""
     if name not in table.cells:
         return np.full(len(table.cells), np.nan)
@@ -149,7 +160,7 @@ def _numbers(table: Table, name: str, least: float, most: float) -> Numbers:
 
 
 def _speeds(table: Table, name: str, owners: Indices, clients: int) -> Numbers:
-    values = _numbers(table, name, 0 if name == "latency_seconds" else _RANGE[0], _RANGE[1])
+    values = numbers_in(table, name, 0 if name == "latency_seconds" else _RANGE[0], _RANGE[1])
     given, first = np.flatnonzero(~np.isnan(values))[::-1], np.full(clients, np.nan)
     first[owners[given]] = values[given]
     if (differs := ~np.isnan(values) & (values != first[owners])).any():
@@ -159,7 +170,7 @@ def _speeds(table: Table, name: str, owners: Indices, clients: int) -> Numbers:
 
 def _hours(table: Table, owners: Indices, period_hours: float, training: Indices) -> Hours:
     """Returns the intervals online. One that ends where it starts has no length, and adds none."""
-    starts, ends = (np.round(3600 * _numbers(table, name, 0, period_hours)) for name in HOURS)
+    starts, ends = (np.round(3600 * numbers_in(table, name, 0, period_hours)) for name in HOURS)
     period, blank = float(round(3600 * period_hours)), np.isnan(starts) & np.isnan(ends)
     for name, other, values in zip(HOURS, HOURS[::-1], (starts, ends), strict=True):
         if (alone := np.isnan(values) & ~blank).any():

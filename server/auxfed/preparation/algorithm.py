@@ -18,9 +18,8 @@ from auxfed_client.model.network import Network
 from auxfed_client.randomness import Purpose, derive, seed_globals
 from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError
-from auxfed_common.settings.algorithm import LOCAL, AlgorithmSettings
+from auxfed_common.settings.algorithm import OTHER_SECTIONS, AlgorithmSettings
 from auxfed_common.settings.base import is_reference
-from auxfed_common.settings.training import LocalSettings
 from auxfed_common.usercode import Reference
 
 _HOOKS = [name for name, member in vars(Algorithm).items() if inspect.isfunction(member)]
@@ -52,18 +51,18 @@ def build_algorithm(
         _refuse_unreached_keys(algorithm, settings)
     else:
         kind = algorithms.load(settings.name, settings.form)
-        values = dict(settings) | {f"{LOCAL}{key}": value for key, value in local}
+        values = dict(settings) | _other_settings(experiment)
         names = inspect.signature(kind).parameters
         if unknown := names.keys() - values.keys():
             raise InputError(
                 f"algorithm.{min(unknown)}: {kind.__name__} needs it, and gives it no default. "
-                f"A name that starts with {LOCAL} must be a key of the local section"
+                "A name that starts with a section's, such as local_, must be one of its keys"
             )
         try:
             algorithm = kind(**{name: values[name] for name in names})
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
-    _check_local_settings(algorithm, local)
+    _check_other_settings(algorithm, experiment)
     if algorithm.splits_steps and not (local.steps or algorithm.steps):
         raise InputError(f"local.epochs: {settings.name} divides a round's steps. Set local.steps")
     if is_new:
@@ -154,15 +153,21 @@ def check_declarations(algorithm: Algorithm) -> None:
             )
 
 
-def _check_local_settings(algorithm: Algorithm, local: LocalSettings) -> None:
-    """Refuses a built-in algorithm that was made for other local steps than the run's."""
+def _other_settings(experiment: Experiment) -> dict[str, object]:
+    """Returns the keys of other sections that a constructor may take, such as local_momentum."""
+    sections = {prefix: getattr(experiment, prefix.rstrip("_")) for prefix in OTHER_SECTIONS}
+    return {prefix + key: value for prefix in sections for key, value in sections[prefix]}
+
+
+def _check_other_settings(algorithm: Algorithm, experiment: Experiment) -> None:
+    """Refuses a built-in algorithm that was made for other settings than the run's."""
     built_in = (kind for kind in type(algorithm).__mro__ if kind.__module__.startswith("aux_opt."))
+    settings = _other_settings(experiment)
     for name in inspect.signature(next(built_in)).parameters:
-        key = name.removeprefix(LOCAL)
-        if key != name and getattr(algorithm, name) != getattr(local, key):
+        if name in settings and getattr(algorithm, name) != settings[name]:
             raise InputError(
-                f"local.{key}: {type(algorithm).__name__} was made for {getattr(algorithm, name)}, "
-                f"and the clients have {getattr(local, key)}"
+                f"{name.replace('_', '.', 1)}: {type(algorithm).__name__} was made for "
+                f"{getattr(algorithm, name)}, and the run has {settings[name]}"
             )
 
 

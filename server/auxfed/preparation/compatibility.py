@@ -9,11 +9,14 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from aux_opt import Algorithm, Attack
+from aux_opt.algorithms.gradient_tracking import GradientTracking
+from aux_opt.algorithms.mtgc import MTGC
 from aux_opt.interface.algorithm import overrides
 from auxfed.config.experiment import Experiment
 from auxfed_client.aggregators.base import Aggregator, Collected
 from auxfed_client.aggregators.privacy import Private
 from auxfed_client.aggregators.robustness import Robust, Watched
+from auxfed_client.aggregators.secure import SecureMean
 from auxfed_common.errors import InputError
 
 
@@ -39,6 +42,15 @@ class Need(Flag):
     ONE_EXCHANGE = auto()
     CHANCE = auto()
     SENDS_X = auto()
+    CLIENT_PRIVACY = auto()
+    SECRET_ROWS = auto()
+    INTEGERS = auto()
+    BARRIER = auto()
+    USUAL_ROUND = auto()
+    NO_CENTRE = auto()
+    ONE_MODEL = auto()
+    GRAPH = auto()
+    HIERARCHY = auto()
 
 
 _WORDS = {
@@ -61,6 +73,15 @@ _WORDS = {
     Need.ONE_EXCHANGE: "all of a round's local steps in one exchange",
     Need.CHANCE: "batches that each example joins by chance",
     Need.SENDS_X: "all the clients to be sent the global weights, and nothing else of the model",
+    Need.CLIENT_PRIVACY: "privacy.level: client",
+    Need.SECRET_ROWS: "a coordinator that sees only sums over several clients",
+    Need.INTEGERS: "whole vectors to mask, which aggregation.secure.bits makes shorter",
+    Need.BARRIER: "a cohort that answers together",
+    Need.USUAL_ROUND: "the usual round and plain means, which each node takes for itself",
+    Need.NO_CENTRE: "a round in which no single coordinator sees or steers all the clients",
+    Need.ONE_MODEL: "one model on each client, all of it shared",
+    Need.GRAPH: "a graph as topology.kind",
+    Need.HIERARCHY: "topology.kind: hierarchy",
 }
 
 
@@ -104,9 +125,11 @@ class Feature:
     def conflict(self, other: "Feature") -> Need:
         """Returns what this needs and the other breaks."""
         bounds = self.aggregator and self.aggregator.bounds_sensitivity
+        hides = self.aggregator and self.aggregator.hides_rows
         reads = other.aggregator and other.aggregator.needs_rows
         needs = self.needs | (Need.SUMS | Need.CLIPS if bounds else Need(0))
-        return needs & (other.breaks | (Need.SUMS if reads else Need(0)))
+        needs |= Need.SECRET_ROWS if hides else Need(0)
+        return needs & (other.breaks | (Need.SUMS | Need.SECRET_ROWS if reads else Need(0)))
 
 
 def _waits_for_probe(run: Run) -> bool:
@@ -114,6 +137,11 @@ def _waits_for_probe(run: Run) -> bool:
     return bool(
         probe and (not probe.with_update or overrides(run.algorithm, "probe_at", "gradient"))
     )
+
+
+def _has_unusual_probe(run: Run) -> bool:
+    probe, of_others = run.algorithm.probe, run.e.algorithm.probe_clients != "cohort"
+    return bool(probe and (of_others or probe.with_update or overrides(run.algorithm, "probe_at")))
 
 
 def _has_channel(test: Callable[..., object]) -> Callable[[Run], bool]:
@@ -126,7 +154,7 @@ FEATURES = (
         "privacy",
         lambda run: run.e.privacy.protects == "client",
         needs=Need.POISSON | Need.NOISE | Need.ONE_EXCHANGE,
-        breaks=Need.EXACT,
+        breaks=Need.EXACT | Need.NO_CENTRE,
         aggregator=Private,
     ),
     Feature(
@@ -141,20 +169,57 @@ FEATURES = (
         "asynchrony",
         lambda run: run.e.asynchrony.is_on,
         needs=Need.NO_BARRIER | Need.FORECAST | Need.ONE_EXCHANGE,
-        breaks=Need.POISSON | Need.PROBE_FIRST,
+        breaks=Need.POISSON | Need.PROBE_FIRST | Need.BARRIER,
     ),
     Feature(
         "a robust rule",
         "aggregation.rule",
         lambda run: run.e.aggregation.is_robust,
         needs=Need.ROWS,
+        breaks=Need.NO_CENTRE,
         aggregator=Robust,
     ),
+    Feature(
+        "secure aggregation",
+        "aggregation.secure",
+        lambda run: run.e.aggregation.secure.enabled,
+        needs=Need.INTEGERS | Need.BARRIER,
+        breaks=Need.NO_CENTRE,
+        aggregator=SecureMean,
+    ),
+    Feature(
+        "a graph",
+        "topology.kind",
+        lambda run: run.e.topology.is_graph,
+        needs=Need.USUAL_ROUND | Need.NO_CENTRE | Need.BARRIER | Need.AVERAGE | Need.ONE_MODEL,
+        breaks=Need.SENDS_X | Need.HIERARCHY,
+    ),
+    Feature(
+        "a hierarchy",
+        "topology.kind",
+        lambda run: run.e.topology.kind == "hierarchy",
+        needs=Need.USUAL_ROUND | Need.NO_CENTRE | Need.BARRIER | Need.AVERAGE,
+        breaks=Need.SENDS_X | Need.GRAPH,
+    ),
+    Feature(
+        "a star",
+        "topology.kind",
+        lambda run: run.e.topology.kind == "star",
+        breaks=Need.GRAPH | Need.HIERARCHY,
+    ),
+    Feature(
+        "gradient_tracking",
+        "algorithm.name",
+        lambda run: isinstance(run.algorithm, GradientTracking),
+        needs=Need.GRAPH,
+    ),
+    Feature("mtgc", "algorithm.name", lambda run: isinstance(run.algorithm, MTGC), Need.HIERARCHY),
     Feature(
         "local.lr: auto",
         "local.lr",
         lambda run: run.e.local.lr == "auto",
         needs=Need.AUXMOM | Need.SGD | Need.AVERAGE | Need.OWN_DATA | Need.PROBE_FIRST | Need.EXACT,
+        breaks=Need.SECRET_ROWS | Need.NO_CENTRE,
     ),
     Feature(
         "AuxMOM's form moves",
@@ -163,30 +228,49 @@ FEATURES = (
         needs=Need.AVERAGE | Need.OWN_DATA,
     ),
     Feature(
+        "AuxMOM's form undo",
+        "algorithm.form",
+        lambda run: (run.e.algorithm.name, run.e.algorithm.form) == ("auxmom", "undo"),
+        needs=Need.CLIENT_PRIVACY | Need.AVERAGE | Need.OWN_DATA,
+    ),
+    Feature(
+        "a run without client-level privacy",
+        "privacy",
+        lambda run: run.e.privacy.protects != "client",
+        breaks=Need.CLIENT_PRIVACY,
+    ),
+    Feature(
         "personal weights",
         "model.personal",
         lambda run: run.e.model.personal or run.algorithm.personal_patterns,
         needs=Need.AVERAGE,
+        breaks=Need.ONE_MODEL,
+    ),
+    Feature(
+        "a second model on each client",
+        "algorithm",
+        lambda run: run.algorithm.keeps_own_model,
+        breaks=Need.ONE_MODEL,
     ),
     Feature(
         "over-selection",
         "cohort.extra",
         lambda run: run.e.cohort.extra,
         needs=Need.FIXED_COHORT,
-        breaks=Need.POISSON | Need.NO_BARRIER,
+        breaks=Need.POISSON | Need.NO_BARRIER | Need.NO_CENTRE,
     ),
     Feature(
         "power_of_choice",
         "cohort.sampling",
         lambda run: run.e.cohort.sampling == "power_of_choice",
         needs=Need.CLIENTS_HOLD_F,
-        breaks=Need.NOISE | Need.POISSON | Need.NO_BARRIER,
+        breaks=Need.NOISE | Need.POISSON | Need.NO_BARRIER | Need.SECRET_ROWS | Need.NO_CENTRE,
     ),
     Feature(
         "by_size or a selector of your own",
         "cohort.sampling",
         lambda run: run.e.cohort.sampling not in ("uniform", "poisson", "power_of_choice"),
-        breaks=Need.POISSON,
+        breaks=Need.POISSON | Need.NO_CENTRE,
     ),
     Feature(
         "poisson sampling",
@@ -206,6 +290,12 @@ FEATURES = (
         "compression.update",
         lambda run: run.e.compression.update.kind == "randk",
         breaks=Need.EXACT,
+    ),
+    Feature(
+        "compressed updates or probes",
+        "compression",
+        lambda run: run.e.compression.update.kind or run.e.compression.probe.kind,
+        breaks=Need.INTEGERS,
     ),
     Feature(
         "a compressed broadcast",
@@ -235,7 +325,7 @@ FEATURES = (
         "a collected channel",
         "algorithm",
         lambda run: run.algorithm.collected,
-        breaks=Need.ROWS,
+        breaks=Need.ROWS | Need.USUAL_ROUND,
         aggregator=Collected,
     ),
     Feature(
@@ -248,7 +338,7 @@ FEATURES = (
         "a channel with keys",
         "algorithm",
         _has_channel(lambda channel: channel.keys),
-        breaks=Need.CLIPS | Need.FORECAST,
+        breaks=Need.CLIPS | Need.FORECAST | Need.USUAL_ROUND,
     ),
     Feature(
         "a channel of kind number",
@@ -262,6 +352,18 @@ FEATURES = (
         _waits_for_probe,
         breaks=Need.NO_BARRIER,
         advice=" Use an algorithm without one, or auxmom with algorithm.form: shared",
+    ),
+    Feature(
+        "a round, a personalise or a predict of the algorithm's own",
+        "algorithm",
+        lambda run: overrides(run.algorithm, "round", "personalise", "predict"),
+        breaks=Need.USUAL_ROUND,
+    ),
+    Feature(
+        "a probe of other clients, at other points, or with the update",
+        "algorithm",
+        _has_unusual_probe,
+        breaks=Need.USUAL_ROUND,
     ),
     Feature(
         "steps of the algorithm's own",
@@ -285,7 +387,7 @@ FEATURES = (
         "a client as the target",
         "target.kind",
         lambda run: run.e.target.kind == "client",
-        breaks=Need.AVERAGE,
+        breaks=Need.AVERAGE | Need.SECRET_ROWS,
     ),
     Feature(
         "the server as the target",

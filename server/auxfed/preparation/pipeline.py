@@ -18,6 +18,7 @@ from aux_opt.pipeline.rules import Defence
 from auxfed.config.experiment import Experiment
 from auxfed.network.population import Roles
 from auxfed.preparation.misspellings import refuse_misspellings
+from auxfed.preparation.network import Wiring, plain_mean
 from auxfed.preparation.roles import named_client
 from auxfed.privacy.calibration import Noise
 from auxfed_client.aggregators.base import Aggregator, Collected, Mean
@@ -53,11 +54,16 @@ def channels_of(algorithm: Algorithm) -> Mapping[str, Channel]:
 
 
 def build_pipeline(
-    experiment: Experiment, problem: Problem, trial: Trial, roles: Roles, noise: Noise
+    experiment: Experiment,
+    problem: Problem,
+    trial: Trial,
+    roles: Roles,
+    noise: Noise,
+    wiring: Wiring,
 ) -> Pipeline:
     """Returns the run's pipeline. Each channel's aggregators nest in this order:
 
-    attack(privacy(compression(the clip again(the mean, a rule or all the rows))))
+    attack(privacy(compression(the clip again(the wiring's sum, a rule or all the rows))))
     """
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
     algorithm, channels = trial.algorithm, channels_of(trial.algorithm)
@@ -72,8 +78,10 @@ def build_pipeline(
         sent: bool,
         counted: bool = False,
         honest: bool = False,
+        folded: bool = False,
     ) -> Aggregator:
-        adapts, compression = bool(noise.adaptive) and kind == "update", compressions.get(kind)
+        adapts = bool(noise.adaptive) and kind == "update"
+        compression = None if folded else compressions.get(kind)
         if robust and sent and not honest:
             inner = replace(robust, remembers=robust.remembers and kind != "buffers")
         if compression and sent:  # compressing can lengthen a row
@@ -91,19 +99,24 @@ def build_pipeline(
     for name, channel in channels.items():
         shape, keys = _shapes(name, channel, problem.size)
         mechanism = noise.channels.get(channel.kind)
-        inner: Aggregator = Mean(channel.weighted or bool(mechanism), partial=bool(keys))
+        sent, folded = not trial.steps_need_no_data, wiring.folds and name == "delta"
+        inner = wiring.innermost(channel, math.prod(shape), mechanism)
         if name in algorithm.collected:
             inner = Collected()
-        aggregator = nested(
-            channel.kind, inner, mechanism, not trial.steps_need_no_data, [name] == updates[:1]
-        )
+        elif inner.hides_rows and not sent:
+            inner = plain_mean(channel, math.prod(shape), mechanism)
+        counted = [name] == updates[:1]
+        aggregator = nested(channel.kind, inner, mechanism, sent, counted, folded=folded)
         routes[name] = Route(shape, channel.kind, aggregator, keys, channel.weighted)
     _check_routes(experiment, algorithm, routes)
     probes = algorithm.probe is not None and roles.target != "server"
-    probe = nested("probe", Mean(), noise.probe, probes, honest=roles.target == "client")
+    inner = wiring.innermost(Channel("probe"), problem.size, noise.probe) if probes else Mean()
+    probe = nested("probe", inner, noise.probe, probes, honest=roles.target == "client")
     floats, buffers = sum(b.numel() for b in float_buffers(problem.shared_buffers).values()), None
-    if floats and (attack or robust) and not noise.channels:  # under privacy, none may change
-        buffers = Route((floats,), "buffers", nested("buffers", Mean(), None, sent=True))
+    inner = wiring.innermost(Channel("number"), floats, None)
+    # Under client-level privacy, none may change.
+    if floats and (attack or robust or inner != Mean()) and not noise.channels:
+        buffers = Route((floats,), "buffers", nested("buffers", inner, None, sent=True))
     has_probes = algorithm.probe or any(channel.kind == "probe" for channel in channels.values())
     pipeline = Pipeline(
         channels=routes,
@@ -111,9 +124,11 @@ def build_pipeline(
         buffers=buffers,
         message=compressions["probe"] if has_probes else None,
         broadcast=compressions["broadcast"],
+        models=compressions["update"] if trial.is_on_graph else None,
         attack=attack,
         attackers=_attackers(experiment, problem, roles),
         adaptive=noise.adaptive,
+        correlation=noise.correlation,
         examples=noise.examples,
     )
     points = algorithm.probe.points if algorithm.probe else 0
@@ -159,7 +174,8 @@ def _check_routes(
     in_use = {
         "privacy": experiment.privacy.protects == "client",
         "compression": any(each.kind for _, each in experiment.compression),
-        "aggregation": experiment.aggregation.is_robust,
+        "aggregation": experiment.aggregation.is_robust or experiment.aggregation.secure.enabled,
+        "topology": experiment.topology.kind != "star",
         "attack": experiment.attack.kind,
     }
     for section, used in in_use.items():
@@ -301,6 +317,7 @@ def _check_rows(
     if ruled or seen:
         distances = 8 * size**2 if settings.before == "nnm" or "krum" in settings.rule else 0
         key = "aggregation.rule" if settings.is_robust else "algorithm" if ruled else "attack.kind"
+        key = "topology.kind" if experiment.topology.is_graph else key
         check_size(
             size * (ruled + seen) * problem.model.dtype.itemsize + distances,
             f"{key}: it needs every client's message at once, and {size:,} of them",

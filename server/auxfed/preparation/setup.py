@@ -28,6 +28,7 @@ from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import Fitted, fit, with_split_probe
 from auxfed.preparation.model import needs_pairs
+from auxfed.preparation.network import Wiring, wire
 from auxfed.preparation.optimizer import optimizer_recipe, with_own_lr
 from auxfed.preparation.participation import with_participation
 from auxfed.preparation.personal import set_personal
@@ -81,6 +82,7 @@ class Setup:
     accounting: Accounting | None
     goal: Goal | None
     trace: Trace | None
+    wiring: Wiring
     stored: StoredData
     is_new: bool
     """Whether it is refused for what only a new run is."""
@@ -152,7 +154,8 @@ class Setup:
         return Coordinator(
             dispatcher=dispatcher,
             system=System(experiment.system, experiment.seed, self.trace),
-            asynchrony=experiment.asynchrony,
+            new_network=self.wiring.new_network,
+            run_round=self.wiring.run_round,
             outer=experiment.outer,
             model=self.network.module,
             accounting=self.accounting,
@@ -191,13 +194,15 @@ def assemble(
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
     experiment = with_split_probe(experiment, objects, fitted)
     problem, network = _problem(experiment, objects, algorithm, fitted), fitted.network
+    on_graph = experiment.topology.is_graph
     trial = Trial(
         seed=experiment.seed,
         privacy_seeds=seeds or privacy_seeds(experiment, objects, fitted),
         algorithm=algorithm,
         local=with_own_lr(experiment.local, network),
         optimizer=optimizer_recipe(experiment.local, network),
-        has_personal_models=bool(problem.personal.width or algorithm.keeps_own_model),
+        has_personal_models=bool(problem.personal.width or algorithm.keeps_own_model or on_graph),
+        is_on_graph=on_graph,
         staleness_exponent=experiment.asynchrony.staleness_exponent
         if experiment.asynchrony.is_on
         else None,
@@ -208,8 +213,9 @@ def assemble(
     checks.check_round_size(trial.step_sampler, int(problem.helper.partition.sizes.max()))
     roles = assign_roles(experiment, problem, trial, pairs := needs_pairs(network.module))
     if experiment.privacy.protects == "client":
+        seed, separation = trial.privacy_seeds.samples, experiment.privacy.separation or 1
         roles = replace(
-            roles, population=replace(roles.population, seed=trial.privacy_seeds.samples)
+            roles, population=replace(roles.population, seed=seed, separation=separation)
         )
     roles = with_participation(experiment, algorithm, roles)
     trace = None
@@ -219,7 +225,9 @@ def assemble(
         trace = read_trace(experiment.system.trace, experiment, problem, roles)
     kinds = [channel.kind for channel in channels_of(algorithm).values()]
     noise, accounting = calibrate(experiment, problem, trial, roles, [*kinds], pairs)
-    trial = replace(trial, pipeline=build_pipeline(experiment, problem, trial, roles, noise))
+    wiring = wire(experiment, problem, algorithm, roles)
+    pipeline = build_pipeline(experiment, problem, trial, roles, noise, wiring)
+    trial = replace(trial, pipeline=pipeline)
     if accounting and is_new:
         check_stopping(experiment)
     plan = _first_plan(problem, trial, fitted.info)
@@ -235,6 +243,7 @@ def assemble(
         accounting=accounting,
         goal=None,
         trace=trace,
+        wiring=wiring,
         stored=fitted.stored,
         is_new=is_new,
     )

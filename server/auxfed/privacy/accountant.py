@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
@@ -23,6 +23,8 @@ class Release(NamedTuple):
     """The kind of each: update, probe or count."""
     rate: float
     times: int = 1
+    sensitivity: float = 1.0
+    """As a multiple of the one that the multipliers refer to."""
 
 
 Exposure = Sequence[Release]
@@ -54,13 +56,14 @@ class Accountant:
         return all(_prv_can(history, self._rdp(history)) for history in histories)
 
     def calibrated(
-        self, kinds: Collection[str], exposures: Sequence[Exposure], epsilon: float
+        self, kinds: Mapping[str, float], exposures: Sequence[Exposure], epsilon: float
     ) -> "Accountant | None":
-        """Gives these kinds the least multiplier of four digits that keeps to ε, if any does."""
+        """Gives each kind its multiple of the least z of four digits that keeps to ε, if any."""
         from scipy.optimize import brentq
 
         def having(z: float) -> Accountant:
-            return replace(self, multipliers={**self.multipliers, **dict.fromkeys(kinds, z)})
+            found = {kind: ratio * z for kind, ratio in kinds.items()}
+            return replace(self, multipliers={**self.multipliers, **found})
 
         def excess(z: float, exposure: Exposure) -> float:
             return having(z).epsilon([exposure]) - epsilon
@@ -83,8 +86,8 @@ class Accountant:
 
     def _history(self, exposure: Exposure) -> _History:
         return tuple(
-            (combined(*(self.multipliers[kind] for kind in messages)), rate, times)
-            for messages, rate, times in exposure
+            (combined(*(self.multipliers[kind] for kind in messages)) / sensitivity, rate, times)
+            for messages, rate, times, sensitivity in exposure
             if times
         )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ import torch
 from aux_opt import Vectors
 from auxfed.network.population import Roles
 from auxfed.privacy.accountant import Accountant, Exposure, Release
+from auxfed.privacy.schedule import Schedule
 from auxfed.state.run_state import Record
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.sampling import Sampler
@@ -42,15 +43,20 @@ class ClientAccounting(Accounting):
     """Charges each round alike, since amplification assumes that its sample is secret."""
 
     each_round: Sequence[Release]
-    """For each kind of client, what a round releases."""
+    """For each kind of client, what a round releases if it is that client's turn."""
+    schedule: Schedule = field(default_factory=Schedule)
 
     def planned(self, rounds: int) -> list[Exposure]:
-        return [[release._replace(times=rounds)] for release in self.each_round]
+        return [[self.schedule.repeated(release, rounds)] for release in self.each_round]
 
     def charge(
         self, kept: Vectors, round: int, trained: Indices, probed: Indices
     ) -> tuple[Vectors, Record]:
-        return kept, self._record(self.accountant.epsilon(self.planned(round)))
+        record = self._record(self.accountant.epsilon(self.planned(round)))
+        if matrix := self.schedule.correlation:
+            noise = record["noise_multiplier"] * self.schedule.sensitivity
+            record["weights_noise"] = noise * matrix.summed_deviation(round)
+        return kept, record
 
 
 @dataclass(frozen=True)

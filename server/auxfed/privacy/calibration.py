@@ -5,11 +5,14 @@ import math
 from dataclasses import dataclass, field, replace
 
 from aux_opt import Probe
+from aux_opt.pipeline.correlation import Correlation
 from aux_opt.pipeline.privacy import AdaptiveClip, Gaussian
 from auxfed.config.experiment import Experiment
 from auxfed.network.population import Roles
 from auxfed.privacy.accountant import LEAST_MULTIPLIER, Accountant, Release
 from auxfed.privacy.accounting import Accounting, ClientAccounting, ExampleAccounting
+from auxfed.privacy.schedule import Schedule
+from auxfed_client.data.limits import check_size
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError
@@ -29,8 +32,9 @@ class Noise:
     """Under client-level privacy, the mechanism of each kind of channel."""
     probe: Gaussian | None = None
     adaptive: AdaptiveClip | None = None
+    correlation: Correlation | None = None
     examples: dict[str, Gaussian] = field(default_factory=dict)
-    """As in a `Pipeline`."""
+    """These two are as in a `Pipeline`."""
 
 
 def calibrate(
@@ -48,6 +52,7 @@ def calibrate(
             "each example has one client. List each row once"
         )
     if experiment.privacy.protects == "client":
+        _check_bands(experiment.privacy, problem, trial.algorithm.probe, kinds)
         return _for_clients(experiment, trial.algorithm.probe, roles, kinds)
     if experiment.privacy.protects == "example":
         _check_examples(problem, trial, batch_norm)
@@ -91,6 +96,10 @@ def _for_clients(
             f"privacy.population: a deployment would draw {rate * population:,.0f} clients in a "
             f"round, and it has {population:,}"
         )
+    schedule = Schedule.of(settings)
+    if schedule != Schedule(rounds=schedule.rounds):
+        _check_turns(settings, roles, bool(probes))
+        rate = min(1.0, rate * schedule.separation)
     releases = [Release((*updates, *probes), rate)]
     if probes and roles.target == "client":
         releases = [Release(tuple(updates), rate), Release(probes, 1.0)]
@@ -104,7 +113,10 @@ def _for_clients(
         adaptive = AdaptiveClip(settings.clip_quantile, settings.clip_rate, count_noise)
     given = _multipliers(settings, "probe" in (*updates, *probes))
     given |= {"count": adaptive.multiplier} if adaptive else {}
-    accounting = _settled(experiment, ClientAccounting(_accountant(settings, given), releases))
+    accounting = _settled(
+        experiment, ClientAccounting(_accountant(settings, given), releases, schedule)
+    )
+    scale *= schedule.sensitivity
 
     def scaled(kind: str, factor: float) -> Gaussian:
         mechanism = _mechanism(settings, accounting, kind)
@@ -114,6 +126,7 @@ def _for_clients(
         channels={kind: scaled(kind, scale) for kind in kinds},
         probe=scaled("probe", scale if roles.target == "average" else 1.0) if probes else None,
         adaptive=adaptive and replace(adaptive, deviation=count_noise * scale),
+        correlation=schedule.correlation,
     ), accounting
 
 
@@ -151,11 +164,14 @@ def _multipliers(settings: PrivacySettings, probes: bool) -> dict[str, float | N
             "privacy.probe_clip: this algorithm takes gradients besides its steps, as a probe or a "
             "control variate. They need a clip of their own"
         )
-    own = settings.probe_noise_multiplier
-    return {
-        "update": settings.noise_multiplier,
-        "probe": settings.noise_multiplier if own is None else own,
-    }
+    z, own = settings.noise_multiplier, settings.probe_noise_multiplier
+    return {"update": z, "probe": z and z * _probe_ratio(settings) if own is None else own}
+
+
+def _probe_ratio(settings: PrivacySettings) -> float:
+    """Returns the probe's multiplier over the update's. Their z⁻² are what they spend."""
+    share = settings.probe_share or 0.5
+    return math.sqrt((1 - share) / share)
 
 
 def _accountant(settings: PrivacySettings, given: dict[str, float | None]) -> Accountant:
@@ -181,7 +197,10 @@ def _settled(experiment: Experiment, accounting: Accounting) -> Accounting:
     settings, accountant = experiment.privacy, accounting.accountant
     if settings.epsilon:
         assert settings.rounds is not None
-        unknown = [kind for kind, z in accountant.multipliers.items() if math.isnan(z)]
+        ratios = {"update": 1.0, "probe": _probe_ratio(settings)}
+        unknown = {
+            kind: ratios[kind] for kind, z in accountant.multipliers.items() if math.isnan(z)
+        }
         found = accountant.calibrated(
             unknown, accounting.planned(settings.rounds), settings.epsilon
         )
@@ -234,6 +253,39 @@ def _check_clients(experiment: Experiment, roles: Roles, kinds: list[str]) -> No
         )
     if settings.clip_quantile is not None and "update" not in kinds:
         raise InputError("privacy.clip_quantile: the algorithm has no channel of kind update")
+
+
+def _check_turns(settings: PrivacySettings, roles: Roles, probes: bool) -> None:
+    """Refuses a separation that the cohorts can't keep, or that a probe would break."""
+    separation = settings.separation or 1
+    key = "bands" if settings.bands == separation else "separation"
+    for clients, cohort in (
+        _deployment(settings, roles),
+        (len(roles.population), roles.cohort_size),
+    ):
+        if cohort * separation > clients:
+            raise InputError(
+                f"privacy.{key}: {cohort:,} clients in each of {separation:,} rounds, and none "
+                f"twice, are more than the {clients:,} that there are. Set it to "
+                f"{clients // cohort:,} or less, or lower cohort.size"
+            )
+    if probes and (roles.target != "average" or roles.probe_size != roles.cohort_size):
+        raise InputError(
+            f"privacy.{key}: the probe would ask clients out of their turn. It needs "
+            "algorithm.probe_clients: cohort, and a target.kind other than client"
+        )
+
+
+def _check_bands(
+    settings: PrivacySettings, problem: Problem, probe: Probe | None, kinds: list[str]
+) -> None:
+    if settings.noise == "banded" and settings.bands and settings.rounds:
+        rows = min(settings.bands, settings.rounds) * (len(kinds) + (probe.points if probe else 0))
+        check_size(
+            rows * problem.size * problem.model.dtype.itemsize,
+            f"privacy.bands: the noise of the last {settings.bands:,} rounds",
+            "Use fewer, or privacy.noise: blt",
+        )
 
 
 def _check_examples(problem: Problem, trial: Trial, batch_norm: bool) -> None:

@@ -20,7 +20,7 @@ def adapt_clip(net: Network) -> Record:
     if adaptive := pipeline.adaptive:
         (counted,) = (s for s in pipeline.stages() if isinstance(s, Private) and s.counted)
         clip = counted.bound(kept[CLIP].item() if CLIP in kept else None)
-        noise = adaptive.deviation * net.decoder.noise("/count", 1).item()
+        noise = adaptive.deviation * net.decoder.noise.draw("/count", 1).item()
         share = 0.5 + (within - checked / 2 + noise) / net.dispatcher.roles.cohort_size
         following = torch.tensor(adaptive.next_clip(clip, share), dtype=torch.float64)
         record["clip"], kept[CLIP] = clip, following.clamp(*_CLIP_RANGE)

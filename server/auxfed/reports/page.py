@@ -98,6 +98,8 @@ def _sections(
     note += " ± is the standard deviation over seeds."
     if any(metric.startswith("personal_") for metric in metrics):
         note += " A personal score is that of each client's own model, on its own examples, pooled."
+    if has_nodes := any({"bytes_peer", "bytes_backhaul"} & run.columns.keys() for run in runs):
+        note += " Without a single coordinator, a test score is that of the nodes' mean model."
     if tried:
         note += " Each row has the settings that did best on the validation split."
     yield Section("Results", note, table=tables.results(groups, tried))
@@ -127,6 +129,10 @@ def _sections(
     for title, some in small.items():
         if some:
             yield Section(title, figure=figures.by_round(groups, some))
+    if has_nodes or any("secure_clipped" in run.columns for run in runs):
+        note = "What a deployment would send. Secure aggregation's keys and shares are included, "
+        note += "and it loses a round in which too few clients stay."
+        yield Section("Traffic", note, table=tables.traffic(groups))
     yield from participation_sections(groups)
     yield from client_sections(groups, [*large, "test_accuracy"])
     title = "Settings that differ" if len(groups) > 1 else "Settings"

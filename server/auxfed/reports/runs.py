@@ -16,8 +16,9 @@ from auxfed.network.trace import Numbers
 from auxfed.storage.folder import RunFolder
 from auxfed_common.settings.base import Affects
 
+TRAFFIC = ("bytes_up", "bytes_down", "bytes_peer", "bytes_backhaul")
 _SUMMED = (
-    *("exchanges", "bytes_up", "bytes_down", "tokens"),
+    *("exchanges", *TRAFFIC, "tokens"),
     *("f_calls", "h_calls", "simulated_seconds"),
 )
 _FAILURES = ("diverged", "untrained")
@@ -26,6 +27,12 @@ _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
 _SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
 _SPELT |= {"dissimilarity": "dissimilarity δ", "smoothness": "smoothness L"}
 _SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
+_TITLES = {
+    "consensus": "consensus distance",
+    "links": "links in use",
+    "secure_clipped": "values beyond the secure range",
+    "weights_noise": "noise on the sum of updates, in clips",
+}
 _NOT_METRICS = {
     *_SUMMED,
     *("round", "bytes", "f_examples", "h_examples", "skipped", "noise_multiplier", "epsilon"),
@@ -72,7 +79,7 @@ class Run:
             del columns["epsilon"]
         if records:
             columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
-            columns["bytes"] = columns["bytes_up"] + columns["bytes_down"]
+            columns["bytes"] = np.sum([columns[name] for name in TRAFFIC if name in columns], 0)
             columns["seconds"] = columns["seconds"].cumsum()
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
@@ -228,6 +235,8 @@ def repeats_personal(groups: Sequence[Group], metric: str) -> bool:
 
 def in_words(metric: str) -> str:
     """Returns a record's name as a title has it."""
+    if metric in _TITLES:
+        return _TITLES[metric]
     return " ".join(_SPELT.get(word, word) for word in metric.split("_"))
 
 

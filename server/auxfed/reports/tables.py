@@ -9,6 +9,7 @@ import numpy as np
 
 from auxfed.reports.grouping import differing, show
 from auxfed.reports.runs import (
+    TRAFFIC,
     Group,
     Run,
     all_metrics,
@@ -91,6 +92,24 @@ def costs(groups: Sequence[Group], metric: str, target: float) -> Table:
         spent = (Estimate.of([r.columns[n][at] / UNITS.get(n, 1) for r, at in hits]) for n in names)
         rows.append([group.name, f"{len(hits)} of {len(group.runs)}", *spent])
     return Table(["", "seeds that reach it", *(COSTS[name] for name in names)], rows)
+
+
+def traffic(groups: Sequence[Group]) -> Table:
+    """Returns each run's megabytes by kind of link, and the rounds that it lost."""
+    kinds = "from clients", "to clients", "between clients", "on the backhaul"
+
+    def total(run: Run, name: str) -> float:
+        return float(run.columns[name][-1]) / UNITS["bytes"] if name in run.columns else 0
+
+    rows = [
+        [
+            group.name,
+            *(Estimate.of([total(run, name) for run in group.runs]) for name in TRAFFIC),
+            Estimate.of([np.nansum(run.columns.get("skipped", 0)) for run in group.runs]),
+        ]
+        for group in groups
+    ]
+    return Table(["", *(f"MB {kind}" for kind in kinds), "rounds lost"], rows)
 
 
 def fairness(groups: Sequence[Group], metric: str) -> Table:

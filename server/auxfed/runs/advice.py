@@ -8,10 +8,15 @@ from auxfed.state.run_state import Record
 
 
 def on_form(experiment: Experiment) -> str | None:
-    """Returns a warning, if the run corrects the gradient of an optimizer that this has harmed."""
+    """Returns a warning, if the run has a form of AuxMOM that has done harm in its like."""
     algorithm, optimizer = experiment.algorithm, experiment.local.optimizer
     corrects = algorithm.is_aux and algorithm.form != "moves" and is_about_drift(experiment)
-    if not corrects or optimizer not in ("adam", "adamw", "muon"):
+    if corrects and algorithm.form != "undo" and experiment.privacy.protects == "client":
+        return (
+            f"In this form of {algorithm.name}, the probe's noise enters every local step, which "
+            "has cost much accuracy. auxmom's form undo is for client-level privacy."
+        )
+    if not corrects or algorithm.form == "undo" or optimizer not in ("adam", "adamw", "muon"):
         return None
     return (
         f"{algorithm.name} corrects the gradient, which under Adam has often done worse than no "
@@ -42,8 +47,11 @@ def on_divergence(experiment: Experiment, round: int) -> str:
 
 def on_no_update(experiment: Experiment, records: Sequence[Record]) -> str:
     system, cohort = experiment.system, experiment.cohort
+    needy = "secure.threshold" if experiment.aggregation.secure.enabled else "rule"
     causes = {
-        "aggregation.rule needs more clients than answered": any("skipped" in r for r in records),
+        f"aggregation.{needy} needs more clients than answered": any(
+            "skipped" in r for r in records
+        ),
         "local.lr: auto undid the rounds": any(record.get("undone") for record in records),
         "system.dropout": system.dropout,
         "system.late_dropout": system.late_dropout,

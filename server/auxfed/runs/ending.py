@@ -41,7 +41,7 @@ class Ending:
         if self.run.trial.has_personal_models:
             store, models = self.store, ClientStore(memory_budget(self.run.experiment))
             store.discard()  # what a round that was abandoned had staged
-            for client in store.rounds:
+            for client in store.clients():
                 models.restore(client, store.state(client, (MODELS, BEST)), 0, whole=True)
             self.models = models
 

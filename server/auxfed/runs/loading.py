@@ -43,7 +43,8 @@ class StoredModels(Models):
 
     @property
     def personal(self) -> bool:
-        by_client = self.rebuilder.experiment.evaluation.by_client
+        experiment = self.rebuilder.experiment
+        by_client = experiment.evaluation.by_client or experiment.topology.is_graph
         return bool(by_client and (self._layout.personal or self._layout.own))
 
     def model(self, client: int | None, best: bool) -> nn.Module:

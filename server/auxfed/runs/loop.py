@@ -19,8 +19,9 @@ from auxfed_common.errors import RunError
 log = logging.getLogger("auxfed")
 
 _WARNINGS = {
-    "skipped": "was left with too few clients for its rule, and changed nothing",
+    "skipped": "was left with too few clients for its rule or its threshold, and changed nothing",
     "undone": "blew up and changed nothing, and local.lr: auto has cut η",
+    "secure_clipped": "clipped values to aggregation.secure.range, which biases their mean",
     "unmeasured": "got no answer from those who were to measure η",
 }
 
@@ -112,7 +113,7 @@ def _go_on(
             _show(run, record, observers)  # its replay won't be
             raise
         _show(run, record, observers)
-        for key in sorted(record.keys() & _WARNINGS.keys() - warned):
+        for key in sorted(filter(record.get, _WARNINGS.keys() - warned)):
             warned.add(key)
             message = "Round %s %s. The records of such rounds say %s."
             log.warning(message, state.round, _WARNINGS[key], key)

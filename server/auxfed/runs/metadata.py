@@ -54,7 +54,7 @@ def describe(
     scaling, splits, included = problem.scaling, problem.data.splits(), roles.population.ids
     if roles.target == "client":
         included = np.append(included, roles.target_clients.ids)
-    own_model, built_in = trial.algorithm.keeps_own_model, problem.model.factory
+    own_model, built_in = trial.has_own_models, problem.model.factory
     layout = StoredLayout.of(
         setup.network, problem.personal.buffers, own_model, problem.model.widens
     )
@@ -117,6 +117,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
     experiment, problem, model = setup.experiment, setup.problem, setup.network.module
     weights, trace = experiment.model.weights, experiment.system.trace
+    edges = experiment.topology.path if experiment.topology.kind == "file" else None
     return {
         "data": of_data(experiment, problem.data, problem.partition),
         "model": of_shapes(model),
@@ -124,6 +125,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
         "weights": weights and _file_fingerprint(weights),
         "tokenizer": problem.data.packed and problem.data.packed.fingerprint,
         "trace": trace and _file_fingerprint(trace),
+        "topology": edges and _file_fingerprint(edges),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "made_by_start": digest_each(
             leaf for leaf in leaves(vars(setup.trial.algorithm)) if isinstance(leaf, torch.Tensor)
@@ -189,7 +191,8 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     It refuses other data or another model, and other code or rounding unless that is allowed.
     """
     was, is_now = before["fingerprints"], now["fingerprints"]
-    for key, what in {"data": "The data", "trace": "system.trace"}.items():
+    inputs = {"data": "The data", "trace": "system.trace", "topology": "topology.path"}
+    for key, what in inputs.items():
         if differs(was, is_now, key):
             raise InputError(f"{what} has changed since this run began, so it can't be resumed")
     if differs(was, is_now, "model"):

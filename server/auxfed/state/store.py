@@ -79,6 +79,10 @@ class ClientStore:
         """Returns the tensors themselves. They are read-only."""
         return fetched(self.places(client, prefixes))
 
+    def clients(self) -> list[int]:
+        """Returns those that have any state that counts."""
+        return [*self._committed]
+
     def remote_places(self, client: int) -> list[RemoteState]:
         return [p for p in self._committed.get(client, {}).values() if isinstance(p, RemoteState)]
 

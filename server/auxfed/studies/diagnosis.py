@@ -60,7 +60,7 @@ def diagnose(
     experiment = experiment.override(
         {"cohort": cohort, "model.personal": [], "evaluation": {}}
         | {"lora": {"frozen_a": experiment.lora.frozen_a}}
-        | dict.fromkeys(("asynchrony", "sync", "system", *PIPELINE_SECTIONS))
+        | dict.fromkeys(("asynchrony", "topology", "sync", "system", *PIPELINE_SECTIONS))
     )
     with coordinating(experiment) as code:
         setup = assemble(experiment.override({"execution.kernels": "pytorch"}), Objects())

@@ -174,6 +174,8 @@ class Checker:
                 now = self._prepare_stored(_uncounted(asked), folder)
                 if change := _changed_inputs(folder, now):
                     return change, now
+            if metadata.differs(about["fingerprints"], now, "topology"):
+                return "topology.path", now
             if change := first_edit(about["fingerprints"], now):
                 return change, now
         return None, now

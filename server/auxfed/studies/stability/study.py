@@ -56,7 +56,7 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
         raise InputError(
             "target.kind: twins differ in a client's example, and f must be the clients'"
         )
-    sections = {"asynchrony", "sync", *PIPELINE_SECTIONS}
+    sections = {"asynchrony", "topology", "sync", *PIPELINE_SECTIONS}
     for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
     if isinstance(with_defaults(case.experiment).local.lr, str):

@@ -1,0 +1,50 @@
+"""The section that says who talks to whom."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from auxfed_common.settings.base import (
+    AbsolutePath,
+    Affects,
+    Client,
+    Count,
+    NonNegative,
+    Positive,
+    Settings,
+)
+
+
+class TopologySettings(Settings):
+    """A star around the coordinator, a graph of peers, or a hierarchy. A bare name is `kind`."""
+
+    kind: Literal[
+        "star", "ring", "torus", "complete", "exponential", "random", "file", "hierarchy"
+    ] = "star"
+    degree: Annotated[int, Field(ge=2, le=10**9)] = 4
+    path: Annotated[AbsolutePath | None, Affects.LOCATION] = None
+    gossip_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    groups: Count | Annotated[list[list[Client]], Field(min_length=1)] | None = None
+    every: Count = 1
+    backhaul_mbps: Positive | None = None
+    backhaul_latency_seconds: NonNegative = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.kind == "file" and not self.path:
+            raise ValueError("topology.path: topology.kind: file needs a list of edges")
+        if self.kind == "hierarchy" and not self.groups:
+            raise ValueError(
+                "topology.groups: a hierarchy needs their number, or a list of each one's clients"
+            )
+        return self
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether clients send to one another, and each has a model."""
+        return self.kind not in ("star", "hierarchy")

@@ -1,0 +1,24 @@
+# privacy-clients.yaml with eight times the local steps, where a correction for drift may count.
+rounds: 50
+data: {source: fashion_mnist, validation_fraction: 0.1}
+model: {name: mlp, args: {hidden: [64]}}
+partition: {kind: shards, shards_per_client: 2, clients: 1000}
+cohort: {size: 100}
+local: {steps: 40, batch_size: 16}
+evaluation: {every: 2}
+
+# Every arm tries six settings on the first seed, and its best on all three.
+sweep:
+  seeds: [0, 1, 2]
+  tuning_seeds: 1
+  arms:
+    FedAvg ε=1: &fedavg
+      algorithm.name: fedavg
+      privacy.epsilon: 1
+      local.lr: [0.003, 0.01, 0.03]
+      privacy.clip: [0.3, 1]
+    FedAvg ε=4: {<<: *fedavg, privacy.epsilon: 4}
+    FedAvg ε=16: {<<: *fedavg, privacy.epsilon: 16}
+    AuxMOM ε=1: &auxmom {<<: *fedavg, algorithm.name: auxmom}
+    AuxMOM ε=4: {<<: *auxmom, privacy.epsilon: 4}
+    AuxMOM ε=16: {<<: *auxmom, privacy.epsilon: 16}

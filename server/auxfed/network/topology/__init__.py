@@ -1,0 +1,1 @@
+"""Networks without a single coordinator: graphs of peers, and a hierarchy of edge servers."""

@@ -1,0 +1,198 @@
+"""Rounds on a graph: each client keeps a model, and mixes it with its neighbours'."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aux_opt import Vectors
+from aux_opt.interface.coordinator import ServerOptimizer
+from auxfed.network.base import Call
+from auxfed.network.bill import duration, no_costs
+from auxfed.network.synchronous import senders
+from auxfed.network.topology.graphs import Graph
+from auxfed.network.topology.links import Links
+from auxfed.network.topology.mixing import Mixing
+from auxfed.network.topology.nodes import Mixed, Node, Nodes, taken_from, under
+from auxfed.state.run_state import Record
+from auxfed_client.aggregators.pipeline import BUFFERS, probe_name
+from auxfed_client.data.partition import Indices
+from auxfed_client.exchange.messages import Answers, Cost, Costs, Task
+from auxfed_client.model.personal import ClientModels
+from auxfed_client.workers.states import NODE, OWN_MODEL
+
+_ALGORITHM, _OUTER, _PUBLIC = f"{NODE}algorithm/", f"{NODE}outer/", f"{NODE}public"
+
+
+class Gossip(Nodes):
+    """x_i ← Σ W_ij·x_j + the outer step along Σ W_ij·Δ_j. The nodes lie in the clients' store.
+
+    If that step is plain, it `folds`: each node takes it first, and sends one vector. `rate` is the
+    share of the way that a model moves towards its neighbours'.
+    """
+
+    def __init__(self, *arguments: Any, graph: Graph, rate: float, folds: bool) -> None:
+        super().__init__(*arguments)
+        self._graph, self._rate, self._folds = graph, rate, folds
+        self._store, self._population = self.dispatcher.store, self._roles.population
+        self._links = Links(graph, self._system, self._before)
+        self._packing = replace(self._problem.whole_model, weights=0)
+
+    def nodes(self) -> dict[int, Node]:
+        if not self._store.places(int(self._population.ids[0]), OWN_MODEL):  # none has begun
+            first = self._tensors(Node(self.x, {}, self._state.algorithm))
+            for client in self._population.ids.tolist():
+                self._store.restore(client, first, round=0, whole=False)
+        return {client: self._stored(client) for client in self.cohort.tolist()}
+
+    def probe(self, nodes: Mapping[int, Node]) -> dict[int, Tensor]:
+        answers = self._ask(Task("gradient"), nodes, {})
+        ids, route = senders(answers), self._trial.pipeline.probe
+        self._send(ids, route.aggregator.bytes(route.size, self.x.dtype))
+        g_f = self._mixing(ids)(_taken(answers, probe_name("x")))
+        return dict(zip(ids.tolist(), g_f, strict=True))
+
+    def train(
+        self, nodes: Mapping[int, Node], messages: Mapping[int, Vectors], outer: ServerOptimizer
+    ) -> Iterator[Mixed]:
+        answers = self._ask(Task("train"), nodes, messages)
+        ids, routes = senders(answers), dict(self._trial.pipeline.channels)
+        mixings, models = {True: self._mixing(ids)}, {i: nodes[i].x for i in ids.tolist()}
+        if not all(route.weighted for route in routes.values()):
+            mixings[False] = self._mixing(ids, weighted=False)
+        if self._folds:
+            deltas, _ = _taken(answers, "delta"), routes.pop("delta")
+            models = {i: outer({}, x, deltas.pop(i)) for i, x in models.items()}
+        sizes = [route.aggregator.bytes(route.size, self.x.dtype) for route in routes.values()]
+        self._send(ids, (self._buffer_bytes, 0), *sizes, with_model=True)
+        rows = {name: _taken(answers, name) for name in routes}
+        means = {name: mixings[route.weighted](rows[name]) for name, route in routes.items()}
+        changes = _taken(answers, BUFFERS)
+        buffers = mixings[True](changes) if changes else repeat(None)
+        steps = {each.visit[0]: torch.tensor(each.steps).double() for each in answers.training}
+        counts = repeat(0.0) if self._folds else map(float, mixings[True](steps))
+        for i, x in zip(models, self._mixed_models(nodes, models, mixings[True]), strict=True):
+            mean = {name: next(each).reshape(routes[name].shape) for name, each in means.items()}
+            own = {name: rows[name][i].reshape(routes[name].shape) for name in routes}
+            whole = {"share": x.new_ones(())}  # mixing keeps a sum over the population as it is
+            received = mean | whole | {"x": x, "own": own | whole | {"x": nodes[i].x}}
+            after = self._buffers_after(next(buffers))
+            yield Mixed(i, x, after, None if self._folds else received, next(counts))
+
+    def keep(self, number: int, node: Node, delta: Tensor | None, outer: ServerOptimizer) -> None:
+        if delta is not None:
+            moments = dict(node.outer)
+            node = replace(node, x=outer(moments, node.x, delta).to(node.x), outer=moments)
+        dropped = dict.fromkeys(self._store.places(number, _ALGORITHM))
+        self._store.stage(number, dropped | self._tensors(node))
+
+    def conclude(self, outer: ServerOptimizer) -> tuple[Tensor, Vectors]:
+        self._store.settle()
+        ids = self._population.ids.tolist()
+        shares = self._population.shares(self._population.ids).tolist()
+        x = self._averaged(map(self._model, ids), shares)
+        self._measure_consensus(map(self._model, ids), shares, x)
+        return x, {}
+
+    def kept(self) -> dict[Any, Tensor]:
+        return super().kept() | self._links.kept()
+
+    def record(self) -> Record:
+        self._costs[Cost.bytes_up] = 0  # nothing goes to a coordinator
+        return {"bytes_peer": 0, "links": 0} | super().record()
+
+    def _mixed_models(
+        self, nodes: Mapping[int, Node], models: dict[int, Tensor], mixing: Mixing
+    ) -> Iterator[Tensor]:
+        """Yields x_i + γ·Σ W_ij·(x̂_j − x̂_i), where x̂ is x as its neighbours know it.
+
+        Under compression, that is CHOCO (Koloskova et al., 2019): x̂_j ← x̂_j + Q(x_j − x̂_j).
+        """
+        public, compression = dict(models), self._trial.pipeline.models
+        if compression:
+            for i, x in models.items():
+                known = self._store.state(i, _PUBLIC).get(_PUBLIC, nodes[i].x)
+                keys = self._trial.seed, self.round, "/model", i
+                # Given a residual, an unbiased compressor is scaled so that it contracts.
+                public[i] = known + compression(x - known, torch.zeros_like(x), *keys)
+                self._store.stage(i, {_PUBLIC: public[i]})
+        for (i, x), mixed in zip(models.items(), mixing(public), strict=True):
+            is_plain = self._rate == 1 and not compression
+            yield mixed if is_plain else torch.add(x, mixed.sub_(public[i]), alpha=self._rate)
+
+    def _mixing(self, ids: Indices, weighted: bool = True) -> Mixing:
+        graph, links = self._graph, self._graph.links(self.round, ids)
+        q = self._population.shares(ids) if weighted else np.ones(len(ids))
+        return Mixing(ids, q, graph.sources[links], graph.targets[links])
+
+    def _send(self, ids: Indices, *sizes: tuple[int, int], with_model: bool = False) -> None:
+        """Bills the links between these nodes, which each send as soon as their work is done."""
+        links, (began, asked, costs) = self._graph.links(self.round, ids), self._last_trip
+        sent, saved = (np.full(len(links), sum(each)) for each in zip(*sizes, strict=True))
+        if with_model:
+            model, whole = np.asarray(self.x.nbytes), self.x.nbytes
+            if compression := self._trial.pipeline.models:
+                change = compression.bytes(len(self.x), self.x.dtype)
+                model = np.minimum(self._links.changes_due(ids, links) * change, max(whole, change))
+            sent, saved = sent + model, saved + whole - model
+        self._totals.update(bytes_peer=int(sent.sum()), exchanges=int(len(links) > 0))
+        self._totals["links"] = len(links)
+        self._costs[Cost.saved_up] += saved.sum()
+        if len(links) and (self._system.settings.has_clock or self._has_speeds):
+            work = duration(self._system, asked, costs)[
+                asked.searchsorted(self._graph.sources[links])
+            ]
+            self._wait_until(
+                max(self._now, began + (work + self._links.seconds(links, sent)).max())
+            )
+
+    def _model(self, client: int) -> Node:
+        row, size = self._store.state(client, OWN_MODEL)[OWN_MODEL], len(self.x)
+        if not self._packing.buffers:
+            return Node(row, {}, {})
+        model = self._packing.unpack(row[None, size:], row[:size], {}).of(0)
+        return Node(model.weights, self._own_buffers(model.buffers), {})
+
+    def _stored(self, client: int) -> Node:
+        kept = self._store.state(client, (_ALGORITHM, _OUTER))
+        state, outer = taken_from(_ALGORITHM, kept), taken_from(_OUTER, kept)
+        return replace(self._model(client), algorithm=state, outer=outer)
+
+    def _tensors(self, node: Node) -> Vectors:
+        row = node.x
+        if self._packing.buffers:
+            model = ClientModels(node.x, self.buffers | node.buffers)
+            row = torch.cat([row, self._packing.pack(model, 1)[0]])
+        return {OWN_MODEL: row} | under(_ALGORITHM, node.algorithm) | under(_OUTER, node.outer)
+
+    def _nodes_of(self, clients: Indices) -> Indices:
+        return clients
+
+    @property
+    def _has_speeds(self) -> bool:
+        return self._graph.has_speeds
+
+    # A node gives itself its task, so that trip takes only the time of the work.
+
+    def _is_free(self, call: Call) -> bool:
+        return False
+
+    def _downloaded(self, call: Call, clients: Indices | None = None) -> Costs:
+        return no_costs(len(call.clients))
+
+    def _forecast_of(self, call: Call) -> Costs | int:
+        return 0
+
+    def _measured(self, answers: Answers) -> Costs:
+        costs = super()._measured(answers)
+        costs[:, [Cost.bytes_up, Cost.saved_up]] = 0
+        return costs
+
+
+def _taken(answers: Answers, channel: str) -> dict[int, Tensor]:
+    """Takes a channel's rows out of the answers, so that each is freed once it has been used."""
+    return {client: row for (client, _), row in answers.sent.rows.pop(channel, {}).items()}
