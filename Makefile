@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator soak
+.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator topology soak
 
 demo: install
 	$(BIN)/auxfed demo
@@ -66,6 +66,9 @@ frozen: install
 
 coordinator: install
 	$(BIN)/python benchmarks/coordinator.py $(ARGS)
+
+topology: install
+	$(BIN)/python benchmarks/topology.py $(ARGS)
 
 soak: install
 	$(BIN)/python benchmarks/soak.py $(ARGS)

@@ -8,9 +8,9 @@ cohort: {size: 100}
 local: {steps: 5, batch_size: 16}
 evaluation: {every: 2}
 
-# Every arm tries twelve settings on the first seed, and its best on all three.
+# Every arm tries twelve settings on the first seed, and its best on all ten.
 sweep:
-  seeds: [0, 1, 2]
+  seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
   tuning_seeds: 1
   arms:
     FedAvg ε=1: &fedavg

@@ -81,32 +81,38 @@ class OnGraph(_Nodes):
 
 
 class InHierarchy(_Nodes):
-    """Every client takes part in every round."""
-
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.groups = np.array_split(np.arange(len(self.q)), self.e.topology.groups)
         self.shares = np.array([self.q[group].sum() for group in self.groups])
         self.x, self.last, self.v = np.tile(self.first, (len(self.groups), 1)), self.first, 0
         self.c, self.z = 0 * self.x, np.zeros((len(self.q), len(self.first)))
+        self.known_c, self.pending = 0 * self.z, 0 * self.z
 
     def play(self, round, present):
         e, name, meets = self.e, self.e.algorithm.name, round % self.e.topology.every == 0
-        g = np.array(
-            [self.gradient(self.x[j], i) for j, own in enumerate(self.groups) for i in own]
-        )
+        q = self.q * np.isin(np.arange(len(self.q)), present)
+        home = np.concatenate([[j] * len(group) for j, group in enumerate(self.groups)])
+        g = np.array([self.gradient(self.x[j], i) for i, j in enumerate(home)])
+        self.z[present] += self.pending[present]
+        self.pending *= 0
+        if (round - 1) % e.topology.every == 0:
+            self.z *= 0
+            self.known_c[present] = self.c[home[present]]
         for j, group in enumerate(self.groups):
-            p = self.q[group] / self.shares[j]
-            g_f = self.q @ g if meets else p @ g[group]
-            corrections = g_f - g if name == "auxmom" else self.z + self.c[j]
-            y = self.x[j] + np.array([self.move(self.x[j], i, corrections[i]) for i in group])
-            self.x[j] = p @ y
+            if not q[group].any():
+                continue
+            p = q[group] / q[group].sum()
+            g_f = q @ g / q.sum() if meets else p @ g[group]
+            corrections = g_f - g if name == "auxmom" else self.z + self.known_c
+            moves = np.array([self.move(self.x[j], i, corrections[i]) for i in group])
+            # In a meeting, each client counts as it would on a star.
+            self.x[j] += (q[group] / q.sum() / self.shares[j] if meets else p) @ moves
             if name == "mtgc":
-                self.z[group] += (y - self.x[j]) / self.span
+                self.pending[group] = (moves - p @ moves) * (p[:, None] > 0) / self.span
         if meets:
             if name == "mtgc":
                 self.c += (self.x - self.mean()) / (self.span * e.topology.every)
-                self.z *= 0
             beta = e.outer.beta if e.outer.optimizer == "momentum" else 0
             self.v = beta * self.v + self.mean() - self.last
             self.x[:] = self.last = self.last + e.outer.alpha * self.v

@@ -13,8 +13,8 @@ class MTGC(Algorithm):
     """y ← y − η·(∇h_i(y) + z_i + c_j), for client i in a hierarchy's group j.
 
     After the group's mean ȳ_j, z_i ← z_i + (y_i − ȳ_j)/(Kη). After the global mean x, which comes
-    every E rounds, c_j ← c_j + (ȳ_j − x)/(KEη) and z_i ← 0. A client that misses a round also
-    starts z_i again. It never sees that last ȳ_j, so it is sent c_j once in E rounds.
+    every E rounds, c_j ← c_j + (ȳ_j − x)/(KEη) and z_i ← 0. A client learns ȳ_j as the next
+    round's model. So it skips an update if it misses that, and is sent c_j once in E rounds.
     """
 
     def __init__(self, *, local_steps: int | None, topology_every: int) -> None:
@@ -37,7 +37,9 @@ class MTGC(Algorithm):
             own["c"].copy_(message["c"])
             own["z"].zero_()
         else:
-            own["z"].addcdiv_(own["y"] - message["x"], own["span"]).mul_(clients.last_seen == 1)
+            saw_mean = clients.last_seen == 1
+            saw_period = clients.last_seen <= (clients.round - 1) % self.topology_every
+            own["z"].addcdiv_((own["y"] - message["x"]) * saw_mean, own["span"]).mul_(saw_period)
         return Correction(shift=own["z"] + own["c"])
 
     def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows]:

@@ -30,7 +30,7 @@ class Correlation(ABC):
     def sensitivity(self, rounds: int, separation: int) -> float:
         """Returns the most that one client changes ‖C·u‖, in clips, if its visits are so far apart.
 
-        That is the length of the sum of the columns 0, b, 2b, … (McMahan, Xu and Zhang, 2024).
+        That is the length of the sum of the columns 0, b, 2b, and so on.
         """
         horizon = 1 << (rounds - 1).bit_length()  # so that most rounds find it in the cache
         return math.sqrt(_squared_sensitivities(self, horizon, separation)[rounds - 1])
@@ -60,7 +60,7 @@ class Banded(Correlation):
 
 @dataclass(frozen=True)
 class BufferedToeplitz(Correlation):
-    """A BLT (Dvijotham et al., 2024): c_j = Σ ω_m·θ_m^(j−1), for the `scales` ω and `decays` θ."""
+    """A BLT: c_j = Σ ω_m·θ_m^(j−1), for the `scales` ω and `decays` θ."""
 
     decays: tuple[float, ...]
     scales: tuple[float, ...]

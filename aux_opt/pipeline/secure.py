@@ -1,4 +1,4 @@
-"""The arithmetic of SecAgg+ (Bell et al., 2020): its quantiser, its threshold and its messages."""
+"""The arithmetic of SecAgg+: its quantiser, its threshold and its messages."""
 
 import math
 from dataclasses import dataclass

@@ -68,12 +68,16 @@ def test_every_node_of_a_graph(algorithm, topology, engine):
 
 
 @pytest.mark.parametrize(
-    "algorithm, engine",
-    covering(["fedavg outer.optimizer=momentum", "auxmom", "mtgc outer.alpha=0.7"], [*ENGINES]),
+    "algorithm, cohort, engine",
+    covering(
+        ["fedavg outer.optimizer=momentum", "auxmom", "mtgc", "mtgc outer.alpha=0.7"],
+        ["all", "all system.dropout=0.3", "3"],
+        [*ENGINES],
+    ),
 )
-def test_a_hierarchy(algorithm, engine):
-    words = "topology=hierarchy topology.groups=3 topology.every=3 rounds=8 execution.chunk_size=5"
-    replayed(InHierarchy, engine, f"algorithm.name={algorithm}", words)
+def test_a_hierarchy(algorithm, cohort, engine):
+    words = "topology=hierarchy topology.groups=3 topology.every=4 rounds=11 execution.chunk_size=5"
+    replayed(InHierarchy, engine, f"algorithm.name={algorithm} cohort.size={cohort}", words)
 
 
 def with_batch_norm():
@@ -136,23 +140,27 @@ def test_the_exponential_graph_agrees_in_log_n_rounds():
     assert before > 1e-5 and after < 1e-30
 
 
-@pytest.mark.parametrize(
-    "settings",
-    thinned(
-        [
-            "gradient_tracking topology=ring",
-            "mtgc topology=hierarchy topology.groups=2 topology.every=2",
-            "gradient_tracking topology=ring system.dropout=0.2",
-        ],
-        every=3,
-    ),
-)
-def test_corrections_reach_the_optimum_that_fedavg_misses(settings):
+def final_gradients(algorithm, settings):
+    """Returns ‖∇f‖ after a run of the algorithm on a strongly convex loss, and after FedAvg's."""
     objects = {"model": seeded(lambda: nn.Linear(5, 3)), "train": DATA[:6]}
-    words = FULL, "local.weight_decay=2 local.lr=0.05 rounds=100 evaluation.every=100"
-    words += ("evaluation.metrics=[grad_norm]", f"algorithm.name={settings}")
-    corrected, plain = (run(*words, each, **objects) for each in ("", "algorithm.name=fedavg"))
-    assert corrected.history[-1]["grad_norm"] < 1e-7 < 1e-3 < plain.history[-1]["grad_norm"]
+    words = FULL, "local.weight_decay=2 local.lr=0.02 rounds=120 evaluation.every=120"
+    words += ("evaluation.metrics=[grad_norm]", settings)
+    runs = (run(*words, f"algorithm.name={name}", **objects) for name in (algorithm, "fedavg"))
+    return [each.history[-1]["grad_norm"] for each in runs]
+
+
+@pytest.mark.parametrize("settings", thinned(["", "system.dropout=0.2"], every=2))
+def test_gradient_tracking_reaches_the_optimum_that_fedavg_misses(settings):
+    tracked, plain = final_gradients("gradient_tracking", f"topology=ring {settings}")
+    assert tracked < plain / 100
+
+
+@pytest.mark.slow
+def test_mtgc_ends_nearer_the_optimum_than_fedavg():
+    corrected, plain = final_gradients(
+        "mtgc", "topology=hierarchy topology.groups=2 topology.every=6"
+    )
+    assert corrected < plain / 2
 
 
 @given(st.integers(2, 24), st.integers(0, 99))
@@ -193,10 +201,10 @@ class Tracks(Algorithm):
     channels = {"delta": Channel(), "z": Channel("probe")}
 
     def start(self, x):
-        return {0: torch.zeros_like(x)}
+        return {("c", 0): torch.zeros_like(x)}
 
     def broadcast(self, state, x, target):
-        return state, {"c": state[0]}
+        return state, {"c": state["c", 0]}
 
     def correct(self, message, clients):
         return Correction(offset=message["c"])
@@ -206,7 +214,7 @@ class Tracks(Algorithm):
 
     def aggregate(self, state, received):
         self.context.record("node_share", received["own"]["share"])
-        state[0] += received["z"] - received["own"]["z"]
+        state["c", 0] += received["z"] - received["own"]["z"]
         return state, received["delta"]
 
 

@@ -32,6 +32,8 @@ OWN_SETTINGS = {
     "data_parallel": "local.epochs=null local.steps=2 local.sampling=stream",
     "desloc": "local.optimizer=adam local.eps=1e-3 local.state=keep algorithm.periods=[1,1]",
     "feddf": "algorithm.public_fraction=0.2",
+    "gradient_tracking": "local.epochs=null topology=ring",
+    "mtgc": "local.epochs=null topology=hierarchy topology.groups=2 topology.every=2",
     "ditto": "partition.test_fraction=0.3 evaluation.fine_tune_steps=2",
 }
 PRIVATE = "data.normalize=false privacy.clip=0.1 privacy.probe_clip=1"
@@ -56,6 +58,11 @@ FEATURES = [
         zoo.tutorial_cnn,
     ),
     ("local.lr=auto algorithm.a=1", zoo.tutorial_cnn),
+    ("topology=exponential data.test_fraction=0.3", normalised),
+    ("topology=hierarchy topology.groups=2 topology.every=2", normalised),
+    ("aggregation.secure.bits=32", normalised),
+    (f"{PRIVATE} privacy.epsilon=9 privacy.noise=blt privacy.separation=1", zoo.tutorial_cnn),
+    (f"{PRIVATE} privacy.noise_multiplier=0 aggregation.secure.bits=32", zoo.tutorial_cnn),
     ("outer.optimizer=adam target.kind=server target.examples=5", zoo.tutorial_cnn),
     ("helper.kind=unlabeled helper.labels=predicted", zoo.tutorial_cnn),
     ("data.test_fraction=0.3 evaluation.metrics=[grad_norm,drift,auroc,f1,perplexity]", normalised),

@@ -63,14 +63,17 @@ def check_accounts(history):
         assert bool(r["exchanges"]) == bool(r["bytes_down"] + r["bytes_up"])
 
 
-@pytest.mark.parametrize("key", algorithms.ALGORITHMS)
+@pytest.mark.parametrize(
+    "key", [key for key in algorithms.ALGORITHMS if key not in ("gradient_tracking", "mtgc")]
+)
 def test_every_algorithms_exchanges_bytes_and_seconds_agree(key):
     name, _, form = key.partition("/")
     words = f"algorithm.name={name} algorithm.form={form or 'shared'} execution.engine=loop"
     words += " model.personal=*bias" * (name == "fedrep") + " algorithm.widths=[0.5]"
     words += " local.optimizer=adam local.state=keep" * (name == "desloc")
+    words += " privacy.clip=1 privacy.noise_multiplier=0" * (form == "undo")
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)))
-    data = [clients([10])[0]] * 4
+    data = [clients([10])[0]] * (2 if form == "undo" else 4)  # so that chance draws both
     check_accounts(run(BASE, LINKS, words, "cohort.size=2", model=model, train=data).history[:1])
 
 

@@ -76,6 +76,11 @@ def test_client_hooks_see_the_round_its_step_size_and_moves_of_their_own(engine)
 
 STATEFUL = "auxmvr/per_client", "ditto", "moon", "scaffold"
 NEED_MORE_LAYERS = ("fedbabu",)
+ONLY_WITH = {
+    "auxmom/undo": "privacy.clip=0.1 privacy.noise_multiplier=1",
+    "gradient_tracking": "local.epochs=null topology=ring",
+    "mtgc": "local.epochs=null topology=hierarchy topology.groups=2 topology.every=3",
+}
 
 
 @pytest.mark.parametrize(
@@ -93,6 +98,7 @@ def test_every_built_in_algorithm_agrees_across_engines_and_resumes(key, tmp_pat
     words += " local.epochs=1 local.batch_size=3" + " model.personal=bias" * (name == "fedrep")
     words += " local.epochs=null" * (name == "data_parallel")
     words += " local.optimizer=adam local.state=keep" * (name == "desloc")
+    words += f" {ONLY_WITH.get(key, '')}"
     straight, resumed = straight_and_resumed(words, tmp_path)
     plain = run(words, "rounds=4 execution.engine=loop", **OBJECTS).model
     assert same_bits(straight, resumed) and not caplog.text

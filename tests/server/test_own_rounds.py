@@ -73,7 +73,8 @@ def test_a_probe_and_steps_pay_for_x_once():
 
 def test_such_a_round_is_accounted_as_the_hooks_are():
     words = FULL, PRIVATE, "privacy.probe_clip=1 cohort.size=2"
-    own, auxmom = run(*words, algorithm=Probed(), **OBJECTS), run(*words, **OBJECTS)
+    own = run(*words, algorithm=Probed(), **OBJECTS)
+    auxmom = run(*words, "algorithm.form=per_client", **OBJECTS)
     assert own.history[-1]["epsilon"] == auxmom.history[-1]["epsilon"]
 
 

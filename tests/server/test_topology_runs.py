@@ -111,7 +111,7 @@ def test_it_resumes_exactly(settings, tmp_path):
 @pytest.mark.ray
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [*RESUMED[:2], "aggregation.secure=true"])
-def test_rays_workers_give_the_same_bits(settings, ray_session):
+def test_rays_workers_give_the_same_bits(settings, running_ray):
     model = seeded(lambda: nn.Sequential(nn.Linear(5, 40000), nn.Tanh(), nn.Linear(40000, 3)))
     words, objects = f"{settings} execution.chunk_size=3", {"model": model, "train": DATA}
     on_ray = run(words, "execution.backend=ray execution.workers=2", **objects)

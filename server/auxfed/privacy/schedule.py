@@ -32,7 +32,7 @@ class Schedule:
     def is_amplified(self) -> bool:
         """Whether a client's turns reach rows of C·u that don't overlap, so that sampling counts.
 
-        Each turn is then one sampled Gaussian (Choquette-Choo et al., 2023).
+        Each turn is then one sampled Gaussian, as in jax-privacy's amplified BandMF.
         """
         matrix = self.correlation or Banded(1)
         return isinstance(matrix, Banded) and matrix.bands <= self.separation

@@ -110,7 +110,7 @@ class Gossip(Nodes):
     ) -> Iterator[Tensor]:
         """Yields x_i + γ·Σ W_ij·(x̂_j − x̂_i), where x̂ is x as its neighbours know it.
 
-        Under compression, that is CHOCO (Koloskova et al., 2019): x̂_j ← x̂_j + Q(x_j − x̂_j).
+        Under compression, that is CHOCO-SGD: x̂_j ← x̂_j + Q(x_j − x̂_j).
         """
         public, compression = dict(models), self._trial.pipeline.models
         if compression:

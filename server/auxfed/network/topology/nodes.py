@@ -1,7 +1,7 @@
 """What a graph and a hierarchy share: nodes that each keep a model and an algorithm's state."""
 
-import json
 from abc import abstractmethod
+from ast import literal_eval
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -134,11 +134,11 @@ class Nodes(Synchronous):
 
 
 def under(prefix: str, values: Mapping[Any, Tensor]) -> Vectors:
-    """Names the tensors by a prefix and their keys, which may be numbers."""
-    return {prefix + json.dumps(key): value for key, value in values.items()}
+    """Names the tensors by a prefix and their keys, which may be numbers or tuples."""
+    return {f"{prefix}{key!r}": value for key, value in values.items()}
 
 
 def taken_from(prefix: str, tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     """Undoes `under`."""
     own = (name for name in tensors if str(name).startswith(prefix))
-    return {json.loads(name.removeprefix(prefix)): tensors[name] for name in own}
+    return {literal_eval(name.removeprefix(prefix)): tensors[name] for name in own}
