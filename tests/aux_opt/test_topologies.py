@@ -172,7 +172,7 @@ def test_mixing_is_stochastic_and_keeps_the_mean_whoever_is_absent(n, seed):
     q, links = np.exp(3 * rng.standard_normal(len(present))), graph.links(1, present)
     mixing = Mixing(present, q, graph.sources[links], graph.targets[links])
     units = dict(zip(present.tolist(), torch.eye(len(present)).double(), strict=True))
-    w = torch.stack([*mixing(units)]).numpy()
+    w = torch.stack([*mixing(units.get)]).numpy()
     assert w.min() >= -1e-15
     np.testing.assert_allclose(w.sum(1), 1, atol=1e-12)
     np.testing.assert_allclose(q @ w, q, atol=1e-12 * q.max())

@@ -35,6 +35,47 @@ def test_metrics_pass_promtool_and_are_right_after_a_resume(tmp_path):
     assert values["auxfed_round_duration_seconds",] == history[-1]["seconds"]
 
 
+@pytest.mark.parametrize(
+    "settings, gauges, counters",
+    [
+        ("topology=ring", "consensus links", {("transferred_bytes", "peer"): "bytes_peer"}),
+        (
+            "topology=hierarchy topology.groups=2 topology.every=2",
+            "consensus",
+            {("transferred_bytes", "backhaul"): "bytes_backhaul"},
+        ),
+        (
+            "aggregation.secure.range=0.01 aggregation.secure.threshold=4 system.late_dropout=0.2",
+            "",
+            {("secure_clipped_values",): "secure_clipped", ("skipped_rounds",): "skipped"},
+        ),
+        (
+            "privacy.clip=1 privacy.noise_multiplier=1 privacy.noise=banded privacy.bands=2"
+            " cohort.size=2",
+            "weights_noise epsilon",
+            {},
+        ),
+    ],
+)
+def test_other_networks_have_metrics_that_the_dashboard_shows(settings, gauges, counters):
+    port, scrapes = free_port(), []
+    history = run(
+        settings,
+        f"rounds=5 monitor.metrics_port={port} monitor.linger_seconds=0",
+        model=seeded(lambda: nn.Linear(5, 3)),
+        train=clients([5, 6, 4, 7]),
+        callbacks=[lambda _: scrapes.append(fetch(f"http://127.0.0.1:{port}/metrics"))],
+    ).history
+    samples = [s for family in text_string_to_metric_families(scrapes[-1]) for s in family.samples]
+    values = {(s.name, *(v for k, v in s.labels.items() if k != "run")): s.value for s in samples}
+    expected = {(f"auxfed_{name}",): history[-1][name] for name in gauges.split()}
+    for (name, *labels), key in counters.items():
+        expected[f"auxfed_{name}_total", *labels] = sum(r.get(key, 0) for r in history)
+    dashboard = (ROOT / "docker/grafana/dashboards/auxfed.json").read_text()
+    for key, value in expected.items():
+        assert values[key] == value > 0 and key[0] in dashboard
+
+
 @pytest.mark.parametrize("engine", ["loop", "batched"])
 def test_drift_and_momentum_are_root_mean_squares(engine):
     model, data = seeded(lambda: nn.Linear(5, 3)), clients([4, 4])

@@ -193,3 +193,27 @@ def test_epsilon_is_shown_as_it_is_spent_and_is_an_axis(cli, tmp_path):
         for n, text in exports(tmp_path / "a/report.html").items()
         if n.endswith("svg")
     )
+
+
+def test_other_networks_show_their_traffic_and_their_own_curves(tmp_path):
+    kinds = {
+        "ring": "topology=ring",
+        "tiers": "topology=hierarchy topology.groups=2",
+        "masked": "aggregation.secure.threshold=4 system.late_dropout=0.2",
+        "banded": "privacy.clip=1 privacy.epsilon=9 privacy.noise=banded privacy.bands=1",
+    }
+    for name, settings in kinds.items():
+        words = f"rounds=5 model.name=linear data.classes=[0,1,2] monitor.name={name}"
+        run(settings, words, out=tmp_path / name, train=clients([5, 6, 4, 7]))
+    write_report([tmp_path / name for name in kinds], tmp_path / "report.html")
+    rows = {row[""]: row for row in table(tmp_path, "traffic")}
+    for name, key, heading, unit in [
+        ("ring", "bytes_peer", "MB between clients", 1e6),
+        ("tiers", "bytes_backhaul", "MB on the backhaul", 1e6),
+        ("masked", "skipped", "rounds lost", 1),
+    ]:
+        total = sum(record.get(key, 0) for record in records(tmp_path / name))
+        assert float(rows[name][heading]) == total / unit > 0
+    drawn = "".join(t for n, t in exports(tmp_path / "report.html").items() if n.endswith("svg"))
+    for title in ("consensus distance", "values beyond the secure range", "noise on the sum"):
+        assert title in drawn

@@ -1,7 +1,8 @@
 """Rounds on a graph: each client keeps a model, and mixes it with its neighbours'."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
@@ -26,6 +27,8 @@ from auxfed_client.model.personal import ClientModels
 from auxfed_client.workers.states import NODE, OWN_MODEL
 
 _ALGORITHM, _OUTER, _PUBLIC = f"{NODE}algorithm/", f"{NODE}outer/", f"{NODE}public"
+_RECENT = 8
+"""So many trained models are kept, in the processor's cache, for the next nodes to mix."""
 
 
 class Gossip(Nodes):
@@ -41,6 +44,8 @@ class Gossip(Nodes):
         self._store, self._population = self.dispatcher.store, self._roles.population
         self._links = Links(graph, self._system, self._before)
         self._packing = replace(self._problem.whole_model, weights=0)
+        self._state_names: dict[int, list[str]] = {}
+        """For each node that has been read, the names of the state that a hook may drop."""
 
     def nodes(self) -> dict[int, Node]:
         if not self._store.places(int(self._population.ids[0]), OWN_MODEL):  # none has begun
@@ -53,7 +58,7 @@ class Gossip(Nodes):
         answers = self._ask(Task("gradient"), nodes, {})
         ids, route = senders(answers), self._trial.pipeline.probe
         self._send(ids, route.aggregator.bytes(route.size, self.x.dtype))
-        g_f = self._mixing(ids)(_taken(answers, probe_name("x")))
+        g_f = self._mixing(ids)(_rows_of(answers, probe_name("x")))
         return dict(zip(ids.tolist(), g_f, strict=True))
 
     def train(
@@ -61,34 +66,40 @@ class Gossip(Nodes):
     ) -> Iterator[Mixed]:
         answers = self._ask(Task("train"), nodes, messages)
         ids, routes = senders(answers), dict(self._trial.pipeline.channels)
-        mixings, models = {True: self._mixing(ids)}, {i: nodes[i].x for i in ids.tolist()}
+        mixings = {True: self._mixing(ids)}
         if not all(route.weighted for route in routes.values()):
             mixings[False] = self._mixing(ids, weighted=False)
-        if self._folds:
-            deltas, _ = _taken(answers, "delta"), routes.pop("delta")
-            models = {i: outer({}, x, deltas.pop(i)) for i, x in models.items()}
+        folded = _rows_of(answers, "delta") if self._folds and routes.pop("delta") else None
+
+        @lru_cache(maxsize=_RECENT)
+        def model_of(i: int) -> Tensor:
+            return nodes[i].x if folded is None else outer({}, nodes[i].x, folded(i))
+
         sizes = [route.aggregator.bytes(route.size, self.x.dtype) for route in routes.values()]
         self._send(ids, (self._buffer_bytes, 0), *sizes, with_model=True)
-        rows = {name: _taken(answers, name) for name in routes}
+        rows = {name: _rows_of(answers, name) for name in routes}
         means = {name: mixings[route.weighted](rows[name]) for name, route in routes.items()}
-        changes = _taken(answers, BUFFERS)
-        buffers = mixings[True](changes) if changes else repeat(None)
-        steps = {each.visit[0]: torch.tensor(each.steps).double() for each in answers.training}
-        counts = repeat(0.0) if self._folds else map(float, mixings[True](steps))
-        for i, x in zip(models, self._mixed_models(nodes, models, mixings[True]), strict=True):
+        has_buffers = BUFFERS in answers.sent.rows
+        buffers = mixings[True](_rows_of(answers, BUFFERS)) if has_buffers else repeat(None)
+        steps = {each.visit[0]: each.steps for each in answers.training}
+        counts = mixings[True](lambda i: torch.tensor(steps[i], dtype=torch.float64))
+        models = self._mixed_models({i: nodes[i] for i in ids.tolist()}, model_of, mixings[True])
+        for i, x in zip(ids.tolist(), models, strict=True):
+            after = self._buffers_after(next(buffers))
+            if self._folds:
+                yield Mixed(i, x, after, received=None, steps=0)
+                continue
             mean = {name: next(each).reshape(routes[name].shape) for name, each in means.items()}
-            own = {name: rows[name][i].reshape(routes[name].shape) for name in routes}
+            own = {name: rows[name](i).reshape(routes[name].shape) for name in routes}
             whole = {"share": x.new_ones(())}  # mixing keeps a sum over the population as it is
             received = mean | whole | {"x": x, "own": own | whole | {"x": nodes[i].x}}
-            after = self._buffers_after(next(buffers))
-            yield Mixed(i, x, after, None if self._folds else received, next(counts))
+            yield Mixed(i, x, after, received, next(counts).item())
 
     def keep(self, number: int, node: Node, delta: Tensor | None, outer: ServerOptimizer) -> None:
         if delta is not None:
             moments = dict(node.outer)
             node = replace(node, x=outer(moments, node.x, delta).to(node.x), outer=moments)
-        dropped = dict.fromkeys(self._store.places(number, _ALGORITHM))
-        self._store.stage(number, dropped | self._tensors(node))
+        self._store.stage(number, dict.fromkeys(self._state_names[number]) | self._tensors(node))
 
     def conclude(self, outer: ServerOptimizer) -> tuple[Tensor, Vectors]:
         self._store.settle()
@@ -106,23 +117,25 @@ class Gossip(Nodes):
         return {"bytes_peer": 0, "links": 0} | super().record()
 
     def _mixed_models(
-        self, nodes: Mapping[int, Node], models: dict[int, Tensor], mixing: Mixing
+        self, nodes: Mapping[int, Node], model_of: Callable[[int], Tensor], mixing: Mixing
     ) -> Iterator[Tensor]:
         """Yields x_i + γ·Σ W_ij·(x̂_j − x̂_i), where x̂ is x as its neighbours know it.
 
         Under compression, that is CHOCO-SGD: x̂_j ← x̂_j + Q(x_j − x̂_j).
         """
-        public, compression = dict(models), self._trial.pipeline.models
+        compression, published = self._trial.pipeline.models, dict[int, Tensor]()
         if compression:
-            for i, x in models.items():
-                known = self._store.state(i, _PUBLIC).get(_PUBLIC, nodes[i].x)
+            for i, node in nodes.items():
+                known = self._store.state(i, _PUBLIC).get(_PUBLIC, node.x)
                 keys = self._trial.seed, self.round, "/model", i
                 # Given a residual, an unbiased compressor is scaled so that it contracts.
-                public[i] = known + compression(x - known, torch.zeros_like(x), *keys)
-                self._store.stage(i, {_PUBLIC: public[i]})
-        for (i, x), mixed in zip(models.items(), mixing(public), strict=True):
-            is_plain = self._rate == 1 and not compression
-            yield mixed if is_plain else torch.add(x, mixed.sub_(public[i]), alpha=self._rate)
+                change = compression(model_of(i) - known, torch.zeros_like(known), *keys)
+                published[i] = known + change
+                self._store.stage(i, {_PUBLIC: published[i]})
+        public = published.__getitem__ if compression else model_of
+        is_plain = self._rate == 1 and not compression
+        for i, mixed in zip(nodes, mixing(public), strict=True):
+            yield mixed if is_plain else model_of(i).add(mixed.sub_(public(i)), alpha=self._rate)
 
     def _mixing(self, ids: Indices, weighted: bool = True) -> Mixing:
         graph, links = self._graph, self._graph.links(self.round, ids)
@@ -151,16 +164,19 @@ class Gossip(Nodes):
             )
 
     def _model(self, client: int) -> Node:
-        row, size = self._store.state(client, OWN_MODEL)[OWN_MODEL], len(self.x)
-        if not self._packing.buffers:
-            return Node(row, {}, {})
-        model = self._packing.unpack(row[None, size:], row[:size], {}).of(0)
-        return Node(model.weights, self._own_buffers(model.buffers), {})
+        return Node(*self._unpacked(self._store.state(client, OWN_MODEL)[OWN_MODEL]), {})
 
     def _stored(self, client: int) -> Node:
-        kept = self._store.state(client, (_ALGORITHM, _OUTER))
-        state, outer = taken_from(_ALGORITHM, kept), taken_from(_OUTER, kept)
-        return replace(self._model(client), algorithm=state, outer=outer)
+        kept = self._store.state(client, (OWN_MODEL, _ALGORITHM, _OUTER))
+        model = self._unpacked(kept.pop(OWN_MODEL))
+        self._state_names[client] = [*kept]
+        return Node(*model, taken_from(_ALGORITHM, kept), taken_from(_OUTER, kept))
+
+    def _unpacked(self, row: Tensor) -> tuple[Tensor, Vectors]:
+        if not self._packing.buffers:
+            return row, {}
+        model = self._packing.unpack(row[None, len(self.x) :], row[: len(self.x)], {}).of(0)
+        return model.weights, self._own_buffers(model.buffers)
 
     def _tensors(self, node: Node) -> Vectors:
         row = node.x
@@ -193,6 +209,6 @@ class Gossip(Nodes):
         return costs
 
 
-def _taken(answers: Answers, channel: str) -> dict[int, Tensor]:
-    """Takes a channel's rows out of the answers, so that each is freed once it has been used."""
-    return {client: row for (client, _), row in answers.sent.rows.pop(channel, {}).items()}
+def _rows_of(answers: Answers, channel: str) -> Callable[[int], Tensor]:
+    """Returns a function that gives a client's row on this channel."""
+    return {client: row for (client, _), row in answers.sent.rows[channel].items()}.__getitem__

@@ -1,6 +1,6 @@
 """The mixing matrix of one exchange on a graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -27,14 +27,14 @@ class Mixing:
         self._starts = i.searchsorted(np.arange(n + 1)).tolist()
         self._is_complete = len(sources) == n * (n - 1)
 
-    def __call__(self, values: Mapping[int, Tensor]) -> Iterator[Tensor]:
-        """Yields Σ_j W_ij·values_j for each node i, as a new tensor."""
+    def __call__(self, value_of: Callable[[int], Tensor]) -> Iterator[Tensor]:
+        """Yields Σ_j W_ij·value_of(j) for each node i, as a new tensor."""
         rows = zip(self._nodes, self._diagonal, pairwise(self._starts), strict=True)
         total = None
         for node, own, (start, stop) in rows:
             if total is None or not self._is_complete:  # whose rows are all the same
-                total = values[node] * own
+                total = value_of(node) * own
                 links = self._sources[start:stop].tolist(), self._weights[start:stop].tolist()
                 for neighbour, weight in zip(*links, strict=True):
-                    total.add_(values[neighbour], alpha=weight)
+                    total.add_(value_of(neighbour), alpha=weight)
             yield total.clone() if self._is_complete else total
