@@ -135,3 +135,25 @@ def test_a_stream_is_the_mersenne_twister_with_all_of_its_words_seeded():
     stream = PrivacySeeds.plain(0).noise_generator(7)
     found = torch.empty(999, dtype=torch.int32).random_(2**16, generator=stream)
     assert found.tolist() == (twister.random_raw(999) % 2**16).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings, tables",
+    [
+        (
+            "privacy.level=example topology=file topology.path",
+            ["source,target\n0,1\n1,2\n", "source,target\n0,1\n0,2\n"],
+        ),
+        ("system.trace", [f"client,upload_mbps\n0,1\n1,1\n2,{speed}\n" for speed in (1, 2)]),
+    ],
+)
+def test_runs_that_differ_only_in_a_table_share_no_noise(settings, tables, tmp_path):
+    def moves(name, table):
+        (tmp_path / name).write_text(table)
+        words = f"algorithm.name=fedavg privacy.noise_multiplier=1000 {settings}={tmp_path / name}"
+        return flat(run(ON, words, model=model, train=data).model) - flat(model)
+
+    model, data = seeded(lambda: nn.Linear(200, 3)), clients([4] * 3, (200,))
+    first, second, moved = map(moves, ["a.csv", "a.csv", "b.csv"], [*tables, tables[0]])
+    assert abs(torch.cosine_similarity(first, second, 0)) < 0.2
+    assert first.equal(moved)

@@ -45,7 +45,9 @@ def test_real_masks_and_dropouts_give_the_same_integers(neighbours, threshold, m
     exchanges = sent_alone(monkeypatch)
     words = f"aggregation.secure.neighbours={neighbours} aggregation.secure.threshold={threshold}"
     words += " aggregation.secure.bits=16 system.late_dropout=0.25 rounds=8 execution.engine=loop"
-    history, aborted = run(words, **OBJECTS).history, set()
+    result, aborted = run(words, **OBJECTS), set()
+    history, warnings = result.history, "".join(result.warnings)
+    assert ("cut the ring in pieces" in warnings) == (neighbours != "all")
     modulus, everyone = 2**19, np.arange(8)  # eight clients' 16 bits
     for number, (round, alone, sums) in enumerate(exchanges):
         channel = "delta" if number % 2 else "/probe/x"
@@ -96,6 +98,7 @@ CASES = [
     "algorithm.name=fedavg sync.fragments=2 local.steps=4",
     "algorithm.name=scaffold cohort.weighting=uniform",
     "algorithm.name=mimelite cohort.size=5 cohort.extra=1 system.examples_per_second=9",
+    "algorithm.probe_clients=all cohort.size=4 cohort.sampling=by_size",
     "algorithm.name=target_only",
     "algorithm.name=fedavg attack.kind=sign_flip attack.clients=[1] cohort.size=4"
     " cohort.sampling=by_size",
@@ -218,6 +221,7 @@ class ReadsWeights(Algorithm):
         ("cohort.size=1", None, "cohort.size: secure aggregation needs 2 or more"),
         ("aggregation.secure.neighbours=2 aggregation.secure.threshold=4", None, "needs 4 shares"),
         ("aggregation.secure.neighbours=3", None, "aggregation.secure.neighbours"),
+        ("aggregation.secure.threshold=1", None, "For all of them, write 1.0"),
         ("aggregation.secure.bits=33", None, "aggregation.secure.bits"),
         (f"{PRIVATE} system.late_dropout=0.1", None, "whether a round is lost"),
         (f"{PRIVATE} aggregation.secure.bits=4", None, "Use 5 or more"),

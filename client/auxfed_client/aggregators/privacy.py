@@ -51,5 +51,8 @@ class Private(Clipped):
         return noise
 
     def bytes(self, size: int, dtype: torch.dtype) -> tuple[int, int]:
+        flag = self.counted and self.adapts  # it says whether the row was within the clip
+        if self.inner.hides_rows:
+            return self.inner.bytes(size + flag, dtype)
         sent, saved = self.inner.bytes(size, dtype)
-        return sent + (self.counted and self.adapts), saved  # one says if it was within the clip
+        return sent + flag, saved

@@ -145,6 +145,10 @@ class SecureSettings(Settings):
     @classmethod
     def _from_switch(cls, value: Any) -> Any:
         if isinstance(value, dict) and value:
+            if type(value.get("threshold")) is int and value["threshold"] == 1:
+                raise ValueError(
+                    "its threshold must be 2 shares or more. For all of them, write 1.0"
+                )
             return {"enabled": True} | value
         return {"enabled": value} if isinstance(value, bool) else value
 

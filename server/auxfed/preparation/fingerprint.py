@@ -1,13 +1,16 @@
 """Fingerprints of the user's objects, which may have been made in a notebook and have no source."""
 
+import hashlib
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
+from auxfed.config.experiment import Experiment
 from auxfed_client.data.examples import digest, digest_each
 
 _DEPTH = 8
@@ -86,3 +89,17 @@ def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def of_file(path: Path) -> str:
+    if path.is_dir():
+        return digest(*map(of_file, sorted(path.glob("*.safetensors"))))
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def of_tables(experiment: Experiment) -> dict[str, str | None]:
+    """Returns those of the trace and of the list of edges. Their readers refuse a missing file."""
+    edges = experiment.topology.path if experiment.topology.kind == "file" else None
+    paths = {"trace": experiment.system.trace, "topology": edges}
+    return {key: of_file(p) if p and p.is_file() else None for key, p in paths.items()}

@@ -12,7 +12,7 @@ from auxfed.coordinator.algorithm import run_round
 from auxfed.coordinator.nodes import run_on_nodes
 from auxfed.network.asynchronous import Asynchronous
 from auxfed.network.base import Network
-from auxfed.network.population import Roles
+from auxfed.network.population import Population, Roles
 from auxfed.network.secure import Secured
 from auxfed.network.synchronous import Synchronous
 from auxfed.network.topology.gossip import Gossip
@@ -24,11 +24,11 @@ from auxfed_client.aggregators.groups import ByGroup
 from auxfed_client.workers.problem import Problem
 from auxfed_common.errors import InputError
 
-Innermost = Callable[[Channel, int, Gaussian | None], Aggregator]
-"""From a channel, its size and any mechanism of client-level privacy, makes what adds it up."""
+Innermost = Callable[[Channel, Gaussian | None, int, Population], Aggregator]
+"""Makes what adds a channel up, from any mechanism of privacy, its size and its senders."""
 
 
-def plain_mean(channel: Channel, size: int, mechanism: Gaussian | None) -> Aggregator:
+def plain_mean(channel: Channel, mechanism: Gaussian | None, *_: object) -> Aggregator:
     return Mean(channel.weighted or bool(mechanism), partial=bool(channel.keys))
 
 

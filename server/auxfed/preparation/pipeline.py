@@ -100,20 +100,21 @@ def build_pipeline(
         shape, keys = _shapes(name, channel, problem.size)
         mechanism = noise.channels.get(channel.kind)
         sent, folded = not trial.steps_need_no_data, wiring.folds and name == "delta"
-        inner = wiring.innermost(channel, math.prod(shape), mechanism)
+        inner = wiring.innermost(channel, mechanism, math.prod(shape), roles.population)
         if name in algorithm.collected:
             inner = Collected()
         elif inner.hides_rows and not sent:
-            inner = plain_mean(channel, math.prod(shape), mechanism)
+            inner = plain_mean(channel, mechanism)
         counted = [name] == updates[:1]
         aggregator = nested(channel.kind, inner, mechanism, sent, counted, folded=folded)
         routes[name] = Route(shape, channel.kind, aggregator, keys, channel.weighted)
     _check_routes(experiment, algorithm, routes)
     probes = algorithm.probe is not None and roles.target != "server"
-    inner = wiring.innermost(Channel("probe"), problem.size, noise.probe) if probes else Mean()
+    innermost = wiring.innermost if probes else plain_mean
+    inner = innermost(Channel("probe"), noise.probe, problem.size, roles.target_clients)
     probe = nested("probe", inner, noise.probe, probes, honest=roles.target == "client")
     floats, buffers = sum(b.numel() for b in float_buffers(problem.shared_buffers).values()), None
-    inner = wiring.innermost(Channel("number"), floats, None)
+    inner = wiring.innermost(Channel("number"), None, floats, roles.population)
     # Under client-level privacy, none may change.
     if floats and (attack or robust or inner != Mean()) and not noise.channels:
         buffers = Route((floats,), "buffers", nested("buffers", inner, None, sent=True))

@@ -1,8 +1,8 @@
 """The seeds of a private run's noise and samples.
 
 If two runs shared their noise, the difference of their weights would have none. So the noise
-depends on all that decides a run: its first model, its settings and its data. The samples leave
-out the data, since no example may decide who takes part.
+depends on all that decides a run: its first model, its settings, its tables and its data. The
+samples leave out the data, since no example may decide who takes part.
 """
 
 from collections.abc import Iterator
@@ -36,6 +36,7 @@ def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> P
         fingerprint.of_attributes(network.module),
         f"{fingerprint.of_loss(objects.loss)}",
         fingerprint.of_object(objects.algorithm),
+        *filter(None, fingerprint.of_tables(experiment).values()),
     )
     generated = objects.train is None and experiment.data.source == "synthetic"
     content = () if generated else _content(fitted.data.train)

@@ -1,5 +1,6 @@
 """From `aggregation.secure` to its protocol, and to each channel's quantiser."""
 
+import logging
 import math
 
 import torch
@@ -9,9 +10,11 @@ from aux_opt.interface.algorithm import overrides
 from aux_opt.pipeline.privacy import Gaussian
 from aux_opt.pipeline.secure import Protocol, Quantiser
 from auxfed.config.experiment import Experiment
-from auxfed.network.population import Roles
+from auxfed.network.population import Population, Roles
 from auxfed_client.aggregators.secure import SecureMean, SecurePrivateMean
 from auxfed_common.errors import InputError
+
+log = logging.getLogger("auxfed")
 
 _NUMBER_BITS, _NUMBER_RANGE = 48, 2.0**20
 """For counts and buffers, which are few, and may be far larger than an update's values."""
@@ -23,10 +26,17 @@ def secure_protocol(experiment: Experiment, roles: Roles) -> Protocol:
     protocol = Protocol(settings.neighbours, settings.threshold)
     if cohort < 2:
         raise InputError("cohort.size: secure aggregation needs 2 or more, as one's sum is its row")
-    if (needed := protocol.needed(roles.asked)) > min(cohort, protocol.holders(roles.asked)):
+    needed, holders = protocol.needed(roles.asked), protocol.holders(roles.asked)
+    if needed > min(cohort, holders):
         raise InputError(
             f"aggregation.secure.threshold: a secret needs {needed:,} shares, and no more than "
-            f"{min(cohort, protocol.holders(roles.asked)):,} of its holders answer in a round"
+            f"{min(cohort, holders):,} of its holders answer in a round"
+        )
+    if holders < roles.asked and needed <= holders // 2 + 1:
+        log.warning(
+            "aggregation.secure.threshold: below %d shares, dropouts can cut the ring in pieces, "
+            "and a real coordinator could unmask each piece's sum.",
+            holders // 2 + 2,
         )
     if experiment.privacy.protects == "client":
         for key in (key for key in ("late_dropout", "deadline_seconds") if getattr(system, key)):
@@ -42,11 +52,12 @@ def secure_mean(
     algorithm: Algorithm,
     roles: Roles,
     channel: Channel,
-    size: int,
     mechanism: Gaussian | None,
+    size: int,
+    population: Population,
 ) -> SecureMean:
     """Returns a channel's aggregator, whose modulus holds all the clients that could be asked."""
-    settings, population = experiment.aggregation.secure, roles.population
+    settings = experiment.aggregation.secure
     most = min(len(population), max(roles.cohort_size, roles.probe_size) + roles.extra)
     if population.poisson or overrides(algorithm, "round"):
         most = len(population)

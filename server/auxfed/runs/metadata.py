@@ -1,12 +1,10 @@
 """What run.json says about a run, and whether a resumed run is still the same one."""
 
-import hashlib
 import logging
 import platform
 from collections.abc import Mapping
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -116,16 +114,14 @@ def of_engine(
 def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     """Returns a fingerprint of each thing besides the settings that decides a run's result."""
     experiment, problem, model = setup.experiment, setup.problem, setup.network.module
-    weights, trace = experiment.model.weights, experiment.system.trace
-    edges = experiment.topology.path if experiment.topology.kind == "file" else None
+    weights = experiment.model.weights
     return {
         "data": of_data(experiment, problem.data, problem.partition),
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
-        "weights": weights and _file_fingerprint(weights),
+        "weights": weights and fingerprint.of_file(weights),
         "tokenizer": problem.data.packed and problem.data.packed.fingerprint,
-        "trace": trace and _file_fingerprint(trace),
-        "topology": edges and _file_fingerprint(edges),
+        **fingerprint.of_tables(experiment),
         "start": digest_each(p for p in model.parameters() if p.requires_grad),
         "made_by_start": digest_each(
             leaf for leaf in leaves(vars(setup.trial.algorithm)) if isinstance(leaf, torch.Tensor)
@@ -157,13 +153,6 @@ def of_frozen(frozen: Vectors, dtype: torch.dtype) -> str:
 def differs(was: Mapping[str, Any], now: Mapping[str, Any], key: str) -> bool:
     """Returns whether a fingerprint is known to have changed."""
     return was[key] not in (now[key], "unknown")
-
-
-def _file_fingerprint(path: Path) -> str:
-    if path.is_dir():
-        return digest(*map(_file_fingerprint, sorted(path.glob("*.safetensors"))))
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _versions() -> dict[str, str]:
