@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from auxfed import resume
-from auxfed.backends.residence import Residence
 from auxfed.studies.check.jobs import MODELS
 from auxfed_client.engines.flat import FlatEngine
 from support import clients, run, same_bits
@@ -49,6 +48,8 @@ def test_the_steps_never_wait_for_the_device(name, monkeypatch):
 @pytest.mark.ray
 @pytest.mark.parametrize("share", [1, 0.5], ids=["nccl", "gloo"])
 def test_two_workers_keep_their_states_and_add_up_to_one_workers_bits(share, monkeypatch):
+    from auxfed.backends.residence import Residence  # the other tests need no Ray
+
     if torch.cuda.device_count() < 2 * share:
         pytest.skip("needs two GPUs")
     reduce, reduced = Residence.reduce, []
