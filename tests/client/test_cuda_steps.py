@@ -68,6 +68,12 @@ def every_dropout():
     )
 
 
+def activations_in_place():
+    kinds = nn.Hardswish, nn.LeakyReLU, nn.ELU, nn.Hardsigmoid, nn.ReLU6, nn.SiLU, nn.Mish
+    layers = (layer for kind in kinds for layer in (nn.Linear(5, 5), kind(inplace=True)))
+    return nn.Sequential(*layers, nn.Linear(5, 3))
+
+
 def group_norm(channels):
     return nn.GroupNorm(2, channels)
 
@@ -155,6 +161,7 @@ RULES = [
     (recurrent(nn.GRU), ROWS),
     (tokens(padding_idx=2), zoo.TOKENS),
     (zoo.norms, (2, 8, 8)),
+    (activations_in_place, (5,)),
     (recurrent(nn.LSTM, num_layers=2, bidirectional=True, bias=False), ROWS),
     (recurrent(nn.GRU, bidirectional=True, bias=False), ROWS),
     (recurrent(nn.RNN), ROWS),
@@ -165,7 +172,7 @@ RULES = [
 ]
 
 
-@pytest.mark.parametrize("case", [*RULES[:4], *map(slow, RULES[4:])])
+@pytest.mark.parametrize("case", [*RULES[:5], *map(slow, RULES[5:])])
 def test_the_rules_give_the_weights_of_a_cpus_loop(any_gpu, case, tmp_path):
     objects = {"model": seeded(case[0]), "train": zoo.data_for(case[1], [8, 8, 7, 5])}
     words = "rounds=1 local.epochs=1 local.batch_size=4 execution.deterministic=false"

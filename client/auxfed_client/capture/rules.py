@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tag, Tensor
+from torch import Tensor
 
 from auxfed_client.capture.graph import Node, Value, aten, paste, window
 from auxfed_client.capture.products import multiply
+from auxfed_client.capture.schemas import is_pointwise
 
 Rule = Callable[..., Any]
 
@@ -30,9 +31,6 @@ def ops(names: str) -> list[Any]:
     return [getattr(getattr(aten, name), overload or "default") for name, _, overload in parts]
 
 
-_ELEMENTWISE = ops("""_to_copy elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward
-    hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward mish
-    mish_backward softplus softplus_backward silu_backward native_dropout_backward floor_divide""")
 POOLS = ops("""max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d
     avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_max_pool2d
     adaptive_max_pool2d_backward""")
@@ -47,8 +45,7 @@ ELEMENTWISE_LOSSES = {
 
 
 def is_elementwise(node: Node) -> bool:
-    tagged = Tag.pointwise in getattr(node.op, "tags", ())
-    return (tagged or node.op in _ELEMENTWISE) and not (node.random or node.writes)
+    return is_pointwise(node.op) and not (node.random or node.writes)
 
 
 def rule_for(node: Node) -> Callable[..., Any] | None:

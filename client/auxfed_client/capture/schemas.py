@@ -13,6 +13,15 @@ _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 """In training they update arguments 3 and 4, though their schemas don't say so."""
 _UNDECLARED_WRITES = ("batch_norm_update_stats", "batch_norm_gather_stats")
 _SHAPE_FROM_VALUES = ("_pack_padded_sequence", "_ctc_loss", "unique_dim_consecutive")
+_UNTAGGED_NAMES = """_to_copy elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward
+    hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward mish
+    mish_backward softplus softplus_backward silu_backward native_dropout_backward floor_divide"""
+_UNTAGGED = {getattr(aten, name).default for name in _UNTAGGED_NAMES.split()}
+"""Elementwise operations that some releases of torch don't tag as such."""
+
+
+def is_pointwise(op: Any) -> bool:
+    return op in _UNTAGGED or Tag.pointwise in getattr(op, "tags", ())
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Schema:
         twin = getattr(getattr(aten, self.name[:-1], None), self.op._overloadname, None)
         if twin is None or _signature(twin) != _signature(self.op):
             return None
-        return twin if Tag.pointwise in twin.tags else None
+        return twin if is_pointwise(twin) else None
 
 
 def _signature(op: Any) -> list[tuple[str, str]]:
