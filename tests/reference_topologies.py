@@ -61,20 +61,26 @@ class OnGraph(_Nodes):
         moves = 0 * self.x
         for i in present:
             moves[i] = self.move(self.x[i], i, self.c[i])
+        rate, fraction = e.topology.gossip_rate, e.compression.update.fraction
+
+        def compressed(rows):
+            kept = math.ceil((fraction or 1) * len(self.first))
+            return np.array([topk(row, kept) * (i in present) for i, row in enumerate(rows)])
+
+        def mixed_models(x):
+            self.public += compressed(x - self.public)
+            return x + rate * (w @ self.public - self.public)
+
+        delta = moves + rate * (w @ compressed(moves) - compressed(moves))
         if name == "gradient_tracking":
-            z = -moves / self.span
-            self.c = self.c - z + w @ z
+            self.c = self.c + (moves - delta) / self.span
         if e.outer.optimizer == "momentum":
-            self.v[present] = (e.outer.beta * self.v + w @ moves)[present]
-            self.x[present] = (w @ self.x + e.outer.alpha * self.v)[present]
-        elif fraction := e.compression.update.fraction:
-            self.x = self.x + e.outer.alpha * moves
-            for i in present:
-                kept = math.ceil(fraction * len(self.first))
-                self.public[i] += topk(self.x[i] - self.public[i], kept)
-            self.x = self.x + e.topology.gossip_rate * (w @ self.public - self.public)
+            self.v[present] = (e.outer.beta * self.v + delta)[present]
+            self.x[present] = (mixed_models(self.x) + e.outer.alpha * self.v)[present]
+        elif name == "gradient_tracking":
+            self.x = mixed_models(self.x) + e.outer.alpha * delta
         else:
-            self.x = w @ (self.x + e.outer.alpha * moves)
+            self.x = mixed_models(self.x + e.outer.alpha * moves)
 
     def mean(self):
         return self.q @ self.x
@@ -110,8 +116,8 @@ class InHierarchy(_Nodes):
             self.x[j] += (q[group] / q.sum() / self.shares[j] if meets else p) @ moves
             if name == "mtgc":
                 self.pending[group] = (moves - p @ moves) * (p[:, None] > 0) / self.span
-        if meets:
-            if name == "mtgc":
+        if meets and (self.x != self.last).any():
+            if name == "mtgc" and present:
                 self.c += (self.x - self.mean()) / (self.span * e.topology.every)
             beta = e.outer.beta if e.outer.optimizer == "momentum" else 0
             self.v = beta * self.v + self.mean() - self.last

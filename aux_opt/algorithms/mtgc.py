@@ -1,12 +1,13 @@
 """MTGC (Fang et al., 2024, "Hierarchical Federated Learning with Multi-Timescale Gradient
 Correction")."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from aux_opt import Algorithm, Clients, Correction, Rows, Steps, Vectors
+from aux_opt import Algorithm, Clients, Correction, Rows, Vectors
 
 
 class MTGC(Algorithm):
@@ -29,29 +30,24 @@ class MTGC(Algorithm):
 
     def broadcast(self, state: Vectors, x: Tensor, target: Vectors) -> tuple[Vectors, Vectors]:
         follows_global_mean = (self.context.round - 1) % self.topology_every == 0
-        return state, state if follows_global_mean else {"x": x}
+        return state, {"x": x} | (state if follows_global_mean else {})
 
     def correct(self, message: Vectors, clients: Clients) -> Correction:
         own = clients.state
-        if "c" in message:
-            own["c"].copy_(message["c"])
-            own["z"].zero_()
-        else:
-            saw_mean = clients.last_seen == 1
-            saw_period = clients.last_seen <= (clients.round - 1) % self.topology_every
-            own["z"].addcdiv_((own["y"] - message["x"]) * saw_mean, own["span"]).mul_(saw_period)
+        saw_mean = clients.last_seen == 1
+        saw_period = clients.last_seen <= (clients.round - 1) % self.topology_every
+        own["z"].addcdiv_((own["y"] - message["x"]) * saw_mean, own["span"]).mul_(saw_period)
+        own["c"].copy_(message.get("c", own["c"]))
+        own["y"].copy_(message["x"])
+        own["span"].fill_((clients.lr or 1) * self.local_steps)
         return Correction(shift=own["z"] + own["c"])
 
-    def send(self, message: Vectors, clients: Clients, steps: Steps) -> dict[str, Rows]:
-        clients.state["y"] = steps.weights()[:, : clients.state["y"].shape[1]]
-        clients.state["span"] = (clients.lr or 1) * steps.count[:, None]
-        return {"delta": steps.moves}
+    def after_send(self, clients: Clients, sent: Mapping[str, Rows]) -> None:
+        clients.state["y"] += sent["delta"].dense()  # as its group's mean has it, so that Σ z_i = 0
 
     def aggregate(self, state: Vectors, received: dict[str, Any]) -> tuple[Vectors, Tensor]:
         if self.context.round % self.topology_every:
             return state, received["delta"]
-        own = received["own"]
-        turnout = own["share"] / received["share"]  # with it, absences leave Σ c_j at 0
-        gap = own["x"] + turnout * own["delta"] - received["x"] - received["delta"]
-        span = (self.context.lr or 1) * self.context.steps * self.topology_every
+        gap = received["own"]["x"] + received["own"]["delta"] - received["x"] - received["delta"]
+        span = (self.context.lr or 1) * self.local_steps * self.topology_every
         return {"c": state["c"] + gap / span}, received["delta"]

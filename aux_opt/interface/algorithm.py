@@ -115,8 +115,8 @@ class Algorithm:
 
         `received` has each channel's mean, or its rows if it is `collected`. It also has "share",
         the cohort's Σ q_i, which turns a mean into its part of a mean over the population. On a
-        graph or a hierarchy it has "x", the mean of the models, and under "own" the node's own
-        value of each.
+        graph or a hierarchy it has instead "x", the mean of the models, and under "own" the node's
+        own value of each.
         """
         return state, received["delta"]
 

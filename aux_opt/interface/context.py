@@ -39,6 +39,10 @@ class Context(Protocol):
         """How many clients there are. Their numbers start at 0."""
 
     @property
+    def node(self) -> int:
+        """On a graph or in a hierarchy, the number of the client or the group that it runs for."""
+
+    @property
     def lr(self) -> float:
         """The round's η."""
 

@@ -37,7 +37,8 @@ def replayed(kind, engine, *words):
     np.testing.assert_allclose(flat(result.model), reference.mean(), rtol=0, atol=1e-9)
     weights = reference.q if kind is OnGraph else reference.shares
     consensus = weights @ np.square(reference.x - reference.mean()).sum(1)
-    assert result.history[-1]["consensus"] == pytest.approx(consensus, rel=1e-9)
+    recorded = [r["consensus"] for r in result.history if r["consensus"] is not None]
+    assert recorded[-1] == pytest.approx(consensus, rel=1e-9)
     return result, reference
 
 
@@ -48,8 +49,10 @@ def replayed(kind, engine, *words):
             "algorithm.name=fedavg outer.alpha=0.8",
             "algorithm.name=auxmom",
             "algorithm.name=gradient_tracking outer.alpha=0.8",
-            "algorithm.name=fedavg outer.optimizer=momentum",
+            "algorithm.name=fedavg outer.optimizer=momentum topology.gossip_rate=0.6",
             "algorithm.name=auxmom compression.update=topk compression.update.fraction=0.2",
+            "algorithm.name=gradient_tracking compression.update=topk"
+            " compression.update.fraction=0.2",
         ],
         [
             "ring system.dropout=0.3",
@@ -71,13 +74,27 @@ def test_every_node_of_a_graph(algorithm, topology, engine):
     "algorithm, cohort, engine",
     covering(
         ["fedavg outer.optimizer=momentum", "auxmom", "mtgc", "mtgc outer.alpha=0.7"],
-        ["all", "all system.dropout=0.3", "3"],
+        ["all", "all system.dropout=0.3", "3", "2 system.dropout=0.6"],
         [*ENGINES],
     ),
 )
 def test_a_hierarchy(algorithm, cohort, engine):
     words = "topology=hierarchy topology.groups=3 topology.every=4 rounds=11 execution.chunk_size=5"
     replayed(InHierarchy, engine, f"algorithm.name={algorithm} cohort.size={cohort}", words)
+
+
+def test_edge_servers_meet_though_no_client_answers():
+    words = "topology=hierarchy topology.groups=3 topology.every=2 rounds=12 cohort.size=2"
+    history = run(words, "system.dropout=0.6", model=MODEL, train=DATA).history
+    pairs = zip(history[::2], history[1::2], strict=True)
+    quiet = [meeting for before, meeting in pairs if before["clients"] and not meeting["clients"]]
+    assert quiet and all(r["consensus"] == 0 < r["bytes_backhaul"] for r in quiet)
+
+
+def test_a_rate_means_the_same_whether_or_not_the_update_travels_with_the_model():
+    words, objects = "topology=ring topology.gossip_rate=0.2", {"model": MODEL, "train": DATA}
+    one, two = (run(words, w, **objects) for w in ("", "outer.optimizer=momentum outer.beta=0"))
+    torch.testing.assert_close(one.weights(3), two.weights(3), rtol=0, atol=1e-12)
 
 
 def with_batch_norm():
@@ -89,7 +106,7 @@ def with_batch_norm():
     covering(
         [
             *("fedavg", "auxmom", "auxmom algorithm.form=shared", "auxmom algorithm.form=moves"),
-            *("fedavg outer.optimizer=yogi", "scaffold", "feddyn", "mime", "fedsam", "moon"),
+            *("fedavg outer.optimizer=yogi", "fedprox", "mime", "fedsam", "moon"),
             *("fednova local.steps=null local.epochs=1 local.batch_size=2", "fedcm", "target_only"),
             "fedavg local.optimizer=adam local.eps=1e-3 local.state=keep",
             "fedavg attack.kind=ipm attack.clients=[2]",
@@ -213,7 +230,7 @@ class Tracks(Algorithm):
         return {"delta": steps.moves, "z": steps.delta() / (-clients.lr * steps.count[:, None])}
 
     def aggregate(self, state, received):
-        self.context.record("node_share", received["own"]["share"])
+        self.context.record("node", self.context.node)
         state["c", 0] += received["z"] - received["own"]["z"]
         return state, received["delta"]
 
@@ -223,4 +240,7 @@ def test_a_users_hooks_run_on_each_node():
     own = run(words, algorithm=Tracks(), **objects)
     built_in = run(words, "algorithm.name=gradient_tracking", **objects)
     torch.testing.assert_close(flat(own.model), flat(built_in.model), rtol=0, atol=1e-12)
-    assert own.history[0]["node_share"] == 1
+    assert (
+        own.history[0]["node"] == pytest.approx(np.mean(own.history[0]["clients"]))
+        and not own.state
+    )

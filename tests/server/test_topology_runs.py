@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from aux_opt import Algorithm
 from auxfed import InputError, load, resume
 from paths import thinned
-from support import clients, flat, run, same_bits, seeded, untimed
+from support import clients, experiment, flat, run, same_bits, seeded, untimed, weights
 
 DATA = clients([8, 3, 5, 9, 4, 7])
 OBJECTS = {"model": seeded(lambda: nn.Linear(5, 3)), "train": DATA}
@@ -75,7 +76,8 @@ def test_the_backhaul_is_billed_when_the_edge_servers_meet():
     assert column(plain, "bytes_up") == column(plain, "bytes_down") == [6 * MODEL] * 2
     assert column(plain, "simulated_seconds") == [0, pytest.approx(2 + 2 * MODEL * 8e-6 / 0.001)]
     assert column(run(words, **OBJECTS), "bytes_backhaul") == [0, 2 * 2 * 2 * MODEL]
-    mtgc = run(words, "algorithm.name=mtgc", **OBJECTS)
+    mtgc = run(words, "algorithm.name=mtgc rounds=9 system.budget_seconds=1", **OBJECTS)
+    assert column(mtgc, "exchanges") == [1, 2]
     assert column(mtgc, "bytes_down") == [2 * 6 * MODEL, 6 * MODEL]
 
 
@@ -90,7 +92,7 @@ RESUMED = [
     " compression.update.error_feedback=true",
     "topology=exponential algorithm.form=shared compression.probe=sign cohort.size=4",
     "topology=random topology.degree=3 local.momentum=0.5 local.state=keep",
-    f"{TIERS} algorithm.name=scaffold model.personal=3.* cohort.size=2",
+    f"{TIERS} algorithm.name=fedcm model.personal=3.* cohort.size=2",
 ]
 
 
@@ -220,6 +222,9 @@ def test_a_run_cannot_go_on_with_other_edges(tmp_path):
         ("algorithm.name=mtgc topology=ring", "needs topology.kind: hierarchy"),
         ("topology=ring algorithm.name=gradient_tracking local.epochs=1", "Set local.steps"),
         ("topology=ring algorithm.name=ditto", "a second model on each client"),
+        ("topology=ring algorithm.name=feddyn", "a running sum over all the clients"),
+        (f"{TIERS} algorithm.name=scaffold", "Use gradient_tracking on a graph, mtgc"),
+        ("topology=ring system.budget_seconds=9", "needs a clock"),
         ("topology=ring algorithm.name=auxmvr", "at other points"),
         ("topology=ring aggregation.rule=median", "a robust rule"),
         ("topology=ring compression.broadcast=sign", "a compressed broadcast .* a graph"),
@@ -230,6 +235,44 @@ def test_a_run_cannot_go_on_with_other_edges(tmp_path):
 def test_what_has_no_meaning_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         run(settings, **OBJECTS)
+
+
+@pytest.mark.parametrize(
+    "settings, warning",
+    [(f"{TIERS} topology.every=4", "never meet"), ("topology=ring cohort.size=2", "train alone")],
+)
+def test_nodes_that_hardly_talk_are_warned_of(settings, warning):
+    assert warning in run(settings, **OBJECTS).warnings[0]
+
+
+def test_a_bare_kind_leaves_the_other_keys():
+    assert experiment("topology.degree=2 topology=random").topology.degree == 2
+    assert experiment("topology=random topology.degree=2").topology.kind == "random"
+
+
+def test_a_graph_exports_its_mean_model_or_a_nodes(cli, tmp_path):
+    result = run("topology=ring", out=tmp_path / "run", **OBJECTS)
+    assert cli("export", "run", "mean")[0] == cli("export", "run", "node", "--client", "2")[0] == 0
+    assert same_bits(weights(tmp_path / "mean"), result.weights())
+    assert same_bits(load_file(tmp_path / "node/client-2.safetensors"), result.weights(2))
+
+
+class Sums(Algorithm):
+    def aggregate(self, state, received):
+        return state, received["share"] * received["delta"]
+
+
+class ReadsLosses(Algorithm):
+    def aggregate(self, state, received):
+        return state, received["delta"] * max(self.context.losses.values())
+
+
+@pytest.mark.parametrize(
+    "algorithm, message", [(Sums(), "would drift"), (ReadsLosses(), "has no context.losses")]
+)
+def test_what_a_node_cannot_know_is_refused(algorithm, message):
+    with pytest.raises(InputError, match=message):
+        run(TIERS, algorithm=algorithm, **OBJECTS)
 
 
 class Remembers(Algorithm):

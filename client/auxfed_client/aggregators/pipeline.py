@@ -67,8 +67,8 @@ class Pipeline:
     message: Compression | None = None
     """For the model-sized vectors in the algorithm's messages."""
     broadcast: Compression | None = None
-    models: Compression | None = None
-    """For the models that a graph's nodes send one another."""
+    links: Compression | None = None
+    """For the models and the updates that a graph's nodes send one another."""
     attack: Attack | None = None
     attackers: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
     adaptive: AdaptiveClip | None = None
@@ -106,7 +106,7 @@ class Pipeline:
 
     def compressions(self) -> list[Compression]:
         up = (stage.compression for stage in self.stages() if isinstance(stage, Compressed))
-        return [each for each in (self.message, self.broadcast, self.models, *up) if each]
+        return [each for each in (self.message, self.broadcast, self.links, *up) if each]
 
     def parts(self) -> list[object]:
         """Returns its compressors, its rule and its attack."""

@@ -48,3 +48,9 @@ class TopologySettings(Settings):
     def is_graph(self) -> bool:
         """Whether clients send to one another, and each has a model."""
         return self.kind not in ("star", "hierarchy")
+
+    @property
+    def may_be_timed(self) -> bool:
+        """Whether its links have speeds of their own or, in a file, could."""
+        has_backhaul = bool(self.backhaul_mbps or self.backhaul_latency_seconds)
+        return self.kind == "file" or (self.kind == "hierarchy" and has_backhaul)

@@ -225,12 +225,6 @@ class SystemSettings(Settings):
     trace_hours: Annotated[float, Field(ge=0.001, le=10**6)] = 24.0
     budget_seconds: Annotated[Positive | None, Affects.LENGTH] = None
 
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.budget_seconds and not self.has_clock:
-            raise ValueError("system.budget_seconds needs a clock: give the clients speeds")
-        return self
-
     @property
     def loses_updates(self) -> bool:
         return bool(self.dropout or self.late_dropout or self.deadline_seconds)

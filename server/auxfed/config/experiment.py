@@ -153,6 +153,8 @@ class Experiment(Settings):
             raise ValueError(
                 f"algorithm.probe_clients: {probed:,} includes the cohort, which is {cohort:,}"
             )
+        if self.system.budget_seconds and not (self.system.has_clock or self.topology.may_be_timed):
+            raise ValueError("system.budget_seconds needs a clock: give the clients speeds")
         if self.execution.precision == "bfloat16" and self.dtype == "float64":
             raise ValueError("execution.precision: bfloat16 needs dtype float32")
         if self.algorithm.args and not is_reference(self.algorithm.name):

@@ -38,7 +38,7 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
         else:  # a key that takes several types has a problem for each
             wanted = message.removeprefix("Input should be ").partition(", unable")[0]
             expected.setdefault(key, []).append(wanted)
-            lines[key] = f"{key}: expected {' or '.join(expected[key])}"
+            lines[key] = f"{key}: expected {' or '.join(dict.fromkeys(expected[key]))}"
             lines[key] += f", not {_brief(problem['input'])}"
     return "\n".join(list(lines.values())[:10])
 

@@ -22,6 +22,8 @@ PATH_KEYS = (
     *("topology.path", "monitor.tls_certificate", "monitor.tls_key"),
 )
 _PATTERN_KEYS = ("model.personal", "local.no_decay", "data.args.include", "data.args.exclude")
+_SHORT_FOR = {"topology": "kind", "aggregation.secure": "enabled"}
+"""A bare value of these sections sets this key, and leaves their others."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -160,6 +162,12 @@ def apply_overrides(
             if inner is not None and not isinstance(inner, dict):
                 raise InputError(f"{key}: {section} is a single value, with no keys of its own")
             place[section] = place = dict(inner or {})  # a copy: an alias may share the section
+        if (
+            key in _SHORT_FOR
+            and isinstance(value, str | bool)
+            and isinstance(place.get(last), dict)
+        ):
+            value = place[last] | {_SHORT_FOR[key]: value}
         place[last] = value
     return values
 

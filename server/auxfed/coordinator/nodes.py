@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from aux_opt import State, Vectors
+from aux_opt import HookError, State, Vectors
 from aux_opt.interface.algorithm import Arrivals, aggregated, message_of, overrides
 from aux_opt.interface.coordinator import LocalStep, ServerOptimizer
 from auxfed.network.topology.nodes import Mixed, Node, Nodes
@@ -26,18 +26,16 @@ def run_on_nodes(
     offers: Mapping[str, Callable[[], Any]],
     after_probe: object,
 ) -> tuple[State, Vectors]:
-    """Runs the default round for all the nodes at once. The new state has their mean model."""
+    """Runs the default round for all the nodes at once. The new state is their mean model alone."""
     algorithm, nodes = net.dispatcher.trial.algorithm, net.nodes()
     hooks = _NodeHooks(net, partial(State, optimizer=optimizer, local_step=local_step), offers)
-    g_f = (
-        {number: {"x": each} for number, each in net.probe(nodes).items()}
-        if algorithm.probe
-        else {}
-    )
-    nodes, messages = {number: nodes[number] for number in g_f or nodes}, {}
+    g_f, messages = net.probe(nodes) if algorithm.probe else {}, {}
+    if algorithm.probe:
+        nodes = {number: nodes[number] for number in g_f}
     if overrides(algorithm, "broadcast"):
         for number, node in nodes.items():
-            nodes[number], messages[number] = hooks.broadcast(node, g_f.pop(number, {}))
+            target = {"x": g_f.pop(number)} if algorithm.probe else {}
+            nodes[number], messages[number] = hooks.broadcast(number, node, target)
     for mixed in net.train(nodes, messages, optimizer):
         node, delta = replace(nodes[mixed.number], x=mixed.x, buffers=mixed.buffers), None
         if mixed.received is not None:
@@ -45,7 +43,21 @@ def run_on_nodes(
         net.keep(mixed.number, node, delta, optimizer)
     x, moments = net.conclude(optimizer)
     recorded = {name: torch.cat(values).mean() for name, values in hooks.recorded.items()}
-    return State(x, state.algorithm, optimizer, local_step, moments), recorded
+    return State(x, {}, optimizer, local_step, moments), recorded
+
+
+class _NodeArrivals(Arrivals):
+    def __missing__(self, name: str) -> Tensor:
+        if name == "share":
+            raise HookError(
+                'it reads "share", as if to keep a sum over all the clients. On a graph or in a '
+                "hierarchy no node sees them all, and such a sum would drift"
+            )
+        return super().__missing__(name)
+
+
+def _lacks(name: str) -> NoReturn:
+    raise HookError(f"a node of a graph or a hierarchy has no context.{name}")
 
 
 class _NodeHooks:
@@ -57,15 +69,16 @@ class _NodeHooks:
         self._net, self._trial, self._new_state = net, net.dispatcher.trial, new_state
         self._offers = {name: offers[name] for name in ("model", "population")}
         self._offers["lr"] = lambda: net.lr
+        self._offers |= {name: partial(_lacks, name) for name in ("losses", "public", "validation")}
         self.recorded: dict[str, list[Tensor]] = defaultdict(list)
 
-    def broadcast(self, node: Node, g_f: Vectors) -> tuple[Node, Vectors]:
-        node, message = self._call(node, message_of, g_f, {})
+    def broadcast(self, number: int, node: Node, g_f: Vectors) -> tuple[Node, Vectors]:
+        node, message = self._call(node, message_of, g_f, {"node": lambda: number})
         return node, {name: value.detach() for name, value in message.items()}
 
     def aggregate(self, node: Node, mixed: Mixed) -> tuple[Node, Tensor | None]:
-        offers = {"steps": lambda: mixed.steps}
-        node, delta = self._call(node, aggregated, Arrivals(mixed.received or {}), offers)
+        offers = {"node": lambda: mixed.number, "steps": lambda: mixed.steps}
+        node, delta = self._call(node, aggregated, _NodeArrivals(mixed.received or {}), offers)
         return node, None if delta is None else delta.detach()
 
     def _call(

@@ -93,9 +93,11 @@ def _check_whole_metrics(problem: Problem, held_out: Mapping[str, NDArray[np.flo
             )
 
 
-def check_own_examples(settings: EvaluationSettings, problem: Problem) -> None:
+def check_own_examples(settings: EvaluationSettings, problem: Problem, on_graph: bool) -> None:
     """Says so if clients are to be scored one by one, and have nothing to be scored on."""
     own = problem.data.own_held_out()
+    if on_graph and problem.data.test is not None:  # it is dealt out
+        return
     advice = "Set partition.test_fraction, or give each a test set"
     if settings.fine_tune_steps and not own:
         raise InputError(f"evaluation.fine_tune_steps: no client has examples to score. {advice}")

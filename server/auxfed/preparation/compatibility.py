@@ -9,8 +9,11 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from aux_opt import Algorithm, Attack
+from aux_opt.algorithms.feddyn import FedDyn
 from aux_opt.algorithms.gradient_tracking import GradientTracking
 from aux_opt.algorithms.mtgc import MTGC
+from aux_opt.algorithms.scafcom import Scafcom
+from aux_opt.algorithms.scaffold import Scaffold
 from aux_opt.interface.algorithm import overrides
 from auxfed.config.experiment import Experiment
 from auxfed_client.aggregators.base import Aggregator, Collected
@@ -352,6 +355,13 @@ FEATURES = (
         _waits_for_probe,
         breaks=Need.NO_BARRIER,
         advice=" Use an algorithm without one, or auxmom with algorithm.form: shared",
+    ),
+    Feature(
+        "a running sum over all the clients, as in scaffold, scafcom and feddyn",
+        "algorithm",
+        lambda run: isinstance(run.algorithm, Scaffold | Scafcom | FedDyn),
+        breaks=Need.NO_CENTRE,
+        advice=" Use gradient_tracking on a graph, mtgc in a hierarchy, or auxmom",
     ),
     Feature(
         "a round, a personalise or a predict of the algorithm's own",

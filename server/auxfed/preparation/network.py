@@ -1,5 +1,6 @@
 """Choosing a run's network, with the aggregators at the end of its channels."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +19,13 @@ from auxfed.network.synchronous import Synchronous
 from auxfed.network.topology.gossip import Gossip
 from auxfed.network.topology.hierarchy import Hierarchy
 from auxfed.preparation.secure import secure_mean, secure_protocol
-from auxfed.preparation.topology import build_graph, build_groups
+from auxfed.preparation.topology import build_graph, build_groups, check_graph
 from auxfed_client.aggregators.base import Aggregator, Collected, Mean
 from auxfed_client.aggregators.groups import ByGroup
 from auxfed_client.workers.problem import Problem
 from auxfed_common.errors import InputError
+
+log = logging.getLogger("auxfed")
 
 Innermost = Callable[[Channel, Gaussian | None, int, Population], Aggregator]
 """Makes what adds a channel up, from any mechanism of privacy, its size and its senders."""
@@ -39,8 +42,6 @@ class Wiring:
     new_network: Callable[..., Network] = Synchronous
     run_round: Callable[..., tuple[State, Vectors]] = run_round
     innermost: Innermost = plain_mean
-    folds: bool = False
-    """Whether the update travels as a part of the model, and so isn't compressed by itself."""
 
 
 def wire(experiment: Experiment, problem: Problem, algorithm: Algorithm, roles: Roles) -> Wiring:
@@ -58,11 +59,16 @@ def wire(experiment: Experiment, problem: Problem, algorithm: Algorithm, roles: 
     folds = not overrides(algorithm, "aggregate")
     if topology.kind == "hierarchy":
         groups = build_groups(topology, problem, ids)
+        if topology.every > experiment.rounds:
+            log.warning(
+                "topology.every: the edge servers never meet in %d rounds.", experiment.rounds
+            )
         edges = partial(Hierarchy, groups=groups, settings=topology, folds=folds)
         return Wiring(edges, run_on_nodes, lambda channel, *_: ByGroup(groups, channel.weighted))
     graph = build_graph(topology, problem, ids, experiment.seed)
+    check_graph(experiment, graph, roles)
     folds &= experiment.outer.optimizer == "lookahead"
     folds &= (algorithm.channels or {"delta": Channel()}).get("delta") == Channel()
     assert topology.gossip_rate
     gossip = partial(Gossip, graph=graph, rate=topology.gossip_rate, folds=folds)
-    return Wiring(gossip, run_on_nodes, lambda *_: Collected(), folds)
+    return Wiring(gossip, run_on_nodes, lambda *_: Collected())

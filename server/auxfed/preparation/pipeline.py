@@ -68,6 +68,7 @@ def build_pipeline(
     seed_globals(derive(experiment.seed, Purpose.HOOKS))
     algorithm, channels = trial.algorithm, channels_of(trial.algorithm)
     compressions = {key: _compression(key, each, problem) for key, each in experiment.compression}
+    links = compressions.pop("update") if trial.is_on_graph else None  # a node keeps its own exact
     attack, robust = build_attack(experiment.attack), _robust(experiment.aggregation)
     _check_attack(experiment.attack, attack, problem)
 
@@ -78,10 +79,8 @@ def build_pipeline(
         sent: bool,
         counted: bool = False,
         honest: bool = False,
-        folded: bool = False,
     ) -> Aggregator:
-        adapts = bool(noise.adaptive) and kind == "update"
-        compression = None if folded else compressions.get(kind)
+        adapts, compression = bool(noise.adaptive) and kind == "update", compressions.get(kind)
         if robust and sent and not honest:
             inner = replace(robust, remembers=robust.remembers and kind != "buffers")
         if compression and sent:  # compressing can lengthen a row
@@ -99,14 +98,14 @@ def build_pipeline(
     for name, channel in channels.items():
         shape, keys = _shapes(name, channel, problem.size)
         mechanism = noise.channels.get(channel.kind)
-        sent, folded = not trial.steps_need_no_data, wiring.folds and name == "delta"
+        sent = not trial.steps_need_no_data
         inner = wiring.innermost(channel, mechanism, math.prod(shape), roles.population)
         if name in algorithm.collected:
             inner = Collected()
         elif inner.hides_rows and not sent:
             inner = plain_mean(channel, mechanism)
         counted = [name] == updates[:1]
-        aggregator = nested(channel.kind, inner, mechanism, sent, counted, folded=folded)
+        aggregator = nested(channel.kind, inner, mechanism, sent, counted)
         routes[name] = Route(shape, channel.kind, aggregator, keys, channel.weighted)
     _check_routes(experiment, algorithm, routes)
     probes = algorithm.probe is not None and roles.target != "server"
@@ -125,7 +124,7 @@ def build_pipeline(
         buffers=buffers,
         message=compressions["probe"] if has_probes else None,
         broadcast=compressions["broadcast"],
-        models=compressions["update"] if trial.is_on_graph else None,
+        links=links,
         attack=attack,
         attackers=_attackers(experiment, problem, roles),
         adaptive=noise.adaptive,

@@ -110,7 +110,7 @@ class Setup:
         chosen = {"execution.engine": found.plan.engine, "execution.kernels": found.kernels}
         experiment = self.experiment.override(chosen)
         problem = replace(problem, metrics=found.metrics)
-        check_own_examples(experiment.evaluation, problem)
+        check_own_examples(experiment.evaluation, problem, self.trial.is_on_graph)
         goal = goal_of(experiment.evaluation, problem)
         return replace(self, experiment=experiment, problem=problem, plan=found.plan, goal=goal)
 

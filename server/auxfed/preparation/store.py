@@ -7,7 +7,7 @@ from pathlib import Path
 from auxfed.config.experiment import Experiment
 from auxfed.preparation.setup import Setup
 from auxfed.state.store import ClientStore
-from auxfed_client.workers.states import MODELS, PROBE_RESIDUALS, declared_sizes
+from auxfed_client.workers.states import MODELS, OWN_MODEL, PROBE_RESIDUALS, declared_sizes
 from auxfed_common import machine
 from auxfed_common.errors import InputError
 
@@ -32,7 +32,14 @@ def open_store(setup: Setup, out: Path | None) -> ClientStore:
         size *= 2 if selects and name.startswith(MODELS) else 1  # it is kept for the best round too
         cohort = roles.probe_size if name.startswith(PROBE_RESIDUALS) else roles.cohort_size
         holders = clients * (1 - max(0, 1 - cohort / clients) ** experiment.rounds)
+        holders = clients if setup.trial.is_on_graph and name == OWN_MODEL else holders
         state, new, visited = state + holders * size, new + cohort * size, max(visited, holders)
+    if setup.trial.is_on_graph:  # each node also keeps what a coordinator would
+        first, visited = setup.first_state, clients
+        outer = (experiment.outer.optimizer != "lookahead") + experiment.outer.is_adaptive
+        node = (outer + bool(setup.trial.pipeline.links)) * first.x.nbytes
+        node += sum(value.nbytes for value in first.algorithm.values())
+        state, new = state + clients * node, new + roles.cohort_size * node
     needed = max(0, state + new - store.budget)
     place = Path(tempfile.gettempdir())
     if out:  # two checkpoints are kept, less what a resumed run has already written

@@ -1,7 +1,11 @@
 """From the `topology` section to a graph, or to a hierarchy's groups."""
 
+import logging
+
 import numpy as np
 
+from auxfed.config.experiment import Experiment
+from auxfed.network.population import Roles
 from auxfed.network.topology import graphs
 from auxfed.network.topology.graphs import MOST_EDGES, Graph
 from auxfed.preparation.roles import named_client
@@ -12,6 +16,8 @@ from auxfed_client.randomness import Purpose, generator
 from auxfed_client.workers.problem import Problem
 from auxfed_common.errors import InputError
 from auxfed_common.settings.topology import TopologySettings
+
+log = logging.getLogger("auxfed")
 
 
 def build_graph(settings: TopologySettings, problem: Problem, ids: Indices, seed: int) -> Graph:
@@ -45,6 +51,22 @@ def build_graph(settings: TopologySettings, problem: Problem, ids: Indices, seed
         pairs, stages = graphs.exponential(n)
         return Graph.of(ids[pairs], stages)
     return Graph.of(ids[getattr(graphs, kind)(n)])
+
+
+def check_graph(experiment: Experiment, graph: Graph, roles: Roles) -> None:
+    """Refuses a budget of time without a clock, and warns of a cohort that has few links."""
+    if experiment.system.budget_seconds and not (experiment.system.has_clock or graph.has_speeds):
+        raise InputError(
+            "system.budget_seconds needs a clock: give the clients or the edges speeds"
+        )
+    nodes, cohort = len(roles.population), roles.cohort_size
+    neighbours = len(graph.sources) / graph.period / nodes * (cohort - 1) / (nodes - 1)
+    if cohort < nodes and neighbours < 0.5:
+        log.warning(
+            "cohort.size: a node mixes only with neighbours that are in the cohort too, and has "
+            "%.2g of those on average. So most will train alone.",
+            neighbours,
+        )
 
 
 def build_groups(settings: TopologySettings, problem: Problem, ids: Indices) -> Indices:

@@ -34,6 +34,8 @@ def on_divergence(experiment: Experiment, round: int) -> str:
         knobs.append(f"raise algorithm.a (now {experiment.algorithm.a:g}), so corrections lag less")
     knobs.append(f"lower outer.alpha (now {experiment.outer.alpha:g})")
     knobs.append(f"take fewer local.{'epochs' if experiment.local.epochs else 'steps'}")
+    if experiment.topology.is_graph and experiment.compression.update.kind:
+        knobs.append(f"lower topology.gossip_rate (now {experiment.topology.gossip_rate:g})")
     if experiment.local.clip is None:
         knobs.append("set local.clip")
     if not experiment.data.normalize:

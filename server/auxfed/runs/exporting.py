@@ -17,14 +17,17 @@ from auxfed_common.errors import InputError, advised
 def export(
     folder: RunFolder, out: Path, clients: list[str], best: bool, hf: bool, merge: bool
 ) -> int:
-    """Writes the named clients' models, or else all the distinct ones. Returns how many."""
+    """Writes the named clients' models, or else all the distinct ones. Returns how many.
+
+    For a graph the default is the nodes' mean model.
+    """
     if merge and not hf:
         raise InputError("--merge: it is for --format hf")
     result = load(folder, Objects())
     numbers = [result._roster.number(name) for name in clients]
     with advised(f"The global model is in {folder.model_file}, once the run has ended"):
         personal = result._models.personal
-    if not clients and personal:
+    if not clients and personal and not result.experiment.topology.is_graph:
         numbers = [*range(result._roster.count)]
     names: dict[str, int | None] = {f"client-{number}": number for number in numbers}
     names = names or {"model": None}

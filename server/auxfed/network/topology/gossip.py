@@ -1,6 +1,6 @@
 """Rounds on a graph: each client keeps a model, and mixes it with its neighbours'."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import repeat
@@ -17,10 +17,10 @@ from auxfed.network.bill import duration, no_costs
 from auxfed.network.synchronous import senders
 from auxfed.network.topology.graphs import Graph
 from auxfed.network.topology.links import Links
-from auxfed.network.topology.mixing import Mixing
+from auxfed.network.topology.mixing import ByNode, Mixing
 from auxfed.network.topology.nodes import Mixed, Node, Nodes, taken_from, under
 from auxfed.state.run_state import Record
-from auxfed_client.aggregators.pipeline import BUFFERS, probe_name
+from auxfed_client.aggregators.pipeline import BUFFERS, Route, probe_name
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Cost, Costs, Task
 from auxfed_client.model.personal import ClientModels
@@ -35,7 +35,7 @@ class Gossip(Nodes):
     """x_i ← Σ W_ij·x_j + the outer step along Σ W_ij·Δ_j. The nodes lie in the clients' store.
 
     If that step is plain, it `folds`: each node takes it first, and sends one vector. `rate` is the
-    share of the way that a model moves towards its neighbours'.
+    share of the way that a model, and each channel's value, moves towards its neighbours'.
     """
 
     def __init__(self, *arguments: Any, graph: Graph, rate: float, folds: bool) -> None:
@@ -56,8 +56,7 @@ class Gossip(Nodes):
 
     def probe(self, nodes: Mapping[int, Node]) -> dict[int, Tensor]:
         answers = self._ask(Task("gradient"), nodes, {})
-        ids, route = senders(answers), self._trial.pipeline.probe
-        self._send(ids, route.aggregator.bytes(route.size, self.x.dtype))
+        self._send(ids := senders(answers), self._bytes(self._trial.pipeline.probe))
         g_f = self._mixing(ids)(_rows_of(answers, probe_name("x")))
         return dict(zip(ids.tolist(), g_f, strict=True))
 
@@ -66,33 +65,35 @@ class Gossip(Nodes):
     ) -> Iterator[Mixed]:
         answers = self._ask(Task("train"), nodes, messages)
         ids, routes = senders(answers), dict(self._trial.pipeline.channels)
-        mixings = {True: self._mixing(ids)}
-        if not all(route.weighted for route in routes.values()):
-            mixings[False] = self._mixing(ids, weighted=False)
+        nodes, mixing = {i: nodes[i] for i in ids.tolist()}, self._mixing(ids)
         folded = _rows_of(answers, "delta") if self._folds and routes.pop("delta") else None
 
         @lru_cache(maxsize=_RECENT)
         def model_of(i: int) -> Tensor:
             return nodes[i].x if folded is None else outer({}, nodes[i].x, folded(i))
 
-        sizes = [route.aggregator.bytes(route.size, self.x.dtype) for route in routes.values()]
-        self._send(ids, (self._buffer_bytes, 0), *sizes, with_model=True)
-        rows = {name: _rows_of(answers, name) for name in routes}
-        means = {name: mixings[route.weighted](rows[name]) for name, route in routes.items()}
-        has_buffers = BUFFERS in answers.sent.rows
-        buffers = mixings[True](_rows_of(answers, BUFFERS)) if has_buffers else repeat(None)
+        self._send(
+            ids, (self._buffer_bytes, 0), *map(self._bytes, routes.values()), with_model=True
+        )
+        rows, means = {name: _rows_of(answers, name) for name in routes}, {}
+        for name, route in routes.items():
+            known = self._decoded(name, nodes, rows[name]) if route.kind == "update" else None
+            weights = mixing if route.weighted else self._mixing(ids, weighted=False)
+            means[name] = weights.towards(rows[name], known, self._rate)
+        buffers: Iterator[Tensor | None] = repeat(None)
+        if BUFFERS in answers.sent.rows:
+            buffers = mixing.towards(_rows_of(answers, BUFFERS), None, self._rate)
         steps = {each.visit[0]: each.steps for each in answers.training}
-        counts = mixings[True](lambda i: torch.tensor(steps[i], dtype=torch.float64))
-        models = self._mixed_models({i: nodes[i] for i in ids.tolist()}, model_of, mixings[True])
-        for i, x in zip(ids.tolist(), models, strict=True):
+        counts = mixing.towards(lambda i: torch.tensor(steps[i]).double(), None, self._rate)
+        models = mixing.towards(model_of, self._published(nodes, model_of), self._rate)
+        for i, x in zip(nodes, models, strict=True):
             after = self._buffers_after(next(buffers))
             if self._folds:
                 yield Mixed(i, x, after, received=None, steps=0)
                 continue
             mean = {name: next(each).reshape(routes[name].shape) for name, each in means.items()}
             own = {name: rows[name](i).reshape(routes[name].shape) for name in routes}
-            whole = {"share": x.new_ones(())}  # mixing keeps a sum over the population as it is
-            received = mean | whole | {"x": x, "own": own | whole | {"x": nodes[i].x}}
+            received = mean | {"x": x, "own": own | {"x": nodes[i].x}}
             yield Mixed(i, x, after, received, next(counts).item())
 
     def keep(self, number: int, node: Node, delta: Tensor | None, outer: ServerOptimizer) -> None:
@@ -116,26 +117,37 @@ class Gossip(Nodes):
         self._costs[Cost.bytes_up] = 0  # nothing goes to a coordinator
         return {"bytes_peer": 0, "links": 0} | super().record()
 
-    def _mixed_models(
-        self, nodes: Mapping[int, Node], model_of: Callable[[int], Tensor], mixing: Mixing
-    ) -> Iterator[Tensor]:
-        """Yields x_i + γ·Σ W_ij·(x̂_j − x̂_i), where x̂ is x as its neighbours know it.
+    def _decoded(self, name: str, nodes: Iterable[int], value_of: ByNode) -> ByNode | None:
+        """Returns the nodes' values as their neighbours decode them, unless those are exact."""
+        if not (compression := self._trial.pipeline.links):
+            return None
+        decoded, seed = {}, self._trial.seed
+        for i in nodes:  # given a residual, an unbiased compressor is scaled so that it contracts
+            value = value_of(i)
+            decoded[i] = compression(value, torch.zeros_like(value), seed, self.round, name, i)
+        return decoded.__getitem__
 
-        Under compression, that is CHOCO-SGD: x̂_j ← x̂_j + Q(x_j − x̂_j).
-        """
-        compression, published = self._trial.pipeline.models, dict[int, Tensor]()
-        if compression:
-            for i, node in nodes.items():
-                known = self._store.state(i, _PUBLIC).get(_PUBLIC, node.x)
-                keys = self._trial.seed, self.round, "/model", i
-                # Given a residual, an unbiased compressor is scaled so that it contracts.
-                change = compression(model_of(i) - known, torch.zeros_like(known), *keys)
-                published[i] = known + change
-                self._store.stage(i, {_PUBLIC: published[i]})
-        public = published.__getitem__ if compression else model_of
-        is_plain = self._rate == 1 and not compression
-        for i, mixed in zip(nodes, mixing(public), strict=True):
-            yield mixed if is_plain else model_of(i).add(mixed.sub_(public(i)), alpha=self._rate)
+    def _published(self, nodes: Mapping[int, Node], model_of: ByNode) -> ByNode | None:
+        """Returns CHOCO-SGD's public copies, x̂_i ← x̂_i + Q(x_i − x̂_i), under compression."""
+        if not self._trial.pipeline.links:
+            return None
+        public = {
+            i: self._store.state(i, _PUBLIC).get(_PUBLIC, node.x) for i, node in nodes.items()
+        }
+        change = self._decoded("/model", nodes, lambda i: model_of(i) - public[i])
+        assert change
+        for i in nodes:
+            public[i] = change(i).add_(public[i])
+            self._store.stage(i, {_PUBLIC: public[i]})
+        return public.__getitem__
+
+    def _bytes(self, route: Route) -> tuple[int, int]:
+        """Returns the bytes in which a channel's row crosses a link, and those that it saves."""
+        whole, saved = route.aggregator.bytes(route.size, self.x.dtype)
+        if not (route.kind == "update" and (compression := self._trial.pipeline.links)):
+            return whole, saved
+        sent = compression.bytes(route.size, self.x.dtype)
+        return sent, whole - sent
 
     def _mixing(self, ids: Indices, weighted: bool = True) -> Mixing:
         graph, links = self._graph, self._graph.links(self.round, ids)
@@ -148,7 +160,7 @@ class Gossip(Nodes):
         sent, saved = (np.full(len(links), sum(each)) for each in zip(*sizes, strict=True))
         if with_model:
             model, whole = np.asarray(self.x.nbytes), self.x.nbytes
-            if compression := self._trial.pipeline.models:
+            if compression := self._trial.pipeline.links:
                 change = compression.bytes(len(self.x), self.x.dtype)
                 model = np.minimum(self._links.changes_due(ids, links) * change, max(whole, change))
             sent, saved = sent + model, saved + whole - model
@@ -209,6 +221,6 @@ class Gossip(Nodes):
         return costs
 
 
-def _rows_of(answers: Answers, channel: str) -> Callable[[int], Tensor]:
+def _rows_of(answers: Answers, channel: str) -> ByNode:
     """Returns a function that gives a client's row on this channel."""
     return {client: row for (client, _), row in answers.sent.rows[channel].items()}.__getitem__

@@ -36,7 +36,8 @@ class Hierarchy(Nodes):
         super().__init__(*arguments)
         self._groups, self._settings, self._folds = groups, settings, folds
         self._meets, self._population = self.round % settings.every == 0, self._roles.population
-        self._shares = self._shares_of(self._population.ids)
+        ids = self._population.ids
+        self._shares = np.bincount(groups[ids], self._population.shares(ids))
         self._global = self._before.get(_GLOBAL, self._state.x)
         self._edges = self._stored()
         self._moved: dict[int, Node] = {}
@@ -45,10 +46,9 @@ class Hierarchy(Nodes):
         return {number: self._edges[number] for number in self._reached_by(self.cohort)}
 
     def probe(self, nodes: Mapping[int, Node]) -> dict[int, Tensor]:
-        answers = self._ask(Task("gradient"), nodes, {})
-        self._cross_backhaul(self.x.nbytes)
-        g_f: dict[int, Tensor] = {}
+        answers, g_f = self._ask(Task("gradient"), nodes, {}), dict[int, Tensor]()
         for groups in self._circles(answers):
+            self._cross_backhaul(self.x.nbytes)
             g_f |= dict.fromkeys(groups, mean_over(answers.sent, probe_name("x"), groups))
         return g_f
 
@@ -57,32 +57,31 @@ class Hierarchy(Nodes):
     ) -> Iterator[Mixed]:
         answers, pipeline = self._ask(Task("train"), nodes, messages), self._trial.pipeline
         numbers = sum(route.size for route in pipeline.channels.values())
+        numbers = numbers + len(self.x) * (not self._folds) if answers.visits else len(self.x)
         self._cross_backhaul(numbers * self.x.itemsize + self._buffer_bytes)
-        if not self._folds:
-            self._cross_backhaul(self.x.nbytes)
-        answered, steps = self._shares_of(senders(answers)), np.zeros((2, len(self._edges)))
+        steps = np.zeros((2, len(self._edges)))
         for each in answers.training:
             steps[:, self._groups[each.visit[0]]] += each.weight * each.steps, each.weight
-
-        def means(groups: list[int], x: Tensor) -> Vectors:
-            found = {
-                "x": x,
-                "share": x.new_tensor(answered[groups].sum() / self._shares[groups].sum()),
-            }
-            for name, route in pipeline.channels.items():
-                sent = answered[groups].any()
-                mean = mean_over(answers.sent, name, groups) if sent else x.new_zeros(route.size)
-                found[name] = mean.reshape(route.shape)
-            return found
-
         for groups in self._circles(answers):
-            received = means(groups, self.x if self._meets else nodes[groups[0]].x)
+            x = self.x if self._meets else nodes[groups[0]].x
+            received = self._means(answers, groups) | {"x": x}
             changes = mean_over(answers.sent, BUFFERS, groups) if pipeline.buffers else None
             total, weight = steps[:, groups].sum(1).tolist()
             for number in groups:
                 x, buffers = nodes[number].x, self._buffers_after(changes)
-                own = means([number], x) if self._meets else received
-                yield Mixed(number, x, buffers, received | {"own": own}, total / weight)
+                turnout = steps[1, number] / weight / self._shares[number]
+                own = self._own_means(answers, number, turnout) if self._meets else received
+                yield Mixed(number, x, buffers, received | {"own": own | {"x": x}}, total / weight)
+
+    def _means(self, answers: Answers, groups: list[int]) -> Vectors:
+        routes = self._trial.pipeline.channels.items()
+        return {n: mean_over(answers.sent, n, groups).reshape(route.shape) for n, route in routes}
+
+    def _own_means(self, answers: Answers, number: int, turnout: float) -> Vectors:
+        """Returns a group's means in a meeting, scaled so that their weighted mean is the whole."""
+        if turnout:
+            return {name: turnout * mean for name, mean in self._means(answers, [number]).items()}
+        return {n: self.x.new_zeros(r.shape) for n, r in self._trial.pipeline.channels.items()}
 
     def keep(self, number: int, node: Node, delta: Tensor | None, outer: ServerOptimizer) -> None:
         self._moved[number] = node if delta is None else replace(node, x=node.x + delta.to(node.x))
@@ -92,7 +91,8 @@ class Hierarchy(Nodes):
         x, moments = self._averaged(edges.values(), shares), dict(self._state.outer)
         if self._meets:
             x = self._global = outer(moments, self._global, x - self._global).to(x)
-            edges = {number: replace(edge, x=x) for number, edge in edges.items()}
+            buffers = self._own_buffers(self.buffers)
+            edges = {n: replace(edge, x=x, buffers=buffers) for n, edge in edges.items()}
         self._measure_consensus(edges.values(), shares, x)
         self._edges = edges
         return x, moments
@@ -128,16 +128,17 @@ class Hierarchy(Nodes):
 
     def _circles(self, answers: Answers) -> list[list[int]]:
         """Returns the sets of groups that are each to get one mean."""
+        if not answers.visits:
+            return []
         numbers = self._reached_by(senders(answers))
         return [numbers] if self._meets else [[number] for number in numbers]
 
+    @property
+    def _goes_on_without_answers(self) -> bool:
+        return self._meets and any(edge.x is not self._global for edge in self._edges.values())
+
     def _reached_by(self, clients: Indices) -> list[int]:
         return [*self._edges] if self._meets else np.unique(self._groups[clients]).tolist()
-
-    def _shares_of(self, clients: Indices) -> Any:
-        """Returns Σ q_i over those of the clients that are in each group."""
-        shares = self._population.shares(clients)
-        return np.bincount(self._groups[clients], shares, self._groups.max() + 1)
 
     def _cross_backhaul(self, size: int) -> None:
         """In a meeting, each edge server sends so many bytes, and then receives as many."""
@@ -152,4 +153,4 @@ class Hierarchy(Nodes):
 
     @property
     def _has_speeds(self) -> bool:
-        return bool(self._settings.backhaul_mbps or self._settings.backhaul_latency_seconds)
+        return self._settings.may_be_timed

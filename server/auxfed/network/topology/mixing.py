@@ -9,6 +9,9 @@ from torch import Tensor
 from auxfed.network.trace import Numbers
 from auxfed_client.data.partition import Indices
 
+ByNode = Callable[[int], Tensor]
+"""Gives each node's value."""
+
 
 class Mixing:
     """Metropolis weights, for nodes that weigh q_i: W_ij = q_j/max(Q_i, Q_j) on each link.
@@ -27,7 +30,7 @@ class Mixing:
         self._starts = i.searchsorted(np.arange(n + 1)).tolist()
         self._is_complete = len(sources) == n * (n - 1)
 
-    def __call__(self, value_of: Callable[[int], Tensor]) -> Iterator[Tensor]:
+    def __call__(self, value_of: ByNode) -> Iterator[Tensor]:
         """Yields Σ_j W_ij·value_of(j) for each node i, as a new tensor."""
         rows = zip(self._nodes, self._diagonal, pairwise(self._starts), strict=True)
         total = None
@@ -38,3 +41,11 @@ class Mixing:
                 for neighbour, weight in zip(*links, strict=True):
                     total.add_(value_of(neighbour), alpha=weight)
             yield total.clone() if self._is_complete else total
+
+    def towards(self, value_of: ByNode, known: ByNode | None, rate: float) -> Iterator[Tensor]:
+        """Yields v_i + rate·Σ_j W_ij·(u_j − u_i), where u is v as it is `known` to neighbours."""
+        if known is None and rate == 1:
+            return self(value_of)
+        u = known or value_of
+        each = zip(self._nodes, self(u), strict=True)
+        return (value_of(i).add(mixed.sub_(u(i)), alpha=rate) for i, mixed in each)

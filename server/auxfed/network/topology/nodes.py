@@ -101,9 +101,15 @@ class Nodes(Synchronous):
             sent[1 + number] = Message(node.x, buffers, messages.get(number, {}), self.lr)
         clients = np.setdiff1d(self.cohort, self.lost, True)
         call = Call(self._request(task, sent), clients, 1 + self._nodes_of(clients))
-        if not (answers := self._exchange(call).answers).visits:
+        answers = self._exchange(call).answers
+        if not (answers.visits or self._goes_on_without_answers):
             raise TooFewAnswers
         return answers
+
+    @property
+    def _goes_on_without_answers(self) -> bool:
+        """Whether the nodes have something to do in a round in which no client answers."""
+        return False
 
     def _decode_buffers(self, replies: Received, before: Vectors) -> None:
         """Each node gets its own, from `_buffers_after`."""
