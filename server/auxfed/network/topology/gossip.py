@@ -18,21 +18,19 @@ from auxfed.network.synchronous import senders
 from auxfed.network.topology.graphs import Graph
 from auxfed.network.topology.links import Links
 from auxfed.network.topology.mixing import ByNode, Mixing
-from auxfed.network.topology.nodes import Mixed, Node, Nodes, taken_from, under
+from auxfed.network.topology.nodes import Mixed, Node, Nodes
+from auxfed.network.topology.peers import Peers
 from auxfed.state.run_state import Record
 from auxfed_client.aggregators.pipeline import BUFFERS, Route, probe_name
 from auxfed_client.data.partition import Indices
 from auxfed_client.exchange.messages import Answers, Cost, Costs, Task
-from auxfed_client.model.personal import ClientModels
-from auxfed_client.workers.states import NODE, OWN_MODEL
 
-_ALGORITHM, _OUTER, _PUBLIC = f"{NODE}algorithm/", f"{NODE}outer/", f"{NODE}public"
 _RECENT = 8
 """So many trained models are kept, in the processor's cache, for the next nodes to mix."""
 
 
 class Gossip(Nodes):
-    """x_i ← Σ W_ij·x_j + the outer step along Σ W_ij·Δ_j. The nodes lie in the clients' store.
+    """x_i ← Σ W_ij·x_j + the outer step along Σ W_ij·Δ_j.
 
     If that step is plain, it `folds`: each node takes it first, and sends one vector. `rate` is the
     share of the way that a model, and each channel's value, moves towards its neighbours'.
@@ -41,18 +39,14 @@ class Gossip(Nodes):
     def __init__(self, *arguments: Any, graph: Graph, rate: float, folds: bool) -> None:
         super().__init__(*arguments)
         self._graph, self._rate, self._folds = graph, rate, folds
-        self._store, self._population = self.dispatcher.store, self._roles.population
+        self._population = self._roles.population
+        self._peers = Peers(self.dispatcher.store, self._problem.whole_model)
         self._links = Links(graph, self._system, self._before)
-        self._packing = replace(self._problem.whole_model, weights=0)
-        self._state_names: dict[int, list[str]] = {}
-        """For each node that has been read, the names of the state that a hook may drop."""
 
     def nodes(self) -> dict[int, Node]:
-        if not self._store.places(int(self._population.ids[0]), OWN_MODEL):  # none has begun
-            first = self._tensors(Node(self.x, {}, self._state.algorithm))
-            for client in self._population.ids.tolist():
-                self._store.restore(client, first, round=0, whole=False)
-        return {client: self._stored(client) for client in self.cohort.tolist()}
+        self._peers.begin(self._population.ids, Node(self.x, self.buffers, self._state.algorithm))
+        nodes = {client: self._peers.read(client) for client in self.cohort.tolist()}
+        return {i: replace(n, buffers=self._own_buffers(n.buffers)) for i, n in nodes.items()}
 
     def probe(self, nodes: Mapping[int, Node]) -> dict[int, Tensor]:
         answers = self._ask(Task("gradient"), nodes, {})
@@ -72,9 +66,8 @@ class Gossip(Nodes):
         def model_of(i: int) -> Tensor:
             return nodes[i].x if folded is None else outer({}, nodes[i].x, folded(i))
 
-        self._send(
-            ids, (self._buffer_bytes, 0), *map(self._bytes, routes.values()), with_model=True
-        )
+        sizes = (self._buffer_bytes, 0), *map(self._bytes, routes.values())
+        self._send(ids, *sizes, with_model=True)
         rows, means = {name: _rows_of(answers, name) for name in routes}, {}
         for name, route in routes.items():
             known = self._decoded(name, nodes, rows[name]) if route.kind == "update" else None
@@ -100,14 +93,14 @@ class Gossip(Nodes):
         if delta is not None:
             moments = dict(node.outer)
             node = replace(node, x=outer(moments, node.x, delta).to(node.x), outer=moments)
-        self._store.stage(number, dict.fromkeys(self._state_names[number]) | self._tensors(node))
+        self._peers.write(number, replace(node, buffers=self.buffers | node.buffers))
 
     def conclude(self, outer: ServerOptimizer) -> tuple[Tensor, Vectors]:
-        self._store.settle()
+        self.dispatcher.store.settle()
         ids = self._population.ids.tolist()
         shares = self._population.shares(self._population.ids).tolist()
-        x = self._averaged(map(self._model, ids), shares)
-        self._measure_consensus(map(self._model, ids), shares, x)
+        x = self._averaged(map(self._peers.read_model, ids), shares)
+        self._measure_consensus(map(self._peers.read_model, ids), shares, x)
         return x, {}
 
     def kept(self) -> dict[Any, Tensor]:
@@ -131,14 +124,12 @@ class Gossip(Nodes):
         """Returns CHOCO-SGD's public copies, x̂_i ← x̂_i + Q(x_i − x̂_i), under compression."""
         if not self._trial.pipeline.links:
             return None
-        public = {
-            i: self._store.state(i, _PUBLIC).get(_PUBLIC, node.x) for i, node in nodes.items()
-        }
+        public = {i: self._peers.read_public(i, node.x) for i, node in nodes.items()}
         change = self._decoded("/model", nodes, lambda i: model_of(i) - public[i])
         assert change
         for i in nodes:
             public[i] = change(i).add_(public[i])
-            self._store.stage(i, {_PUBLIC: public[i]})
+            self._peers.write_public(i, public[i])
         return public.__getitem__
 
     def _bytes(self, route: Route) -> tuple[int, int]:
@@ -168,34 +159,9 @@ class Gossip(Nodes):
         self._totals["links"] = len(links)
         self._costs[Cost.saved_up] += saved.sum()
         if len(links) and (self._system.settings.has_clock or self._has_speeds):
-            work = duration(self._system, asked, costs)[
-                asked.searchsorted(self._graph.sources[links])
-            ]
-            self._wait_until(
-                max(self._now, began + (work + self._links.seconds(links, sent)).max())
-            )
-
-    def _model(self, client: int) -> Node:
-        return Node(*self._unpacked(self._store.state(client, OWN_MODEL)[OWN_MODEL]), {})
-
-    def _stored(self, client: int) -> Node:
-        kept = self._store.state(client, (OWN_MODEL, _ALGORITHM, _OUTER))
-        model = self._unpacked(kept.pop(OWN_MODEL))
-        self._state_names[client] = [*kept]
-        return Node(*model, taken_from(_ALGORITHM, kept), taken_from(_OUTER, kept))
-
-    def _unpacked(self, row: Tensor) -> tuple[Tensor, Vectors]:
-        if not self._packing.buffers:
-            return row, {}
-        model = self._packing.unpack(row[None, len(self.x) :], row[: len(self.x)], {}).of(0)
-        return model.weights, self._own_buffers(model.buffers)
-
-    def _tensors(self, node: Node) -> Vectors:
-        row = node.x
-        if self._packing.buffers:
-            model = ClientModels(node.x, self.buffers | node.buffers)
-            row = torch.cat([row, self._packing.pack(model, 1)[0]])
-        return {OWN_MODEL: row} | under(_ALGORITHM, node.algorithm) | under(_OUTER, node.outer)
+            work = duration(self._system, asked, costs)
+            starts = began + work[asked.searchsorted(self._graph.sources[links])]
+            self._wait_until(max(self._now, (starts + self._links.seconds(links, sent)).max()))
 
     def _nodes_of(self, clients: Indices) -> Indices:
         return clients
