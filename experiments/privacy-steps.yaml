@@ -7,7 +7,7 @@ cohort: {size: 100}
 local: {steps: 40, batch_size: 16}
 evaluation: {every: 2}
 
-# Every arm tries six settings on the first seed, and its best on all three.
+# Every arm tries nine settings on the first seed, and its best on all three.
 sweep:
   seeds: [0, 1, 2]
   tuning_seeds: 1
@@ -15,8 +15,8 @@ sweep:
     FedAvg ε=1: &fedavg
       algorithm.name: fedavg
       privacy.epsilon: 1
-      local.lr: [0.003, 0.01, 0.03]
-      privacy.clip: [0.3, 1]
+      local.lr: [0.01, 0.03, 0.1]
+      privacy.clip: [0.3, 0.6, 1]
     FedAvg ε=4: {<<: *fedavg, privacy.epsilon: 4}
     FedAvg ε=16: {<<: *fedavg, privacy.epsilon: 16}
     AuxMOM ε=1: &auxmom {<<: *fedavg, algorithm.name: auxmom}

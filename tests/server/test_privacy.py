@@ -102,7 +102,7 @@ def test_a_target_calibrates_the_noise_and_is_a_budget(level, tmp_path):
     [
         ("algorithm.name=fedavg cohort.size=1", 0.2),
         # Its update has z = 2, and with its probe's z = 4 it costs what FedAvg's 4/√5 would.
-        ("cohort.size=1 privacy.probe_clip=null", 0.1 * 4 / 5**0.5),
+        ("cohort.size=1 privacy.probe_clip=9", 0.1 * 4 / 5**0.5),
         ("algorithm.name=fedavg cohort.size=2 privacy.noise_cohort=8", 0.2 / 8),
         ("algorithm.name=target_only privacy.clip=1e-9 privacy.probe_clip=9 local.lr=1e-18", 2e-10),
         ("algorithm.name=fedavg privacy.level=example local.batch_size=4", 0.05 * 0.2 / 4 / 5**0.5),
@@ -181,7 +181,7 @@ def test_private_auxmom_bounds_any_client_whatever_it_holds_or_remembers(seed, m
     result = run(words, model=OBJECTS["model"], train=data)
     assert result.experiment.algorithm.form == "undo" and flat(result.model).isfinite().all()
     assert max(reached["delta"]) == pytest.approx(0.01, rel=1e-9)
-    assert max(reached["/probe/x"]) == pytest.approx(0.01 / (4 * 0.5), rel=1e-9)
+    assert max(reached["/probe/x"]) == pytest.approx(0.01 / (2 * 4 * 0.5), rel=1e-9)
 
 
 def test_each_client_joins_alone_and_the_probe_contains_the_cohort():

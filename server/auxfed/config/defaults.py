@@ -40,7 +40,7 @@ def _with_privacy_defaults(experiment: Experiment) -> Experiment:
         assert privacy.clip
         local = experiment.local
         span = local.nominal_lr * (local.steps or local.epochs or _DEFAULT_STEPS)
-        found["probe_clip"] = privacy.probe_clip or min(max(privacy.clip / span, 1e-18), 1e18)
+        found["probe_clip"] = privacy.probe_clip or min(max(privacy.clip / span / 2, 1e-18), 1e18)
         if privacy.probe_noise_multiplier is None:
             found["probe_share"] = privacy.probe_share or _PROBE_SHARE
     if privacy.noise != "independent" and max(rounds, experiment.rounds) > MOST_CORRELATED_ROUNDS:
