@@ -72,7 +72,8 @@ class ConsoleObserver(Observer):
             self._reduction = run.backend.reduction
             self._print(f"Clients stay on their workers, whose sums go through {self._reduction}.")
         self._scored = record["round"] if "train_loss" in record else self._scored
-        self._latest.pop("undone", None)
+        for mark in ("undone", "skipped"):
+            self._latest.pop(mark, None)
         self._latest |= record
         done, rounds, now = record["round"], run.experiment.rounds, time.monotonic()
         if (budget := run.experiment.system.budget_seconds) and run.state.clock:

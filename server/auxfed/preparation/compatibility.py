@@ -90,8 +90,8 @@ _WORDS = {
 
 _INTRODUCTION = """# Combine features
 
-Any algorithm goes with any server optimizer, sampler, compressor, rule, attack and level of
-privacy, unless this table says otherwise. Such a pair is refused before the run. The table is
+Any algorithm goes with any server optimizer, sampler, compressor, rule, attack, topology and level
+of privacy, unless this table says otherwise. Such a pair is refused before the run. The table is
 generated from what each feature needs and what it breaks.
 
 Among the built-in algorithms, FedNova has a channel of kind number, and FedDF has collected ones.
@@ -99,8 +99,8 @@ FedProto, IFCA, HeteroFL, FedRolex, DES-LOC and Streaming DiLoCo have channels w
 FedSAM, MOON, FedRep, Ditto, pFedMe, Per-FedAvg, APFL, FedBABU, FedALA and `data_parallel` take
 steps of their own. Streaming DiLoCo and `data_parallel` split their steps among exchanges. The
 rounds of `lora.aggregate` and `lora.ranks` have keys and steps of their own. Those other than
-`mean` are collected, and `exact` and `stack` change the buffers. The attacks that read honest
-messages are `ipm`, `alie` and `mimic`.
+`mean` are collected, and `exact` and `stack` change the buffers. AuxMVR probes at other points, and
+MimeLite with the update. The attacks that read honest messages are `ipm`, `alie` and `mimic`.
 """
 
 

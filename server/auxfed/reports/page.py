@@ -100,6 +100,9 @@ def _sections(
         note += " A personal score is that of each client's own model, on its own examples, pooled."
     if has_nodes := any({"bytes_peer", "bytes_backhaul"} & run.columns.keys() for run in runs):
         note += " Without a single coordinator, a test score is that of the nodes' mean model."
+    if any("bytes_peer" in r.columns and not r.settings["evaluation.by_client"] for r in runs):
+        note += " A graph's nodes have no test examples of their own, so each is scored on a "
+        note += "random share of the test set."
     if tried:
         note += " Each row has the settings that did best on the validation split."
     yield Section("Results", note, table=tables.results(groups, tried))

@@ -23,7 +23,10 @@ class Estimate:
     def of(cls, values: Any, percent: bool = False) -> "Estimate":
         """Returns the mean and the standard deviation of one value for each seed."""
         mean = float(np.mean(values)) if len(values) else math.nan
-        return cls(mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan, percent)
+        if len(values) < 2:
+            return cls(mean, percent=percent)
+        # Equal values would have the rounding of their mean as a deviation.
+        return cls(mean, float(np.std(values, ddof=1)) if np.ptp(values) else 0.0, percent)
 
     def __str__(self) -> str:
         if math.isnan(self.mean):
