@@ -79,7 +79,7 @@ NEED_MORE_LAYERS = ("fedbabu",)
 ONLY_WITH = {
     "auxmom/undo": "privacy.clip=0.1 privacy.noise_multiplier=1",
     "gradient_tracking": "local.epochs=null topology=ring",
-    "mtgc": "local.epochs=null topology=hierarchy topology.groups=2 topology.every=3",
+    "mtgc": "local.epochs=null topology=hierarchy topology.groups=2 topology.every=2",
 }
 
 
