@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from auxfed_common.errors import suggestion
@@ -137,3 +138,12 @@ class Settings(BaseModel):
             notes = field.metadata if field else []
             affects = next((note for note in notes if isinstance(note, Affects)), self.affects)
             yield Leaf(f"{prefix}{name}", values[name], affects, CHOSEN_AT_START in notes)
+
+
+class KindSettings(Settings):
+    """A section for which a bare name stands for its `kind`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"kind": value} if isinstance(value, str) else value

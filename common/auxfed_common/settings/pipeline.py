@@ -10,6 +10,7 @@ from auxfed_common.settings.base import (
     CHOSEN_AT_START,
     Client,
     Count,
+    KindSettings,
     NonNegative,
     Positive,
     Probability,
@@ -100,7 +101,7 @@ class PrivacySettings(Settings):
 _FOR_CLIENTS = ("clip_quantile", "noise_cohort", "population", "noise", "separation")
 
 
-class CompressorSettings(Settings):
+class CompressorSettings(KindSettings):
     """How one kind of message is compressed. A bare name stands for `kind`."""
 
     kind: Annotated[str, one_of(*COMPRESSORS)] | None = None
@@ -109,11 +110,6 @@ class CompressorSettings(Settings):
     error_feedback: bool = False
     feedback_decay: Probability = 1.0
     args: dict[str, JsonValue] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

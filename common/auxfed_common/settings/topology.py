@@ -1,6 +1,6 @@
 """The section that says who talks to whom."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,13 +9,13 @@ from auxfed_common.settings.base import (
     Affects,
     Client,
     Count,
+    KindSettings,
     NonNegative,
     Positive,
-    Settings,
 )
 
 
-class TopologySettings(Settings):
+class TopologySettings(KindSettings):
     """A star around the coordinator, a graph of peers, or a hierarchy. A bare name is `kind`."""
 
     kind: Literal[
@@ -28,11 +28,6 @@ class TopologySettings(Settings):
     every: Count = 1
     backhaul_mbps: Positive | None = None
     backhaul_latency_seconds: NonNegative = 0.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

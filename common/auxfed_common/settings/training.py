@@ -1,7 +1,7 @@
 """The sections that say how a round goes: the cohort, the steps, and what is measured."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -12,6 +12,7 @@ from auxfed_common.settings.base import (
     BatchSize,
     Count,
     Fraction,
+    KindSettings,
     Names,
     NonNegative,
     Positive,
@@ -66,7 +67,7 @@ class AsynchronySettings(Settings):
         return self.buffer is not None
 
 
-class Schedule(Settings):
+class Schedule(KindSettings):
     """A factor on a step size, for each round or each local step. A bare name stands for `kind`."""
 
     kind: Literal["constant", "cosine", "linear", "step", "inverse_sqrt"] = "constant"
@@ -76,11 +77,6 @@ class Schedule(Settings):
     final: NonNegative = 0.0
     rate: Annotated[float, Field(gt=0, le=1)] = 0.99
     every: Count = 1
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
 
     @property
     def ends(self) -> bool:

@@ -40,8 +40,6 @@ class NoiseSource:
         return noise.clone()
 
     def _normals(self, round: int, stream: tuple[str | int, ...], size: int) -> Tensor:
-        rng, single = (
-            generator(self.seed, Purpose.NOISE, round, *stream),
-            self.dtype == torch.float32,
-        )
+        rng = generator(self.seed, Purpose.NOISE, round, *stream)
+        single = self.dtype == torch.float32
         return torch.from_numpy(rng.standard_normal(size, "float32" if single else "float64"))

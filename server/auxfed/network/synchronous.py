@@ -73,9 +73,10 @@ class Synchronous(Network):
         answers = self._trip(calls, racing=self.cohort, late_dropouts=not task.probes)
         for each, own in zip(calls, answers, strict=True):
             if not (each.request.task.probes and self._roles.target == "server"):
-                self.lost = np.union1d(self.lost, np.setdiff1d(each.clients, senders(own), True))
+                answered = senders(own)
+                self.lost = np.union1d(self.lost, np.setdiff1d(each.clients, answered, True))
                 name = "probed" if each.request.task.probes else "trained"
-                setattr(self, name, np.union1d(getattr(self, name), senders(own)))
+                setattr(self, name, np.union1d(getattr(self, name), answered))
         if "unused" in self._totals:
             self._totals["unused"] = len(np.setdiff1d(self.cohort, self.trained, True))
         self.used = self.trained.tolist()

@@ -97,7 +97,7 @@ def _for_clients(
             f"round, and it has {population:,}"
         )
     schedule = Schedule.of(settings)
-    if schedule != Schedule(rounds=schedule.rounds):
+    if schedule.correlation or schedule.separation > 1:
         _check_turns(settings, roles, bool(probes))
         rate = min(1.0, rate * schedule.separation)
     releases = [Release((*updates, *probes), rate)]

@@ -39,7 +39,6 @@ class Gossip(Nodes):
     def __init__(self, *arguments: Any, graph: Graph, rate: float, folds: bool) -> None:
         super().__init__(*arguments)
         self._graph, self._rate, self._folds = graph, rate, folds
-        self._population = self._roles.population
         self._peers = Peers(self.dispatcher.store, self._problem.whole_model)
         self._links = Links(graph, self._system, self._before)
 

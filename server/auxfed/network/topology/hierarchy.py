@@ -35,7 +35,7 @@ class Hierarchy(Nodes):
     ) -> None:
         super().__init__(*arguments)
         self._groups, self._settings, self._folds = groups, settings, folds
-        self._meets, self._population = self.round % settings.every == 0, self._roles.population
+        self._meets = self.round % settings.every == 0
         ids = self._population.ids
         self._shares = np.bincount(groups[ids], self._population.shares(ids))
         self._global = self._before.get(_GLOBAL, self._state.x)

@@ -51,6 +51,7 @@ class Nodes(Synchronous):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._population = self._roles.population
         self._common_buffers = self.buffers
         """Those that the clients measure their changes from."""
         self._consensus: float | None = None
