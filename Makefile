@@ -23,7 +23,7 @@ lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install uv
 	$(LOWEST)/bin/uv pip compile --python $(LOWEST) --resolution lowest-direct --no-deps \
-		--extra datasets --extra language --extra tensorboard pyproject.toml > $(LOWEST)/bounds.txt
+		--extra datasets --extra flower --extra language --extra tensorboard pyproject.toml > $(LOWEST)/bounds.txt
 	grep -E '^(grafana.foundation.sdk|grpcio-tools)==' constraints.txt >> $(LOWEST)/bounds.txt
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --compile-bytecode \
 		--constraint $(LOWEST)/bounds.txt --editable '.[dev]'

@@ -5,7 +5,7 @@ import warnings
 
 from auxfed.control.v1 import control_pb2 as auxfed_dot_control_dot_v1_dot_control__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -25,7 +25,7 @@ if _version_not_supported:
     )
 
 
-class CoordinatorStub:
+class CoordinatorStub(object):
     """A running coordinator. If it has a token, every call needs "authorization: Bearer <token>".
     """
 
@@ -57,7 +57,7 @@ class CoordinatorStub:
                 _registered_method=True)
 
 
-class CoordinatorServicer:
+class CoordinatorServicer(object):
     """A running coordinator. If it has a token, every call needs "authorization: Bearer <token>".
     """
 
@@ -119,7 +119,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class Coordinator:
+class Coordinator(object):
     """A running coordinator. If it has a token, every call needs "authorization: Bearer <token>".
     """
 
