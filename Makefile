@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator topology soak
+.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator topology flower soak
 
 demo: install
 	$(BIN)/auxfed demo
@@ -69,6 +69,9 @@ coordinator: install
 
 topology: install
 	$(BIN)/python benchmarks/topology.py $(ARGS)
+
+flower: install
+	$(BIN)/python benchmarks/flower.py $(ARGS)
 
 soak: install
 	$(BIN)/python benchmarks/soak.py $(ARGS)

@@ -3,12 +3,16 @@
 --nodes clients: one SuperNode per client and the stock FedAvg, as Flower's tutorials do it.
 --nodes cohort:  one SuperNode per place in the cohort, told each round which client to play.
                  Faster with many clients, but Context.state no longer belongs to a client.
+
+The folder's pyproject.toml makes the first of these an app, for `auxfed flower`.
 """
 
+import argparse
 import functools
 import os
 import pathlib
 import tempfile
+import time
 
 os.environ.update(
     FLWR_TELEMETRY_ENABLED="0",
@@ -24,7 +28,6 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from flwr.simulation import run_simulation
 
 client_app = ClientApp()
 
@@ -65,6 +68,8 @@ class CohortFedAvg(CheckedFedAvg):
 
 
 def simulate(server_app, client_app, nodes, workers, threads):
+    from flwr.simulation import run_simulation
+
     # Even with usage stats off, Ray queries the cloud metadata addresses at start unless
     # ~/ray_bootstrap_config.yaml exists. So it gets a throwaway home that has one.
     with tempfile.TemporaryDirectory() as home:
@@ -92,38 +97,51 @@ def round_done(meter, model, rnd, arrays):
         meter.round_done(model)
 
 
+def serve(grid, args):
+    w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
+    nodes = len([*grid.get_node_ids()])
+    model = workloads.make_model(w.model)
+    result = (CheckedFedAvg if args.nodes == "clients" else CohortFedAvg)(
+        fraction_train=w.per_round / nodes,
+        fraction_evaluate=0.0,
+        min_train_nodes=w.per_round,
+        min_available_nodes=nodes,
+    ).start(
+        grid,
+        ArrayRecord(model.state_dict()),
+        num_rounds=args.rounds,
+        train_config=ConfigRecord({"workload": args.workload, "threads": args.threads}),
+        evaluate_fn=functools.partial(round_done, meter, model if args.evaluate else None),
+    )
+    model.load_state_dict(result.arrays.to_torch_state_dict())
+    meter.report("flower", args, model)
+
+
+server_app = ServerApp()
+
+
+@server_app.main()
+def serve_as_configured(grid, context):
+    serve(grid, argparse.Namespace(**context.run_config))
+
+
 def main():
     parser = workloads.parser(__doc__)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--nodes", choices=["clients", "cohort"], default="cohort")
     args = parser.parse_args()
-    w, meter = workloads.WORKLOADS[args.workload], workloads.Meter()
+    w, server = workloads.WORKLOADS[args.workload], ServerApp()
     torch.set_num_threads(1)
-    nodes, strategy = (
-        (w.clients, CheckedFedAvg) if args.nodes == "clients" else (w.per_round, CohortFedAvg)
-    )
-    server_app = ServerApp()
+    nodes = w.clients if args.nodes == "clients" else w.per_round
 
-    @server_app.main()
-    def serve(grid, context):
-        model = workloads.make_model(w.model)
-        result = strategy(
-            fraction_train=w.per_round / nodes,
-            fraction_evaluate=0.0,
-            min_train_nodes=w.per_round,
-            min_available_nodes=nodes,
-        ).start(
-            grid,
-            ArrayRecord(model.state_dict()),
-            num_rounds=args.rounds,
-            train_config=ConfigRecord({"workload": args.workload, "threads": args.threads}),
-            evaluate_fn=functools.partial(round_done, meter, model if args.evaluate else None),
-        )
-        model.load_state_dict(result.arrays.to_torch_state_dict())
-        meter.report("flower", args, model)
+    @server.main()
+    def serve_as_asked(grid, context):
+        while len([*grid.get_node_ids()]) < nodes:
+            time.sleep(0.05)
+        serve(grid, args)
 
-    simulate(server_app, client_app, nodes, args.workers, args.threads)
+    simulate(server, client_app, nodes, args.workers, args.threads)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ class Purpose(IntEnum):
     TURNS = 28
     SECURE = 29
     TOPOLOGY = 30
+    FLOWER = 31
 
 
 def derive(*keys: int | str) -> int:

@@ -3,7 +3,6 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from flwr.simulation import run_simulation
 from task import CLIENTS, make_model, report
 
 client, server = ClientApp(), ServerApp()
@@ -13,7 +12,7 @@ client, server = ClientApp(), ServerApp()
 def train(message, context):
     (x, y), model = CLIENTS[context.node_config["partition-id"]], make_model()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    optimizer = torch.optim.SGD(model.parameters(), lr=context.run_config["lr"])
     for _ in range(5):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), y).backward()
@@ -25,9 +24,6 @@ def train(message, context):
 @server.main()
 def main(grid, context):
     model, strategy = make_model(), FedAvg(fraction_evaluate=0.0, min_train_nodes=5)
-    result = strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=20)
+    result = strategy.start(grid, ArrayRecord(model.state_dict()), context.run_config["rounds"])
     model.load_state_dict(result.arrays.to_torch_state_dict())
     report(model)
-
-
-run_simulation(server, client, num_supernodes=5)

@@ -2,12 +2,14 @@
 
 import io
 import logging
+import os
 import shlex
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +63,8 @@ Authority = Annotated[Path | None, typer.Option(help="Use TLS, and trust this PE
 
 def _split(arguments: list[str] | None) -> tuple[Path, list[str]]:
     """Returns the experiment file and the overrides."""
+    if arguments and Path(arguments[0], "pyproject.toml").is_file():
+        raise InputError(f"{arguments[0]}: to run or sweep a Flower app, use `auxfed flower`")
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return Path(arguments[0]), arguments[1:]
     return TEMPLATES / "defaults.yaml", [
@@ -144,6 +148,19 @@ def resume(
 
     stored = RunFolder(folder)
     metadata = stored.metadata()
+    if stored.is_flower():
+        if metadata["status"] in ("finished", "untrained"):
+            if overrides:
+                raise InputError(
+                    f"{folder}: a Flower app's run can't be extended once it has ended"
+                )
+            say(f"{folder} has finished its {metadata['round']} rounds.")
+            return
+        _with_fixed_hashes()
+        from auxfed.flower import launch
+
+        launch.resume(stored, overrides or [], allow_changes)
+        return
     is_over = metadata["status"] == "finished" and stored.experiment().rounds == metadata["round"]
     if is_over and not overrides and stored.has_clients():
         say(f"{folder} has finished its {metadata['round']} rounds. Extend it with rounds=N.")
@@ -152,6 +169,41 @@ def resume(
     from auxfed import api
 
     api.resume(folder, overrides or [], allow_changes=allow_changes)
+
+
+@app.command()
+def flower(
+    folder: Annotated[
+        Path, typer.Argument(metavar="APP", help="The folder with the app's pyproject.toml.")
+    ],
+    clients: Annotated[str, typer.Option(metavar="N", help="How many SuperNodes to simulate.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Changes to the app's run config, or to execution, monitor or checkpoint.",
+        ),
+    ] = None,
+    seed: Annotated[str, typer.Option(metavar="S", help="Decides every random draw.")] = "0",
+    out: Out = None,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Redo a sweep's runs that had other code.")
+    ] = False,
+) -> None:
+    """Run a Flower app as it is. Values such as --seed 0,1,2 or KEY=A,B make a sweep."""
+    _with_fixed_hashes()
+    from auxfed.flower import launch
+
+    claim = partial(_results_folder, out)
+    launch.start(folder, clients, seed, overrides or [], claim, allow_changes)
+
+
+def _with_fixed_hashes() -> None:
+    """Starts the command again, so that an app's sets of strings always have one order."""
+    is_command = sys.argv[1:] == sys.orig_argv[1 - len(sys.argv) :]
+    if is_command and os.name == "posix" and "PYTHONHASHSEED" not in os.environ:
+        arguments = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, arguments, os.environ | {"PYTHONHASHSEED": "0"})
 
 
 class _Format(StrEnum):

@@ -6,7 +6,7 @@ import secrets
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -22,6 +22,7 @@ from auxfed.signals import deferred, handled
 from auxfed_common import machine
 from auxfed_common.errors import InputError, RunError
 from auxfed_common.imports import import_for_good
+from auxfed_common.patching import environment, replaced
 
 _SOCKET_ROOM = 30
 """A Unix socket's path has about 104 bytes, and Ray needs all but these."""
@@ -77,7 +78,7 @@ def _private_ray(cores: int, gpus: int, ids: Sequence[int]) -> Iterator[None]:
     base = tempfile.gettempdir()
     if os.name == "posix" and len(os.fsencode(base)) + len("/ray12345678/r") > _SOCKET_ROOM:
         base = "/tmp"
-    environment = {
+    variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the switch that binds every port to loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_preload_python_modules": "auxfed.backends.preload",
@@ -87,28 +88,28 @@ def _private_ray(cores: int, gpus: int, ids: Sequence[int]) -> Iterator[None]:
     if [*ids] != [*range(len(ids))]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = visible.split(",") if visible else range(max(ids) + 1)
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(str(names[index]) for index in ids)
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(names[index]) for index in ids)
     with ExitStack() as stack:
         # Ray opens its folder to all users, with its sockets, logs and spilled objects. So it goes
         # inside one that only this user can enter.
         folder = stack.enter_context(tempfile.TemporaryDirectory("", "ray", base, True))
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        stack.enter_context(_environment(environment))
+        stack.enter_context(environment(variables))
         AuthenticationTokenLoader.instance().reset_cache()
-        stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
         # Ray sizes its object store from the whole machine, of which a batch job has only a part.
         store = ray_constants.DEFAULT_OBJECT_STORE_MEMORY_PROPORTION * machine.memory()
         most = min(int(store), ray_constants.DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES)
-        stack.enter_context(_replaced(ray_constants, "DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", most))
+        stack.enter_context(replaced(ray_constants, "DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", most))
         # Even with the dashboard and usage statistics off, Ray starts its API server, which asks
         # the clouds' metadata addresses where it is. Nothing here needs it, or the autoscaler.
-        stack.enter_context(_replaced(node.Node, "start_api_server", _do_nothing))
-        stack.enter_context(_replaced(node.Node, "start_monitor", _do_nothing))
+        stack.enter_context(replaced(node.Node, "start_api_server", _do_nothing))
+        stack.enter_context(replaced(node.Node, "start_monitor", _do_nothing))
         # Where the dashboard's packages are installed, Ray's agent would import them all.
-        stack.enter_context(_replaced(utils, "get_dashboard_dependency_error", ImportError))
+        stack.enter_context(replaced(utils, "get_dashboard_dependency_error", ImportError))
         # The agent's port is the only one that is fixed, and another Ray here may need it.
         any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-        stack.enter_context(_replaced(parameter, "RayParams", any_port))
+        stack.enter_context(replaced(parameter, "RayParams", any_port))
         options = {"num_cpus": cores, "num_gpus": gpus, "include_dashboard": False}
         stack.enter_context(_session(address="local", _temp_dir=str(Path(folder, "r")), **options))
         yield
@@ -150,8 +151,8 @@ def _session(**options: Any) -> Iterator[None]:
     try:
         # Under `uv run`, Ray would upload the working folder and restart its workers through uv.
         with (
-            _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-            _replaced(utils, "set_sigterm_handler", _do_nothing),
+            replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            replaced(utils, "set_sigterm_handler", _do_nothing),
             _sigterm_kept(),
         ):
             ray.init(logging_level=logging.ERROR, **options)
@@ -172,29 +173,5 @@ def _sigterm_kept() -> Iterator[None]:
             signal.signal(signal.SIGTERM, handler)
 
 
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replaces one of Ray's attributes for a while, where Ray has no option for it."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 def _do_nothing(*arguments: object, **options: object) -> None:
     pass
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Sets environment variables, and afterwards undoes them and those that Ray has set."""
-    original = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - original.keys():
-            del os.environ[name]
-        os.environ.update(original)

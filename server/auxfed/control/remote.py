@@ -49,7 +49,8 @@ def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[
 
 
 def _describe(status: messages.RunStatus) -> str:
-    return f"{status.name}: {status.status}, after round {status.round} of {status.planned_rounds}"
+    planned = f" of {status.planned_rounds}" if status.planned_rounds else ""
+    return f"{status.name}: {status.status}, after round {status.round}{planned}"
 
 
 def watch(address: str, ca: Path | None, first: int | None) -> str:
@@ -62,8 +63,8 @@ def watch(address: str, ca: Path | None, first: int | None) -> str:
             if event.HasField("ended"):
                 status = event.ended
             else:
-                progress = f"round {event.round.round}/{status.planned_rounds}"
-                say(f"{progress}  {summarise(event.round.metrics)}")
+                planned = f"/{status.planned_rounds}" if status.planned_rounds else ""
+                say(f"round {event.round.round}{planned}  {summarise(event.round.metrics)}")
         say(_describe(status))
         return str(status.status)
 

@@ -15,7 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from auxfed.control.token import credential
 from auxfed.control.v1 import control_pb2 as messages
 from auxfed.control.v1 import control_pb2_grpc as stubs
-from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.observer import Observer, Watched
 from auxfed_common.errors import InputError, reading
 from auxfed_common.settings.operation import MonitorSettings
 
@@ -31,7 +31,7 @@ _LONGEST_GRACE_SECONDS = 60
 
 
 class _Service(stubs.CoordinatorServicer):
-    def __init__(self, run: LiveRun, expected: str | None) -> None:
+    def __init__(self, run: Watched, expected: str | None) -> None:
         self._run, self._expected = run, expected
         self._streams = threading.Semaphore(_STREAMS)
         self.ready, self.ended = threading.Event(), threading.Event()
@@ -73,11 +73,11 @@ class _Service(stubs.CoordinatorServicer):
         self, request: object, context: grpc.ServicerContext
     ) -> Iterator[messages.WeightsPiece]:
         with self._stream(context):
-            state = self._run.state
-            file = b"".join(self._run.model_file(state))
+            round, content = self._run.latest_weights()
+            file = b"".join(content)
             for start in range(0, len(file), _PIECE_BYTES):
                 data = file[start : start + _PIECE_BYTES]
-                yield messages.WeightsPiece(round=state.round, total_bytes=len(file), data=data)
+                yield messages.WeightsPiece(round=round, total_bytes=len(file), data=data)
 
     def _await_turn(self) -> None:
         with self._turn:
@@ -90,8 +90,8 @@ class _Service(stubs.CoordinatorServicer):
         return messages.RunStatus(
             name=run.name,
             status=run.status,
-            round=run.state.round,
-            planned_rounds=run.experiment.rounds,
+            round=run.journal.rounds,
+            planned_rounds=run.planned_rounds,
             workers=run.backend.workers,
             retries=run.backend.retries,
         )
@@ -118,7 +118,7 @@ class _Service(stubs.CoordinatorServicer):
             self._streams.release()
 
 
-class ControlObserver(Observer):
+class ControlObserver(Observer[Watched]):
     """Serves the gRPC service for as long as the run lasts."""
 
     def __init__(self, settings: MonitorSettings) -> None:
@@ -136,7 +136,7 @@ class ControlObserver(Observer):
             self._tls = grpc.ssl_server_credentials([pair])
 
     @contextmanager
-    def watching(self, run: LiveRun) -> Iterator[None]:
+    def watching(self, run: Watched) -> Iterator[None]:
         self._service, checks = _Service(run, self._expected), health.HealthServicer()
         # Without the first option two runs could share a port. Pings find vanished watchers.
         options = [("grpc.so_reuseport", 0), ("grpc.keepalive_time_ms", 60_000)]
@@ -155,7 +155,7 @@ class ControlObserver(Observer):
                 checks.enter_graceful_shutdown()
                 self._stop(server)
 
-    def started(self, run: LiveRun) -> None:
+    def started(self, run: Watched) -> None:
         self._service.ready.set()
 
     def _stop(self, server: grpc.Server) -> None:

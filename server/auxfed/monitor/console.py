@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from auxfed.monitor.observer import LiveRun, Observer
-from auxfed.monitor.wording import summarise
+from auxfed.monitor.wording import endpoints, summarise
 from auxfed.state.run_state import Record
 from auxfed_client.data.examples import Encoding
 from auxfed_client.data.names import described
@@ -21,7 +21,7 @@ _LINES = 20
 _QUIET_SECONDS = 30
 
 
-class ConsoleObserver(Observer):
+class ConsoleObserver(Observer[LiveRun]):
     """A progress bar on a terminal, and about twenty plain lines anywhere else."""
 
     def __init__(self) -> None:
@@ -200,11 +200,6 @@ def _overview(run: LiveRun) -> dict[str, str]:
     personal = (
         f", of which {problem.personal.weights:,} are personal" if problem.personal.weights else ""
     )
-    monitor = experiment.monitor
-    endpoints = {
-        "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
-        "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
-    }
     packed = problem.data.packed
     blocks = f" of {packed.length:,} tokens, by the tokenizer {packed.tokenizer}" if packed else ""
     return {
@@ -222,4 +217,4 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "execution": f"{run.backend.device} on {run.backend.where}, "
         f"in chunks of {execution.chunk_size}; {plan.engine} engine{why}",
         "kernels": f"auxfed's, {execution.kernels}" if plan.kernels else f"PyTorch's{why_not}",
-    } | {name: address for name, address in endpoints.items() if address}
+    } | endpoints(experiment.monitor)

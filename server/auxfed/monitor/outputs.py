@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
-from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.observer import Observer, Watched
 from auxfed.monitor.trackers import numbers
 from auxfed.state.run_state import Record
 from auxfed.storage.folder import RunFolder
@@ -15,11 +15,11 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 
-class ReportObserver(Observer):
+class ReportObserver(Observer[Watched]):
     """Writes report.html when the run ends."""
 
     @contextmanager
-    def watching(self, run: LiveRun) -> Iterator[None]:
+    def watching(self, run: Watched) -> Iterator[None]:
         try:
             yield
         finally:
@@ -31,12 +31,12 @@ class ReportObserver(Observer):
                 except (OSError, InputError) as error:
                     log.warning("The run is saved, but its report isn't: %s", error)
 
-    def started(self, run: LiveRun) -> None:
-        if run.out and run.experiment.execution.backend == "ray":
+    def started(self, run: Watched) -> None:
+        if run.out and run.backend.is_remote:
             import_module("auxfed.reports.page")  # while the workers may be starting
 
 
-class TensorBoardObserver(Observer):
+class TensorBoardObserver(Observer[Watched]):
     """Writes every number of every record as a scalar."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class TensorBoardObserver(Observer):
             raise InputError("monitor.tensorboard: it needs `pip install tensorboard`")
 
     @contextmanager
-    def watching(self, run: LiveRun) -> Iterator[None]:
+    def watching(self, run: Watched) -> Iterator[None]:
         if run.out is None:
             raise InputError("monitor.tensorboard: it needs a run folder to write in")
         try:
@@ -53,7 +53,7 @@ class TensorBoardObserver(Observer):
             if hasattr(self, "_writer"):
                 self._writer.close()
 
-    def started(self, run: LiveRun) -> None:
+    def started(self, run: Watched) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
         assert run.out is not None
@@ -63,9 +63,9 @@ class TensorBoardObserver(Observer):
         for record in run.journal.records():
             self.round_done(run, record)
 
-    def round_done(self, run: LiveRun, record: Record) -> None:
+    def round_done(self, run: Watched, record: Record) -> None:
         for name, value in numbers(record).items():
             self._writer.add_scalar(name, value, record["round"])
 
-    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
-        self.round_done(run, {"round": run.state.round, **scores})
+    def evaluated_late(self, run: Watched, scores: Record) -> None:
+        self.round_done(run, {"round": run.journal.rounds, **scores})

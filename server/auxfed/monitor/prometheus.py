@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.monitor.observer import Observer, Watched
 from auxfed.state.run_state import Record
 from auxfed_common.errors import InputError
 from auxfed_common.settings.operation import MonitorSettings
@@ -48,6 +48,7 @@ _COUNTERS: dict[str, tuple[str, str | None, dict[str, str]]] = {
     "rounds": ("Finished rounds.", None, {"": "rounds"}),
     "client_updates": ("Updates that clients have contributed.", None, {"": "updates"}),
     "unused_updates": ("Updates that were asked for, and not used.", None, {"": "unused"}),
+    "failed_replies": ("Errors that a Flower app's clients replied with.", None, {"": "failures"}),
     "skipped_rounds": ("Rounds lost to a rule or a threshold.", None, {"": "skipped"}),
     "secure_clipped_values": (
         "Values beyond secure aggregation's range.",
@@ -82,7 +83,7 @@ _SCORES = {
     }.items()
     for name in ("loss", "accuracy", *METRICS)
 }
-_SPLITS = ("test_", "validation_", "personal_")
+_SPLITS = ("test_", "validation_", "personal_", "server/", "evaluate/", "train/")
 _NAMED = {
     *(key for key, _ in (_SCORES | _GAUGES).values()),
     *(key for *_, keys in _COUNTERS.values() for key in keys.values()),
@@ -92,19 +93,19 @@ _NAMED = {
 """The keys that have a metric of their own. The others share one, with their names as a label."""
 
 
-class PrometheusObserver(Observer, Collector):
+class PrometheusObserver(Observer[Watched], Collector):
     """Serves the metrics, from a registry of its own, so that a run leaves none registered."""
 
     def __init__(self, settings: MonitorSettings) -> None:
         self._settings = settings
         self._view: tuple[Record, dict[str, float]] = {}, defaultdict(float)
         """The latest values and the sums. It is replaced whole, as scrapes read it."""
-        self._run: LiveRun | None = None
+        self._run: Watched | None = None
         self._advanced = time.monotonic()
         self._participants: set[int] = set()
 
     @contextmanager
-    def watching(self, run: LiveRun) -> Iterator[None]:
+    def watching(self, run: Watched) -> Iterator[None]:
         settings, registry = self._settings, CollectorRegistry()
         registry.register(self)
         assert settings.metrics_port is not None
@@ -125,12 +126,12 @@ class PrometheusObserver(Observer, Collector):
             server.server_close()
             thread.join()
 
-    def started(self, run: LiveRun) -> None:
+    def started(self, run: Watched) -> None:
         for record in run.journal.records():
             self.round_done(run, record)
         self._run = run
 
-    def round_done(self, run: LiveRun, record: Record) -> None:
+    def round_done(self, run: Watched, record: Record) -> None:
         values = {name: value for name, value in record.items() if isinstance(value, int | float)}
         on_workers = values.get("probe_seconds", 0) + values.get("steps_seconds", 0)
         self._participants.update(record["clients"])
@@ -144,7 +145,7 @@ class PrometheusObserver(Observer, Collector):
             sums[name] += value
         self._view, self._advanced = (latest, sums), time.monotonic()
 
-    def evaluated_late(self, run: LiveRun, scores: Record) -> None:
+    def evaluated_late(self, run: Watched, scores: Record) -> None:
         self._view = self._view[0] | scores, self._view[1]
 
     def collect(self) -> Iterator[Metric]:
@@ -153,7 +154,7 @@ class PrometheusObserver(Observer, Collector):
         (latest, sums), saved_at = self._view, run.journal.saved_at
         named = (_SCORES | _GAUGES).items()
         gauges = {name: (latest.get(key), text) for name, (key, text) in named} | {
-            "planned_rounds": (run.experiment.rounds, "Rounds that the run is to have."),
+            "planned_rounds": (run.planned_rounds, "Rounds that the run is to have."),
             "running": (run.status == "running", "1 until the run has ended."),
             "diverged": (run.status == "diverged", "1 if the run ended by diverging."),
             # Not a counter, since a compressor may lengthen a message.

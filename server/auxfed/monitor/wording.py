@@ -1,7 +1,9 @@
-"""A round's record in a few words."""
+"""A round's record, and a run's addresses, in a few words."""
 
 from collections.abc import Mapping
 from typing import Any
+
+from auxfed_common.settings.operation import MonitorSettings
 
 _FORMATS = {
     "grad_norm": "‖∇f‖ {:.3g}",
@@ -13,6 +15,16 @@ _FORMATS = {
     "undone": "undone",
     "skipped": "skipped",
 }
+_MOST_OF_APP = 4
+"""How many of a Flower app's metrics are shown."""
+
+
+def endpoints(monitor: MonitorSettings) -> dict[str, str]:
+    addresses = {
+        "metrics": monitor.metrics_port and f"http://{monitor.host}:{monitor.metrics_port}/metrics",
+        "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
+    }
+    return {name: address for name, address in addresses.items() if address}
 
 
 def summarise(record: Mapping[str, Any]) -> str:
@@ -28,6 +40,9 @@ def summarise(record: Mapping[str, Any]) -> str:
         if not name.startswith("personal_")
         or scores.get(name.replace("personal", "test", 1)) != text
     ]
+    of_app = [name for name in values if name.startswith(("server/", "evaluate/"))]
+    of_app = of_app or [name for name in values if name.startswith("train/")]
+    shown += [f"{name} {values[name]:.4g}" for name in of_app[:_MOST_OF_APP]]
     return "  ".join(
         shown + [form.format(values[k]) for k, form in _FORMATS.items() if k in values]
     )

@@ -4,17 +4,17 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from auxfed.config.experiment import Experiment
 from auxfed.preparation.setup import Setup
 from auxfed.state.store import ClientStore
 from auxfed_client.workers.states import MODELS, OWN_MODEL, PROBE_RESIDUALS, declared_sizes
 from auxfed_common import machine
 from auxfed_common.errors import InputError
+from auxfed_common.settings.operation import ExecutionSettings
 
 
-def memory_budget(experiment: Experiment) -> float:
+def memory_budget(execution: ExecutionSettings) -> float:
     """Returns how many bytes of clients' states may stay in memory."""
-    gigabytes = experiment.execution.state_memory_gb
+    gigabytes = execution.state_memory_gb
     return machine.memory() / 4 if gigabytes is None else gigabytes * 1e9
 
 
@@ -23,7 +23,10 @@ def open_store(setup: Setup, out: Path | None) -> ClientStore:
     experiment = setup.experiment
     roles = setup.roles
     declared = declared_sizes(setup.problem, setup.trial)
-    store, clients = ClientStore(memory_budget(experiment), declared, out), len(roles.population)
+    store, clients = (
+        ClientStore(memory_budget(experiment.execution), declared, out),
+        len(roles.population),
+    )
     if not declared:
         return store
     selects = experiment.evaluation.select or experiment.evaluation.patience

@@ -84,9 +84,10 @@ def with_legend(groups: Sequence[Group], height: float, dots: bool = False) -> F
 
 def _costs(groups: Sequence[Group]) -> list[str]:
     shown = ["round", "tokens", "epsilon", "bytes", "simulated_seconds", "seconds"]
-    if any(
-        (g.settings["target.kind"], g.settings["helper.kind"]) != ("average", "own") for g in groups
-    ):
+    roles = {
+        (g.settings["target.kind"], g.settings["helper.kind"]) for g in groups if g.has("f_calls")
+    }
+    if roles - {("average", "own")}:
         shown.insert(1, "f_calls")
     return [cost for cost in shown if any(group.has(cost) for group in groups)]
 

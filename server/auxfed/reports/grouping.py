@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from auxfed.reports.runs import Group, Run
+from auxfed.reports.runs import Group, Run, is_apps
 from auxfed_common.definitions import first_edit
 
 
@@ -37,7 +37,8 @@ def _distinct(runs: Iterable[Run]) -> list[Run]:
 
     def identity(run: Run) -> str:
         inputs = {key: value for key, value in run.fingerprints.items() if key != "code"}
-        return show([run.settings, inputs, run.status, run.rounds, run.final("train_loss")])
+        finals = [run.final(name) for name in ("train_loss", *filter(is_apps, run.columns))]
+        return show([run.settings, inputs, run.status, run.rounds, finals])
 
     return [same[0] for same in _split(runs, identity)]
 

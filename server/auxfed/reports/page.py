@@ -16,6 +16,7 @@ from auxfed.reports.runs import (
     Run,
     all_metrics,
     in_words,
+    is_apps,
     is_evaluated,
     is_share,
     is_validation,
@@ -83,7 +84,7 @@ def _default_target(groups: Sequence[Group], metric: str) -> float | None:
     best, worst = (max, min) if rises(groups, metric) else (min, max)
     finals = [(group, float(group.finals(metric).mean())) for group in groups]
     finals = [(group, final) for group, final in finals if not math.isnan(final)]
-    fedavg = [final for group, final in finals if group.settings["algorithm.name"] == "fedavg"]
+    fedavg = [final for group, final in finals if group.settings.get("algorithm.name") == "fedavg"]
     return best(fedavg) if fedavg else worst((final for _, final in finals), default=None)
 
 
@@ -116,15 +117,17 @@ def _sections(
             yield Section(title, figure=figure)
             continue
         note = "Lines are means over seeds. A band spans the seeds, or each has a faint line where "
-        note += "it would be wide. Bytes are what a deployment would send. Wall time leaves out "
-        note += "evaluation and checkpoints."
+        note += "it would be wide. Bytes are what a deployment would send. Wall time "
+        note += "includes" if is_apps(metric) else "leaves out"
+        note += " evaluation and checkpoints."
         note += f" {_CALLS}" if tables.COSTS["f_calls"] in figure else ""
         yield Section(title, note, figure, data=tables.curves(groups, all_metrics(groups)))
         if target is not None:
             value = f"{target:.2%}" if is_share(metric) else f"{target:.4g}"
             note = "Spent by the first evaluation that is as good, over the seeds that get there. "
             table = tables.costs(groups, metric, target)
-            yield Section(f"The cost of a {title} of {value}", note + _CALLS, table=table)
+            note += _CALLS if tables.COSTS["f_calls"] in table.header else ""
+            yield Section(f"The cost of a {title} of {value}", note, table=table)
     small = {
         "On the validation examples": [*filter(is_validation, metrics)],
         "During the rounds": [metric for metric in metrics if not is_evaluated(metric)],

@@ -1,6 +1,7 @@
 """Run folders as numbers, and runs that differ only in their seed as groups."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ _SUMMED = (
 _FAILURES = ("diverged", "untrained")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
+_APPS = re.compile(r"(server|train|evaluate|query)(\.\w+)?/")
+_SCORE = re.compile(r"(?<![a-z])(acc|auc|auroc|dice|f1|m?iou|precision|recall|r2|score)", re.I)
+"""The names by which an app's metric is taken to improve as it rises."""
 _SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
 _SPELT |= {"dissimilarity": "dissimilarity δ", "smoothness": "smoothness L"}
 _SPELT |= {"auroc": "AUROC", "f1": "F1", "iou": "IoU", "mae": "MAE", "r2": "R²"}
@@ -81,6 +85,8 @@ class Run:
             columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
             columns["bytes"] = np.sum([columns[name] for name in TRAFFIC if name in columns], 0)
             columns["seconds"] = columns["seconds"].cumsum()
+        if folder.is_flower():
+            return cls._of_app(folder, columns, updates)
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
@@ -103,6 +109,30 @@ class Run:
             clients.get("clients", 0) - len(about["excluded_clients"]) - is_target,
             about["fingerprints"],
             about["warnings"],
+        )
+
+    @classmethod
+    def _of_app(
+        cls, folder: RunFolder, columns: dict[str, Numbers], updates: Counter[int]
+    ) -> "Run":
+        """A Flower app divides its own data, and doesn't say which way its metrics improve."""
+        about, experiment = folder.metadata(), folder.flower_experiment()
+        names = {"monitor.name": experiment.monitor.name, "algorithm.name": experiment.name}
+        draws = dict.fromkeys(("seed", "partition.seed"), experiment.seed)
+        return cls(
+            path=folder.path,
+            status=about["status"],
+            settings=experiment.decisive() | names | draws,
+            decisive=experiment.decisive(),
+            columns=columns,
+            clients={},
+            client_scores={},
+            selection=Selection(None),
+            higher_is_better={name: bool(_SCORE.search(name)) for name in filter(is_apps, columns)},
+            updates=updates,
+            population=experiment.clients,
+            fingerprints=about["fingerprints"],
+            warnings=about["warnings"],
         )
 
     @property
@@ -185,14 +215,19 @@ def is_validation(metric: str) -> bool:
     return metric.startswith(("validation_", "personal_validation_"))
 
 
+def is_apps(metric: str) -> bool:
+    """Returns whether a Flower app returned it. Such a name begins with where it came from."""
+    return bool(_APPS.match(metric))
+
+
 def is_evaluated(metric: str) -> bool:
     """Returns whether an evaluation measures it, rather than a round."""
-    return without_split(metric) != metric or metric in _OF_WEIGHTS
+    return without_split(metric) != metric or metric in _OF_WEIGHTS or is_apps(metric)
 
 
 def is_share(metric: str) -> bool:
     """Returns whether it is shown as a percentage."""
-    return metric.endswith("_accuracy") or metric == "attack_success"
+    return (metric.endswith("_accuracy") and not is_apps(metric)) or metric == "attack_success"
 
 
 @dataclass(frozen=True)
@@ -235,8 +270,8 @@ def repeats_personal(groups: Sequence[Group], metric: str) -> bool:
 
 def in_words(metric: str) -> str:
     """Returns a record's name as a title has it."""
-    if metric in _TITLES:
-        return _TITLES[metric]
+    if metric in _TITLES or is_apps(metric):
+        return _TITLES.get(metric, metric)
     return " ".join(_SPELT.get(word, word) for word in metric.split("_"))
 
 
@@ -251,6 +286,9 @@ def all_metrics(groups: Sequence[Group]) -> list[str]:
         kind = 2 if is_validation(name) else 0 if held_out else 1 if name in _OF_WEIGHTS else 3
         everywhere = all(name in run.columns for run in runs if run.rounds)
         order = short not in judged, short != "accuracy", short == "loss"
+        if is_apps(name):
+            kind = 0 if name.startswith(("server/", "evaluate/")) else 1
+            order = not _SCORE.search(name), "loss" not in name.lower(), name.startswith("eval")
         return kind, not everywhere, *order, not name.startswith("personal_")
 
     return sorted(names, key=rank)

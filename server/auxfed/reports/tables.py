@@ -13,6 +13,7 @@ from auxfed.reports.runs import (
     Group,
     Run,
     all_metrics,
+    is_apps,
     is_evaluated,
     is_share,
     repeats_personal,
@@ -60,7 +61,7 @@ def results(groups: Sequence[Group], tried: Sequence[Run] = ()) -> Table:
         ]
         for group, own in zip(groups, chosen, strict=True)
     ]
-    headings = (metric.replace("_", " ") for metric in metrics)
+    headings = (metric if is_apps(metric) else metric.replace("_", " ") for metric in metrics)
     return Table(["", *tuned, "seeds", "status", "rounds", *picked, *headings], rows)
 
 
@@ -145,9 +146,10 @@ def curves(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     absent = [name for name in ("epsilon", "tokens") if not any(g.has(name) for g in groups)]
     names, rows = [*(name for name in COSTS if name not in absent), *metrics], []
     for group in groups:
-        for run in (run for run in group.runs if "train_loss" in run.columns):
+        for run in (run for run in group.runs if run.rounds):
             missing = np.full(run.rounds, math.nan)
             values = np.array([run.columns.get(name, missing) for name in names]).T
-            evaluated = values[~np.isnan(run.columns["train_loss"])].tolist()
+            scores = [run.columns[name] for name in run.metrics if is_evaluated(name)]
+            evaluated = values[~np.isnan([missing, *scores]).all(0)].tolist()
             rows += [[group.name, run.settings["seed"], *row] for row in evaluated]
     return Table(["name", "seed", *names], rows)

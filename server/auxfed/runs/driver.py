@@ -12,6 +12,7 @@ from auxfed import signals
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
 from auxfed.evaluation.evaluator import Evaluator
+from auxfed.monitor.console import ConsoleObserver
 from auxfed.monitor.observer import LiveRun
 from auxfed.network.chunks import chunk_count
 from auxfed.preparation.data import Objects
@@ -82,7 +83,9 @@ def run_experiment(
     """Runs an experiment. `earlier` is the run.json of one to resume, whose folder is locked."""
     out, objects = folder.path if folder else None, options.objects
     monitor = experiment.monitor.model_copy(update={} if options.report else {"report": False})
-    observers = make_observers(monitor, options.callbacks, options.progress)
+    observers = make_observers(
+        monitor, ConsoleObserver() if options.progress else None, options.callbacks
+    )
     given = [*(earlier["warnings"] if earlier else ()), *options.warnings]
     with collecting(given) as warnings, coordinating(experiment) as code, ExitStack() as stack:
         # Settle everything, and refuse what can't run, before anything is written or started.

@@ -22,7 +22,7 @@ class Ending:
     run: LiveRun
     store: ClientStore
     evaluate: Evaluator
-    observers: Sequence[Observer]
+    observers: Sequence[Observer[LiveRun]]
     late: RunFolder | None = None
     """The folder, if its last round was recorded before it was known to be the last."""
     models: ClientStore | None = None
@@ -39,7 +39,7 @@ class Ending:
 
     def keep_models(self) -> None:
         if self.run.trial.has_personal_models:
-            store, models = self.store, ClientStore(memory_budget(self.run.experiment))
+            store, models = self.store, ClientStore(memory_budget(self.run.experiment.execution))
             store.discard()  # what a round that was abandoned had staged
             for client in store.clients():
                 models.restore(client, store.state(client, (MODELS, BEST)), 0, whole=True)

@@ -119,7 +119,10 @@ def _read(folder: RunFolder, name: str, needed: bool) -> Vectors:
 
 
 def _models(folder: RunFolder, segments: list[str], run: Rebuilder, file: Vectors) -> ClientStore:
-    store, word = ClientStore(memory_budget(run.experiment)), getattr(torch, run.experiment.dtype)
+    store, word = (
+        ClientStore(memory_budget(run.experiment.execution)),
+        getattr(torch, run.experiment.dtype),
+    )
     sizes = run.layout(file).sizes(word.itemsize) if segments else {}
     for name in segments:
         states, _, whole = checkpoints.read_segment(folder.checkpoints / name, sizes)

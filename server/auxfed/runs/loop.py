@@ -30,7 +30,7 @@ def run_rounds(
     run: LiveRun,
     coordinator: Coordinator,
     evaluate: Evaluator,
-    observers: Sequence[Observer],
+    observers: Sequence[Observer[LiveRun]],
     finish: Callable[[str], None],
 ) -> str:
     """Runs the remaining rounds, and returns the run's status, after giving it to `finish`.
@@ -86,7 +86,10 @@ def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | No
 
 
 def _go_on(
-    run: LiveRun, coordinator: Coordinator, evaluate: Evaluator, observers: Sequence[Observer]
+    run: LiveRun,
+    coordinator: Coordinator,
+    evaluate: Evaluator,
+    observers: Sequence[Observer[LiveRun]],
 ) -> str:
     """Runs new rounds, and returns the run's status."""
     experiment, journal, warned = run.experiment, run.journal, set[str]()
@@ -137,7 +140,7 @@ def _is_stopped(run: LiveRun, state: RunState) -> bool:
     return run.stop_requested.is_set() and state.round < run.experiment.rounds
 
 
-def _show(run: LiveRun, record: Record, observers: Sequence[Observer]) -> None:
+def _show(run: LiveRun, record: Record, observers: Sequence[Observer[LiveRun]]) -> None:
     with run.backend.observed():
         for observer in observers:
             observer.round_done(run, record)

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterable
 
-from auxfed.monitor.console import ConsoleObserver
-from auxfed.monitor.observer import Callback, Observer
+from auxfed.monitor.observer import Callback, Observer, Run
 from auxfed.monitor.outputs import ReportObserver, TensorBoardObserver
 from auxfed.state.run_state import Record
 from auxfed_common.settings.operation import MonitorSettings
 
 
 def make_observers(
-    settings: MonitorSettings, callbacks: Iterable[Callable[[Record], object]], progress: bool
-) -> list[Observer]:
+    settings: MonitorSettings,
+    console: Observer[Run] | None,
+    callbacks: Iterable[Callable[[Record], object]] = (),
+) -> list[Observer[Run]]:
     """Returns the observers, in the order in which they start. They end in the reverse."""
-    observers: list[Observer] = []
+    observers: list[Observer[Run]] = []
     if settings.metrics_port:
         from auxfed.monitor.prometheus import PrometheusObserver
 
@@ -22,8 +23,8 @@ def make_observers(
         from auxfed.control.service import ControlObserver
 
         observers.append(ControlObserver(settings))
-    if progress:
-        observers.append(ConsoleObserver())
+    if console:
+        observers.append(console)
     if settings.report:
         observers.append(ReportObserver())
     if settings.tensorboard:

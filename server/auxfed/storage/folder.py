@@ -15,6 +15,7 @@ from typing import Any
 from auxfed import migrate
 from auxfed.config import stored
 from auxfed.config.experiment import Experiment
+from auxfed.config.flower import FlowerExperiment
 from auxfed.config.reading import as_yaml
 from auxfed.storage import files, lock
 from auxfed_common.errors import InputError, advised, reading
@@ -73,7 +74,21 @@ class RunFolder:
             self.metadata_file, json.dumps(versioned, indent=2, allow_nan=False) + "\n"
         )
 
+    def is_flower(self) -> bool:
+        """Returns whether it holds a Flower app's run, whose settings are all in run.json."""
+        return self.metadata_file.is_file() and "flower" in self.metadata()
+
+    def flower_experiment(self) -> FlowerExperiment:
+        if not self.is_flower():
+            raise InputError(f"{self.path}: this is not a Flower app's run")
+        return FlowerExperiment.from_dict(self.metadata()["flower"])
+
     def experiment(self) -> Experiment:
+        if not self.experiment_file.exists() and self.is_flower():
+            raise InputError(
+                f"{self.path}: this is a Flower app's run, which the commands `auxfed resume` and "
+                "`auxfed report` take. Its results are metrics.jsonl and model.safetensors"
+            )
         return Experiment.from_file(self.experiment_file)
 
     def experiment_as_run(self) -> Experiment:

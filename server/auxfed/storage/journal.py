@@ -32,6 +32,11 @@ _WORK_PER_CHECKPOINT = 40
 """By default, rounds get this many times as long as the last checkpoint took."""
 
 
+def checkpoint_interval(asked: float | None, last_cost: float) -> float:
+    """Returns the seconds from one checkpoint to the next."""
+    return max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * last_cost) if asked is None else asked
+
+
 class Journal:
     """The progress of a run that has no folder."""
 
@@ -219,9 +224,7 @@ class FolderJournal(Journal):
         if every and round % every == 0:
             (self._folder.path / "snapshots").mkdir(exist_ok=True)
             self._write_model(self.state, f"snapshots/round-{round:06d}.safetensors")
-        interval = self._experiment.checkpoint.every_seconds
-        if interval is None:
-            interval = max(_LEAST_SECONDS, _WORK_PER_CHECKPOINT * self._last_cost)
+        interval = checkpoint_interval(self._experiment.checkpoint.every_seconds, self._last_cost)
         if len(self._metadata["warnings"]) > self._warnings_written:
             self._write_metadata()
         if time.monotonic() - self._last_save >= interval:

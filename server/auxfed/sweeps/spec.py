@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -64,21 +64,30 @@ class Candidate:
 
     def describe(self, separator: str = " ") -> str:
         """Returns the settings that set it apart, as overrides."""
-        return separator.join(f"{key}={_text(value)}" for key, value in flatten(self.varied))
+        return describe(self.varied, separator)
 
     def folder(self, seed: int) -> str:
-        return f"{self.stem}{_SEED}{seed}"
+        return run_name(self.stem, seed)
 
     @cached_property
     def stem(self) -> str:
-        """How its runs' folders begin: readable where it can be, and always distinct and valid."""
-        name = f"{self.arm},{self.describe(',')}" if self.varied else self.arm
-        safe = (
-            re.sub(r"[^\w.,=+-]+|^[.-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
-        )
-        if safe != name.replace(" ", "_"):
-            safe += f"-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
-        return safe
+        return stem(f"{self.arm},{self.describe(',')}" if self.varied else self.arm)
+
+
+def describe(settings: Mapping[str, Any], separator: str) -> str:
+    return separator.join(f"{key}={_text(value)}" for key, value in flatten(settings))
+
+
+def stem(name: str) -> str:
+    """Returns how runs' folders begin: readable where it can be, and always distinct and valid."""
+    safe = re.sub(r"[^\w.,=+-]+|^[.-]", "_", name).encode()[:_NAME_BYTES].decode(errors="ignore")
+    if safe != name.replace(" ", "_"):
+        safe += f"-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
+    return safe
+
+
+def run_name(stem: str, seed: int) -> str:
+    return f"{stem}{_SEED}{seed}"
 
 
 def stem_of(folder: str) -> str:
@@ -179,12 +188,16 @@ def _anchored(key: str, value: Any, source: Any, folder: Path) -> Any:
     return values
 
 
-def _check(spec: SweepSpec) -> None:
+def check_distinct(folders: Iterable[str]) -> None:
     seen = set()
-    for name in (c.folder(seed) for c in spec.candidates for seed in spec.seeds):
+    for name in folders:
         if name.lower() in seen:
             raise InputError(f"{name} is in the sweep twice")
         seen.add(name.lower())
+
+
+def _check(spec: SweepSpec) -> None:
+    check_distinct(c.folder(seed) for c in spec.candidates for seed in spec.seeds)
     experiments = [candidate.experiment for candidate in spec.candidates]
     if any(e.monitor.metrics_port or e.monitor.control_port for e in experiments):
         raise InputError(

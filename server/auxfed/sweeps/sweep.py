@@ -53,7 +53,8 @@ def run_sweep(
         stack.enter_context(folder.locked())
         options = Options(allow_changes=allow_changes)
         runner = _Runner(folder.path, spec, plans, datasets, options, code, stack, tell)
-        runner.set_aside([run for plan in plans.values() for run in plan.stale])
+        stale = [run for plan in plans.values() for run in plan.stale]
+        set_aside(stale, folder.path, runner.manifest, tell)
         runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
         best = _choose(spec, folder.path, runner.read)
         runner.run((c, seed) for c in best.values() for seed in spec.seeds)
@@ -92,25 +93,11 @@ class _Runner:
         self.read = cache(Run.read)
         """Reads a run that is over."""
 
-    def set_aside(self, stale: list[RunFolder]) -> None:
-        """Moves runs out of the sweep, into a new folder inside its own."""
-        if not stale:
-            return
-        kept = Path(tempfile.mkdtemp("", "replaced-", self._out))
-        names = {r.path.name for r in stale}
-        for run in stale:
-            run.path.rename(kept / run.path.name)
-        manifest = self.manifest
-        manifest.runs = {name: each for name, each in manifest.runs.items() if name not in names}
-        manifest.best = {arm: own for arm, own in manifest.best.items() if names.isdisjoint(own)}
-        manifest.write(self._out)
-        self._tell(f"{len(stale)} runs had other settings or code, and are now in {kept}")
-
     def run(self, wanted: Iterable[tuple[Candidate, int]]) -> None:
         """Runs those of these candidates and seeds that aren't over."""
         runs = [self._enlist(candidate, seed) for candidate, seed in wanted]
         self.manifest.write(self._out)
-        due = [run for run in runs if not _is_over(run.path)]
+        due = [run for run in runs if not is_over(run.path)]
         if not due:
             return
         done = len(runs) - len(due)
@@ -129,10 +116,7 @@ class _Runner:
                 (run.path / name).parent.mkdir(parents=True, exist_ok=True)
                 files.write_bytes(run.path / name, sent[name])
             ended = self.read(run.path)
-            latest = {name: values[ended.shown_round - 1] for name, values in ended.columns.items()}
-            last = summarise({name: v for name, v in latest.items() if not math.isnan(v)})
-            outcome = last if ended.status == "finished" else ended.status
-            self._tell(f"{number}/{len(due)}  {run.path.name}  {outcome}")
+            self._tell(f"{number}/{len(due)}  {outcome_of(ended)}")
 
     def _enlist(self, candidate: Candidate, seed: int) -> SweepRun:
         """Adds a run to the manifest, and returns what a worker needs to start or resume it."""
@@ -153,7 +137,38 @@ class _Runner:
         return SweepRun(experiment, folder.path, source, options)
 
 
-def _is_over(path: Path) -> bool:
+def set_aside(
+    stale: list[RunFolder], out: Path, manifest: Manifest, tell: Callable[[str], object]
+) -> None:
+    """Moves runs out of the sweep, into a new folder inside its own."""
+    if not stale:
+        return
+    kept = Path(tempfile.mkdtemp("", "replaced-", out))
+    names = {r.path.name for r in stale}
+    for run in stale:
+        run.path.rename(kept / run.path.name)
+    manifest.runs = {name: each for name, each in manifest.runs.items() if name not in names}
+    manifest.best = {arm: own for arm, own in manifest.best.items() if names.isdisjoint(own)}
+    manifest.write(out)
+    tell(f"{len(stale)} runs had other settings or code, and are now in {kept}")
+
+
+def outcome_of(run: Run) -> str:
+    """Returns a line on a run that has ended."""
+    latest = {name: values[run.shown_round - 1] for name, values in run.columns.items()}
+    last = summarise({name: value for name, value in latest.items() if not math.isnan(value)})
+    return f"{run.path.name}  {last if run.status == 'finished' else run.status}"
+
+
+def write_summary(folder: RunFolder, manifest: Manifest, read: Callable[[Path], Run]) -> None:
+    """Writes a sweep's summary.csv and its report."""
+    paths = (folder.path / name for name in manifest.runs)
+    table = tables.results(grouped(read(path) for path in paths if is_over(path)))
+    files.write_text(folder.path / "summary.csv", table.csv())
+    write_report([folder.path], folder.report_file)
+
+
+def is_over(path: Path) -> bool:
     folder = RunFolder(path)
     return folder.metadata_file.exists() and folder.metadata()["status"] in _OVER
 
@@ -183,10 +198,7 @@ def _conclude(
     read: Callable[[Path], Run],
     tell: Callable[[str], object],
 ) -> None:
-    paths = (folder.path / name for name in manifest.runs)
-    table = tables.results(grouped(read(path) for path in paths if _is_over(path)))
-    files.write_text(folder.path / "summary.csv", table.csv())
-    write_report([folder.path], folder.report_file)
+    write_summary(folder, manifest, read)
     tell(
         "\nBest on the validation split:"
         if best

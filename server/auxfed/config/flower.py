@@ -1,0 +1,74 @@
+"""The settings of a Flower app's run."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from auxfed.config.messages import explain
+from auxfed.config.reading import apply_overrides
+from auxfed_common.errors import InputError
+from auxfed_common.settings.base import AbsolutePath, NonNegative, Seed, Settings
+from auxfed_common.settings.operation import ExecutionSettings, MonitorSettings
+
+MAX_CLIENTS = 10**6
+SECTIONS = ("checkpoint", "execution", "monitor")
+_FOR_ENGINES = {"engine", "kernels", "precision", "chunk_size", "hooks"}
+
+
+class ReplaySettings(Settings):
+    """How often a Flower app's run is saved, and how much of its replies may be stored."""
+
+    every_seconds: NonNegative | None = None
+    replies_gb: NonNegative = 10.0
+
+
+class FlowerExperiment(Settings):
+    """Which app is run, for how many clients, and with which run config."""
+
+    app: AbsolutePath
+    name: str
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+    seed: Seed = 0
+    run_config: dict[str, Any] = {}
+    checkpoint: ReplaySettings = Field(default_factory=ReplaySettings)
+    execution: ExecutionSettings = Field(default_factory=ExecutionSettings)
+    monitor: MonitorSettings = Field(default_factory=MonitorSettings)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Builds the settings, or raises an `InputError` that names each wrong key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(explain(error, cls)) from None
+
+    def override(self, overrides: Mapping[str, Any]) -> Self:
+        return self.from_dict(apply_overrides(self.as_stored(), overrides))
+
+    def as_stored(self) -> dict[str, Any]:
+        """Returns the keys that were given, as JSON holds them."""
+        return self.model_dump(mode="json", exclude_unset=True) | {"run_config": self._as_json()}
+
+    def _as_json(self) -> dict[str, Any]:
+        """JSON has no `inf`. It is put in a list, which a run config never holds."""
+        return {
+            key: [str(value)] if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in self.run_config.items()
+        }
+
+    @field_validator("run_config")
+    @classmethod
+    def _from_json(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {key: float(*v) if isinstance(v, list) else v for key, v in config.items()}
+
+    def decisive(self) -> dict[str, Any]:
+        """Returns the settings that decide the result, but for the seed."""
+        return {"clients": self.clients} | {f"config.{k}": v for k, v in self.run_config.items()}
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        for key in sorted(self.execution.model_fields_set & _FOR_ENGINES):
+            raise ValueError(f"execution.{key}: a Flower app takes its own local steps")
+        return self

@@ -1,0 +1,110 @@
+"""A Flower app's run folder, as it is written: run.json, the records, the checkpoint, the model."""
+
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from aux_opt import Vectors
+from auxfed import signals
+from auxfed.config.flower import FlowerExperiment
+from auxfed.flower.replay import Replay
+from auxfed.flower.store import States, Store
+from auxfed.preparation.store import memory_budget
+from auxfed.state.run_state import Record
+from auxfed.storage import files, model_files
+from auxfed.storage.checkpoints import START_AGAIN
+from auxfed.storage.folder import RunFolder
+from auxfed.storage.journal import checkpoint_interval
+from auxfed_common.errors import InputError
+
+
+class AppJournal:
+    """The progress of a run in its folder, which is locked. `about` is its run.json.
+
+    A resumed run's records go back to its checkpoint, as the later rounds are computed again.
+    """
+
+    def __init__(
+        self, folder: RunFolder, experiment: FlowerExperiment, about: dict[str, Any], strict: bool
+    ) -> None:
+        self._folder, self._about = folder, about
+        self._every, self._cost, self._saved = (
+            experiment.checkpoint.every_seconds,
+            0.0,
+            time.monotonic(),
+        )
+        self._found = folder.metadata() if folder.metadata_file.exists() else None
+        folder.write_metadata(about)
+        folder.metrics_file.touch()
+        self._store = store = Store(file := folder.checkpoints / "replay.sqlite")
+        room = file.stat().st_size + shutil.disk_usage(folder.path).free / 2
+        most = min(experiment.checkpoint.replies_gb * 1e9, room)
+        self.states = States(store, memory_budget(experiment.execution))
+        self.replay = Replay(store, self.states, most, strict, self._sync)
+        self.rounds: int = self.replay.rounds
+        if (recorded := folder.count_records()) < self.rounds:
+            store.close()
+            raise InputError(
+                f"{folder.metrics_file} has {recorded} of the run's {self.rounds} rounds. "
+                f"{START_AGAIN}"
+            )
+        self._earlier = folder.metrics_file.read_bytes()
+        folder.keep_records(self.rounds)
+
+    @property
+    def saved_at(self) -> float | None:
+        return self.replay.saved_at
+
+    def append(self, record: Record) -> bool:
+        """Records a round, unless it is a replayed one. Returns whether it is new."""
+        if is_new := record["round"] > self.rounds:
+            with signals.deferred():
+                self._folder.append(record)
+                self.rounds += 1
+        return bool(is_new)
+
+    def save_if_due(self) -> None:
+        if (began := time.monotonic()) - self._saved >= checkpoint_interval(
+            self._every, self._cost
+        ):
+            self.replay.save()
+            self._saved = time.monotonic()
+            self._cost = self._saved - began
+            self._about["checkpoint_seconds"] += self._cost
+            self._write_metadata()
+
+    def records(self) -> Iterable[Record]:
+        return self._folder.records()
+
+    def follow(self) -> Iterator[Record | None]:
+        return self._folder.follow()
+
+    def close(self, status: str, weights: Vectors, initial: dict[str, Any]) -> None:
+        """Saves all that there is to save. A run that has ended needs no checkpoint."""
+        folder, has_ended = self._folder, status in ("finished", "untrained")
+        try:
+            if self.replay.pending and self._found:  # it is left as it was found
+                files.write_bytes(folder.metrics_file, self._earlier)
+                folder.write_metadata(self._found)
+                return
+            if not has_ended:
+                self.replay.save()
+            if weights:
+                files.write(folder.model_file, model_files.of_model(weights, {}))
+            self._sync()
+            self._write_metadata(status=status, initial_metrics=initial)
+        finally:
+            self._store.close()
+        if has_ended:
+            with suppress(OSError):
+                shutil.rmtree(folder.checkpoints)
+
+    def _sync(self) -> int:
+        files.sync(self._folder.metrics_file)
+        return self.rounds
+
+    def _write_metadata(self, **changes: Any) -> None:
+        self._about |= changes | {"round": self.rounds}
+        self._folder.write_metadata(self._about)

@@ -1,0 +1,76 @@
+"""The ways into a Flower app's run: start one, sweep over several, or resume one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from auxfed.config.flower import SECTIONS, FlowerExperiment
+from auxfed.config.grid import MAX_COMBINATIONS, combinations, count_combinations, parse_grid
+from auxfed.config.reading import apply_overrides, parse_overrides
+from auxfed.flower.project import Project, check_flower
+from auxfed.storage import manifest
+from auxfed.storage.folder import RunFolder
+from auxfed_common.errors import InputError
+from auxfed_common.imports import import_for_good
+
+Claim = Callable[[str], AbstractContextManager[Path]]
+"""Gives the folder for the results, from the app's name."""
+
+
+def start(
+    app: Path, clients: str, seeds: str, overrides: Sequence[str], claim: Claim, allow_changes: bool
+) -> None:
+    """Runs an app, or a sweep if the clients, the seed or the run config has several values."""
+    project = Project.read(app)
+    config, own = project.parse(overrides)
+    sizes = parse_grid([f"clients={clients}", f"seed={seeds}"])
+    for key in (key for key, values in own.items() if len(values) > 1):
+        raise InputError(f"{key}: a sweep varies --clients, --seed and the app's run config")
+    if (runs := count_combinations(config) * count_combinations(sizes)) > MAX_COMBINATIONS:
+        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+    shared = apply_overrides({"app": project.folder, "name": project.name}, *combinations(own))
+    experiments = [
+        FlowerExperiment.from_dict(shared | size | {"run_config": project.config | chosen})
+        for chosen in combinations(config)
+        for size in combinations(sizes)
+    ]
+    _import()
+    from auxfed.flower.session import open_session
+    from auxfed.flower.sweep import run_sweep
+
+    with claim(project.folder.name) as out:
+        folder = RunFolder(out)
+        if runs > 1 or (folder.path / manifest.NAME).exists():
+            run_sweep(project, experiments, sorted(config), folder, allow_changes)
+            return
+        folder.check_unused()
+        with open_session(project, experiments[0], experiments[0].clients) as session:
+            session.run(experiments[0], folder, is_new=True)
+
+
+def resume(folder: RunFolder, overrides: Sequence[str], allow_changes: bool) -> None:
+    """Continues a run. Only where it works, and how it is watched and saved, may change."""
+    stored, changes = folder.flower_experiment(), parse_overrides(overrides)
+    for key in (key for key in changes if key != "app" and key.partition(".")[0] not in SECTIONS):
+        raise InputError(f"{key}: a Flower app's run can't change it when it is resumed")
+    experiment = stored.override(changes)
+    for key in ("threads", "deterministic"):
+        if (
+            getattr(stored.execution, key) != getattr(experiment.execution, key)
+            and not allow_changes
+        ):
+            raise InputError(
+                f"execution.{key}: changing it alters how sums round, and so the weights. To go "
+                "on regardless, pass `allow_changes=True`"
+            )
+    project = Project.read(experiment.app)
+    _import()
+    from auxfed.flower.session import open_session
+
+    with open_session(project, experiment, experiment.clients) as session:
+        session.run(experiment, folder, allow_changes)
+
+
+def _import() -> None:
+    check_flower()
+    import_for_good("auxfed.flower.session")

@@ -1,0 +1,100 @@
+"""Runs a Flower app with several seeds, run configs or numbers of clients.
+
+The runs take turns, since an app may write files of its own into the working folder.
+"""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from auxfed.config.flower import FlowerExperiment
+from auxfed.flower.project import Project
+from auxfed.flower.session import open_session
+from auxfed.reports.runs import Run
+from auxfed.storage.folder import RunFolder
+from auxfed.storage.manifest import Manifest
+from auxfed.sweeps.spec import check_distinct, describe, run_name, stem
+from auxfed.sweeps.sweep import is_over, outcome_of, set_aside, write_summary
+from auxfed_common.definitions import edited
+from auxfed_common.errors import InputError, NoUpdateError
+from auxfed_common.terminal import say
+
+
+def run_sweep(
+    project: Project,
+    experiments: Sequence[FlowerExperiment],
+    keys: Sequence[str],
+    out: RunFolder,
+    allow_changes: bool,
+) -> None:
+    """Runs whatever `out` doesn't hold yet. `keys` are those of the run config that were given."""
+    first, names = experiments[0], [_name(each, keys) for each in experiments]
+    check_distinct(names)
+    if first.monitor.metrics_port or first.monitor.control_port:
+        raise InputError(
+            "monitor.metrics_port, monitor.control_port: a sweep's runs can't share one"
+        )
+    if not Manifest.read(out.path):
+        out.check_unused()
+    planned, most = dict(zip(names, experiments, strict=True)), max(e.clients for e in experiments)
+    with open_session(project, first, most) as session, _quiet():
+        code = session.code(first)
+        with out.locked():
+            manifest = Manifest.read(out.path) or Manifest()
+            stored = (RunFolder(out.path / name) for name in names)
+            stale = {
+                run: why for run in stored if (why := _change(run, planned[run.path.name], code))
+            }
+            for run, why in stale.items():
+                if not allow_changes:
+                    raise InputError(
+                        f"{run.path}: it had another {why}. To set such runs aside and run them "
+                        "again, pass `allow_changes=True`"
+                    )
+            set_aside([*stale], out.path, manifest, say)
+            manifest.runs |= dict.fromkeys(names)
+            manifest.write(out.path)
+            due = [name for name in names if not is_over(out.path / name)]
+            say(f"{len(due)} runs to do; {len(names) - len(due)} are done already, in {out.path}")
+            for number, name in enumerate(due, 1):
+                with suppress(NoUpdateError):  # it is a result, and the folder records it
+                    session.run(planned[name], RunFolder(out.path / name), in_sweep=True)
+                say(f"{number}/{len(due)}  {outcome_of(Run.read(out.path / name))}")
+    write_summary(out, manifest, Run.read)
+    say(f"The report is {out.report_file}")
+
+
+def _name(experiment: FlowerExperiment, keys: Sequence[str]) -> str:
+    config = {key: experiment.run_config[key] for key in keys}
+    parts = f"clients={experiment.clients}", describe(config, ",")
+    return run_name(stem(",".join(filter(None, parts))), experiment.seed)
+
+
+def _change(folder: RunFolder, asked: FlowerExperiment, code: dict[str, str]) -> str | None:
+    """Names a setting or a file in which a stored run differs from what is asked."""
+    if not folder.metadata_file.exists():
+        return None
+    was, now = (
+        each.decisive() | each.execution.model_dump(include={"threads", "deterministic"})
+        for each in (folder.flower_experiment(), asked)
+    )
+    changed = [key for key in was | now if repr(was.get(key)) != repr(now.get(key))]
+    return next(iter(changed + edited(folder.metadata()["fingerprints"]["code"], code)), None)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides Flower's account of each round, unless its own variable asks for a level."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING or "FLWR_LOG_LEVEL" in os.environ
+
+    handlers = [*logging.getLogger("flwr").handlers]
+    for handler in handlers:
+        handler.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_shown)
