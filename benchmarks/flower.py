@@ -31,7 +31,7 @@ def under_auxfed(job, rounds, *overrides):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="for auxfed, such as execution.workers=2")
+    parser.add_argument("overrides", nargs="*", help="for auxfed, such as execution.backend=inline")
     parser.add_argument("--jobs", nargs="*", choices=CLIENTS, default=list(CLIENTS))
     parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--passes", type=int, default=3)

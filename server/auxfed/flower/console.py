@@ -26,13 +26,13 @@ class AppConsole(Observer[Federation]):
                 self._conclude(run, time.monotonic() - began)
 
     def started(self, run: Federation) -> None:
-        experiment, rounds, self._where = run.experiment, run.journal.rounds, run.backend.where
+        experiment, rounds = run.experiment, run.journal.rounds
         config = ", ".join(f"{key} = {value!r}" for key, value in experiment.run_config.items())
         lines = {
             "app": f"{experiment.name}, in {experiment.app}",
             "clients": f"{experiment.clients:,}, with seed {experiment.seed}",
             "config": config,
-            "execution": f"{run.backend.device} on {self._where}",
+            "execution": f"{run.backend.device} on {run.backend.where}",
             "replay": f"{rounds:,} rounds, from stored replies"
             if run.journal.replay.pending
             else "",
@@ -44,9 +44,6 @@ class AppConsole(Observer[Federation]):
 
     def round_done(self, run: Federation, record: Record) -> None:
         self._latest |= record
-        if self._where != run.backend.where:
-            self._where = run.backend.where
-            say(f"{run.backend.workers} workers on {self._where} have taken over.")
 
     def _conclude(self, run: Federation, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.journal.rounds}, in {seconds:.1f} s."

@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
+from auxfed.backends.allocator import release_freed_memory
 from auxfed.flower import caches, nodes
+from auxfed.flower.arrays import read_quickly
 from auxfed.flower.imports import Imports
 from auxfed.flower.wire import Outcome, Packed, Task
 from auxfed_client.randomness import Purpose, derive, seed_globals
@@ -35,6 +37,10 @@ class Trial:
     run_config: dict[str, Any]
 
 
+Shared = tuple[Trial, dict[bytes, Packed]]
+"""A trial, and by digest the contents that several tasks have, which travel without them."""
+
+
 class Host:
     """Runs one trial's clients at a time. By default the app's folder is first on `sys.path`."""
 
@@ -52,14 +58,16 @@ class Host:
             self._import(trial)
         return self._imports
 
-    def answer(self, trial: Trial, jobs: Sequence[Job]) -> list[tuple[Outcome, float]]:
+    def answer(self, shared: Shared, jobs: Sequence[Job]) -> list[tuple[Outcome, float]]:
         """Returns each job's outcome, and the seconds that it took."""
+        trial, contents = shared
         if repr(trial) != repr(self._trial):  # 1 and 1.0 are equal, and NaN isn't itself
             self.load(trial)
         outcomes = []
-        with self._imports.active():
+        with self._imports.active(), read_quickly():
             for task, state in jobs:
                 began = time.perf_counter()
+                task = replace(task, content=contents.get(task.digest, task.content))
                 outcomes.append((self._answer(trial, task, state), time.perf_counter() - began))
         return outcomes
 
@@ -87,6 +95,7 @@ class Host:
                 *(name, "it is filled" if found[name] else "the ClientApp is imported"),
             )
         self._caches = found | self._caches
+        release_freed_memory()  # a first task loads data, and frees much that no later one needs
         return outcome
 
     def _call(self, trial: Trial, task: Task, state: Packed | None) -> Outcome:

@@ -18,6 +18,7 @@ import xxhash
 from flwr.app import Array, Error, RecordDict
 
 from auxfed import signals
+from auxfed.flower.arrays import Buffer, as_numpy
 from auxfed.flower.store import States, Store
 from auxfed.flower.wire import Outcome, Packed, Task, decode, encode, unpack
 from auxfed_common.errors import InputError
@@ -37,7 +38,7 @@ class Arrays:
 
     replay: "Replay"
     name: str
-    content: Sequence[bytes] | None
+    content: Sequence[Buffer] | None
     is_read: bool = False
 
 
@@ -55,11 +56,17 @@ class ReplyArray(Array):
 
     @property
     def data(self) -> bytes:
-        return self.source.replay.read(self.source)[self.place] if self.source else self._data
+        return bytes(self._content())
 
     @data.setter
     def data(self, data: bytes) -> None:
         self.source, self._data = None, data
+
+    def numpy(self) -> Any:
+        return as_numpy(self, self._content())
+
+    def _content(self) -> Buffer:
+        return self.source.replay.read(self.source)[self.place] if self.source else self._data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (self.dtype, self.shape, self.stype, self.data)
@@ -145,9 +152,10 @@ class Replay:
             self._pinned.clear()
             self._pinned += self._unread
 
-    def read(self, arrays: Arrays) -> Sequence[bytes]:
+    def read(self, arrays: Arrays) -> Sequence[Buffer]:
         """Returns a reply's arrays, which are stored if the server itself is reading them."""
-        if arrays.is_read and arrays.content is not None:
+        is_averaging = getattr(self._averaging, "is_on", False)
+        if arrays.content is not None and (arrays.is_read or is_averaging):
             return arrays.content
         with self._writing():
             stored = None if arrays.content else self._store.get("arrays", arrays.name)
@@ -158,10 +166,10 @@ class Replay:
                         "stored. Undo the change to it, or start a new run"
                     )
                 arrays.content = decode(content)
-            if not getattr(self._averaging, "is_on", False):
+            if not is_averaging:
                 if not (stored or self._is_full):
                     self._put("arrays", arrays.name, encode(arrays.content))
-                arrays.is_read = True
+                arrays.content, arrays.is_read = [*map(bytes, arrays.content or ())], True
                 self._unread.discard(arrays)
         return arrays.content or ()
 

@@ -14,6 +14,7 @@ from flwr.server.strategy import fedavg as legacy_fedavg
 from flwr.serverapp.strategy import Result, fedavg
 
 from auxfed.flower import legacy
+from auxfed.flower.arrays import read_quickly
 from auxfed.flower.replay import Abort, Replay
 from auxfed.flower.wire import Packed
 from auxfed_common.errors import InputError
@@ -53,6 +54,7 @@ def adapted(clients: int, noticed: Callable[[Any], None]) -> Iterator[None]:
             stack.enter_context(replaced(legacy_server, name, getattr(legacy, name)))
         for kind in (Result, History, Server):
             stack.enter_context(replaced(kind, "__init__", _noticing(kind.__init__, noticed)))
+        stack.enter_context(read_quickly())
         stack.enter_context(replaced(SimpleClientManager, "wait_for", wait_for))
         (flower := logging.getLogger("flwr")).addFilter(logged)
         stack.callback(flower.removeFilter, logged)

@@ -85,7 +85,7 @@ class States:
 
     def put(self, client: int, state: Packed) -> None:
         self._drop(client)
-        self._in_memory[client], self._bytes = state, self._bytes + state.nbytes
+        self._in_memory[client], self._bytes = state.copied(), self._bytes + state.nbytes
         self._unwritten.add(client)
         while self._bytes > self._budget:
             self._write(oldest := next(iter(self._in_memory)))

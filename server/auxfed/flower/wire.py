@@ -14,6 +14,8 @@ import msgpack
 import xxhash
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
+from auxfed.flower.arrays import Buffer
+
 _KINDS: dict[str, Any] = {"arrays": ArrayRecord, "metrics": MetricRecord, "config": ConfigRecord}
 
 MakeArray = Callable[[str, tuple[int, ...], str, int], Array]
@@ -33,7 +35,8 @@ class Packed:
     """A `RecordDict`: the arrays' bytes as Flower wrote them, and a header with all the rest."""
 
     header: bytes
-    arrays: Sequence[bytes]
+    arrays: Sequence[Buffer]
+    """Those that came from another process are read where they lie, in Ray's object store."""
 
     @classmethod
     def of(cls, records: RecordDict) -> "Packed":
@@ -57,9 +60,13 @@ class Packed:
 
     def records(self) -> RecordDict:
         def array(dtype: str, shape: tuple[int, ...], stype: str, place: int) -> Array:
-            return Array(dtype, shape, stype, self.arrays[place])
+            return Array(dtype, shape, stype, bytes(self.arrays[place]))
 
         return unpack(self.header, array)
+
+    def copied(self) -> "Packed":
+        """Returns the same records in this process's own memory."""
+        return Packed(self.header, [*map(bytes, self.arrays)])
 
     def __bytes__(self) -> bytes:
         return encode([self.header, self.arrays])
@@ -69,12 +76,12 @@ class Packed:
         return cls(*decode(content))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Lets the arrays cross Ray's object store as buffers, which saves three copies."""
+        """Lets the arrays cross Ray's object store without being copied."""
         return _from_buffers, (self.header, [*map(pickle.PickleBuffer, self.arrays)])
 
 
 def _from_buffers(header: bytes, buffers: Sequence[Any]) -> Packed:
-    return Packed(header, [*map(bytes, buffers)])
+    return Packed(header, [*map(memoryview, buffers)])
 
 
 def unpack(header: bytes, array: MakeArray) -> RecordDict:
