@@ -84,12 +84,12 @@ def test_every_committed_experiment_is_valid():
         check_choices(candidate.experiment)
 
 
-def test_the_page_for_newcomers_shows_the_three_programs_and_their_loss(monkeypatch, capsys):
+def test_the_page_for_newcomers_shows_the_ported_program_and_its_loss(monkeypatch, capsys):
     page, folder = (
         (ROOT / "docs/move-from-flower-or-pfl.md").read_text(),
         EXAMPLES / "from_flower_or_pfl",
     )
-    assert [file.read_text() in page for file in folder.glob("with_*.py")] == [True] * 3
+    assert (folder / "with_auxfed.py").read_text() in page
     simulate = auxfed.simulate
 
     def inline(experiment, **objects):

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from auxfed.flower.project import SERIES
 from auxfed_common.errors import OUR_PACKAGES, InputError
 
 Component = TypeVar("Component")
@@ -71,7 +72,9 @@ class Imports:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if Path(frame.filename).is_relative_to(self.folder)]
         lines = [*traceback.format_exception_only(error), *traceback.format_list(own)]
-        if missing:
+        if isinstance(error, ImportError) and f"{error.name}.".startswith("flwr."):
+            lines.append(f"The app was written for another version of Flower than {SERIES}.")
+        elif missing:
             lines.append("auxfed installs nothing, so install the app's dependencies first.")
         return "".join(lines).rstrip()
 

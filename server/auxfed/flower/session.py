@@ -103,6 +103,7 @@ class Session:
             try:
                 for observer in observers:
                     observer.started(run)
+                self.workers.start()
                 self._serve(server, context, run)
                 run.status = "untrained" if run.unanswered() else "finished"
             except Stopped:

@@ -50,13 +50,16 @@ class Workers:
             self.backend.start(lambda _: host, self._code, self._useful)
         return self._code
 
+    def start(self) -> None:
+        """Starts Ray's workers, unless an earlier run has."""
+        if self.backend.is_remote and not self._is_started:
+            self.backend.start(Host, self._code, self._useful)
+            self._is_started = True
+
     def answer(
         self, tasks: Sequence[Task], state_of: Callable[[int], Packed | None]
     ) -> Iterator[tuple[Task, Outcome]]:
         """Yields the outcomes of tasks for distinct clients, in order."""
-        if self.backend.is_remote and not self._is_started:
-            self.backend.start(Host, self._code, self._useful)
-            self._is_started = True
         waiting, counts = deque(tasks), Counter(task.digest for task in tasks)
         common = {task.digest: task.content for task in tasks if counts[task.digest] > 1}
 

@@ -15,8 +15,8 @@ _FORMATS = {
     "undone": "undone",
     "skipped": "skipped",
 }
-_MOST_OF_APP = 4
-"""How many of a Flower app's metrics are shown."""
+_MOST_OF_APP = 2
+"""How many of a Flower app's metrics are shown from each source."""
 
 
 def endpoints(monitor: MonitorSettings) -> dict[str, str]:
@@ -40,9 +40,11 @@ def summarise(record: Mapping[str, Any]) -> str:
         if not name.startswith("personal_")
         or scores.get(name.replace("personal", "test", 1)) != text
     ]
-    of_app = [name for name in values if name.startswith(("server/", "evaluate/"))]
-    of_app = of_app or [name for name in values if name.startswith("train/")]
-    shown += [f"{name} {values[name]:.4g}" for name in of_app[:_MOST_OF_APP]]
+    server, evaluate, train = (
+        [name for name in values if name.startswith(f"{source}/")][:_MOST_OF_APP]
+        for source in ("server", "evaluate", "train")
+    )
+    shown += [f"{name} {values[name]:.4g}" for name in server + evaluate or train]
     return "  ".join(
         shown + [form.format(values[k]) for k, form in _FORMATS.items() if k in values]
     )

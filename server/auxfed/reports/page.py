@@ -28,6 +28,8 @@ from auxfed.storage import files
 from auxfed.storage.manifest import Manifest
 from auxfed_common.errors import InputError
 
+_MOST_OF_APP = 4
+"""A Flower app may return a metric for each class. The tables and the CSV files have them all."""
 _CALLS = (
     "A call is one minibatch gradient. Calls on f are the probes' gradients of the target loss, "
     "and calls on h are the local steps' gradients of the clients' own losses."
@@ -110,6 +112,8 @@ def _sections(
     if (warnings := tables.warnings(groups)).rows:
         yield Section("Warnings", table=warnings)
     large = [m for m in metrics if is_evaluated(m) and not is_validation(m)]
+    undrawn = [*filter(is_apps, large)][_MOST_OF_APP:]
+    large = [metric for metric in large if metric not in undrawn]
     for metric in large:
         title, first = in_words(metric), metric == large[0]
         figure = figures.curves(groups, metric, target if first else None)
@@ -130,6 +134,7 @@ def _sections(
             yield Section(f"The cost of a {title} of {value}", note, table=table)
     small = {
         "On the validation examples": [*filter(is_validation, metrics)],
+        "More of the app's metrics": undrawn[: 3 * _MOST_OF_APP],
         "During the rounds": [metric for metric in metrics if not is_evaluated(metric)],
     }
     for title, some in small.items():

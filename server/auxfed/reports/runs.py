@@ -288,7 +288,8 @@ def all_metrics(groups: Sequence[Group]) -> list[str]:
         order = short not in judged, short != "accuracy", short == "loss"
         if is_apps(name):
             kind = 0 if name.startswith(("server/", "evaluate/")) else 1
-            order = not _SCORE.search(name), "loss" not in name.lower(), name.startswith("eval")
+            is_main = name.lower().endswith(("acc", "accuracy", "loss"))
+            order = not is_main, not _SCORE.search(name), name.startswith("eval")
         return kind, not everywhere, *order, not name.startswith("personal_")
 
     return sorted(names, key=rank)
