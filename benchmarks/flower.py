@@ -33,7 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="for auxfed, such as execution.backend=inline")
     parser.add_argument("--jobs", nargs="*", choices=CLIENTS, default=list(CLIENTS))
-    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--passes", type=int, default=3)
     args, runs = parser.parse_args(), defaultdict(list)
     for _ in range(args.passes):

@@ -133,7 +133,7 @@ def test_the_grid_copies_messages_and_keeps_their_order(cli, tmp_path):
 def test_exchanges_are_grouped_into_rounds(cli, tmp_path, exchanges, counts):
     source = f"""
         for register in (client.query(), client.train(), client.train("probe"), client.evaluate()):
-            register(lambda message, context: answer(message, i=context.node_config["partition-id"]))
+            register(lambda message, own: answer(message, i=own.node_config["partition-id"]))
 
         @server.main()
         def main(grid, context):
@@ -158,7 +158,8 @@ def test_a_clients_exception_is_flowers_error_reply_and_changes_no_state(cli, tm
 
         @server.main()
         def main(grid, context):
-            print([(r.error.code, r.error.reason) for r in ask(grid, group_id="1") if r.has_error()])
+            errors = [reply.error for reply in ask(grid, group_id="1") if reply.has_error()]
+            print([(error.code, error.reason) for error in errors])
             print([reply.content["m"]["n"] for reply in ask(grid, group_id="2")])
     """
     printed = run_app(cli, small_app(tmp_path, source), out := tmp_path / "run", clients=3)
@@ -247,8 +248,8 @@ DRAWING = """
         def main(grid, context):
             nodes = grid.get_node_ids()
             for order in (nodes[::ORDER], nodes):
-                replies = ask(grid, nodes=order)
-                print("got", sorted((r.metadata.src_node_id, *r.content["m"].values()) for r in replies))
+                replies = sorted(ask(grid, nodes=order), key=lambda r: r.metadata.src_node_id)
+                print("got", [reply.content["m"] for reply in replies])
 """
 
 
