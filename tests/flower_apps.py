@@ -42,7 +42,7 @@ def small_app(folder, source):
     (app := folder / "small").mkdir()
     (app / "small_app.py").write_text(_IMPORTS + textwrap.dedent(source))
     (app / "pyproject.toml").write_text(
-        '[tool.flwr.app.components]\n'
+        "[tool.flwr.app.components]\n"
         'serverapp = "small_app:server"\nclientapp = "small_app:client"\n'
     )
     return app

@@ -173,8 +173,13 @@ def bundle(folder: Path) -> Bundle:
     return Bundle(folder, read)
 
 
-def unbundle(files: Mapping[str, bytes], folder: Path) -> None:
-    """Writes a bundle into `folder`."""
-    for name, content in files.items():
+def unbundle(code: Bundle, folder: Path) -> None:
+    """Writes a bundle into `folder`, with links to any other files that lay beside its modules."""
+    for name, content in code.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+    for inner in {parent for name in code.files for parent in Path(name).parents}:
+        for entry in (code.folder / inner).glob("*"):
+            if entry.name != "__pycache__":
+                with suppress(OSError):  # the bundle has it, or this system makes no links
+                    (folder / inner / entry.name).symlink_to(entry)

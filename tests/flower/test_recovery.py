@@ -7,6 +7,9 @@ from contextlib import closing
 
 import pytest
 
+from auxfed.flower.code import read
+from auxfed.flower.project import Project
+from auxfed_common.usercode import unbundle
 from flower_apps import QUICK, about, outcome, run_app, small_app, study
 from support import AUXFED, records
 
@@ -102,6 +105,28 @@ def test_past_the_limit_nothing_more_is_stored_and_the_rest_is_computed(cli, tmp
     trained(notes)
     assert cli("resume", out)[0] == 0
     assert outcome(out) == outcome(tmp_path / "whole") and 6 < len(trained(notes)) < 18
+
+
+def test_replies_that_are_held_unread_count_towards_the_limit(cli, tmp_path, notes):
+    words = "rounds=2", "checkpoint.replies_gb=5e-6"
+    printed = interrupted(cli, study(tmp_path), tmp_path / "run", notes, "server-2", *words)
+    assert "reached checkpoint.replies_gb" in printed and not stored(tmp_path / "run")
+    assert cli("resume", tmp_path / "run")[0] == 0
+
+
+def test_an_apps_code_is_what_it_imports_at_any_time(tmp_path):
+    app = small_app(tmp_path, "def later():\n    from tools.deep import thing")
+    (app / "tools").mkdir()
+    for name, text in {"tools/deep.py": "import helper", "helper.py": "", "plot.py": ""}.items():
+        (app / name).write_text(text)
+    (app / "tools/table.csv").write_text("1,2")
+    bundle = read(Project.read(app))
+    assert [*bundle.files] == ["helper.py", "small_app.py", "tools/deep.py"]
+
+    (app / "tools/deep.py").write_text("edited")
+    unbundle(bundle, copy := tmp_path / "worker")
+    assert (copy / "tools/deep.py").read_text() == "import helper"
+    assert (copy / "tools/table.csv").read_text() == "1,2"
 
 
 def test_a_resume_refuses_other_settings_and_edited_code(cli, tmp_path, notes):

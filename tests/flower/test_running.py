@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import textwrap
 
 import numpy as np
 import pytest
@@ -185,6 +186,52 @@ def test_a_run_in_which_nobody_trained_is_an_error(cli, tmp_path):
     assert about(out)["status"] == "untrained"
 
 
+@pytest.mark.parametrize(
+    ("api", "change"),
+    [
+        ("secure", ("    if client ==", "    if True or client ==")),
+        ("older", ("def fit", "def fat")),
+    ],
+)
+def test_replies_without_training_dont_count_as_training(cli, tmp_path, api, change):
+    file = (app := study(tmp_path, api)) / "study/client.py"
+    file.write_text(file.read_text().replace(*change))
+    assert "asked to train failed" in run_app(cli, app, tmp_path / "run", "rounds=1", status=2)
+
+
+def test_flowers_own_loop_decides_the_rounds(cli, tmp_path):
+    source = """
+        client.evaluate()(lambda message, context: answer(message, seen=1))
+
+        class Picky(FedAvg):
+            def configure_train(self, round, arrays, config, grid):
+                ask(grid, "evaluate")
+                return [] if round == 2 else super().configure_train(round, arrays, config, grid)
+
+        @server.main()
+        def main(grid, context):
+            score = lambda round, arrays: MetricRecord({"round": round})
+            Picky(fraction_evaluate=0).start(grid, ArrayRecord([np.zeros(1)]), 4, evaluate_fn=score)
+            open("no/such/folder")
+    """
+    app = small_app(tmp_path, SUMS + textwrap.indent(textwrap.dedent(source), "    "))
+    run_app(cli, app, out := tmp_path / "run", status=1)
+    found = [(r["round"], r["server/round"], r["exchanges"]) for r in records(out)]
+    assert found == [(1, 1, 2), (2, 2, 1), (3, 3, 2), (4, 4, 2)]
+    assert weights(out)["0"].tolist() == pytest.approx([6])
+
+
+def test_weights_that_an_app_has_left_behind_arent_called_its_model(cli, tmp_path):
+    source = SUMS.replace(
+        "1000)]), 2)",
+        "1000)]), 2)\n        content = RecordDict({'arrays': ArrayRecord([np.ones(1)])})"
+        "\n        grid.send_and_receive([Message(content, grid.get_node_ids()[0], 'train')])",
+    )
+    printed = run_app(cli, small_app(tmp_path, source), out := tmp_path / "run")
+    assert [file.name for file in out.glob("*.safetensors")] == ["round-000002.safetensors"]
+    assert len(records(out)) == 3 and "those of round 2" in printed
+
+
 def test_the_servers_exception_ends_the_run_with_its_traceback(cli, tmp_path):
     printed = run_app(cli, study(tmp_path), out := tmp_path / "run", "strategy=absent", status=1)
     assert "KeyError: 'absent'" in printed and "raised by the ServerApp" in printed
@@ -222,6 +269,45 @@ CACHES = {
             if not READY:
                 fill()
             return DATA
+    """,
+    "list": """
+        DATA = []
+        def data(i):
+            if not DATA:
+                DATA.extend(np.random.rand(4))
+            return DATA[i]
+    """,
+    "slot": """
+        DATA = {"all": None}
+        def data(i):
+            if DATA["all"] is None:
+                DATA["all"] = random.random()
+            return DATA["all"]
+    """,
+    "helper": """
+        DATA = {}
+        def fill(i):
+            DATA[i] = random.random()
+        def data(i):
+            if i not in DATA:
+                fill(i)
+            return DATA[i]
+    """,
+    "attribute": """
+        class Data:
+            kept = None
+        def data(i):
+            Data.kept = Data.kept or random.random()
+            return Data.kept
+    """,
+    "static": """
+        class Data:
+            @staticmethod
+            @functools.cache
+            def of(i):
+                return random.random()
+        def data(i):
+            return Data.of(i)
     """,
     "none": """
         def data(i):
@@ -263,7 +349,8 @@ def test_what_a_client_draws_doesnt_depend_on_who_filled_a_cache(cli, tmp_path, 
     forwards, backwards = (re.findall("got .*", each) for each in printed)
     assert forwards == backwards and forwards[0] != forwards[1]
     assert printed[0].count("drawing from a global random generator") == (cache != "none")
-    assert printed[0].count("loading") == (8 if cache == "flag" else 1)
+    assert printed[0].count("loading") == (8 if "imported anew" in printed[0] else 1)
+    assert ("imported anew" in printed[0]) == (cache in ("flag", "list", "slot", "attribute"))
 
 
 def test_the_run_config_takes_overrides_of_its_own_types(cli, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from auxfed.reports import figures
+from auxfed.reports.runs import Run
 from flower_apps import about, outcome, run_app, small_app, study
 from support import free_port, records
 
@@ -30,6 +31,34 @@ def test_a_sweep_runs_each_combination_once_and_pools_the_seeds(cli, tmp_path, m
     assert "1 runs to do" in run_app(cli, app, out, "local.lr=0.1", "--allow-changes")
     assert len([*out.glob("replaced-*/*/run.json")]) == 1
     assert (out / "summary.csv").read_text().count("finished") == 3  # other code isn't pooled
+
+
+def test_a_sweep_goes_on_after_a_run_that_raises_but_not_after_an_edit(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "curves", lambda *_: "<svg/>")
+    app, out = study(tmp_path), tmp_path / "sweep"
+    printed = run_app(cli, app, out, "strategy=absent,fedavg", "rounds=1", status=1)
+    assert "raised in 1 runs" in printed and "fedavg" in printed and (out / "report.html").exists()
+
+    file = app / "study/server.py"
+    file.write_text(file.read_text().replace("    config, shares", _EDIT + "    config, shares"))
+    printed = run_app(cli, app, tmp_path / "edited", "--seed=0,1", "rounds=1", status=2)
+    assert "task.py was edited" in printed and len([*tmp_path.glob("edited/*/run.json")]) == 1
+
+
+_EDIT = "    print('# edited', file=open(task.__file__, 'a'), flush=True)\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "rises"),
+    [("eval_acc", True), ("mIoU", True), ("dice_loss", False), ("accumulated", False)],
+)
+def test_a_metrics_name_says_which_way_it_improves(cli, tmp_path, name, rises):
+    source = f"""
+        client.evaluate()(lambda message, context: answer(message, {name}=1))
+        server.main()(lambda grid, context: ask(grid, "evaluate"))
+    """
+    run_app(cli, small_app(tmp_path, source), tmp_path / "run")
+    assert Run.read(tmp_path / "run").rises(f"evaluate/{name}") == rises
 
 
 def test_the_report_shows_the_apps_metrics_and_errors_as_text(cli, tmp_path):

@@ -243,7 +243,7 @@ class Actor:
         if not all((folder / n).is_file() and (folder / n).read_bytes() == c for n, c in files):
             # This is another machine, or the code has been edited since the run began.
             folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="auxfed-")))
-            usercode.unbundle(environment.files, folder)
+            usercode.unbundle(usercode.Bundle(environment.code, environment.files), folder)
         sys.path += [entry for entry in environment.search_path if entry not in sys.path]
         self._stack.enter_context(usercode.importable(folder))
 

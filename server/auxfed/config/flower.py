@@ -69,6 +69,6 @@ class FlowerExperiment(Settings):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
-        for key in sorted(self.execution.model_fields_set & _FOR_ENGINES):
-            raise ValueError(f"execution.{key}: a Flower app takes its own local steps")
+        if keys := self.execution.model_fields_set & _FOR_ENGINES:
+            raise ValueError(f"execution.{min(keys)}: a Flower app takes its own local steps")
         return self

@@ -38,7 +38,7 @@ def _connected(address: str, ca: Path | None) -> Iterator[tuple[Any, list[tuple[
         with channel:
             yield stubs.CoordinatorStub(channel), [("authorization", token)] if token else []
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.NOT_FOUND):
             raise InputError(f"{address} refused the call: {error.details()}") from None
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise RunError(f"The run at {address} is busy: {error.details()}") from None

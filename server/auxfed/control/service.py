@@ -74,7 +74,8 @@ class _Service(stubs.CoordinatorServicer):
     ) -> Iterator[messages.WeightsPiece]:
         with self._stream(context):
             round, content = self._run.latest_weights()
-            file = b"".join(content)
+            if not (file := b"".join(content)):
+                context.abort(grpc.StatusCode.NOT_FOUND, "it shows no weights so far")
             for start in range(0, len(file), _PIECE_BYTES):
                 data = file[start : start + _PIECE_BYTES]
                 yield messages.WeightsPiece(round=round, total_bytes=len(file), data=data)

@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from flwr.app import Error, Message
+from flwr.app import Message
 
 from auxfed.backends.base import Backend
 from auxfed.config.flower import FlowerExperiment
@@ -15,11 +16,11 @@ from auxfed.flower.journal import AppJournal
 from auxfed.flower.replay import Abort, Reply
 from auxfed.flower.results import Results
 from auxfed.flower.rounds import Rounds
+from auxfed.flower.weights import Weights
 from auxfed.flower.wire import Task
 from auxfed.flower.workers import Workers
 from auxfed.monitor.observer import Observer, label
 from auxfed.state.run_state import Record
-from auxfed.storage import model_files
 from auxfed.storage.files import Content
 from auxfed_client.randomness import preserved_globals
 
@@ -51,9 +52,7 @@ class Federation:
         self.rounds = Rounds(self.results, self._round_done)
         self.failure: BaseException | None = None
         """Why an exchange didn't end. The app may have caught it, but it still ends the run."""
-        self._answered: set[str] = set()
-        self._refused: dict[str, str | None] = {}
-        """For each category of message, the reason of its first error."""
+        self.weights = Weights(0, {}, is_current=True)
         self._traces: set[str] = set()
 
     @property
@@ -65,30 +64,33 @@ class Federation:
         return self.workers.backend
 
     def latest_weights(self) -> tuple[int, Content]:
-        return self.journal.rounds, model_files.of_model(self.results.weights(), {})
+        weights = self.weights
+        return weights.round, weights.file()
 
     def exchange(self, tasks: Sequence[Task]) -> list[Message]:
-        """Returns the tasks' replies, in order. The server's generators are left as they were."""
-        try:
-            self.check()
-            with preserved_globals():
-                replies = self._replies(tasks)
-        except BaseException as error:
-            self.failure = self.failure or (error.__cause__ if isinstance(error, Abort) else error)
-            raise Abort from self.failure
+        """Returns the tasks' replies, in order."""
+        with self._beneath_the_app():
+            replies = self._replies(tasks)
         return [nodes.reply(task, replies[task.name].answer) for task in tasks]
+
+    def announce(self, begins: bool) -> None:
+        with self._beneath_the_app():
+            self.rounds.announce(begins)
 
     def check(self) -> None:
         if failure := self.failure or self.journal.replay.failure:
             raise failure
 
-    def unanswered(self) -> str | None:
-        """Describes the first error, if no client ever trained, or none ever answered at all."""
-        if "train" in self._refused.keys() - self._answered:
-            return f"Every client that was asked to train failed: {self._refused['train']}"
-        if self._refused and not self._answered:
-            return f"Every client failed: {next(iter(self._refused.values()))}"
-        return None
+    @contextmanager
+    def _beneath_the_app(self) -> Iterator[None]:
+        """Leaves the server's generators as they were, and lets it swallow no exception."""
+        try:
+            self.check()
+            with preserved_globals():
+                yield
+        except BaseException as error:
+            self.failure = self.failure or (error.__cause__ if isinstance(error, Abort) else error)
+            raise Abort from self.failure
 
     def _replies(self, tasks: Sequence[Task]) -> dict[str, Reply]:
         journal, replay = self.journal, self.journal.replay
@@ -105,12 +107,7 @@ class Federation:
                 self._show(task, outcome.trace)
                 journal.save_if_due()
         for task in tasks:
-            self.rounds.add(task, reply := replies[task.name])
-            category = task.kind.partition(".")[0]
-            if isinstance(reply.answer, Error):
-                self._refused.setdefault(category, reply.answer.reason)
-            else:
-                self._answered.add(category)
+            self.rounds.add(task, replies[task.name])
         return replies
 
     def _show(self, task: Task, trace: str | None) -> None:
@@ -120,7 +117,8 @@ class Federation:
             message = "Client %s raised on a `%s` message, and has replied with an error.\n%s"
             log.warning(message, task.client, task.kind, trace.rstrip())
 
-    def _round_done(self, record: Record) -> None:
+    def _round_done(self, record: Record, has_trained: bool) -> None:
+        self.weights = self.weights.after(record["round"], self.results.arrays(), has_trained)
         if self.journal.append(record):
             for observer in self.observers:
                 observer.round_done(self, record)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
@@ -25,7 +26,9 @@ class RepeatableGrid(Grid):
         self._clients, self._exchange = clients, exchange
         self._run = Run.create_empty(nodes.RUN)
         self._visits, self._waiting = Counter[int](), list[Task]()
-        self._replies: dict[str, Message] = {}
+        self._replies: dict[str, tuple[int, Message]] = {}
+        """Those that are yet to be pulled, each with its place among all."""
+        self._places = count()
         self._lock, self._thread = threading.RLock(), threading.current_thread()
         self._has_warned = False
 
@@ -74,7 +77,8 @@ class RepeatableGrid(Grid):
         wanted = set(message_ids)
         with self._lock:
             self.deliver()
-            return [self._replies.pop(name) for name in [*self._replies] if name in wanted]
+            found = [self._replies.pop(name) for name in wanted if name in self._replies]
+        return [reply for _, reply in sorted(found)]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -91,5 +95,5 @@ class RepeatableGrid(Grid):
             )
         tasks, self._waiting = self._waiting, []
         if tasks:
-            replies = self._exchange(tasks)
-            self._replies |= {reply.metadata.reply_to_message_id: reply for reply in replies}
+            for task, reply in zip(tasks, self._exchange(tasks), strict=True):
+                self._replies[task.name] = next(self._places), reply

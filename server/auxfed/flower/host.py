@@ -1,5 +1,6 @@
 """A worker's end: it answers messages with the app's `ClientApp`."""
 
+import gc
 import logging
 import sys
 import time
@@ -15,7 +16,7 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from auxfed.backends.allocator import release_freed_memory
-from auxfed.flower import caches, nodes
+from auxfed.flower import caches, code, nodes
 from auxfed.flower.arrays import read_quickly
 from auxfed.flower.imports import Imports
 from auxfed.flower.wire import Outcome, Packed, Task
@@ -35,10 +36,18 @@ class Trial:
     clients: int
     seed: int
     run_config: dict[str, Any]
+    code: dict[str, str]
+    """A fingerprint of each of the app's modules."""
 
 
 Shared = tuple[Trial, dict[bytes, Packed]]
 """A trial, and by digest the contents that several tasks have, which travel without them."""
+
+
+def allow_any_operation() -> None:
+    """Has torch warn of a GPU's operation that can't repeat exactly, where it would refuse it."""
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 class Host:
@@ -48,7 +57,7 @@ class Host:
         self._device, self._folder = torch.device(device), folder or Path(sys.path[0])
         self._trial: Trial | None = None
 
-    def load(self, trial: Trial) -> Imports:
+    def load(self, trial: Trial) -> None:
         """Imports the app anew, so that nothing is left of another trial."""
         nodes.enter_run()
         self._trial, self._imports = trial, Imports(self._folder)
@@ -56,7 +65,7 @@ class Host:
         self._caches: caches.Caches = {}
         with self._imports.active():
             self._import(trial)
-        return self._imports
+        gc.collect()  # the last trial's modules may hold its data
 
     def answer(self, shared: Shared, jobs: Sequence[Job]) -> list[tuple[Outcome, float]]:
         """Returns each job's outcome, and the seconds that it took."""
@@ -72,6 +81,7 @@ class Host:
         return outcomes
 
     def _import(self, trial: Trial) -> None:
+        code.check_unedited(self._folder, trial.code)
         self._imports.forget()
         seed_globals(derive(trial.seed, Purpose.FLOWER), self._device)
         self._app = self._imports.load(trial.component, ClientApp)
@@ -109,6 +119,7 @@ class Host:
         message = nodes.message(task)
         try:
             with torch.enable_grad():  # which also undoes a `set_grad_enabled`
+                allow_any_operation()
                 reply = self._app(message, context)
             if not isinstance(reply, Message):
                 raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message")

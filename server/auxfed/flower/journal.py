@@ -1,23 +1,26 @@
 """A Flower app's run folder, as it is written: run.json, the records, the checkpoint, the model."""
 
+import logging
 import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from aux_opt import Vectors
 from auxfed import signals
 from auxfed.config.flower import FlowerExperiment
 from auxfed.flower.replay import Replay
 from auxfed.flower.store import States, Store
+from auxfed.flower.weights import Weights
 from auxfed.preparation.store import memory_budget
 from auxfed.state.run_state import Record
-from auxfed.storage import files, model_files
+from auxfed.storage import files
 from auxfed.storage.checkpoints import START_AGAIN
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.journal import checkpoint_interval
 from auxfed_common.errors import InputError
+
+log = logging.getLogger("auxfed")
 
 
 class AppJournal:
@@ -81,7 +84,7 @@ class AppJournal:
     def follow(self) -> Iterator[Record | None]:
         return self._folder.follow()
 
-    def close(self, status: str, weights: Vectors, initial: dict[str, Any]) -> None:
+    def close(self, status: str, weights: Weights, initial: dict[str, Any]) -> None:
         """Saves all that there is to save. A run that has ended needs no checkpoint."""
         folder, has_ended = self._folder, status in ("finished", "untrained")
         try:
@@ -91,8 +94,7 @@ class AppJournal:
                 return
             if not has_ended:
                 self.replay.save()
-            if weights:
-                files.write(folder.model_file, model_files.of_model(weights, {}))
+            self._write_model(weights)
             self._sync()
             self._write_metadata(status=status, initial_metrics=initial)
         finally:
@@ -100,6 +102,20 @@ class AppJournal:
         if has_ended:
             with suppress(OSError):
                 shutil.rmtree(folder.checkpoints)
+
+    def _write_model(self, weights: Weights) -> None:
+        if not (content := weights.file()):
+            return
+        file = self._folder.model_file
+        if weights.is_current:
+            files.write(file, content)
+            return
+        files.write(earlier := file.with_stem(f"round-{weights.round:06d}"), content)
+        file.unlink(missing_ok=True)
+        message = (
+            "The last weights that the app left in Flower's objects are those of round %s, %s."
+        )
+        log.warning(message, weights.round, f"so they are in {earlier.name}, and not {file.name}")
 
     def _sync(self) -> int:
         files.sync(self._folder.metrics_file)

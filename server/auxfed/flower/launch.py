@@ -24,8 +24,8 @@ def start(
     project = Project.read(app)
     config, own = project.parse(overrides)
     sizes = parse_grid([f"clients={clients}", f"seed={seeds}"])
-    for key in (key for key, values in own.items() if len(values) > 1):
-        raise InputError(f"{key}: a sweep varies --clients, --seed and the app's run config")
+    if varied := [key for key, values in own.items() if len(values) > 1]:
+        raise InputError(f"{varied[0]}: a sweep varies --clients, --seed and the app's run config")
     if (runs := count_combinations(config) * count_combinations(sizes)) > MAX_COMBINATIONS:
         raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
     shared = apply_overrides({"app": project.folder, "name": project.name}, *combinations(own))
@@ -51,8 +51,8 @@ def start(
 def resume(folder: RunFolder, overrides: Sequence[str], allow_changes: bool) -> None:
     """Continues a run. Only where it works, and how it is watched and saved, may change."""
     stored, changes = folder.flower_experiment(), parse_overrides(overrides)
-    for key in (key for key in changes if key != "app" and key.partition(".")[0] not in SECTIONS):
-        raise InputError(f"{key}: a Flower app's run can't change it when it is resumed")
+    if fixed := [key for key in changes if key.partition(".")[0] not in ("app", *SECTIONS)]:
+        raise InputError(f"{fixed[0]}: a Flower app's run can't change it when it is resumed")
     experiment = stored.override(changes)
     for key in ("threads", "deterministic"):
         if (

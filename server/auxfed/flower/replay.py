@@ -72,7 +72,7 @@ class ReplyArray(Array):
         return Array, (self.dtype, self.shape, self.stype, self.data)
 
     def __eq__(self, other: object) -> bool:
-        return Array(*self.__reduce__()[1]) == other
+        return Array(self.dtype, self.shape, self.stype, self.data) == other
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class Replay:
         self.saved_at: float | None = None
         self.failure: BaseException | None = None
         """What went wrong beneath the app's own code, after which nothing more is saved."""
-        self._is_full, self._lock = False, threading.RLock()
+        self._is_full = self._has_warned = False
+        self._lock = threading.RLock()
         self._unread = weakref.WeakSet[Arrays]()
         self._pinned: list[Arrays] = []
         self._averaging = threading.local()
@@ -154,24 +155,15 @@ class Replay:
 
     def read(self, arrays: Arrays) -> Sequence[Buffer]:
         """Returns a reply's arrays, which are stored if the server itself is reading them."""
-        is_averaging = getattr(self._averaging, "is_on", False)
-        if arrays.content is not None and (arrays.is_read or is_averaging):
-            return arrays.content
-        with self._writing():
-            stored = None if arrays.content else self._store.get("arrays", arrays.name)
-            if arrays.content is None:
-                if not (content := stored or self._store.get("unread", arrays.name)):
-                    raise InputError(
-                        "The ServerApp reads replies that it didn't read before, and that aren't "
-                        "stored. Undo the change to it, or start a new run"
-                    )
-                arrays.content = decode(content)
-            if not is_averaging:
-                if not (stored or self._is_full):
+        if arrays.content is None:
+            arrays.content = self._fetch(arrays.name)
+        if not (arrays.is_read or getattr(self._averaging, "is_on", False)):
+            with self._writing():
+                if not (self._is_full or self._store.has("arrays", arrays.name)):
                     self._put("arrays", arrays.name, encode(arrays.content))
-                arrays.content, arrays.is_read = [*map(bytes, arrays.content or ())], True
+                arrays.content, arrays.is_read = [*map(bytes, arrays.content)], True
                 self._unread.discard(arrays)
-        return arrays.content or ()
+        return arrays.content
 
     def mean(self, inputs: Sequence[Array], weights: Any, average: Callable[[], Packed]) -> Packed:
         """Returns `average()`, a pure function of these arguments, without storing the arrays."""
@@ -198,6 +190,10 @@ class Replay:
             return
         with self._writing():
             unread = {arrays.name: arrays.content for arrays in self._unread}
+            held = sum(len(array) for content in unread.values() for array in content or ())
+            if self._bytes + held > self._most_bytes:
+                self._warn_of_limit()
+                return
             stored = self._store.names("unread")
             for name in stored - unread.keys():
                 self._store.remove("unread", name)
@@ -209,6 +205,15 @@ class Replay:
             self._store.put("progress", "", encode([self._replies, self._bytes, self.rounds]))
             self._store.commit()
             self.saved_at = time.time()
+
+    def _fetch(self, name: str) -> Sequence[bytes]:
+        with self._writing():
+            if content := self._store.get("arrays", name) or self._store.get("unread", name):
+                return decode(content)  # type: ignore[no-any-return]
+            raise InputError(
+                "The ServerApp reads replies that it didn't read before, and that aren't stored. "
+                "Undo the change to it, or start a new run"
+            )
 
     def _reply(
         self, task: Task, header: bytes | None, content: Any, error: Any, nbytes: int
@@ -225,14 +230,19 @@ class Replay:
         if not self._is_full and self._bytes + len(content) > self._most_bytes:
             self.save()
             self._is_full = True
-            log.warning(
-                "The stored replies have reached checkpoint.replies_gb, or half the free disk. "
-                "The run goes on, but resuming it would compute all after round %s again.",
-                self.rounds,
-            )
+            self._warn_of_limit()
         if not self._is_full:
             self._store.put(shelf, name, content)
             self._bytes += len(content)
+
+    def _warn_of_limit(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The replies have reached checkpoint.replies_gb, or half the free disk. The run "
+                "goes on, but resuming it may compute all after round %s again.",
+                self.rounds,
+            )
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -5,12 +5,9 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
-import torch
 from flwr.app import Array, Context
 from flwr.server import History, Server
 from flwr.serverapp.strategy import Result
-
-from aux_opt import Vectors
 
 _OF_RESULT = {
     "train": "train_metrics_clientapp",
@@ -58,14 +55,10 @@ class Results:
         self._taken = {key: count for key, count in self._taken.items() if key[0] in kept}
         return initial, metrics
 
-    def weights(self) -> Vectors:
+    def arrays(self) -> Mapping[str, Array]:
         """Returns the latest global weights, or nothing if the app keeps them elsewhere."""
         of_workflow: Mapping[str, Array] = self._context.state.array_records.get("parameters", {})
-        arrays = next(filter(None, map(_arrays_of, reversed(self._made))), of_workflow)
-        try:
-            return {name: torch.from_numpy(array.numpy()) for name, array in arrays.items()}
-        except (TypeError, ValueError):  # they aren't numbers in NumPy's format
-            return {}
+        return next(filter(None, map(_arrays_of, reversed(self._made))), of_workflow)
 
     def _entries(self, made: Any) -> Iterator[tuple[str, Any, Any]]:
         if isinstance(made, Result):

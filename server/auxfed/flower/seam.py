@@ -1,17 +1,17 @@
 """All that is changed inside Flower while an app runs. The `Grid` alone can't do these things."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from flwr.app import ArrayRecord, RecordDict
-from flwr.common import Parameters
+from flwr.common import Parameters, log
 from flwr.server import History, Server, SimpleClientManager
 from flwr.server import server as legacy_server
 from flwr.server.strategy import fedavg as legacy_fedavg
-from flwr.serverapp.strategy import Result, fedavg
+from flwr.server.workflow import default_workflows
+from flwr.serverapp.strategy import Result, fedavg, strategy, strategy_utils
 
 from auxfed.flower import legacy
 from auxfed.flower.arrays import read_quickly
@@ -20,17 +20,25 @@ from auxfed.flower.wire import Packed
 from auxfed_common.errors import InputError
 from auxfed_common.patching import replaced
 
-_WAITING = "Waiting for nodes to connect"
+_WAITING, _ROUND, _ENDED = (
+    "Waiting for nodes",
+    "[ROUND",
+    ("Strategy execution finished", "[SUMMARY]"),
+)
+"""How the lines of Flower's log begin, which are its only signs of these events."""
 
 
 @contextmanager
-def adapted(clients: int, noticed: Callable[[Any], None]) -> Iterator[None]:
+def adapted(
+    clients: int, noticed: Callable[[Any], None], announce: Callable[[bool], None]
+) -> Iterator[None]:
     """Is entered before the app is imported, since it may import the functions that are replaced.
 
     Args:
         clients: How many there are. A strategy that waits for more is refused.
         noticed: Is given each `Result`, `History` and `Server` that is made, for their metrics
             and their weights.
+        announce: Is given True as one of Flower's own loops begins a round, and False as it ends.
     """
 
     def refuse(needed: int) -> None:
@@ -44,10 +52,12 @@ def adapted(clients: int, noticed: Callable[[Any], None]) -> Iterator[None]:
         refuse(num_clients if timeout is None else 0)
         return manager.num_available() >= num_clients
 
-    def logged(record: logging.LogRecord) -> bool:
-        if str(record.msg).startswith(_WAITING) and record.module == "strategy_utils":
-            refuse(cast(tuple[int, int], record.args)[1])
-        return True
+    def logged(level: int, message: str, *values: Any) -> None:
+        if message.startswith(_WAITING):
+            refuse(values[1])
+        elif message.startswith((_ROUND, *_ENDED)):
+            announce(message.startswith(_ROUND))
+        log(level, message, *values)
 
     with ExitStack() as stack:
         for name in ("fit_clients", "evaluate_clients"):
@@ -56,8 +66,8 @@ def adapted(clients: int, noticed: Callable[[Any], None]) -> Iterator[None]:
             stack.enter_context(replaced(kind, "__init__", _noticing(kind.__init__, noticed)))
         stack.enter_context(read_quickly())
         stack.enter_context(replaced(SimpleClientManager, "wait_for", wait_for))
-        (flower := logging.getLogger("flwr")).addFilter(logged)
-        stack.callback(flower.removeFilter, logged)
+        for module in (strategy, strategy_utils, legacy_server, default_workflows):
+            stack.enter_context(replaced(module, "log", logged))
         yield
 
 

@@ -16,11 +16,11 @@ from threadpoolctl import threadpool_limits
 
 from auxfed import signals
 from auxfed.config.flower import FlowerExperiment
-from auxfed.flower import nodes, seam
+from auxfed.flower import code, nodes, seam
 from auxfed.flower.console import AppConsole
 from auxfed.flower.federation import Federation, Stopped
 from auxfed.flower.grid import RepeatableGrid
-from auxfed.flower.host import Trial
+from auxfed.flower.host import Trial, allow_any_operation
 from auxfed.flower.imports import Imports
 from auxfed.flower.journal import AppJournal
 from auxfed.flower.project import Project
@@ -34,7 +34,7 @@ from auxfed_client.numerics import numerics
 from auxfed_client.randomness import Purpose, derive, preserved_globals, seed_globals
 from auxfed_common import patching, usercode
 from auxfed_common.definitions import edited
-from auxfed_common.errors import InputError, NoUpdateError, user_errors
+from auxfed_common.errors import InputError, NoUpdateError, UserCodeError, user_errors
 from auxfed_common.kept_warnings import collecting
 
 log = logging.getLogger("auxfed")
@@ -55,7 +55,8 @@ def open_session(project: Project, experiment: FlowerExperiment, most: int) -> I
         ExitStack() as stack,
     ):
         nodes.enter_run()
-        yield Session(project, Workers(execution, project.folder, most, stack))
+        source = code.read(project)
+        yield Session(project, code.fingerprints(source), Workers(execution, source, most, stack))
 
 
 @dataclass
@@ -63,12 +64,22 @@ class Session:
     """An app's workers, which take one run after another."""
 
     project: Project
+    modules: dict[str, str]
+    """A fingerprint of each of its modules."""
     workers: Workers
 
-    def code(self, experiment: FlowerExperiment) -> dict[str, str]:
-        """Returns a fingerprint of each of the app's modules, if both components can be loaded."""
-        with Imports(self.project.folder).active():
-            return self._load(experiment)[1]
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        components = digest(self.project.server, self.project.client)
+        return self.modules | {"pyproject.toml": components}
+
+    def load(self, experiment: FlowerExperiment) -> tuple[ServerApp, Imports]:
+        """Imports both components anew. Returns the server, and its copy of the app's modules."""
+        given = experiment.clients, experiment.seed, experiment.run_config
+        self.workers.load(Trial(self.project.client, *given, self.modules))
+        seed_globals(derive(experiment.seed, Purpose.FLOWER))
+        with (imports := Imports(self.project.folder)).active():
+            return imports.load(self.project.server, ServerApp), imports
 
     def run(
         self,
@@ -87,11 +98,11 @@ class Session:
         run = Federation(experiment, folder.path, self.workers, results, observers)
         with ExitStack() as stack:
             warnings = stack.enter_context(collecting())
-            stack.enter_context(seam.adapted(experiment.clients, results.notice))
-            stack.enter_context(Imports(self.project.folder).active())
-            server, code = self._load(experiment)
+            stack.enter_context(seam.adapted(experiment.clients, results.notice, run.announce))
+            server, imports = self.load(experiment)
+            stack.enter_context(imports.active())
             stack.enter_context(folder.locked())
-            about = self._describe(experiment, code, warnings)
+            about = self._describe(experiment, warnings)
             if is_new:
                 folder.check_unused()
             if folder.metadata_file.exists():
@@ -105,7 +116,7 @@ class Session:
                     observer.started(run)
                 self.workers.start()
                 self._serve(server, context, run)
-                run.status = "untrained" if run.unanswered() else "finished"
+                run.status = "untrained" if run.rounds.unanswered() else "finished"
             except Stopped:
                 run.status = "stopped"
             except BaseException as error:
@@ -114,19 +125,9 @@ class Session:
             finally:
                 with signals.deferred(), _causes():
                     initial = {name: strict(value) for name, value in run.rounds.initial.items()}
-                    run.journal.close(run.status, results.weights(), initial)
+                    run.journal.close(run.status, run.weights, initial)
         if run.status == "untrained":
-            raise NoUpdateError(run.unanswered())
-
-    def _load(self, experiment: FlowerExperiment) -> tuple[ServerApp, dict[str, str]]:
-        seed_globals(derive(experiment.seed, Purpose.FLOWER))
-        server = Imports(self.project.folder).load(self.project.server, ServerApp)
-        trial = Trial(
-            self.project.client, experiment.clients, experiment.seed, experiment.run_config
-        )
-        sources = self.workers.load(trial).files
-        code = {name: digest(source) for name, source in sorted(sources.items())}
-        return server, code | {"pyproject.toml": digest(self.project.server, self.project.client)}
+            raise NoUpdateError(run.rounds.unanswered())
 
     def _serve(self, server: ServerApp, context: Context, run: Federation) -> None:
         execution, device = run.experiment.execution, self.workers.backend.device
@@ -139,9 +140,13 @@ class Session:
             seed_globals(
                 derive(run.experiment.seed, Purpose.FLOWER, "server"), torch.device(device)
             )
+            allow_any_operation()
             try:
                 with user_errors("by the ServerApp"):
                     server(grid, context)
+            except UserCodeError:
+                run.rounds.end_if_whole()
+                raise
             except SystemExit as ending:
                 if ending.code:
                     raise
@@ -151,9 +156,7 @@ class Session:
         run.journal.replay.check_replayed()
         run.rounds.end()
 
-    def _describe(
-        self, experiment: FlowerExperiment, code: dict[str, str], warnings: list[str]
-    ) -> dict[str, Any]:
+    def _describe(self, experiment: FlowerExperiment, warnings: list[str]) -> dict[str, Any]:
         packages = ("auxfed", "flwr", "torch", "numpy")
         return {
             "status": "running",
@@ -163,7 +166,7 @@ class Session:
             "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
             "checkpoint_seconds": 0.0,
             "initial_metrics": {},
-            "fingerprints": {"code": code, "definitions": None},
+            "fingerprints": {"code": self.fingerprints, "definitions": None},
             "warnings": warnings,
         }
 

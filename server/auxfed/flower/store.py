@@ -34,6 +34,9 @@ class Store:
         rows = self._run(query, shelf, name)
         return b"".join(content for (content,) in rows) if rows else None
 
+    def has(self, shelf: str, name: str) -> bool:
+        return bool(self._run("SELECT 1 FROM parts WHERE shelf = ? AND name = ?", shelf, name))
+
     def put(self, shelf: str, name: str, content: bytes) -> None:
         with self._lock:
             self.remove(shelf, name)

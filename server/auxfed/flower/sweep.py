@@ -17,8 +17,10 @@ from auxfed.storage.manifest import Manifest
 from auxfed.sweeps.spec import check_distinct, describe, run_name, stem
 from auxfed.sweeps.sweep import is_over, outcome_of, set_aside, write_summary
 from auxfed_common.definitions import edited
-from auxfed_common.errors import InputError, NoUpdateError
+from auxfed_common.errors import InputError, NoUpdateError, UserCodeError
 from auxfed_common.terminal import say
+
+log = logging.getLogger("auxfed")
 
 
 def run_sweep(
@@ -39,7 +41,8 @@ def run_sweep(
         out.check_unused()
     planned, most = dict(zip(names, experiments, strict=True)), max(e.clients for e in experiments)
     with open_session(project, first, most) as session, _quiet():
-        code = session.code(first)
+        session.load(first)
+        code, failed = session.fingerprints, []
         with out.locked():
             manifest = Manifest.read(out.path) or Manifest()
             stored = (RunFolder(out.path / name) for name in names)
@@ -58,11 +61,18 @@ def run_sweep(
             due = [name for name in names if not is_over(out.path / name)]
             say(f"{len(due)} runs to do; {len(names) - len(due)} are done already, in {out.path}")
             for number, name in enumerate(due, 1):
-                with suppress(NoUpdateError):  # it is a result, and the folder records it
-                    session.run(planned[name], RunFolder(out.path / name), in_sweep=True)
+                try:
+                    with suppress(NoUpdateError):  # it is a result, and the folder records it
+                        session.run(planned[name], RunFolder(out.path / name), in_sweep=True)
+                except UserCodeError as error:  # as some libraries raise once a model diverges
+                    log.warning("%s", error)
+                    failed.append(name)
                 say(f"{number}/{len(due)}  {outcome_of(Run.read(out.path / name))}")
-    write_summary(out, manifest, Run.read)
-    say(f"The report is {out.report_file}")
+    if len(failed) < len(names):
+        write_summary(out, manifest, Run.read)
+        say(f"The report is {out.report_file}")
+    if failed:
+        raise UserCodeError(f"The ServerApp raised in {len(failed)} runs, first in {failed[0]}")
 
 
 def _name(experiment: FlowerExperiment, keys: Sequence[str]) -> str:

@@ -81,7 +81,7 @@ class Packed:
 
 
 def _from_buffers(header: bytes, buffers: Sequence[Any]) -> Packed:
-    return Packed(header, [*map(memoryview, buffers)])
+    return Packed(header, [memoryview(buffer) for buffer in buffers])
 
 
 def unpack(header: bytes, array: MakeArray) -> RecordDict:

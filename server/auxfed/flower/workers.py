@@ -4,14 +4,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from auxfed.backends.base import Backend
 from auxfed.backends.inline import InlineBackend
 from auxfed.flower.host import Host, Job, Trial
 from auxfed.flower.wire import Outcome, Packed, Task
-from auxfed_common import usercode
 from auxfed_common.settings.operation import ExecutionSettings
+from auxfed_common.usercode import Bundle
 
 _LEAST_SECONDS, _MOST_SECONDS, _MOST_BYTES = 0.04, 0.2, 16e6
 """Quick tasks go to a worker together, within these."""
@@ -23,9 +22,9 @@ class Workers:
     """Answers tasks for one run after another. Whatever it starts lasts as long as `stack`."""
 
     def __init__(
-        self, settings: ExecutionSettings, folder: Path, useful: int, stack: ExitStack
+        self, settings: ExecutionSettings, code: Bundle, useful: int, stack: ExitStack
     ) -> None:
-        self._folder, self._useful, self._is_started = folder, useful, False
+        self._code, self._useful, self._is_started = code, useful, False
         self._seconds: dict[str, float] = {}
         """How long the last task of each kind took."""
         self._bytes: dict[str, int] = {}
@@ -39,16 +38,13 @@ class Workers:
             patience = {"timeout_seconds": settings.timeout_seconds or _PATIENCE_SECONDS}
             self.backend = RayBackend(settings.model_copy(update=patience), stack, 2, False)
 
-    def load(self, trial: Trial) -> usercode.Bundle:
-        """Begins a run, whose `ServerApp` is imported. Returns the code of both components."""
-        files, is_remote = usercode.bundle(self._folder).files, self.backend.is_remote
-        host = Host("cpu" if is_remote else self.backend.device, self._folder)
-        with host.load(trial).active():
-            files |= usercode.bundle(self._folder).files
-        self._trial, self._code = trial, usercode.Bundle(self._folder, files)
+    def load(self, trial: Trial) -> None:
+        """Begins a run. Its `ClientApp` is imported here in any case, so as to fail early."""
+        is_remote, self._trial = self.backend.is_remote, trial
+        host = Host("cpu" if is_remote else self.backend.device, self._code.folder)
+        host.load(trial)
         if not is_remote:
             self.backend.start(lambda _: host, self._code, self._useful)
-        return self._code
 
     def start(self) -> None:
         """Starts Ray's workers, unless an earlier run has."""

@@ -26,7 +26,9 @@ _FAILURES = ("diverged", "untrained")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
 _APPS = re.compile(r"(server|train|evaluate|query)(\.\w+)?/")
-_SCORE = re.compile(r"(?<![a-z])(acc|auc|auroc|dice|f1|m?iou|precision|recall|r2|score)", re.I)
+_SCORE = re.compile(
+    r"^(?!.*(loss|err)).*(acc(?!um)|auc|auroc|dice|f1|iou(?!s)|precision|recall|r2|score)", re.I
+)
 """The names by which an app's metric is taken to improve as it rises."""
 _SPELT = {"lr": "step size η", "online": "clients online", "unused": "updates unused"}
 _SPELT |= {"dissimilarity": "dissimilarity δ", "smoothness": "smoothness L"}

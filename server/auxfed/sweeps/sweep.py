@@ -155,9 +155,11 @@ def set_aside(
 
 def outcome_of(run: Run) -> str:
     """Returns a line on a run that has ended."""
+    if run.status != "finished":
+        return f"{run.path.name}  {run.status}"
     latest = {name: values[run.shown_round - 1] for name, values in run.columns.items()}
     last = summarise({name: value for name, value in latest.items() if not math.isnan(value)})
-    return f"{run.path.name}  {last if run.status == 'finished' else run.status}"
+    return f"{run.path.name}  {last}"
 
 
 def write_summary(folder: RunFolder, manifest: Manifest, read: Callable[[Path], Run]) -> None:
