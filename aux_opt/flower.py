@@ -22,6 +22,11 @@ __all__ = ["AuxMOM", "correction", "probe_reply"]
 
 _ROUND, _GRADIENT, _MOMENTUM = "auxmom.round", "auxmom.gradient", "auxmom.momentum"
 """The records that it adds to messages and to `Context.state`."""
+_UNUSED = (
+    "AuxMOM: this client's last probe corrected no step. Unless it missed that round, its `train` "
+    "function doesn't call the function that `correction` returns."
+)
+_LATE = "AuxMOM: the weights moved before the first correction. Correct before `optimizer.step`."
 
 
 class AuxMOM(FedAvg):
@@ -108,6 +113,8 @@ def probe_reply(message: Message, context: Context, model: nn.Module, examples: 
     if all(parameter.grad is None for parameter in trained.values()):
         raise ValueError("The model has no gradient. Call loss.backward() before probe_reply")
     g_i = ArrayRecord({name: _gradient(parameter) for name, parameter in trained.items()})
+    if _GRADIENT in context.state:
+        log(WARNING, _UNUSED)
     context.state[_GRADIENT], context.state[_ROUND] = g_i, _settings(message)
     content = RecordDict({_GRADIENT: g_i, "metrics": MetricRecord({"num-examples": examples})})
     return Message(content, reply_to=message)
@@ -119,7 +126,7 @@ def correction(message: Message, context: Context, model: nn.Module) -> Callable
     Call that function once in each step, after `backward` and before any clipping.
     """
     settings, state = _settings(message), context.state
-    if _GRADIENT not in state or state[_ROUND] != settings:
+    if _ROUND not in state or state[_ROUND] != settings:
         raise ValueError(
             f"This client has no probe of round {settings['round']!r} to use. Answer `train.probe` "
             "with probe_reply, and call correction once for each `train` message"
@@ -131,13 +138,18 @@ def correction(message: Message, context: Context, model: nn.Module) -> Callable
         for name, before in state.array_records.get(_MOMENTUM, ArrayRecord()).items():
             m[name] = momentum_(_tensor(before), m[name], a)
         state[_MOMENTUM] = ArrayRecord(m)
-    del state[_GRADIENT]
+    del state[_ROUND]
     named = model.named_parameters()
     pairs = [(parameter, m[name].to(parameter)) for name, parameter in named if name in m]
     if len(pairs) != sum(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("The model doesn't train the parameters that answered the probe")
 
+    versions = [parameter._version for parameter, _ in pairs]
+
     def correct() -> None:
+        is_first = state.pop(_GRADIENT, None) is not None
+        if is_first and versions != [parameter._version for parameter, _ in pairs]:
+            log(WARNING, _LATE)
         for parameter, m_i in pairs:
             if parameter.grad is None or parameter.grad.is_sparse:
                 parameter.grad = m_i + _gradient(parameter).to(m_i)

@@ -15,9 +15,11 @@ def train(message, context):
     optimizer = torch.optim.SGD(model.parameters(), lr=context.run_config["lr"])
     for _ in range(5):
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), y).backward()
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
         optimizer.step()
-    sent = {"arrays": ArrayRecord(model.state_dict()), "n": MetricRecord({"num-examples": len(y)})}
+    metrics = MetricRecord({"num-examples": len(y), "loss": loss.item()})
+    sent = {"arrays": ArrayRecord(model.state_dict()), "metrics": metrics}
     return Message(RecordDict(sent), reply_to=message)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+import typer.core
 
 from auxfed_common.errors import DivergedError, InputError, RunError, UserCodeError
 from auxfed_common.imports import import_for_good
@@ -143,13 +144,15 @@ def resume(
     overrides: Overrides = None,
     allow_changes: AllowChanges = False,
 ) -> None:
-    """Continue a run, or extend it with rounds=N."""
+    """Continue a run, or extend an experiment's with rounds=N."""
     from auxfed.storage.folder import RunFolder
 
     stored = RunFolder(folder)
+    if (stored.path / "sweep.json").is_file():
+        raise InputError(f"{folder}: this is a sweep. Repeat its command, with the same --out")
     metadata = stored.metadata()
     if stored.is_flower():
-        if metadata["status"] in ("finished", "untrained"):
+        if metadata["status"] in ("finished", "diverged", "untrained"):
             if overrides:
                 raise InputError(
                     f"{folder}: a Flower app's run can't be extended once it has ended"
@@ -189,8 +192,11 @@ def flower(
     allow_changes: Annotated[
         bool, typer.Option("--allow-changes", help="Redo a sweep's runs that had other code.")
     ] = False,
+    run_config: Annotated[str | None, typer.Option("--run-config", "-c", hidden=True)] = None,
 ) -> None:
     """Run a Flower app as it is. Values such as --seed 0,1,2 or KEY=A,B make a sweep."""
+    if run_config:
+        raise InputError(f"--run-config: give each change as a word of its own: {run_config}")
     _with_fixed_hashes()
     from auxfed.flower import launch
 
@@ -447,6 +453,7 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_WarningFormatter())
     logging.getLogger("auxfed").handlers = [handler]
+    vars(typer.core)["HAS_RICH"] = False  # or the Typer that Flower needs prints \[default: …]
     try:
         app()
     except (InputError, DivergedError, UserCodeError, RunError, OSError, MemoryError) as error:

@@ -172,8 +172,8 @@ def test_a_clients_exception_is_flowers_error_reply_and_changes_no_state(cli, tm
 
 @pytest.mark.parametrize("api", ["app", "older"])
 def test_a_strategy_goes_on_without_a_client_that_raises(cli, tmp_path, api):
-    run_app(cli, study(tmp_path, api), out := tmp_path / "run", "failing=1")
-    assert sum(record["failures"] for record in records(out)) > 0
+    printed = run_app(cli, study(tmp_path, api), out := tmp_path / "run", "failing=1")
+    assert f"{sum(r['failures'] for r in records(out))} of the clients' replies were" in printed
     assert all(
         len(r["clients"]) + r["failures"] == 3 and 1 not in r["clients"] for r in records(out)
     )
@@ -230,6 +230,11 @@ def test_weights_that_an_app_has_left_behind_arent_called_its_model(cli, tmp_pat
     printed = run_app(cli, small_app(tmp_path, source), out := tmp_path / "run")
     assert [file.name for file in out.glob("*.safetensors")] == ["round-000002.safetensors"]
     assert len(records(out)) == 3 and "those of round 2" in printed
+
+
+def test_weights_that_end_as_nan_are_a_divergence(cli, tmp_path):
+    run_app(cli, small_app(tmp_path, SUMS.replace("x + i", "x + np.nan")), "run", status=3)
+    assert about(tmp_path / "run")["status"] == "diverged"
 
 
 def test_the_servers_exception_ends_the_run_with_its_traceback(cli, tmp_path):
@@ -393,6 +398,7 @@ def test_the_run_config_takes_overrides_of_its_own_types(cli, tmp_path):
         ("", "", "", "local.lrr=1", "no such key. Did you mean 'local.lr'"),
         ("", "", "", "rounds=many", "rounds: expected a number"),
         ("", "", "", "note=c,d", "note: commas separate"),
+        ("", "", "", "--run-config=rounds=1", "a word of its own: rounds=1"),
         ("", "", "", "seed=1", "Write --seed"),
         ("", "", "", "--seed=-1", "seed: expected greater"),
         ("", "", "", "--clients=2000000", "clients: expected less"),

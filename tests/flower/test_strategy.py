@@ -103,6 +103,21 @@ def test_clients_may_miss_the_probe_or_the_steps(cli, tmp_path):
     assert [record["failures"] for record in records(out)] == [1, 2, 3, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("steps", "warning"),
+    [
+        ("correct(); optimizer.step()", None),
+        ("optimizer.step()", "corrected no step"),
+        ("optimizer.step(); correct()", "moved before the first correction"),
+    ],
+)
+def test_a_correction_that_is_missing_or_late_is_pointed_out(cli, tmp_path, caplog, steps, warning):
+    source = QUADRATICS.replace("correct()\n            optimizer.step()", steps)
+    run_app(cli, small_app(tmp_path, source.replace(str(ABSENCES), "{}")), "run", clients=2)
+    warned = [each for each in caplog.messages if each.startswith("AuxMOM")]
+    assert {warning in each for each in warned} == ({True} if warning else set())
+
+
 class Odd(nn.Module):
     """It has tied, frozen, unused and sparse weights."""
 

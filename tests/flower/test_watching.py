@@ -27,10 +27,10 @@ def test_a_sweep_runs_each_combination_once_and_pools_the_seeds(cli, tmp_path, m
     assert float(rows[1]["server/loss"]) == pytest.approx(np.mean(finals))
 
     (app / "study/task.py").write_text((app / "study/task.py").read_text().replace("0.5 *", "0 *"))
-    assert "another study/task.py" in run_app(cli, app, out, "local.lr=0.1", status=2)
+    assert "another study/task.py" in run_app(cli, app, out, "local.lr=1", status=2)
     assert "1 runs to do" in run_app(cli, app, out, "local.lr=0.1", "--allow-changes")
-    assert len([*out.glob("replaced-*/*/run.json")]) == 1
-    assert (out / "summary.csv").read_text().count("finished") == 3  # other code isn't pooled
+    assert len([*out.glob("replaced-*/*/run.json")]) == 4
+    assert (out / "summary.csv").read_text().count("finished") == 1
 
 
 def test_a_sweep_goes_on_after_a_run_that_raises_but_not_after_an_edit(cli, tmp_path, monkeypatch):

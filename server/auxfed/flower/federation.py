@@ -106,8 +106,7 @@ class Federation:
                 replies[task.name] = replay.record(task, outcome)
                 self._show(task, outcome.trace)
                 journal.save_if_due()
-        for task in tasks:
-            self.rounds.add(task, replies[task.name])
+        self.rounds.end_exchange((task, replies[task.name]) for task in tasks)
         return replies
 
     def _show(self, task: Task, trace: str | None) -> None:

@@ -86,7 +86,7 @@ class AppJournal:
 
     def close(self, status: str, weights: Weights, initial: dict[str, Any]) -> None:
         """Saves all that there is to save. A run that has ended needs no checkpoint."""
-        folder, has_ended = self._folder, status in ("finished", "untrained")
+        folder, has_ended = self._folder, status in ("finished", "diverged", "untrained")
         try:
             if self.replay.pending and self._found:  # it is left as it was found
                 files.write_bytes(folder.metrics_file, self._earlier)

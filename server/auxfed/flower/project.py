@@ -102,4 +102,4 @@ def _values(key: str, text: str, default: Any) -> list[Any]:
         expected, fit = "a number", all(type(value) in (int, float) for value in values)
     if not fit:
         raise InputError(f"{key}: expected {expected}, not {text!r}")
-    return values
+    return [*map(float, values)] if isinstance(default, float) else values

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from flwr.app import ConfigRecord, Error, MetricRecord, RecordDict
@@ -22,6 +22,8 @@ _WEIGHTS = ("num-examples", "num_examples")
 @dataclass
 class _Round:
     began: float = field(default_factory=time.perf_counter)
+    waited: float = 0
+    """The seconds that its exchanges took."""
     group: str = ""
     is_announced: bool = False
     """Whether one of Flower's own loops began it."""
@@ -54,7 +56,7 @@ class Rounds:
     def __init__(self, results: Results, finished: Callable[[Record, bool], None]) -> None:
         self._results, self._finished = results, finished
         self._round: _Round | None = None
-        self.count, self._in_loop = 0, False
+        self.count, self.failures, self._in_loop = 0, 0, False
         self._answered: dict[bool, bool] = {}
         """Whether any client has answered, in the rounds with training and in those without."""
         self._errors: dict[bool, str | None] = {}
@@ -96,14 +98,22 @@ class Rounds:
             round.group = round.group or first.group
             round.kinds |= {task.kind for task in tasks}
         round.costs["exchanges"] += 1
+        self._sent = time.perf_counter()
         round.costs["bytes_down"] += sum(task.content.nbytes for task in tasks)
 
-    def add(self, task: Task, reply: Reply) -> None:
+    def end_exchange(self, answered: Iterable[tuple[Task, Reply]]) -> None:
+        assert self._round
+        self._round.waited += time.perf_counter() - self._sent
+        for task, reply in answered:
+            self._add(task, reply)
+
+    def _add(self, task: Task, reply: Reply) -> None:
         assert self._round
         self._round.costs["bytes_up"] += reply.nbytes
         if isinstance(reply.answer, Error) or _refusal(reply.answer):
             self._errors.setdefault(task.kind.startswith("train"), _refusal(reply.answer))
             self._round.costs["failures"] += 1
+            self.failures += 1
             self._round.metrics.get(task.kind, {}).pop(task.client, None)
         elif task.kind not in _SETUP:
             by_client = self._round.metrics.setdefault(task.kind, {})
@@ -124,7 +134,7 @@ class Rounds:
         clients = {client for kind in kinds for client in round.metrics.get(kind, ())}
         self._answered[bool(trained)] = bool(clients) or self._answered.get(bool(trained), False)
         record = {"round": self.count, "clients": sorted(clients), **round.costs}
-        record["seconds"] = time.perf_counter() - round.began
+        record |= {"seconds": time.perf_counter() - round.began, "steps_seconds": round.waited}
         record |= {name: strict(value) for name, value in metrics.items()}
         self._finished(record, bool(trained and clients))
 

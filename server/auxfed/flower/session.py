@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 import torch
 from flwr.app import Context, RecordDict
@@ -34,7 +34,13 @@ from auxfed_client.numerics import numerics
 from auxfed_client.randomness import Purpose, derive, preserved_globals, seed_globals
 from auxfed_common import patching, usercode
 from auxfed_common.definitions import edited
-from auxfed_common.errors import InputError, NoUpdateError, UserCodeError, user_errors
+from auxfed_common.errors import (
+    DivergedError,
+    InputError,
+    NoUpdateError,
+    UserCodeError,
+    user_errors,
+)
 from auxfed_common.kept_warnings import collecting
 
 log = logging.getLogger("auxfed")
@@ -116,7 +122,8 @@ class Session:
                     observer.started(run)
                 self.workers.start()
                 self._serve(server, context, run)
-                run.status = "untrained" if run.rounds.unanswered() else "finished"
+                run.status = "diverged" if run.weights.has_nan else "finished"
+                run.status = "untrained" if run.rounds.unanswered() else run.status
             except Stopped:
                 run.status = "stopped"
             except BaseException as error:
@@ -126,6 +133,8 @@ class Session:
                 with signals.deferred(), _causes():
                     initial = {name: strict(value) for name, value in run.rounds.initial.items()}
                     run.journal.close(run.status, run.weights, initial)
+        if run.status == "diverged":
+            raise DivergedError("The app's last global weights hold NaN", cast(Any, None))
         if run.status == "untrained":
             raise NoUpdateError(run.rounds.unanswered())
 
@@ -155,6 +164,8 @@ class Session:
             grid.deliver()
         run.journal.replay.check_replayed()
         run.rounds.end()
+        if failures := run.rounds.failures:
+            log.warning("%s of the clients' replies were errors.", f"{failures:,}")
 
     def _describe(self, experiment: FlowerExperiment, warnings: list[str]) -> dict[str, Any]:
         packages = ("auxfed", "flwr", "torch", "numpy")

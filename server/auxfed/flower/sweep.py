@@ -16,8 +16,7 @@ from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
 from auxfed.sweeps.spec import check_distinct, describe, run_name, stem
 from auxfed.sweeps.sweep import is_over, outcome_of, set_aside, write_summary
-from auxfed_common.definitions import edited
-from auxfed_common.errors import InputError, NoUpdateError, UserCodeError
+from auxfed_common.errors import DivergedError, InputError, NoUpdateError, UserCodeError
 from auxfed_common.terminal import say
 
 log = logging.getLogger("auxfed")
@@ -45,16 +44,18 @@ def run_sweep(
         code, failed = session.fingerprints, []
         with out.locked():
             manifest = Manifest.read(out.path) or Manifest()
-            stored = (RunFolder(out.path / name) for name in names)
+            stored = (RunFolder(out.path / name) for name in manifest.runs | dict.fromkeys(names))
             stale = {
-                run: why for run in stored if (why := _change(run, planned[run.path.name], code))
+                run: why
+                for run in stored
+                if (why := _change(run, planned.get(run.path.name), code))
             }
-            for run, why in stale.items():
-                if not allow_changes:
-                    raise InputError(
-                        f"{run.path}: it had another {why}. To set such runs aside and run them "
-                        "again, pass `allow_changes=True`"
-                    )
+            if stale and not allow_changes:
+                run, why = next(iter(stale.items()))
+                raise InputError(
+                    f"{run.path}: it had another {why}. To set all such runs aside, and run those "
+                    "that this command names, pass `allow_changes=True`"
+                )
             set_aside([*stale], out.path, manifest, say)
             manifest.runs |= dict.fromkeys(names)
             manifest.write(out.path)
@@ -62,7 +63,7 @@ def run_sweep(
             say(f"{len(due)} runs to do; {len(names) - len(due)} are done already, in {out.path}")
             for number, name in enumerate(due, 1):
                 try:
-                    with suppress(NoUpdateError):  # it is a result, and the folder records it
+                    with suppress(DivergedError, NoUpdateError):  # each is a result
                         session.run(planned[name], RunFolder(out.path / name), in_sweep=True)
                 except UserCodeError as error:  # as some libraries raise once a model diverges
                     log.warning("%s", error)
@@ -81,16 +82,17 @@ def _name(experiment: FlowerExperiment, keys: Sequence[str]) -> str:
     return run_name(stem(",".join(filter(None, parts))), experiment.seed)
 
 
-def _change(folder: RunFolder, asked: FlowerExperiment, code: dict[str, str]) -> str | None:
+def _change(folder: RunFolder, asked: FlowerExperiment | None, code: dict[str, str]) -> str | None:
     """Names a setting or a file in which a stored run differs from what is asked."""
     if not folder.metadata_file.exists():
         return None
+    stored = folder.flower_experiment()
     was, now = (
         each.decisive() | each.execution.model_dump(include={"threads", "deterministic"})
-        for each in (folder.flower_experiment(), asked)
+        for each in (stored, asked or stored)
     )
-    changed = [key for key in was | now if repr(was.get(key)) != repr(now.get(key))]
-    return next(iter(changed + edited(folder.metadata()["fingerprints"]["code"], code)), None)
+    was, now = was | folder.metadata()["fingerprints"]["code"], now | code
+    return next((key for key in was | now if repr(was.get(key)) != repr(now.get(key))), None)
 
 
 @contextmanager

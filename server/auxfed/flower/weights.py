@@ -29,10 +29,18 @@ class Weights:
             return Weights(self.round, self.arrays, is_current=False)
         return Weights(round, copies, is_current=True)
 
+    @property
+    def has_nan(self) -> bool:
+        return any(tensor.isnan().any() for tensor in self._tensors().values())
+
     def file(self) -> Content:
-        """Returns their safetensors file, or nothing unless they are numbers in NumPy's format."""
+        """Returns their safetensors file, or nothing if there are no tensors."""
+        return model_files.of_model(tensors, {}) if (tensors := self._tensors()) else []
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """Returns none unless all the arrays are real numbers in NumPy's format."""
         try:
             tensors = {name: torch.from_numpy(array.numpy()) for name, array in self.arrays.items()}
-            return model_files.of_model(tensors, {}) if tensors else []
-        except (KeyError, TypeError, ValueError):
-            return []
+        except (TypeError, ValueError):
+            return {}
+        return {} if any(tensor.is_complex() for tensor in tensors.values()) else tensors
