@@ -145,14 +145,14 @@ def resume(
     allow_changes: AllowChanges = False,
 ) -> None:
     """Continue a run, or extend an experiment's with rounds=N."""
-    from auxfed.storage.folder import RunFolder
+    from auxfed.storage.folder import ENDED, RunFolder
 
     stored = RunFolder(folder)
     if (stored.path / "sweep.json").is_file():
         raise InputError(f"{folder}: this is a sweep. Repeat its command, with the same --out")
     metadata = stored.metadata()
     if stored.is_flower():
-        if metadata["status"] in ("finished", "diverged", "untrained"):
+        if metadata["status"] in ENDED:
             if overrides:
                 raise InputError(
                     f"{folder}: a Flower app's run can't be extended once it has ended"

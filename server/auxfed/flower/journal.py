@@ -16,7 +16,7 @@ from auxfed.preparation.store import memory_budget
 from auxfed.state.run_state import Record
 from auxfed.storage import files
 from auxfed.storage.checkpoints import START_AGAIN
-from auxfed.storage.folder import RunFolder
+from auxfed.storage.folder import ENDED, RunFolder
 from auxfed.storage.journal import checkpoint_interval
 from auxfed_common.errors import InputError
 
@@ -86,7 +86,7 @@ class AppJournal:
 
     def close(self, status: str, weights: Weights, initial: dict[str, Any]) -> None:
         """Saves all that there is to save. A run that has ended needs no checkpoint."""
-        folder, has_ended = self._folder, status in ("finished", "diverged", "untrained")
+        folder, has_ended = self._folder, status in ENDED
         try:
             if self.replay.pending and self._found:  # it is left as it was found
                 files.write_bytes(folder.metrics_file, self._earlier)

@@ -28,7 +28,7 @@ from auxfed.flower.replay import Abort
 from auxfed.flower.results import Results
 from auxfed.flower.workers import Workers
 from auxfed.runs.observers import make_observers
-from auxfed.storage.folder import RunFolder, strict
+from auxfed.storage.folder import ENDED, RunFolder, strict
 from auxfed_client.data.examples import digest
 from auxfed_client.numerics import numerics
 from auxfed_client.randomness import Purpose, derive, preserved_globals, seed_globals
@@ -184,6 +184,8 @@ class Session:
 
 def _continue(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) -> None:
     """Carries a stored run.json over into a new one. It refuses other code, unless allowed."""
+    if before["status"] in ENDED:
+        raise InputError("Another process has meanwhile run this run to its end")
     changed = edited(before["fingerprints"]["code"], now["fingerprints"]["code"])
     changed += ["execution.device"] if before["device"] != now["device"] else []
     if changed and not allow_changes:

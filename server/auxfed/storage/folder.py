@@ -20,6 +20,9 @@ from auxfed.config.reading import as_yaml
 from auxfed.storage import files, lock
 from auxfed_common.errors import InputError, advised, reading
 
+ENDED = ("finished", "diverged", "untrained")
+"""The statuses of a run that has nothing left to do."""
+
 
 def strict(value: Any) -> Any:
     """Turns NaN and infinities, which JSON lacks, into None, in a list too."""

@@ -20,7 +20,7 @@ from auxfed.reports.runs import Group, Run, is_share, on_test
 from auxfed.reports.table import Estimate
 from auxfed.runs.driver import Options
 from auxfed.storage import files
-from auxfed.storage.folder import RunFolder
+from auxfed.storage.folder import ENDED, RunFolder
 from auxfed.storage.manifest import Manifest
 from auxfed.sweeps.checks import Checker, Plan, given_settings, has_own_readers
 from auxfed.sweeps.readings import Readings
@@ -30,8 +30,6 @@ from auxfed.sweeps.tasks import Shared, SweepRun
 from auxfed.sweeps.workers import Workers
 from auxfed_common.terminal import say
 from auxfed_common.usercode import bundle
-
-_OVER = ("finished", "diverged", "untrained")
 
 
 def run_sweep(
@@ -172,7 +170,7 @@ def write_summary(folder: RunFolder, manifest: Manifest, read: Callable[[Path], 
 
 def is_over(path: Path) -> bool:
     folder = RunFolder(path)
-    return folder.metadata_file.exists() and folder.metadata()["status"] in _OVER
+    return folder.metadata_file.exists() and folder.metadata()["status"] in ENDED
 
 
 def _choose(spec: SweepSpec, out: Path, read: Callable[[Path], Run]) -> dict[str, Candidate]:
