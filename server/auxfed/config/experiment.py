@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from auxfed.config.messages import explain
+from auxfed.config.messages import validated
 from auxfed.config.reading import apply_overrides
 from auxfed.config.stored import read_settings
 from auxfed_common.errors import InputError
@@ -128,10 +128,7 @@ class Experiment(Settings):
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Builds an experiment, or raises an `InputError` that names each wrong key."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError(explain(error, cls)) from None
+        return validated(cls, values)
 
     def override(self, overrides: Overrides) -> Self:
         """Returns a changed copy, from {"local.lr": 0.1} or from ["local.lr=0.1"]."""

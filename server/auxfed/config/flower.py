@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from auxfed.config.messages import explain
+from auxfed.config.messages import validated
 from auxfed.config.reading import apply_overrides
-from auxfed_common.errors import InputError
-from auxfed_common.settings.base import AbsolutePath, NonNegative, Seed, Settings
+from auxfed_common.settings.base import AbsolutePath, Affects, NonNegative, Seed, Settings
 from auxfed_common.settings.operation import ExecutionSettings, MonitorSettings
 
 MAX_CLIENTS = 10**6
@@ -38,11 +37,7 @@ class FlowerExperiment(Settings):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Builds the settings, or raises an `InputError` that names each wrong key."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise InputError(explain(error, cls)) from None
+        return validated(cls, values)
 
     def override(self, overrides: Mapping[str, Any]) -> Self:
         return self.from_dict(apply_overrides(self.as_stored(), overrides))
@@ -66,6 +61,11 @@ class FlowerExperiment(Settings):
     def decisive(self) -> dict[str, Any]:
         """Returns the settings that decide the result, but for the seed."""
         return {"clients": self.clients} | {f"config.{k}": v for k, v in self.run_config.items()}
+
+    def rounding(self) -> dict[str, Any]:
+        """Returns the settings that decide only how sums round."""
+        leaves = self.execution.leaves("execution.")
+        return {leaf.key: leaf.value for leaf in leaves if leaf.affects is Affects.ROUNDING}
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

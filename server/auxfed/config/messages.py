@@ -11,6 +11,14 @@ from auxfed_common.settings.base import Settings
 Section = TypeVar("Section", bound=BaseModel)
 
 
+def validated(kind: type[Section], values: Any) -> Section:
+    """Builds settings, or raises an `InputError` that names each wrong key."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, kind)) from None
+
+
 def section(name: str, kind: type[Section], values: Any) -> Section:
     """Validates a section that a command reads beside the experiment."""
     if not isinstance(values, dict | None):

@@ -28,16 +28,20 @@ def check_changes(stored: Experiment, asked: Experiment, allow_changes: bool) ->
             f"{key}: a resumed run can't change it, here or in its experiment.yaml. {_FROM_WEIGHTS}"
         )
     if not allow_changes and (key := first_change(stored, asked, Affects.ROUNDING)):
-        raise InputError(
-            f"{key}: changing it alters how sums round, and so the weights. To go on "
-            "regardless, pass `allow_changes=True`"
-        )
+        raise alters_rounding(key)
     if asked.rounds > stored.rounds and (section := ended_schedule(asked)):
         end = getattr(asked, section).schedule.rounds
         raise InputError(
             f"{section}.schedule.rounds: the step size is 0 after round {end}, so more rounds "
             f"would learn nothing. {_FROM_WEIGHTS}"
         )
+
+
+def alters_rounding(key: str) -> InputError:
+    return InputError(
+        f"{key}: changing it alters how sums round, and so the weights. To go on "
+        "regardless, pass `allow_changes=True`"
+    )
 
 
 def ended_schedule(experiment: Experiment) -> str | None:

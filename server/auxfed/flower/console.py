@@ -1,13 +1,12 @@
 """What a Flower app's run prints around the app's own log."""
 
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from auxfed.flower.federation import Federation
 from auxfed.monitor.observer import Observer
-from auxfed.monitor.wording import endpoints, summarise
+from auxfed.monitor.wording import endpoints, summarise, whereabouts
 from auxfed.state.run_state import Record
 from auxfed_common.terminal import say
 
@@ -48,6 +47,5 @@ class AppConsole(Observer[Federation]):
     def _conclude(self, run: Federation, seconds: float) -> None:
         ending = f"{run.status.capitalize()} after round {run.journal.rounds}, in {seconds:.1f} s."
         say(f"{ending}  {summarise(self._latest)}".rstrip())
-        say(f"Results are in {run.out}")
-        if run.status == "stopped" or (run.status == "failed" and run.journal.rounds):
-            say(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
+        for line in whereabouts(run.out, run.status, run.journal.rounds):
+            say(line)

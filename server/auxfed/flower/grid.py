@@ -28,6 +28,8 @@ class RepeatableGrid(Grid):
         self._visits, self._waiting = Counter[int](), list[Task]()
         self._replies: dict[str, tuple[int, Message]] = {}
         """Those that are yet to be pulled, each with its place among all."""
+        self._distinct: dict[tuple[object, ...], tuple[Packed, bytes]] = {}
+        """The waiting messages' contents with their digests, so that each is hashed once."""
         self._places = count()
         self._lock, self._thread = threading.RLock(), threading.current_thread()
         self._has_warned = False
@@ -54,19 +56,18 @@ class RepeatableGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         """Copies each message as it is now, since strategies change and send one record again."""
-        distinct: dict[tuple[object, ...], tuple[Packed, bytes]] = {}
         names = []
         for message in messages:
             metadata, packed = message.metadata, Packed.of(message.content)
             if not 0 <= (client := nodes.client_of(metadata.dst_node_id)) < self._clients:
                 log.warning("There is no node %s, so it gets no message.", metadata.dst_node_id)
                 continue
-            if (key := (packed.header, *map(id, packed.arrays))) not in distinct:
-                distinct[key] = packed, packed.digest()
             with self._lock:
+                if (key := (packed.header, *map(id, packed.arrays))) not in self._distinct:
+                    self._distinct[key] = packed, packed.digest()
                 about = metadata.message_type, metadata.group_id, metadata.ttl
                 self._waiting.append(
-                    task := Task(client, self._visits[client], *about, *distinct[key])
+                    task := Task(client, self._visits[client], *about, *self._distinct[key])
                 )
                 self._visits[client] += 1
             vars(metadata)["_message_id"] = task.name
@@ -93,7 +94,7 @@ class RepeatableGrid(Grid):
                 "The ServerApp sends messages from threads of its own. If it takes their results "
                 "in the order in which they end, the run may not repeat exactly."
             )
-        tasks, self._waiting = self._waiting, []
+        tasks, self._waiting, self._distinct = self._waiting, [], {}
         if tasks:
             for task, reply in zip(tasks, self._exchange(tasks), strict=True):
                 self._replies[task.name] = next(self._places), reply

@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from auxfed.config.flower import SECTIONS, FlowerExperiment
-from auxfed.config.grid import MAX_COMBINATIONS, combinations, count_combinations, parse_grid
+from auxfed.config.grid import combinations, count_combinations, parse_grid
 from auxfed.config.reading import apply_overrides, parse_overrides
+from auxfed.config.resuming import alters_rounding
 from auxfed.flower.project import Project, check_flower
 from auxfed.storage import manifest
 from auxfed.storage.folder import RunFolder
+from auxfed.sweeps.spec import check_size
+from auxfed_common.definitions import edited
 from auxfed_common.errors import InputError
 from auxfed_common.imports import import_for_good
 
@@ -26,8 +29,7 @@ def start(
     sizes = parse_grid([f"clients={clients}", f"seed={seeds}"])
     if varied := [key for key, values in own.items() if len(values) > 1]:
         raise InputError(f"{varied[0]}: a sweep varies --clients, --seed and the app's run config")
-    if (runs := count_combinations(config) * count_combinations(sizes)) > MAX_COMBINATIONS:
-        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+    check_size(runs := count_combinations(config) * count_combinations(sizes))
     shared = apply_overrides({"app": project.folder, "name": project.name}, *combinations(own))
     experiments = [
         FlowerExperiment.from_dict(shared | size | {"run_config": project.config | chosen})
@@ -54,15 +56,8 @@ def resume(folder: RunFolder, overrides: Sequence[str], allow_changes: bool) -> 
     if fixed := [key for key in changes if key.partition(".")[0] not in ("app", *SECTIONS)]:
         raise InputError(f"{fixed[0]}: a Flower app's run can't change it when it is resumed")
     experiment = stored.override(changes)
-    for key in ("threads", "deterministic"):
-        if (
-            getattr(stored.execution, key) != getattr(experiment.execution, key)
-            and not allow_changes
-        ):
-            raise InputError(
-                f"execution.{key}: changing it alters how sums round, and so the weights. To go "
-                "on regardless, pass `allow_changes=True`"
-            )
+    if not allow_changes and (rounding := edited(stored.rounding(), experiment.rounding())):
+        raise alters_rounding(rounding[0])
     project = Project.read(experiment.app)
     _import()
     from auxfed.flower.session import open_session

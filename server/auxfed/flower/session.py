@@ -27,6 +27,7 @@ from auxfed.flower.project import Project
 from auxfed.flower.replay import Abort
 from auxfed.flower.results import Results
 from auxfed.flower.workers import Workers
+from auxfed.runs.metadata import check_allowed
 from auxfed.runs.observers import make_observers
 from auxfed.storage.folder import ENDED, RunFolder, strict
 from auxfed_client.data.examples import digest
@@ -186,17 +187,10 @@ def _continue(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     """Carries a stored run.json over into a new one. It refuses other code, unless allowed."""
     if before["status"] in ENDED:
         raise InputError("Another process has meanwhile run this run to its end")
-    changed = edited(before["fingerprints"]["code"], now["fingerprints"]["code"])
-    changed += ["execution.device"] if before["device"] != now["device"] else []
-    if changed and not allow_changes:
-        raise InputError(
-            f"Changed since this run began: {', '.join(changed)}. That may change the weights; "
-            "to go on regardless, pass `allow_changes=True`"
-        )
     now["warnings"][:0] = [each for each in before["warnings"] if each not in now["warnings"]]
     now["checkpoint_seconds"] = before["checkpoint_seconds"]
-    if changed:
-        log.warning("The run went on with changes to: %s.", ", ".join(changed))
+    edits = edited(before["fingerprints"]["code"], now["fingerprints"]["code"])
+    check_allowed(edits, before, now, allow_changes)
     if before["versions"] != now["versions"]:
         log.warning("Sums may round differently: the run had %s.", before["versions"])
 

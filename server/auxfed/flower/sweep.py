@@ -14,7 +14,7 @@ from auxfed.flower.session import open_session
 from auxfed.reports.runs import Run
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
-from auxfed.sweeps.spec import check_distinct, describe, run_name, stem
+from auxfed.sweeps.spec import check_distinct, check_no_ports, describe, run_name, stem
 from auxfed.sweeps.sweep import is_over, outcome_of, set_aside, write_summary
 from auxfed_common.errors import DivergedError, InputError, NoUpdateError, UserCodeError
 from auxfed_common.terminal import say
@@ -32,10 +32,7 @@ def run_sweep(
     """Runs whatever `out` doesn't hold yet. `keys` are those of the run config that were given."""
     first, names = experiments[0], [_name(each, keys) for each in experiments]
     check_distinct(names)
-    if first.monitor.metrics_port or first.monitor.control_port:
-        raise InputError(
-            "monitor.metrics_port, monitor.control_port: a sweep's runs can't share one"
-        )
+    check_no_ports([first.monitor])
     if not Manifest.read(out.path):
         out.check_unused()
     planned, most = dict(zip(names, experiments, strict=True)), max(e.clients for e in experiments)
@@ -87,10 +84,7 @@ def _change(folder: RunFolder, asked: FlowerExperiment | None, code: dict[str, s
     if not folder.metadata_file.exists():
         return None
     stored = folder.flower_experiment()
-    was, now = (
-        each.decisive() | each.execution.model_dump(include={"threads", "deterministic"})
-        for each in (stored, asked or stored)
-    )
+    was, now = (each.decisive() | each.rounding() for each in (stored, asked or stored))
     was, now = was | folder.metadata()["fingerprints"]["code"], now | code
     return next((key for key in was | now if repr(was.get(key)) != repr(now.get(key))), None)
 

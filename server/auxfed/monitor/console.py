@@ -1,6 +1,5 @@
 """What a run prints: its settings, its progress, and where its results are."""
 
-import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from auxfed.monitor.observer import LiveRun, Observer
-from auxfed.monitor.wording import endpoints, summarise
+from auxfed.monitor.wording import endpoints, summarise, whereabouts
 from auxfed.state.run_state import Record
 from auxfed_client.data.examples import Encoding
 from auxfed_client.data.names import described
@@ -110,9 +109,8 @@ class ConsoleObserver(Observer[LiveRun]):
                 best = f"Round {selection.round} has the best {name}, {selection.best.value:.4g}"
                 self._print(f"{best}{waited if selection.exhausted else ''}.")
         if run.out:
-            self._print(f"Results are in {run.out}")
-            if run.status == "stopped" or (run.status == "failed" and run.state.round):
-                self._print(f"Continue with: auxfed resume {shlex.quote(str(run.out))}")
+            for line in whereabouts(run.out, run.status, run.state.round):
+                self._print(line)
 
 
 def _pipeline(run: LiveRun) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """A round's record, and a run's addresses, in a few words."""
 
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from auxfed_common.settings.operation import MonitorSettings
@@ -25,6 +27,14 @@ def endpoints(monitor: MonitorSettings) -> dict[str, str]:
         "control": monitor.control_port and f"{monitor.host}:{monitor.control_port}",
     }
     return {name: address for name, address in addresses.items() if address}
+
+
+def whereabouts(out: Path, status: str, rounds: int) -> list[str]:
+    """Returns the lines that say where a run's results are, and how to continue it."""
+    lines = [f"Results are in {out}"]
+    if status == "stopped" or (status == "failed" and rounds):
+        lines.append(f"Continue with: auxfed resume {shlex.quote(str(out))}")
+    return lines
 
 
 def summarise(record: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from auxfed.config.flower import FlowerExperiment
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
 from auxfed.evaluation.selection import UNSCHEDULED, Goal, Selection
@@ -87,8 +88,8 @@ class Run:
             columns |= {name: columns[name].cumsum() for name in _SUMMED if name in columns}
             columns["bytes"] = np.sum([columns[name] for name in TRAFFIC if name in columns], 0)
             columns["seconds"] = columns["seconds"].cumsum()
-        if folder.is_flower():
-            return cls._of_app(folder, columns, updates)
+        if "flower" in about:
+            return cls._of_app(folder.path, about, columns, updates)
         experiment = folder.experiment_as_run()
         settings = dict(flatten(experiment.model_dump(mode="json")))
         decisive = settings_affecting(experiment, Affects.RESULT, Affects.LENGTH, Affects.LOCATION)
@@ -115,14 +116,14 @@ class Run:
 
     @classmethod
     def _of_app(
-        cls, folder: RunFolder, columns: dict[str, Numbers], updates: Counter[int]
+        cls, path: Path, about: dict[str, Any], columns: dict[str, Numbers], updates: Counter[int]
     ) -> "Run":
         """A Flower app divides its own data, and doesn't say which way its metrics improve."""
-        about, experiment = folder.metadata(), folder.flower_experiment()
+        experiment = FlowerExperiment.from_dict(about["flower"])
         names = {"monitor.name": experiment.monitor.name, "algorithm.name": experiment.name}
         draws = dict.fromkeys(("seed", "partition.seed"), experiment.seed)
         return cls(
-            path=folder.path,
+            path=path,
             status=about["status"],
             settings=experiment.decisive() | names | draws,
             decisive=experiment.decisive(),

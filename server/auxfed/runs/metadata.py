@@ -195,7 +195,21 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     if not changed and (edit := first_edit(was, is_now, values=False)):
         changed.append(edit)
     changed += [what for key, what in _ALLOWABLE.items() if differs(was, is_now, key)]
-    changed += ["execution.device"] if before["device"] != now["device"] else []
+    check_allowed(changed, before, now, allow_changes)
+    for key in ("versions", "processor"):
+        if before[key] != now[key]:
+            log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
+    kept = {key: was[key] for key in ("weights", "start", "made_by_start")}
+    kept["code"] = was["code"] | is_now["code"]
+    lasting = {key: value for key, value in before.items() if key.startswith(_LASTING)}
+    return now | lasting | {"fingerprints": is_now | kept}
+
+
+def check_allowed(
+    edits: list[str], before: dict[str, Any], now: dict[str, Any], allow_changes: bool
+) -> None:
+    """Refuses to resume after these edits or on another device, or warns if that is allowed."""
+    changed = edits + (["execution.device"] if before["device"] != now["device"] else [])
     if changed and not allow_changes:
         raise InputError(
             f"Changed since this run began: {', '.join(changed)}. That may change the weights; "
@@ -204,10 +218,3 @@ def continued(before: dict[str, Any], now: dict[str, Any], allow_changes: bool) 
     if changed:
         message = "The run went on after round %s with changes to: %s."
         log.warning(message, before["round"], ", ".join(changed))
-    for key in ("versions", "processor"):
-        if before[key] != now[key]:
-            log.warning("Sums may round differently: the run had %s, not %s", before[key], now[key])
-    kept = {key: was[key] for key in ("weights", "start", "made_by_start")}
-    kept["code"] = was["code"] | is_now["code"]
-    lasting = {key: value for key, value in before.items() if key.startswith(_LASTING)}
-    return now | lasting | {"fingerprints": is_now | kept}

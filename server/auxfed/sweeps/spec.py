@@ -28,6 +28,7 @@ from auxfed.config.reading import anchor_paths, apply_overrides, flatten
 from auxfed.config.stored import read_settings
 from auxfed_common.errors import InputError
 from auxfed_common.settings.base import Count, Seed, Settings
+from auxfed_common.settings.operation import MonitorSettings
 
 _NAME_BYTES = 160
 _SEED = ",seed="
@@ -146,9 +147,7 @@ def _plan(values: dict[str, Any], sweep: SweepSettings, given: Grid, folder: Pat
 
     arms = (sweep.arms or {"": {}}).items()
     grids = {arm: shared | as_grid(own or {}) | given for arm, own in arms}
-    runs = sum(map(count_combinations, grids.values())) * max(1, len(seeds))
-    if runs > MAX_COMBINATIONS:
-        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+    check_size(sum(map(count_combinations, grids.values())) * max(1, len(seeds)))
 
     candidates = []
     for arm, grid in grids.items():
@@ -188,6 +187,18 @@ def _anchored(key: str, value: Any, source: Any, folder: Path) -> Any:
     return values
 
 
+def check_size(runs: int) -> None:
+    if runs > MAX_COMBINATIONS:
+        raise InputError(f"The sweep has {runs:,} runs; the limit is {MAX_COMBINATIONS:,}")
+
+
+def check_no_ports(monitors: Iterable[MonitorSettings]) -> None:
+    if any(each.metrics_port or each.control_port for each in monitors):
+        raise InputError(
+            "monitor.metrics_port, monitor.control_port: a sweep's runs can't share one"
+        )
+
+
 def check_distinct(folders: Iterable[str]) -> None:
     seen = set()
     for name in folders:
@@ -199,10 +210,7 @@ def check_distinct(folders: Iterable[str]) -> None:
 def _check(spec: SweepSpec) -> None:
     check_distinct(c.folder(seed) for c in spec.candidates for seed in spec.seeds)
     experiments = [candidate.experiment for candidate in spec.candidates]
-    if any(e.monitor.metrics_port or e.monitor.control_port for e in experiments):
-        raise InputError(
-            "monitor.metrics_port, monitor.control_port: a sweep's runs can't share one"
-        )
+    check_no_ports(e.monitor for e in experiments)
     if len({(e.code, *(getattr(e.execution, k) for k in _POOL)) for e in experiments}) > 1:
         raise InputError(
             f"A sweep has one pool: code and execution's {', '.join(_POOL)} can't vary"
