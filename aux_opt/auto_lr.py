@@ -1,8 +1,41 @@
 """The rule behind `local.lr: auto`: η from running estimates of δ, L and a cohort's noise.
 
-A network's curvature adapts to η, so η·K·δ changes far less than η does. A rule that held it at
-one value would drift without end, up or down. This one grows η to an aim, and then leaves it alone
-within a wide band.
+AuxMOM's theory keeps η·K·δ constant, where δ measures how the clients' Hessians differ. But a
+network's curvature adapts to η, so a rule that held the product at one value would let η drift up
+or down without end. This one grows η to an aim, and then leaves it alone within a wide band. Its
+constants are empirical, and were chosen on MLPs, LeNet, an LSTM and linear models, with K from 1 to
+100.
+
+**A reading.** Each measuring client takes gradients on two local batches, at x and at x − Δ, where
+Δ is the last round's. δ² is the variance of the changes across clients, divided by ‖Δ‖². The part
+of it that is due to the batches counts min(1, 10/K) times, since it averages out. The smoothness L
+is the secant along one local step. Both are running means in which a reading weighs 0.3.
+
+**The rule.** K is the cohort's mean number of steps, divided by 1 − `local.momentum`. Where the
+outer step narrows the stable range, as Nesterov's does at α = 1, η·K·δ is taken to be larger by
+that factor.
+
+- In round 1, four clients search for a step over which their gradient changes by a quarter. That
+  gives L, and η = min(0.25, 4/K)/L.
+- From round 3, η grows by 1.3 to 2 times a round, until η·K·δ = 3 or η·L = 1.4.
+- The run is on a plateau if η·K·L > 1 and round 2's loss isn't below round 1's by 0.5% times that
+  product. Curvature says nothing there, so η never grows, and falls as 1/√‖g‖.
+- Afterwards η falls by 10% a reading while η·K·δ > 5, and recovers as fast once that is below 4. It
+  grows by 5% a reading while η·K·δ < 1.5 and η·L < 1.4, and never exceeds 1.8/L.
+- With all clients in a round, η is halved if the local loss exceeds its least value by a fifth of
+  its first.
+- With a sampled cohort, η is also divided by √(1 + 0.1·Σ ν), where ν is the share of ‖g_f‖² that is
+  due to the cohort's draw.
+- A round is unstable if Δ isn't finite, or is twice as long as K steps along a typical gradient. It
+  then changes nothing, its record says `undone`, its costs count, and η is halved for good. After n
+  unstable rounds in a row, η is divided by 2ⁿ. After eight, the next result is kept.
+
+**The cost.** A reading takes five gradients, and an uncompressed vector in each direction. Two to
+four clients take one. In a cohort of fewer than eight, they skip some rounds once η has grown. From
+then on the readings add at most an eighth to the bytes of an uncompressed run, but they can
+outweigh a heavily compressed one. They travel in the probe's exchange. With over-selection, a
+deadline or hours online they have an exchange of their own, so that no client loses its place by
+measuring, and a round in which none answers says `unmeasured`.
 """
 
 import math

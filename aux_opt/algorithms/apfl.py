@@ -7,9 +7,21 @@ from aux_opt import Algorithm, Clients, Costs, Local, Oracle, Steps, Vectors
 
 
 class APFL(Algorithm):
-    """FedAvg, and beside it steps on v_i and α_i for the loss of α_i·v_i + (1 − α_i)·y.
+    """Runs FedAvg, while each client learns a model v_i and the weight α_i that mixes it with y.
 
-    That mixture is the model that a client uses.
+    Before each step, with s = ∇h_i(α_i·v_i + (1 − α_i)·y) on the step's batch, and from the old
+    values of both:
+
+        v_i ← v_i − η·α_i·s
+        α_i ← clamp(α_i − η·⟨v_i − y, s⟩, 0, 1)
+
+    v_i starts at the first x that the client receives, and the client is scored on α_i·v_i + (1 −
+    α_i)·y_i. A round takes 2K gradients, and records the mean α_i as `mix`. This follows the paper,
+    whereas PFLlib trains v_i on its own loss.
+
+    Args:
+        mix: The first α_i.
+        adaptive: Whether α_i is learnt. If not, it stays at `mix`.
     """
 
     keeps_own_model = True

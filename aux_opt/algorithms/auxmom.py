@@ -20,7 +20,22 @@ def difference(message: Vectors, clients: Clients, point: str) -> Tensor:
 
 
 class PerClientAuxMOM(Algorithm):
-    """G = ∇h_i(y) + m_i, where m_i follows ∇f(x) − ∇h_i(x)."""
+    """Corrects each client's gradient with a momentum m_i that follows ∇f(x) − ∇h_i(x).
+
+        m_i ← (1 − a)·m_i + a·(g_f − g_i)
+        G = ∇h_i(y) + m_i
+
+    A first visit sets m_i = g_f − g_i. A round takes two exchanges, two vectors in each direction,
+    and one gradient besides the K steps.
+
+    With one helper and α = 1, this is the algorithm of the authors' slides. The slides don't spell
+    out the case of many helpers, so a momentum for each client is this project's reading. When all
+    clients take part, Σ p_i·m_i = 0. The form therefore removes client drift and nothing else, and
+    at K = 1 or with a cohort of one it is FedAvg.
+
+    Args:
+        a: The weight of the newest g_f − g_i in the momentum. At 1, clients store nothing.
+    """
 
     allows_auto_lr = True
 
@@ -43,7 +58,18 @@ class PerClientAuxMOM(Algorithm):
 
 
 class SharedAuxMOM(Algorithm):
-    """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m follows ∇f(x). Clients keep nothing."""
+    """Corrects every client's gradient with one momentum m that follows ∇f(x).
+
+        m ← (1 − a)·m + a·g_f
+        G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m
+
+    The first round sets m = g_f, and clients store nothing. A round takes two exchanges, two
+    vectors in each direction, and 2K + 1 gradients. This is the form behind most results in the
+    authors' code.
+
+    Args:
+        a: The weight of the newest g_f in the momentum.
+    """
 
     costs = Costs(gradients_per_step=2)
     allows_auto_lr = True
@@ -67,11 +93,21 @@ class SharedAuxMOM(Algorithm):
 
 
 class MovesAuxMOM(Algorithm):
-    """y ← y − η·(optimizer(∇h_i(y)) + m_i/2), where m_i follows u − u_i. It needs no probe.
+    """Corrects the local optimizer's steps, from the moves of earlier rounds, with no probe.
 
-    u_i is the mean direction that the client's optimizer gave in its last round, and u is the
-    cohort's in the latest. This form is the project's own, for optimizers such as Adam, which would
-    scale a correction of the gradient up to full steps wherever a client's own gradient is small.
+        m_i ← (1 − a)·m_i + a·(u − u_i)
+        y ← y − η·(optimizer(∇h_i(y)) + m_i/2)
+
+    u_i = (x − y_i)/(ηK_i) − m_i/2 is the mean direction that the client's optimizer gave in its
+    last round, and u = −Δ/(ηK̄) is the cohort's in the latest round, where K̄ = Σ p_i·K_i. A client
+    receives two vectors and sends one.
+
+    This form is the project's own. It is for optimizers such as Adam, which would scale a
+    correction of the gradient up to full steps wherever a client's own gradient is small. It knows
+    f only through the clients' moves, so it needs the default target and helpers.
+
+    Args:
+        a: The weight of the newest u − u_i in the momentum.
     """
 
     client_state = ("m",)
@@ -100,9 +136,13 @@ class MovesAuxMOM(Algorithm):
 
 
 class AsynchronousAuxMOM(Algorithm):
-    """The shared form with no barrier: a client's gradient at its x comes back with its move.
+    """Runs the shared form under asynchrony, where a client's probe comes back with its update.
 
-    This variant is the project's own. Until there is an m, a client's own gradient stands for it.
+    A client receives m with the weights x_i, steps along G = ∇h_i(y; ξ) − ∇h_i(x_i; ξ) + m, and
+    returns g_i = ∇h_i(x_i) with its move. When the buffer is full, m ← (1 − a)·m + a·Σ p_i·g_i,
+    with no discount for staleness. Until there is an m, a client's own gradient stands for it.
+
+    This variant is the project's own.
     """
 
     costs = Costs(gradients_per_step=2)

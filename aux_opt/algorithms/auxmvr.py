@@ -21,7 +21,17 @@ def _points(state: Vectors, x: Tensor) -> Vectors:
 
 
 class PerClientAuxMVR(PerClientAuxMOM):
-    """G = ∇h_i(y) + m_i, where m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev)) and d_i = g_f − g_i."""
+    """Corrects each client's gradient with a variance-reduced momentum of d_i = g_f − g_i.
+
+        m_i ← d_i(x) + (1 − a)·(m_i − d_i(x_prev))
+        G = ∇h_i(y) + m_i
+
+    A client that missed the last round restarts from d_i(x). A round takes two exchanges, four
+    vectors down and three up, and K + 2 gradients.
+
+    Args:
+        a: The share of the momentum's error that a round forgets. At 1 this is AuxMOM.
+    """
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         super().__init__(a, probe_batch_size=probe_batch_size)
@@ -42,7 +52,16 @@ class PerClientAuxMVR(PerClientAuxMOM):
 
 
 class SharedAuxMVR(SharedAuxMOM):
-    """G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m, where m ← g_f(x) + (1 − a)·(m − g_f(x_prev))."""
+    """Corrects every client's gradient with one variance-reduced momentum of g_f.
+
+        m ← g_f(x) + (1 − a)·(m − g_f(x_prev))
+        G = ∇h_i(y; ξ) − ∇h_i(x; ξ) + m
+
+    A round takes two exchanges, three vectors in each direction, and 2K + 2 gradients.
+
+    Args:
+        a: The share of the momentum's error that a round forgets. At 1 this is AuxMOM.
+    """
 
     def __init__(self, a: float = 0.7, *, probe_batch_size: int | Literal["full"]) -> None:
         super().__init__(a, probe_batch_size=probe_batch_size)

@@ -8,9 +8,11 @@ from aux_opt import Algorithm, Channel, Clients, Local, Network, State, Vectors
 
 
 class DataParallel(Algorithm):
-    """The clients' gradients are averaged in every step, and one optimizer follows their mean.
+    """Averages the clients' gradients in every step, and follows their mean with one optimizer.
 
-    A round is K such steps. There is no outer step.
+    The coordinator clips the mean gradient and steps along it with the local optimizer, whose state
+    lasts for the whole run. The section `outer` is ignored. A round is K such steps. Each is an
+    exchange with its own latency and a vector in each direction, and none overlaps with computing.
     """
 
     channels = {"gradient": Channel()}

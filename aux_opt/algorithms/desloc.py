@@ -11,9 +11,17 @@ _MOMENTS = "mean", "square"
 
 
 class DesLoc(Algorithm):
-    """Local Adam. The weights are averaged in each round, and each moment after its own period.
+    """Runs local Adam, and averages the weights in each round and each moment at its own period.
 
-    The moments travel without Adam's bias, since clients that missed rounds have taken fewer steps.
+    It needs `local.optimizer: adam` or `adamw`, and `local.state: keep`. The moments travel without
+    Adam's bias, since clients that missed rounds have taken fewer steps.
+
+    A weight that has no gradient on one client receives the others' first moment without a second,
+    and so takes a huge step. If the clients' data differ that much, use equal periods or a larger
+    `local.eps`. It hasn't been compared with its authors' code.
+
+    Args:
+        periods: The rounds between the means of Adam's first moment, and of its second.
     """
 
     def __init__(

@@ -4,7 +4,16 @@ from aux_opt import Algorithm, Clients, Correction, Costs, Local, Steps, Vectors
 
 
 class Ditto(Algorithm):
-    """FedAvg, and beside it each client's own v_i ← v_i − η·(∇h_i(v_i) + μ·(v_i − x))."""
+    """Runs FedAvg, while each client trains a second model v_i that is drawn towards x.
+
+        v_i ← v_i − η·(∇h_i(v_i) + μ·(v_i − x))
+
+    Both models see the same batches, so a round takes 2K gradients. v_i has its own buffers, starts
+    at the first x that the client receives, and is what the client is scored on.
+
+    Args:
+        mu: μ, the strength of the proximal term.
+    """
 
     keeps_own_model = True
     descents = 2

@@ -9,7 +9,25 @@ from aux_opt import Algorithm, Client, Clients, Examples, Loader, Local, Steps, 
 
 
 class FedALA(Algorithm):
-    """FedAvg, but a client's head starts at v + W∘(x − v), from its last v. W is learnt."""
+    """Runs FedAvg from a start that mixes the global head with the client's last one.
+
+    A client that has trained before takes the body from x, and the head as v + W∘(x − v), where v
+    is its last y_i. W starts at 1, and is learnt in batches on a random sample of the client's
+    examples:
+
+        W ← clamp(W − inner_lr·∇h_i∘(x − v), 0, 1)
+
+    The gradient is taken at that start, in evaluation mode and without weight decay, and counts in
+    the costs. There is one pass over the sample, except on the second visit. There the pass is
+    repeated until the last batch's loss, in each of the last ten of at least eleven passes, has a
+    deviation below 0.1, or else 100 times. A client is scored on such a start. PFLlib samples
+    adjacent examples instead of random ones.
+
+    Args:
+        sample: The share of a client's examples on which W is learnt, rounded up.
+        inner_lr: The step size for W.
+        layer: The module to take as the head, in place of the last one with weights.
+    """
 
     def __init__(self, sample: float = 0.8, inner_lr: float = 1.0, layer: str | None = None):
         if not 0 < sample <= 1 or inner_lr <= 0:

@@ -4,4 +4,10 @@ from aux_opt import Algorithm
 
 
 class FedAvg(Algorithm):
-    """G = ∇h_i(y) and Δ = Σ p_i (y_i − x), which is what every hook does by default."""
+    """Averages the clients' moves, which is what every hook does by default.
+
+        G = ∇h_i(y)
+        Δ = Σ p_i·(y_i − x)
+
+    FedAvgM, FedAdam and DiLoCo are this algorithm with other settings of `local` and `outer`.
+    """

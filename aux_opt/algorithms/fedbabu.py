@@ -6,7 +6,13 @@ from aux_opt import HEAD, Algorithm, Client, Clients, Loader, Local, Steps, Vect
 
 
 class FedBABU(Algorithm):
-    """Trains and shares the body under a head that stays as it began. Clients fine-tune it all."""
+    """Trains and shares only the body, under a head that stays as it began and is never sent.
+
+    A client is scored after fine-tuning all of its weights.
+
+    Args:
+        fine_tune_passes: How many times over a client takes its K steps before it is scored.
+    """
 
     personal_patterns = (HEAD,)
 

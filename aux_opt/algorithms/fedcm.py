@@ -7,7 +7,17 @@ from aux_opt import Algorithm, Clients, Correction, Vectors
 
 
 class FedCM(Algorithm):
-    """G = a·∇h_i(y) + (1 − a)·m, where m = −Δ/(ηK) is the last round's mean direction."""
+    """Mixes every local gradient with the last round's mean direction.
+
+        G = a·∇h_i(y) + (1 − a)·m
+        m ← −Δ/(ηK̄), where K̄ = Σ p_i·K_i
+
+    A client receives two vectors and sends one. This was written from a description of the paper,
+    and hasn't been compared with its authors' code.
+
+    Args:
+        a: The weight of the client's own gradient.
+    """
 
     def __init__(self, a: float = 0.1) -> None:
         self.a = a

@@ -8,7 +8,24 @@ from aux_opt import Algorithm, Network, State
 
 
 class FedDF(Algorithm):
-    """From FedAvg's mean, distils the clients' mean logits on the coordinator's public examples."""
+    """Distils the ensemble of the clients' models into their mean, on the coordinator's examples.
+
+    The coordinator holds some training examples, or uses those of `target.kind: server`, and never
+    reads their labels. The teacher is the softmax of the unweighted mean of the clients' logits,
+    each from its own weights and buffers. The student starts at Σ p_i·y_i with the mean buffers,
+    and takes steps of Adam on the KL divergence from the teacher. All these passes are in
+    evaluation mode. Δ is the student less x.
+
+    If the run has validation examples, the student with the least loss on them is kept, even if it
+    is the first. The record `distilled_steps` has its step. Personal weights are refused.
+
+    Args:
+        public_fraction: The share of the training examples to set aside for the coordinator.
+        distil_steps: The most steps of Adam in a round.
+        distil_lr: Adam's first step size, which falls to 0 along a cosine.
+        distil_batch_size: The size of the random batch in each of those steps.
+        patience: The steps without a gain on the validation examples after which distilling stops.
+    """
 
     collected = ("delta", "buffers")
 

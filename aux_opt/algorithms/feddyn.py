@@ -7,7 +7,17 @@ from aux_opt import Algorithm, Channel, Clients, Correction, Steps, Vectors
 
 
 class FedDyn(Algorithm):
-    """G = ∇h_i(y) + μ·(y − x + r_i), where r_i is the sum of all the client's moves."""
+    """Adds a dynamic regulariser, in which r_i is the sum of all of the client's moves.
+
+        G = ∇h_i(y) + μ·(y − x + r_i)
+        r_i ← r_i + y_i − x
+        Δ = Σ p_i·(y_i − x) + Σ q_i·r_i
+
+    The last sum is over all clients. Under asynchrony, r_i follows the discounted move.
+
+    Args:
+        mu: μ, the strength of the regulariser.
+    """
 
     client_state = ("r",)
     channels = {"delta": Channel()}

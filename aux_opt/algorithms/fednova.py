@@ -6,7 +6,14 @@ from aux_opt import Algorithm, Channel, Clients, Rows, Steps, Vectors
 
 
 class FedNova(Algorithm):
-    """Δ = (Σ p_i τ_i)·Σ p_i (y_i − x)/τ_i, so that more steps don't give a client more say."""
+    """Normalises each move by the client's amount of work, so that more steps give no more say.
+
+        τ_i = [K_i − ρ·(1 − ρ^K_i)/(1 − ρ)]/(1 − ρ)
+        Δ = (Σ p_i·τ_i)·Σ p_i·(y_i − x)/τ_i
+
+    ρ is `local.momentum`, and the local optimizer must be SGD. A client sends τ_i as one more
+    number.
+    """
 
     channels = {"delta": Channel(), "tau": Channel("number")}
 

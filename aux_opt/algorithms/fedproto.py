@@ -9,7 +9,24 @@ from aux_opt import Algorithm, Channel, Client, HookError, Loader, Vectors
 
 
 class FedProto(Algorithm):
-    """Shares no weights, but each class's mean feature p_c. The loss gains λ·MSE(feature, p_c)."""
+    """Shares each class's mean feature, its prototype p_c, and no weights.
+
+    Each client has its own model, which starts as the first one. A feature z is what goes into the
+    head. The loss of a batch gains λ times the mean of (z − p_label)², over its examples and their
+    features. An example whose class has no prototype yet adds zero.
+
+    For each class in its batches, a client sends the mean of the z that it computed during its
+    steps. p_c becomes the unweighted mean over the clients that sent c. If nobody did it stays,
+    whereas PFLlib drops it. Clients are sent every prototype that exists, and `result.state` has
+    p_c under c.
+
+    A client predicts the nearest prototype, with −mean (z − p_c)² as its logits. A class without a
+    prototype gets the least of those, less 1.
+
+    Args:
+        lam: λ, the weight of the distance from the prototypes.
+        layer: The linear layer to take as the head, in place of the last one.
+    """
 
     personal_patterns = ("*",)
 

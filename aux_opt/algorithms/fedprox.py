@@ -4,7 +4,13 @@ from aux_opt import Algorithm, Clients, Correction, Vectors
 
 
 class FedProx(Algorithm):
-    """G = ∇h_i(y) + μ·(y − x)."""
+    """Adds a proximal term, which draws the local weights towards the global model.
+
+        G = ∇h_i(y) + μ·(y − x)
+
+    Args:
+        mu: μ, the strength of the proximal term.
+    """
 
     def __init__(self, mu: float) -> None:
         self.mu = mu

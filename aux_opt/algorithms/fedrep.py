@@ -6,7 +6,14 @@ from aux_opt import Algorithm, Clients, Costs, Local, Steps, Vectors
 
 
 class FedRep(Algorithm):
-    """Steps on the personal weights alone, and then on the shared ones alone."""
+    """Trains the personal weights alone, and then the shared ones alone.
+
+    `model.personal` must name the head. A round takes `head_passes`·K steps on it, and K on the
+    rest.
+
+    Args:
+        head_passes: How many times over the head takes `local.steps` or `local.epochs`.
+    """
 
     descents = 2
 

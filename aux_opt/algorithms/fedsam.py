@@ -7,7 +7,15 @@ from aux_opt import Algorithm, Clients, Costs, Local, Oracle, Steps, Vectors
 
 
 class FedSAM(Algorithm):
-    """G = ∇h_i(y + ρ·g/‖g‖), where g = ∇h_i(y) on the same batch."""
+    """Takes each gradient a short way uphill from the local weights.
+
+        G = ∇h_i(y + ρ·g/‖g‖), where g = ∇h_i(y)
+
+    Both gradients are on the same batch, so a round takes 2K.
+
+    Args:
+        rho: ρ, the length of the uphill step.
+    """
 
     costs = Costs(gradients_per_step=2)
 

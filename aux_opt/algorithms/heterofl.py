@@ -9,9 +9,20 @@ from aux_opt import Algorithm, Channel, Client, Loader, Network, State, Submodel
 
 
 class HeteroFL(Algorithm):
-    """A client of width r trains the first ⌈r·n⌉ of each hidden layer's n units, scaled by 1/r.
+    """Gives each client a narrower model, and averages each weight over those that held it.
 
-    Each weight becomes the mean over the clients that held it.
+    A client of width r holds the first ⌈r·n⌉ of each hidden layer's n units, and receives and sends
+    only their weights. During its steps, the output of each hidden linear or convolutional layer is
+    divided by r. Each weight's Δ is the p-weighted mean over the clients that held it, or 0. Every
+    client is scored on the full model.
+
+    The model's layers must be linear, convolutional, or BatchNorm with `track_running_stats=False`,
+    and be defined in the order in which they are called. The simulator computes a narrow model as
+    the full one with zeros. The scaling was written from a description of the paper, and hasn't
+    been compared with its authors' code.
+
+    Args:
+        widths: Shares of the full width, which are dealt to the clients in turn.
     """
 
     def __init__(self, widths: tuple[float, ...] = (1.0, 0.5, 0.25, 0.125, 0.0625)) -> None:

@@ -9,9 +9,22 @@ from aux_opt import Algorithm, Channel, Client, Clients, Examples, Loader, Local
 
 
 class IFCA(Algorithm):
-    """Keeps k models. A client trains the one with its least loss, and each is its clients' mean.
+    """Keeps several models, of which each client trains the one that suits it best.
 
-    The global model is the one that had the most weight in the last round.
+    A client is sent all the models, and takes a forward pass over its training examples with each.
+    It trains the one with the least loss, or the first of those that tie, and is scored on the one
+    that it would choose. Each model takes an outer step of its own along the p-weighted mean of its
+    clients' moves, or stays if it had none.
+
+    x is the model that had the most weight in the last round, and `result.state` has them all, from
+    `model0` on. Model 0 starts as x, and each other as x with the entries of each tensor shuffled.
+    Clusters can collapse, so watch the record `clusters_used` and try several seeds. The models
+    share their buffers, so running statistics are refused.
+
+    Args:
+        clusters: The number of models.
+        spread: Starts the other models at x plus normal noise of this deviation instead. Set it for
+            pretrained weights or zeros.
     """
 
     def __init__(self, clusters: int = 2, spread: float | None = None) -> None:

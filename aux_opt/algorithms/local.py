@@ -4,6 +4,10 @@ from aux_opt import Algorithm
 
 
 class LocalOnly(Algorithm):
-    """Each client trains alone: everything is personal, and nothing is sent."""
+    """Trains each client alone: every weight is personal, and nothing is sent.
+
+    Client-level privacy, compression, rules and attacks would have nothing to act on, and are
+    refused.
+    """
 
     personal_patterns = ("*",)

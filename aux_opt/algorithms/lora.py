@@ -15,14 +15,26 @@ from aux_opt.adapters import adapters_of
 
 
 class FederatedLoRA(Algorithm):
-    """A client of rank r has the first r rows of each A and columns of each B, and zeros beyond.
+    """Combines the LoRA adapters of clients that may have different ranks.
 
-    Each weight first becomes the mean over the clients that held it. With M = Σ p_i·B_i·A_i:
+    A layer acts as W + s·BA, and the mean of the B_i times the mean of the A_i isn't the mean
+    product M = Σ p_i·B_i·A_i. Each weight first becomes the mean over the clients that held it, and
+    `lora.aggregate` says what follows:
 
     - `mean` leaves it at that.
-    - `exact` adds s·(M − BA) to the base. B is zero beyond the least rank, so all start alike.
-    - `stack` adds s·M to the base, and starts new adapters.
+    - `exact` sets W ← W + s·(M − BA). B's columns beyond the least rank go into W too, so that all
+      clients start from the same model.
+    - `stack` sets W ← W + s·M, and starts new adapters.
     - `svd` makes BA the best approximation of M, at every rank.
+
+    A client of rank r holds the first r rows of each A and the first r columns of each B, at the
+    model's own s, and is billed for those. A change to W is billed as its factors, or as a matrix
+    if that is smaller. Its rank is Σ r_i under `stack`, and that less the least rank under `exact`.
+    A client pays for all the changes that it missed when it next takes part. Those two methods keep
+    each adapted W in the run's type, in every checkpoint, and in several copies on a worker.
+
+    It needs `algorithm.name: fedavg` and PEFT's plain adapters on linear layers. Every method but
+    `mean` takes the place of the outer step.
     """
 
     def __init__(self, method: str, ranks: Sequence[int]) -> None:

@@ -23,7 +23,17 @@ class _ServerMomentum(Algorithm):
 
 
 class Mime(_ServerMomentum):
-    """G = (1 − β)·[∇h_i(y; ξ) − ∇h_i(x; ξ) + g_f] + β·s."""
+    """Takes variance-reduced local steps under the server's momentum s.
+
+        G = (1 − β)·[∇h_i(y; ξ) − ∇h_i(x; ξ) + g_f] + β·s
+        s ← (1 − β)·g_f + β·s, after the round
+
+    The probe takes all of a client's examples. A round takes two exchanges, two vectors in each
+    direction, and 2K + 1 gradients.
+
+    Args:
+        beta: β, the decay of the momentum.
+    """
 
     probe = Probe("full")
     costs = Costs(gradients_per_step=2)
@@ -37,7 +47,17 @@ class Mime(_ServerMomentum):
 
 
 class MimeLite(_ServerMomentum):
-    """G = (1 − β)·∇h_i(y) + β·s."""
+    """Takes plain local steps under the server's momentum s.
+
+        G = (1 − β)·∇h_i(y) + β·s
+        s ← (1 − β)·g_f + β·s, after the round
+
+    The probe takes all of a client's examples, and travels with the update. A round takes one
+    exchange, two vectors in each direction, and K + 1 gradients.
+
+    Args:
+        beta: β, the decay of the momentum.
+    """
 
     probe = Probe("full", with_update=True)
 

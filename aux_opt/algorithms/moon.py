@@ -8,7 +8,19 @@ from aux_opt import Algorithm, Clients, Local, Oracle, Steps, Vectors
 
 
 class Moon(Algorithm):
-    """Adds μ·ℓ to h_i, where ℓ draws a layer's output towards x's and away from the last y's."""
+    """Draws a layer's output z towards the global model's, and away from the client's last one.
+
+        ℓ = the batch's mean of −log σ([cos(z, z_x) − cos(z, z_last)]/τ)
+        G = ∇h_i(y) + μ·∇ℓ
+
+    z_x is the output at x, and z_last at the client's last y, which starts as the first x that it
+    receives. Each step takes two more forward passes.
+
+    Args:
+        mu: μ, the weight of the contrastive loss.
+        temperature: τ.
+        layer: The module whose output is z. By default z is the input of the last layer called.
+    """
 
     client_state = ("last",)
 

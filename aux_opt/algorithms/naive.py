@@ -8,7 +8,10 @@ from aux_opt import Algorithm, Clients, Correction, Costs, Probe, Vectors
 
 
 class Naive(Algorithm):
-    """G = g_f for the first step, and then ∇h_i(y): the helper without a correction."""
+    """Takes one step along g_f, and then K − 1 uncorrected steps along ∇h_i(y).
+
+    A round takes two exchanges, and two vectors in each direction.
+    """
 
     costs = Costs(free_steps=1)
 
@@ -23,6 +26,9 @@ class Naive(Algorithm):
 
 
 class TargetOnly(Naive):
-    """G = g_f, for one step: f without a helper. It needs no data, so no exchange either."""
+    """Takes one step along g_f, and uses no helper.
+
+    That step needs no data, so the probe is the round's only exchange.
+    """
 
     steps = 1

@@ -8,7 +8,16 @@ from aux_opt import Algorithm, Client, Clients, Costs, Loader, Local, Oracle, St
 
 
 class PerFedAvg(Algorithm):
-    """G = ∇h_i(y − α·∇h_i(y; ξ); ξ′), on two batches. A client is scored after one step."""
+    """Trains a global model that a client can adapt in one step.
+
+        G = ∇h_i(y − α·∇h_i(y; ξ); ξ′)
+
+    ξ′ is from a second draw of the round's batches, whereas PFLlib cuts both batches from one. A
+    round takes 2K gradients. A client is scored after one step of size α from x.
+
+    Args:
+        inner_lr: α, the size of the adapting step.
+    """
 
     costs = Costs(gradients_per_step=2)
 

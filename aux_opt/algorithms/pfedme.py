@@ -6,7 +6,21 @@ from aux_opt import Algorithm, Clients, Costs, Local, Oracle, Steps, Vectors
 
 
 class PFedMe(Algorithm):
-    """G = λ·(y − θ), where θ nearly minimises h_i(θ; ξ) + λ/2·‖θ − y‖². A client uses its θ."""
+    """Moves y towards a personal model θ, which nearly minimises h_i(θ; ξ) + λ/2·‖θ − y‖².
+
+        θ ← θ − inner_lr·(∇h_i(θ; ξ) + λ·(θ − y)), inner_steps times on each batch
+        G = λ·(y − θ)
+
+    θ starts each round at x and goes on from batch to batch. A client is scored on its last θ. The
+    paper's β is `outer.alpha`. Each step also takes a gradient at y, which gives the recorded loss
+    and the buffers, so a round takes (1 + `inner_steps`)·K gradients. PFLlib adds a weight decay of
+    0.001 to θ, and this doesn't.
+
+    Args:
+        lam: λ, which holds θ near y.
+        inner_steps: The steps on θ for each batch.
+        inner_lr: Their size.
+    """
 
     keeps_own_model = True
 

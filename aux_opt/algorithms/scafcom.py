@@ -9,9 +9,18 @@ from aux_opt import Algorithm, Clients, Correction, Rows, Steps, Vectors
 
 
 class Scafcom(Algorithm):
-    """SCAFFOLD in one upload, δ_i = Q(v_i − c_i), where Q is `compression.update`.
+    """Runs SCAFFOLD with a single upload δ_i, which `compression.update` compresses as Q.
 
-    v_i is a momentum of the client's mean gradient, and c_i is the sum of what it has sent.
+        G = ∇h_i(y) − c_i + c
+        v_i ← (1 − β)·v_i + β·((x − y_i)/(ηK_i) − c + c_i)
+        δ_i = Q(v_i − c_i), and c_i ← c_i + δ_i
+        Δ = −ηK̄·(Σ p_i·δ_i + c), and c ← c + (Σ q_i)·Σ p_i·δ_i
+
+    The sums are over the cohort, and K̄ = Σ p_i·K_i. v_i is a momentum of the client's mean
+    gradient, and c_i is the sum of what it has sent. A client receives two vectors and sends one.
+
+    Args:
+        beta: β, the weight of the newest mean gradient in v_i.
     """
 
     client_state = ("c", "v")

@@ -7,9 +7,16 @@ from aux_opt import Algorithm, Channel, Clients, Correction, Rows, Steps, Vector
 
 
 class Scaffold(Algorithm):
-    """G = ∇h_i(y) − c_i + c, where c_i is the mean gradient of the client's last steps.
+    """Corrects each client's gradient with control variates.
 
-    For plain SGD that is the paper's option II. Unlike its formula, it stays right with momentum.
+        G = ∇h_i(y) − c_i + c
+
+    After the steps, c_i becomes the mean of the K uncorrected gradients, and c stays Σ q_i·c_i. A
+    round takes two vectors in each direction.
+
+    For plain SGD this is the paper's option II. Unlike that formula, it stays right under local
+    momentum. Flower's SCAFFOLD is then another method, since it adds its correction outside the
+    momentum and takes c_i from how far the client moved.
     """
 
     client_state = ("c",)

@@ -10,11 +10,18 @@ from aux_opt import Algorithm, Channel, Clients, Layout, Local, Network, State, 
 
 
 class StreamingDiLoCo(Algorithm):
-    """A round of H steps synchronises each of P fragments once, one after each H/P steps.
+    """Synchronises each of P fragments of the model once in a round of K steps.
 
-    τ steps before a fragment is due, clients send y_p − x_p and go on. When it is due, x_p takes
-    its outer step, and y_p ← a·y_p + (1 − a)·x_p. A client that missed the last fragment starts
-    again from the global model.
+    The model's layers are dealt in turn to P = `sync.fragments` fragments. A layer is a numbered
+    block such as `model.layers.3`, or a module outside any. One fragment is due after each K/P
+    steps. τ = `sync.overlap_steps` steps before that, the clients send y_p − x_p and go on. When it
+    is due, x_p takes its outer step, and
+
+        y_p ← a·y_p + (1 − a)·x_p
+
+    where a is `sync.mix`. On the simulated clock, the time of τ steps is taken off the time that
+    the messages need. A client that missed the last fragment, as all have in round 1, is sent the
+    whole model and starts from it, and that exchange isn't overlapped.
     """
 
     client_state = ("y", "x")

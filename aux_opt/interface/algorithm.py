@@ -80,9 +80,14 @@ class Algorithm:
     def start(self, x: Tensor) -> Vectors:
         """Returns the coordinator's state before the first round.
 
-        Beside tensors it may hold modules, optimizers and anything else that has a `state_dict`.
         It may also set `channels` and `client_state`, whose shapes may depend on the model. To
         refuse the model, it raises a ValueError.
+
+        Beside tensors, the state may hold modules, optimizers and anything else that has a
+        `state_dict`. Each round gets new copies of those, which hold what their `state_dict` held
+        when the last round ended, so gradients start empty. `result.state` has a module's tensors
+        under names such as "maker.1.bias", and an optimizer as the bytes of `torch.save`. To send a
+        module to the clients, send its `state_dict()` as the message.
         """
         return {}
 
@@ -91,7 +96,17 @@ class Algorithm:
         return self
 
     def round(self, state: State, net: Network) -> State:
-        """Runs one round on the coordinator, and returns the new state."""
+        """Runs one round on the coordinator, and returns the new state.
+
+        An override takes the place of `probe_at`, `broadcast` and `aggregate`. The `test_…` records
+        score `state.x`.
+
+        Under client-level privacy and under asynchrony, the cohort can only be passed to
+        `exchange`, and all clients get the same message. Privacy covers each channel once a round,
+        and an asynchronous round is one exchange of `self.train`. For a class of your own, the
+        coordinator holds all of a round's messages and replies until it ends, which is about five
+        copies of the model for each exchange.
+        """
         cohort, probe, x = net.sample(), self.probe, state.x
         points = _probe_at(self, state) if probe else None
         g_f: Vectors = {}
@@ -111,12 +126,18 @@ class Algorithm:
         return state, {}
 
     def aggregate(self, state: Vectors, received: dict[str, Any]) -> tuple[Vectors, Tensor | None]:
-        """Returns the new state, and Δ. None leaves x as it is.
+        """Returns the new state and Δ, or None in place of Δ to leave x as it is.
 
-        `received` has each channel's mean, or its rows if it is `collected`. It also has "share",
-        the cohort's Σ q_i, which turns a mean into its part of a mean over the population. On a
-        graph or a hierarchy it has instead "x", the mean of the models, and under "own" the node's
-        own value of each.
+        `received` has each channel's mean, or its rows if it is `collected`. `received["share"]` is
+        the cohort's Σ q_i, or its expectation under client-level privacy, and turns a mean into its
+        part of a mean over the population. An algorithm that reads it is refused if clients of
+        unequal size are drawn by size. Under asynchrony a collected channel has a row for each
+        visit, so collect `steps.loss` beside it instead of reading `context.losses`.
+
+        On a graph or in a hierarchy, this hook and `broadcast` are called for each node, with that
+        node's state. `received` then has each channel's mean over the neighbourhood or the group,
+        and no "share". `received["x"]` is the mean of the models, and `received["own"]` has the
+        same keys with the node's own values.
         """
         return state, received["delta"]
 
@@ -147,14 +168,20 @@ class Algorithm:
     ) -> Mapping[str, Any] | None:
         """Trains one client. `model` holds the weights received; what it holds afterwards is y_i.
 
-        It may return the client's values on some of the channels.
+        The move goes on the channel "delta", and personal weights and buffers are kept as usual. It
+        may return a dictionary of the client's values on other channels. Hooks that it registers on
+        the model, and changes to `requires_grad`, are undone afterwards. It runs at the speed of
+        `execution.engine: loop`.
         """
         for inputs, targets in loader:
             client.step(client.loss(inputs, targets))
         return None
 
     def send(self, message: Vectors, clients: Clients, steps: Steps) -> Mapping[str, Any]:
-        """Returns a row for each client on each channel, or a dictionary each if it has keys."""
+        """Returns a row for each client on each channel. By default it is {"delta": steps.moves}.
+
+        For a channel with keys, it returns a list with each client's dictionary.
+        """
         moves = {"delta": steps.moves} if "delta" in (self.channels or ["delta"]) else {}
         return moves | dict(steps.values)
 
@@ -162,10 +189,18 @@ class Algorithm:
         """Is shown each channel's rows as they left the clients, clipped and compressed."""
 
     def personalise(self, model: nn.Module, loader: Loader, client: Client, state: Vectors) -> None:
-        """Adapts a client's model in place before it is scored. Nothing that it changes is kept."""
+        """Adapts a client's model in place before the client is scored on its own test examples.
+
+        `model` is the client's own model if it keeps one, and otherwise x with its personal
+        weights. `state` is the coordinator's. The hook costs no bytes, and nothing that it changes
+        is kept, so `result.client_model` doesn't include it.
+        """
 
     def predict(self, model: nn.Module, inputs: Any, client: Client, state: Vectors) -> Any:
-        """Returns the outputs on which a client's model is scored."""
+        """Returns the outputs on which a client is scored, in the shape of the model's.
+
+        Like `personalise`, it gets the coordinator's state, costs no bytes and changes nothing.
+        """
         return client.forward(inputs)
 
 

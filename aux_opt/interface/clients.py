@@ -13,11 +13,16 @@ from aux_opt.rows import Rows
 class Examples(Protocol):
     """Some examples, on which any weights can be evaluated.
 
-    The weights are one vector, P or N wide, or a module like the run's model. Every pass is in
-    evaluation mode, without augmentation, and changes nothing. `buffers` replace the model's.
+    `clients.train[i]`, `client.train` and `context.public` are such examples. Clients have
+    `validation` examples if `data.validation_fraction` and `evaluation.by_client` are set.
+
+    The weights are one vector, P or N wide, or a module like the run's model. On the coordinator, P
+    weights are completed by the first personal ones. Every pass is in evaluation mode, without
+    augmentation, and changes nothing. `buffers` replace the model's.
     """
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns their number."""
 
     def __getitem__(self, places: slice | Tensor | Sequence[int]) -> "Examples":
         """Returns the examples at these places."""
@@ -27,7 +32,8 @@ class Examples(Protocol):
         """All their inputs, as one batch that the model takes."""
 
     @property
-    def targets(self) -> Any: ...
+    def targets(self) -> Any:
+        """All their targets, as one batch."""
 
     def batches(self, size: int | None = None) -> Sequence["Examples"]:
         """Cuts them into batches, in order. The default size is `local.batch_size`."""
@@ -128,7 +134,7 @@ class Steps(Protocol):
 
     @property
     def loss(self) -> Tensor:
-        """Each client's mean loss over its steps, [C]."""
+        """Each client's mean loss over its steps, [C], without any penalty."""
 
     @property
     def moves(self) -> Rows:
@@ -260,9 +266,11 @@ class Loader(Protocol):
     The first pass has FedAvg's batches, and each further pass is another draw.
     """
 
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """Returns the number of batches in a pass."""
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]: ...
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        """Yields each batch's inputs and targets, on the model's device."""
 
 
 class Client(Protocol):
@@ -290,10 +298,12 @@ class Client(Protocol):
         """The shared weights that it was sent, [P]."""
 
     @property
-    def train(self) -> Examples: ...
+    def train(self) -> Examples:
+        """Its training examples."""
 
     @property
-    def validation(self) -> Examples: ...
+    def validation(self) -> Examples:
+        """Its validation examples."""
 
     def weights(self) -> Tensor:
         """Returns a copy of the model's trainable weights, [N]."""
@@ -305,10 +315,15 @@ class Client(Protocol):
         """Returns the model's output. A tuple or a dictionary of inputs is unpacked."""
 
     def loss(self, inputs: Any, targets: Any) -> Tensor:
-        """Takes a batch through the model and the run's loss, and returns the mean."""
+        """Takes a batch through the model and the run's loss, and returns the mean.
+
+        The round's `local_loss` is the mean of these losses or, if the hook takes none, the loss on
+        the last batch.
+        """
 
     def step(self, loss: Tensor, lr: float | None = None) -> None:
         """Takes one step along the loss's gradient, with the run's local optimizer.
 
-        It applies the weight decay, the clip and any `Correction`.
+        It applies the weight decay, the clip and any `Correction`, which an optimizer that the hook
+        makes for itself would not.
         """

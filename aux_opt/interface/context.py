@@ -14,6 +14,10 @@ from aux_opt.layout import Layout
 class Context(Protocol):
     """A hook's `self.context`. The fields after `generator` exist on the coordinator alone.
 
+    On a graph or in a hierarchy, the hooks of all nodes get the same seed, so combine it with
+    `node` for draws that should differ. A number that they record is averaged over the nodes, and
+    they have no `losses`, `public` or `validation`.
+
     Attributes:
         round: The round, from 1. It is 0 in `start`.
         layout: The model's `Layout`.
@@ -56,7 +60,10 @@ class Context(Protocol):
 
     @property
     def public(self) -> Examples:
-        """The examples that the coordinator holds. See `Algorithm.public_fraction`."""
+        """The examples that the coordinator holds, which `Algorithm.public_fraction` sets aside.
+
+        Their number is rounded up. Privacy refuses to take them from natural clients.
+        """
 
     @property
     def validation(self) -> Examples | None:

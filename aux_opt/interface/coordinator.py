@@ -141,6 +141,16 @@ class Network(Protocol):
 
         A client is billed for each tensor once in a round, however often it is sent.
 
+        A task is any method with the arguments (message, clients, local) that returns rows on some
+        of the channels. Clients that are sent different values are shown to it separately, so its
+        `message` never has a row for each.
+
+        A client's state carries over from one exchange to the next, while its model starts from x
+        in each. The buffers are averaged after each exchange that takes steps. Each time that a
+        round asks for the same task again, its batches and random numbers are new. The nth
+        exchanges of two tasks have the same batches, so a forward and a backward task that
+        alternate see the same examples.
+
         Args:
             task: One of the algorithm's methods, such as `self.train` or `self.gradient`.
             clients: Whom to ask. One that has missed an exchange is absent from the round's rest.

@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 Vectors = dict[str, Tensor]
+"""Tensors by name, such as a state or a message."""
 Shape = int | tuple[int, ...]
 
 HEAD = "<head>"
@@ -35,6 +36,10 @@ class Probe:
 @dataclass(frozen=True)
 class Channel:
     """One thing that clients send. The coordinator estimates its mean.
+
+    Channels are declared because privacy must know them before the run. Privacy, compression,
+    attacks and rules act on each client's row of each channel. A clip or a compressor suits a move,
+    and would ruin whole weights.
 
     Attributes:
         kind: update or probe, whose clip, noise and compressor it then gets. Or number: exact

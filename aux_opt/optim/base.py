@@ -40,6 +40,9 @@ class TwoLoops(Optimizer):
         """Puts the mean of the fast iterates in the parameters for a `with` block.
 
         The iterates are the weights that steps started from, while the parameter was trainable.
+
+        The mean of bfloat16 or float16 weights is kept in float32, also through `load_state_dict`,
+        and is rounded only inside the block. Slow weights and momenta have the parameters' dtype.
         """
         if not any(self._setting(group, "average") for group in self.param_groups):
             raise RuntimeError("Pass average=True to the optimizer to have it keep the average")

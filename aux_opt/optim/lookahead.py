@@ -23,6 +23,10 @@ class Lookahead(TwoLoops):
     and "average". If `base` uses one of those names, as Prodigy does "k", that setting is under
     "outer_k", "lookahead_alpha" or "outer_average" instead.
 
+    If `base` first uses such a name inside `step`, the setting moves then. A clash on one of the
+    spare names is a ValueError. The base's `step` and its hooks never see Lookahead's keys, but a
+    closure does. Give a scheduler the `Lookahead`, and not the base.
+
     Args:
         base: The optimizer of the fast weights. Its state carries on through the restarts.
         k: The steps of `base` between two synchronisations.

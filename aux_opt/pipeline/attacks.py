@@ -1,4 +1,11 @@
-"""Attacks: what a dishonest client trains on, and what it sends in place of each message."""
+"""Attacks: what a dishonest client trains on, and what it sends in place of each message.
+
+Attackers are drawn into cohorts like any client, and their messages are clipped and compressed like
+any other. A target client and the coordinator's own examples count as honest. The scale is
+`attack.scale`. μ and σ are the mean and the population deviation of the honest clients' rows in the
+exchange, before any clipping or compression. If there is no honest row, an attack that needs one
+sends the client's own message.
+"""
 
 from statistics import NormalDist
 from typing import Any
@@ -8,9 +15,11 @@ from torch import Tensor
 
 
 class Attack:
-    """The base of every attack. It may keep nothing on `self` between calls.
+    """The base of every attack. Name a subclass as `module:Class` in `attack.kind`.
 
-    The global random generators are seeded before each call, for its client and round.
+    Its constructor gets `attack.args`. The global random generators are seeded before each call,
+    for its client and round. A result that depends on what an earlier call left on `self` is
+    refused.
 
     Attributes:
         scale: `attack.scale`, where that is set.
@@ -60,7 +69,11 @@ class IPM(Attack):
 
 
 class ALIE(Attack):
-    """Sends μ − scale·σ, of the honest rows (Baruch et al., 2019, "A Little Is Enough")."""
+    """Sends μ − scale·σ, of the honest rows (Baruch et al., 2019, "A Little Is Enough").
+
+    The default scale is Φ⁻¹((n − f − s)/(n − f)), where s = ⌊n/2 + 1⌋ − f and f counts the
+    exchange's attackers. For ten clients that is near zero, and so no attack.
+    """
 
     omniscient = True
 
@@ -77,7 +90,8 @@ class ALIE(Attack):
 
 
 class Mimic(Attack):
-    """Sends scale times the first honest client's message (Karimireddy et al., 2022)."""
+    """Sends scale times the message of the honest client of lowest id (Karimireddy et al.,
+    2022)."""
 
     omniscient = True
 
@@ -86,7 +100,7 @@ class Mimic(Attack):
 
 
 class LabelFlip(Attack):
-    """Trains on classes − 1 − y."""
+    """Trains with each label y replaced by classes − 1 − y, and sends scale times the result."""
 
     def poison(self, inputs: Any, labels: Tensor, classes: int) -> tuple[Any, Tensor]:
         return inputs, classes - 1 - labels
@@ -95,8 +109,15 @@ class LabelFlip(Attack):
 class Backdoor(Attack):
     """Stamps a trigger on a share of its examples, and gives them one label (Gu et al., 2017).
 
-    The trigger sets an image's last `size` × `size` pixels, or else an example's last `size`
-    features, to `value`, which is on the scale that the model sees.
+    It sends scale times the result. The records gain `attack_success`, which is the share of the
+    other classes' test examples that get that label once they are stamped.
+
+    Args:
+        label: The class that the stamped examples are given.
+        size: The trigger covers an image's last `size` × `size` pixels, or else an example's last
+            `size` features.
+        value: What the trigger sets them to, after any normalisation.
+        share: The share of an attacker's examples that are stamped.
     """
 
     def __init__(

@@ -1,4 +1,17 @@
-"""Compressors: what a receiver would decode from a vector, and how many bits that would take."""
+"""Compressors: what a receiver would decode from a vector, and how many bits that would take.
+
+Each takes a whole vector v of P numbers, of w bits each. A sender's bits are rounded up to bytes.
+For an unbiased compressor C, ω bounds E‖C(v) − v‖²/‖v‖². Buffers are never compressed.
+
+With `error_feedback`, a sender keeps what was left out in a residual e. With d = `feedback_decay`:
+
+    p = v + d·e
+    it sends c = C(p)/(1 + ω)
+    e ← p − c
+
+The division makes an unbiased compressor a contraction, which the method needs. Each client's
+residual takes a vector in the state store, and is in the checkpoints.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,7 +23,13 @@ from torch.nn.functional import pad
 
 
 class Compressor(ABC):
-    """The base of every compressor. It may keep nothing on `self` between calls."""
+    """The base of every compressor. Name a subclass as `module:Class` in `compression.update`.
+
+    Its constructor gets `args`, and also `fraction` or `bits` if it has those parameters. A result
+    that depends on what an earlier call left on `self` is refused, so use `error_feedback` for a
+    residual. The encoded size can't depend on the values, since deadlines are settled before the
+    clients train.
+    """
 
     @abstractmethod
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
@@ -43,7 +62,13 @@ class _Sparse(Compressor):
 
 
 class TopK(_Sparse):
-    """Keeps the k largest magnitudes. Ties go to the lower index."""
+    """Keeps the k = ⌈fraction·P⌉ largest magnitudes, in k·(w + ⌈log₂P⌉) bits.
+
+    Ties go to the lower index.
+
+    Args:
+        fraction: The share of the entries to keep.
+    """
 
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
         return v.where(_largest(v, self.kept(len(v))), 0)
@@ -53,10 +78,16 @@ class TopK(_Sparse):
 
 
 class BlockTopK(_Sparse):
-    """Keeps the k largest magnitudes of each block, and may `Quantize` those (SparseLoCo).
+    """Keeps the ⌈fraction·n⌉ largest magnitudes of each block of n, as SparseLoCo does.
 
     The blocks of a matrix are 64 × 64, and those of any other tensor are runs of 4,096. `shapes`
-    are those of the model's parameters, which make up any vector of their total length.
+    are those of the model's parameters, which make up any vector of their total length. Each entry
+    that is kept takes ⌈log₂n⌉ bits for its place, and w bits or what `quantize` takes for its
+    value.
+
+    Args:
+        fraction: The share of each block to keep.
+        bits: If it is given, the values that are kept go through `quantize` with this many bits.
     """
 
     SIDE = 64
@@ -100,6 +131,11 @@ class Quantize(Compressor):
     """Sends a sign and one of 2^(bits − 1) magnitudes, without chance, in blocks of 512.
 
     A block's magnitudes are sorted into that many equal groups, and each becomes its group's mean.
+
+    It takes P·bits bits, and w for each group.
+
+    Args:
+        bits: The bits for each entry, from 1 to 6, of which one is the sign.
     """
 
     BLOCK = 512
@@ -126,7 +162,13 @@ class Quantize(Compressor):
 
 
 class RandK(_Sparse):
-    """Keeps k places, which the receiver can draw too, times P/k."""
+    """Keeps k = ⌈fraction·P⌉ seeded places, times P/k.
+
+    The receiver can draw the places too, so it takes k·w bits. ω = P/k − 1.
+
+    Args:
+        fraction: The share of the entries to keep.
+    """
 
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
         k = self.kept(len(v))
@@ -141,7 +183,13 @@ class RandK(_Sparse):
 
 
 class QSGD(Compressor):
-    """Rounds at random to s = 2^(bits − 1) − 1 levels of each block's norm (Alistarh et al.)."""
+    """Rounds at random to s = 2^(bits − 1) − 1 levels of each block's norm (Alistarh et al., 2017).
+
+    A block has 512 entries. It takes P·bits bits, and w for each block. ω = min(512/s², √512/s).
+
+    Args:
+        bits: The bits for each entry, from 2 to 16, of which one is the sign.
+    """
 
     BLOCK = 512
 
@@ -166,7 +214,15 @@ class QSGD(Compressor):
 
 
 class EDEN(Compressor):
-    """Rotates, rounds to a Gaussian's best levels, and rescales (Vargaftik et al., 2022)."""
+    """Rotates, rounds to a Gaussian's best levels, and rescales (Vargaftik et al., 2022).
+
+    The rotation is a seeded Hadamard transform, and the rescaling makes the result unbiased. It
+    takes `bits` times P rounded up to a power of two, and w more. ω is 0.571, 0.133 and 0.0096 at
+    1, 2 and 4 bits.
+
+    Args:
+        bits: The bits for each entry, from 1 to 8.
+    """
 
     def __init__(self, bits: int) -> None:
         if not 1 <= bits <= 8:
@@ -198,7 +254,7 @@ class EDEN(Compressor):
 
 
 class Sign(Compressor):
-    """Sends sign(v)·‖v‖₁/P, where sign(0) = 1 (Karimireddy et al., 2019)."""
+    """Sends sign(v)·‖v‖₁/P in P + w bits, where sign(0) = 1 (Karimireddy et al., 2019)."""
 
     def compress(self, v: Tensor, generator: torch.Generator) -> Tensor:
         magnitude = v.abs().mean()

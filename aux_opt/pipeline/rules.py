@@ -1,4 +1,17 @@
-"""Robust rules: estimates of the honest clients' mean from n rows, of which f may be bad."""
+"""Robust rules: estimates of the honest clients' mean from n rows, of which f may be bad.
+
+f is `aggregation.tolerate`, and a rule needs n ≥ 2f + 1 unless it says otherwise. Clients count
+equally, whatever `cohort.weighting` says. A rule applies to each message separately: the update,
+the probe, SCAFFOLD's control variate, FedNova's τ, and the change of the float buffers that
+training moves. Integer buffers still take the cohort's maximum.
+
+- A row that holds NaN or an infinity is dropped, as one of the f. One client that diverges
+  therefore doesn't end the run, and `local_loss` leaves it out.
+- A cohort that is too small for f is refused. If absences, a Poisson draw or dropped rows leave a
+  round with too few, the round changes nothing and its record says `skipped`.
+- The coordinator holds every row at once. A run whose rows would take over a quarter of the memory
+  is refused.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +29,10 @@ _BLOCK = 2**20
 
 
 class Rule(ABC):
-    """The base of every rule. It may keep nothing on `self` between calls.
+    """The base of every rule. Name a subclass as `module:Class` in `aggregation.rule`.
+
+    Its constructor gets `aggregation.args`. The global random generators are seeded before each
+    call. A result that depends on what an earlier call left on `self` is refused.
 
     Attributes:
         remembers: Whether `combine` reads `previous`, which is then kept in the checkpoints.
@@ -39,7 +55,7 @@ class Rule(ABC):
 
 
 class Mean(Rule):
-    """Takes the unweighted mean."""
+    """Takes the mean, which is unweighted if `aggregation.before` mixes the rows first."""
 
     reads_f = False
 
@@ -57,14 +73,17 @@ class Median(Rule):
 
 
 class TrimmedMean(Rule):
-    """Drops each coordinate's f largest and f smallest values (Yin et al., 2018)."""
+    """Averages each coordinate without its f largest and f smallest values (Yin et al., 2018)."""
 
     def combine(self, rows: Tensor, f: int, previous: Tensor) -> Tensor:
         return _trimmed_mean(rows, f)
 
 
 class Krum(Rule):
-    """Takes the row that is closest to its n − f − 2 nearest others (Blanchard et al., 2017)."""
+    """Takes the row that is closest to its n − f − 2 nearest others (Blanchard et al., 2017).
+
+    A row's score is its summed squared distance to those others. It needs n ≥ 2f + 3.
+    """
 
     def combine(self, rows: Tensor, f: int, previous: Tensor) -> Tensor:
         return rows[_by_krum_score(rows, f)[0]]
@@ -74,7 +93,7 @@ class Krum(Rule):
 
 
 class MultiKrum(Krum):
-    """Takes the mean of the n − f rows with Krum's best scores."""
+    """Takes the mean of the n − f rows with Krum's best scores. It needs n ≥ 2f + 3."""
 
     def combine(self, rows: Tensor, f: int, previous: Tensor) -> Tensor:
         return _means(rows, _by_krum_score(rows, f)[None, : len(rows) - f])[0]
@@ -107,7 +126,11 @@ class GeometricMedian(Rule):
 
 
 class CenteredClip(Rule):
-    """Takes v ← v + mean clip_τ(row − v), from the last round's v (Karimireddy et al., 2021)."""
+    """Takes v ← v + mean clip_τ(row − v), from the last round's v (Karimireddy et al., 2021).
+
+    Args:
+        radius: τ, which is the same for every message.
+    """
 
     remembers, reads_f = True, False
 

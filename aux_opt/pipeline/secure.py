@@ -1,4 +1,49 @@
-"""The arithmetic of SecAgg+: its quantiser, its threshold and its messages."""
+"""The arithmetic of SecAgg+: its quantiser, its threshold and its messages.
+
+The masks cancel exactly, so none is drawn. What is simulated is the rounding, the rounds that are
+lost, and the traffic, for every channel and for the probe.
+
+**The sum.**
+
+1. A client's weight w_i is its number of examples divided by the largest client's, or 1 if all
+   weigh the same. It is rounded to `bits` bits, and sent as one more entry.
+2. The client multiplies its values by w_i, and clips them to ±`range`.
+3. It rounds them at random, without bias, to one of 2^`bits` − 1 levels, of which zero is one.
+4. The integers are added modulo the least power of two that holds the largest possible sum, so no
+   sum can overflow.
+5. The coordinator divides by Σ w_i.
+
+The modulus allows for the most clients that a round can ask, which under Poisson sampling or an
+algorithm's own `round` is the population. Counts, such as FedNova's τ, and float buffers have up to
+48 bits within ±2²⁰ instead. Integer buffers aren't masked. The record `secure_clipped` counts the
+values that were out of range or not finite. The run warns when it first isn't 0, since clipping
+biases the mean.
+
+**Lost rounds.** The clients that are present stand on a ring in a random order. Each shares its
+secrets with itself and its `neighbours`, of which half are on each side. A secret needs `threshold`
+shares, and never fewer than two. If too few of any client's holders stay to the end, the round
+changes nothing and its record says `skipped`. A client that is absent from the start has shared
+nothing and costs nothing. One that leaves late, misses the deadline or is over-selected counts as
+gone. The run warns of a threshold so low that dropouts could cut the ring into pieces, each of
+whose sums could be unmasked.
+
+**Traffic.** Each exchange that brings something back takes four trips: keys, shares, the masked
+vector, and unmasking. With h holders of each secret, a client's traffic is 32·(7h − 4) bytes,
+besides the modulus's bits for each value. On a channel with keys, each client pays for every key
+that any client sends. The deadline applies to the masked vector's trip.
+
+**With other features.** Whatever needs single rows is refused, such as a robust rule, a collected
+channel, or a hook that reads each client's loss or weight. A channel with keys has a sum for each
+key, so a key that only one client sends shows that client's row and weight, as it would in a
+deployment. A masked vector can't be compressed, but `compression.broadcast` works as usual. The
+records are the simulator's, and still have the clients' losses and scores.
+
+Under client-level privacy the coordinator adds the noise, and so is still trusted. The range is
+then at most the clip C. Rounding could lengthen a row by one step in each of its P values, so the
+row is first clipped to C − step·√P, and too few `bits` for that are refused. So are late dropouts
+and deadlines, since one client could then decide whether a round is lost. No round is lost, even
+one whose cohort happens to be a single client.
+"""
 
 import math
 from dataclasses import dataclass
