@@ -1,4 +1,18 @@
-"""The ways in which a run fails, and whose fault each one is."""
+"""The ways in which a run fails, and whose fault each one is.
+
+A command exits with one of these statuses:
+
+- 0 means that the run finished, or was ended by `auxfed stop`.
+- 2 means a bad setting or file, or a run in which no round had an update, whose status is then
+  `untrained`.
+- 3 means that the run diverged. The last finite weights are kept. A local loss of 10⁴ times the
+  first one counts as divergence, or 10¹⁵ times if the loss isn't cross-entropy, unless a rule
+  bounds each client. Under privacy, only weights that aren't finite count.
+- 130 and 143 follow Ctrl-C and SIGTERM, and the state is saved. Workers that hold clients' states
+  get 25 s to end their tasks first, and otherwise a warning names the last checkpoint.
+- 1 means anything else. The message says whether your code raised, memory ran out, or the fault is
+  auxfed's.
+"""
 
 import difflib
 import sys

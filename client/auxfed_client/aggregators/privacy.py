@@ -1,4 +1,18 @@
-"""Client-level privacy: the clip on each row, and the noise on their sum."""
+"""Client-level privacy: the clip on each row, and the noise on their sum.
+
+Each of the N clients joins a round with probability q = `cohort.size`/N. With the clip C, the noise
+multiplier z and the moves u_i = y_i − x:
+
+    Δ = (Σ u_i·min(1, C/‖u_i‖) + N(0, z²C²))/(qN)
+
+Clients count equally, whatever `cohort.weighting` says. The divisor is the expected cohort, and an
+empty cohort still gets noise. A run whose cohorts were all empty by chance finishes with a warning.
+A message that holds NaN or an infinity counts as zeros. Compression comes after the clip and can
+lengthen a message, which is therefore clipped again.
+
+A probe, at each of its points, and SCAFFOLD's control variate go the same way, with
+`privacy.probe_clip`. Clients see only the noised g_f, and their own g_i and states stay with them.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass

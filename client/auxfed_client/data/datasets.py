@@ -1,4 +1,21 @@
-"""The user's own datasets: one to partition, or one for each client."""
+"""The user's own datasets: one to partition, or one for each client.
+
+`simulate`'s `train` may be:
+
+- A PyTorch dataset or a list of examples, which `partition` divides.
+- A list of datasets, with one for each client.
+- A mapping of datasets or of (X, y) arrays, with one for each client under its name. A name such as
+  `north_test` needs `data.layout: clients`.
+- A list of (X, y) arrays, with one for each client under `partition.kind: natural`. Otherwise it is
+  a list of examples.
+
+`test` is one dataset, or has one for each client in the same way, and a client's may be None. Data
+that is given like this isn't standardised unless `data.normalize` is set.
+
+A run uses a dataset as it was at the start, whether or not it fits in `data.memory_gb`, so a
+callback can't change it. A dataset that is read as it is needed is refused if its files, or other
+things that it refers to, change during the run.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

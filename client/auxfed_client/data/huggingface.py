@@ -1,4 +1,25 @@
-"""Hugging Face's datasets, by name, from disk or as objects, and Flower's partitions of them."""
+"""Hugging Face's datasets, by name, from disk or as objects, and Flower's partitions of them.
+
+They need the extra `datasets`. `data.path` is a name on the hub, a folder from `save_to_disk`, or a
+folder of files that `load_dataset` reads. A folder that has only tables is read by its files'
+names, unless `subset`, `split` or `test_split` is set. For folders of images by client, use
+`image_folder`. Loading by name has been tested only against a stand-in for the hub.
+
+From Python, `train=` takes a `Dataset`, a `DatasetDict`, a list or a mapping with either for each
+client, or Flower's `FederatedDataset` or `Partitioner`. A transform or a format is applied, and
+`data.label`, `data.client` and `data.args` hold there too.
+
+The label is `data.label`, or else `label`, `labels` or the only `ClassLabel`. The model gets one
+input by position, and several by name:
+
+- If the dataset has images or arrays, such as `input_ids`, those columns are the inputs. The others
+  are left out with a warning, unless `features` lists them.
+- With `data.args.tokenizer`, the input is the tokens of its one column of text, or of the one or
+  two in `features`. Without a label, one column is packed into blocks. Under `data.pack: false`
+  each row's tokens are its target too, for `loss: model`.
+- If it has only single values, it is read as a table, with a table's options.
+- With a collate function, the inputs are whatever that makes of the rows.
+"""
 
 import glob
 import sys

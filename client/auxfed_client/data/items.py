@@ -1,4 +1,23 @@
-"""Splits one of a dataset's items, or a collated batch, into its input and its target."""
+"""Splits one of a dataset's items, or a collated batch, into its input and its target.
+
+- For `(x, target)`, the model is called as `model(x)`.
+- For `((a, b), target)`, it is called as `model(a, b)`.
+- For `({"ids": a, "mask": b}, target)`, it is called as `model(ids=a, mask=b)`.
+- `{"ids": a, "mask": b, "label": target}` gives the same call. The target's key is `data.label`, by
+  default `label` or `labels`.
+
+Each part is a tensor, an array, a number or a list of numbers. A target may be a tuple or a mapping
+too, and a tuple that the loss can't take is stacked into one tensor. Floats are cast to the run's
+`dtype`. A `uint8` input is an image and is divided by 255, unless the model looks it up in an
+embedding. Among several inputs, only one of channels × height × width is divided.
+
+Sequences of unequal length are padded at the end, to the longest in their own batch. Inputs are
+padded with 0, and integer targets with −100 or the loss object's `ignore_index`, so give a mask
+among the targets the type `bool`.
+
+A collate function gets a list of examples, and returns a batch in one of the forms above, whose
+parts may be any objects. It may draw from the global random generators.
+"""
 
 from collections.abc import Mapping
 from numbers import Number

@@ -1,6 +1,34 @@
 """What the names in a folder say: which entries are held out, and which client owns each.
 
-An entry is the names on the way to some data, such as ("north", "test") or ("north_test",).
+An entry is the names on the way to some data, such as ("north", "test") or ("north_test",). The
+words for a split are `train`, `test`, `holdout`, `val`, `dev`, `eval` and their longer forms, in
+any case. A word that is joined to a name, as in `northtest`, counts only beside `north` or
+`northtrain`. The endings `.t`, `.tes`, `.tr` and `.tra` count too. Hidden files are skipped.
+
+- `north.csv` and `south.csv` are two clients.
+- Beside them, `north_test.csv`, `test/north.csv` or `north.test` is north's own test set. So is
+  `north/test.csv` beside `north/train.csv`.
+- Beside them, `test.csv` or `global_test.csv` is a test set that belongs to no client.
+- `train.csv` and `test.csv`, or `mnist_train.csv` and `mnist_test.csv`, are one table for
+  `partition` to divide, and its test set.
+- Images in `class/image` or `client/class/image` are read in the same way, with `train/` and
+  `test/` at any level.
+
+Validation files are the validation set or, if there are no test files, the test set.
+`data.test_path` takes the place of the folder's test files. Test examples of an unknown client
+count in the test set and in no client's own, with a warning if `data.client` names them.
+
+Where the names can be read in two ways, the run is refused until `data.layout` says which:
+
+- `clients` makes each file or folder a client, and takes only folders named just `train/`, `test/`
+  and so on for splits. It is needed for a client called `test_lab` or `val`, a client's folder with
+  several files, `test` or `north_test` in the column `data.client`, and a class called `masks`
+  beside `images`.
+- `splits` makes a word for a split always count, and gives held-out data that matches no client to
+  nobody. It is needed for `east_test.csv` without `east.csv`, test files under other names than
+  their clients', `north_te.csv` beside `north_tr.csv`, and test images of other classes than
+  training's.
+- `classes` says that images are in `class/anything/image`, such as `ill/patient7/scan.png`.
 """
 
 import re

@@ -1,4 +1,14 @@
-"""LEAF's JSON, whose users are the clients: numbers, names of images, text or tokens."""
+"""LEAF's JSON, whose users are the clients: numbers, names of images, text or tokens.
+
+- In FEMNIST and the synthetic set, an input is its numbers, in the form that `shape` gives.
+- In CelebA it is the image that it names, from LEAF's `raw/img_align_celeba` or from `images`.
+- In Shakespeare and Sent140 it is each character's place in the sorted alphabet, with 0 as padding
+  if the lengths differ, unless there is a `tokenizer`. A collate function gets (text, label) pairs.
+- In Reddit it is a piece of a comment, as numbers for the 10,000 commonest training words, with 0
+  as padding and 1 for any other word. The target is the next words.
+
+The run prints how many codes an embedding needs.
+"""
 
 import json
 from collections import Counter

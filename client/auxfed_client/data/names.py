@@ -1,4 +1,16 @@
-"""What the data calls its clients."""
+"""What the data calls its clients.
+
+Clients are numbered from 0 in the sorted order of their ids. A table's column of numbers sorts by
+value, and anything else sorts as text, so the file `10.csv` comes before `2.csv`. A partition
+file's lists keep their order, and in a partition's folder `site-2.npy` comes before `site-10.npy`.
+
+Ids are compared as they are written: `1.1` isn't `1.10`, and `01` isn't `1`. Only `3` and `3.0` are
+one id, unless a file has both. The same holds for a table's categories.
+
+The names are in `clients.json`, `result.clients()`, reports and errors. `target.client`,
+`attack.clients` and `result.client_model` take a name or a number. An integer is always a number,
+so quote a name such as `"10"`.
+"""
 
 from collections.abc import Sequence
 

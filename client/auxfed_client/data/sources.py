@@ -1,4 +1,31 @@
-"""From the `data` settings to examples."""
+"""From the `data` settings to examples.
+
+`data.source` names one of these:
+
+- `digits` is scikit-learn's 8 × 8 handwritten digits, which need no download.
+- `mnist`, `fashion_mnist` and `emnist` read a folder of idx files, gzipped or not. Without
+  `data.path`, torchvision downloads them. EMNIST's `data.args.split` is balanced by default.
+- `cifar10` and `cifar100` read the unpacked Python version, or else download it.
+- `synthetic` generates its own clients, as in the FedProx paper.
+- `csv` and `parquet` read a table or a folder of tables. The clients are the values of the column
+  `data.client`, or else the files.
+- `npz` reads the arrays `x` and `y`, and optionally `x_test`, `y_test`, `x_val` and `y_val`, from a
+  file or a folder of files. `data.label` may name another array than `y`. The clients are in the
+  array `client` or `data.client`, with `client_test` and `client_val`, or else are the files.
+- `huggingface` reads a name on the hub, such as `ylecun/mnist`, or a folder. The clients are in
+  `data.client`, or are a folder's tables.
+- `image_folder` reads `class/image` or `client/class/image`, and takes `size` and `grey` in
+  `data.args`.
+- `leaf` reads a JSON file or a folder of them, whose users are the clients.
+- `libsvm` reads a file or a folder of them. The clients are its `qid`s, or the files.
+- `text` reads a file or a folder of text, for language models.
+- `module:function` is called with `data.args`, and with `path` if `data.path` is set. It returns
+  (train, test) in the forms that `simulate` takes, and test may be None.
+
+CSV and LIBSVM files may end in `.gz`, `.bz2` or `.xz`. No data file can run code: CIFAR's pickles
+are read by an unpickler that builds only arrays. Labels such as 1 to 10, ±1 or words are numbered
+from 0 in sorted order, and `run.json` records the mapping.
+"""
 
 from collections.abc import Callable
 from functools import partial

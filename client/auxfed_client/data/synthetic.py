@@ -103,7 +103,19 @@ def generate(
     iid: bool = False,
     seed: int | None = None,
 ) -> Data:
-    """Builds the dataset. Without `examples`, sizes are log-normal, as in the authors' code."""
+    """Builds the dataset, from these keys of `data.args`.
+
+    Args:
+        alpha: α, how much the clients' true models differ.
+        beta: β, how much the clients' inputs differ.
+        clients: Their number. By default it is `partition.clients`, or else 30.
+        examples: The examples of each client. By default sizes are log-normal, as in the authors'
+            code.
+        features: The length of an input.
+        classes: The number of classes.
+        iid: Whether all clients share one model and one distribution of inputs.
+        seed: Decides the data. By default it follows from `partition.seed`.
+    """
     clients = default_clients or 30 if clients is None else clients
     seed = default_seed if seed is None else seed
     counts = {

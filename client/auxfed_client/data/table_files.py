@@ -1,4 +1,18 @@
-"""CSV and Parquet files, and folders of them, as one table."""
+"""CSV and Parquet files, and folders of them, as one table.
+
+A CSV file may use commas, semicolons, tabs, bars or spaces between cells. It may have decimal
+commas, any line ends, a byte-order mark, empty rows, a title above the header, a name twice in the
+header, and R's row names. What is ambiguous is an error that names the row and the column:
+
+- `4,000`, or `1.250` where nothing such as `0.5` shows what the point is, in a file with semicolons
+  or beside whole numbers. Set `data.args.decimal`, and the other mark then groups thousands.
+- `Cat` and `cat`, or `>50K` and `>50K.`, in one file, which has to be corrected. If each of several
+  files keeps to one spelling, the spellings are merged with a warning.
+
+Parquet may hold images, lists that are nested or of unequal length, and a label or a client as its
+pandas index. A folder that Spark, Dask or pyarrow wrote, with names such as `part-0` or
+`column=value`, is one table, apart from any pieces that are named as held out.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,25 @@
-"""From a table to examples: the label, the client, the features, and missing values."""
+"""From a table to examples: the label, the client, the features, and missing values.
+
+The label is `data.label`, or else the one column named label, target, class or y. Names match in
+any case, and without a header the columns are numbered from 1. The client's column is a feature too
+if it is in `categorical` or `codes`. A column that is listed for two conflicting uses is refused.
+The run's `inputs.json` has each feature's column, and what the codes stand for.
+
+**Ids** would give away the labels of a sorted file. A column is left out, with a warning, if both
+its name and its values suit an id, as with a `PatientID` of distinct whole numbers. A column of
+fractions is always a measurement. Where there is doubt, as when a column of any name has whole
+numbers that rise through a file that is sorted by label, the run is refused until `ignore` or
+`features` lists the column.
+
+**A column that marks held-out rows**, such as `is_test` or one that says train and test, is refused
+in the same way. To keep that split, give those rows as `data.test_path`.
+
+**Missing values** are empty cells, `?`, `N/A`, `NaN` and `null`, and among numbers also `NA` and
+infinities. `missing: fill` gives a number its column's mean over the training rows that remain once
+the test and validation rows are held out, and gives a missing category one of its own. Under `fill`
+and `drop` alike, a row without a label or a client is dropped. The counts are printed, and are in
+`inputs.json`.
+"""
 
 import logging
 import re

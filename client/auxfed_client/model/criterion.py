@@ -1,4 +1,31 @@
-"""The run's loss, however it was given, as one function of a model and a batch."""
+"""The run's loss, however it was given, as one function of a model and a batch.
+
+- `cross_entropy` takes class numbers, one-hot targets, probabilities, or a mask of class numbers
+  with a channel axis. Over a sequence or an image it is the mean over each example's positions,
+  without those whose target is −100.
+- `binary_cross_entropy` takes one logit, or several for multi-label targets.
+- `mse` is the mean over an example's outputs, with no factor of ½.
+- Under `model`, the model takes the targets and returns its loss: as a scalar, as something with a
+  `loss`, or as a dictionary of scalars to add. Hugging Face's models and torchvision's detectors do
+  so.
+- `module:name`, or `loss=` in Python, is a function of (output, target) or a loss object. It gives
+  one value for each example, or one for the batch.
+
+A label for which the model has no score is named before the run. Torch's elementwise losses get the
+target in the output's shape, so that [B, 1] against [B] doesn't broadcast. Under a function of your
+own, a built-in model has an output for each class.
+
+**Evaluation.** A loss of your own may compare examples, as Cox's does, so it is evaluated once on
+all of a split's outputs, on one worker. `train_loss` therefore pools the clients. Outputs beyond 1
+GiB are taken in parts if that gives the same loss, and otherwise must fit in a quarter of the
+memory. Batches whose shapes can't be joined are evaluated in runs of one shape, and `loss: model`
+in batches of `local.batch_size`. In a mean over batches or clients, each one's loss weighs as much
+as the targets that it counts.
+
+A batch with no target to count has a loss of NaN and finite gradients, and counts as 0 in
+`local_loss`. `auxfed diagnose`, `auxfed stability`, k-means core sets, and a target client without
+test examples of its own all need a value for each example.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,14 @@
-"""The built-in language models, which are Hugging Face's."""
+"""The built-in language models, which are Hugging Face's.
+
+- `llama` is a new Llama for packed text. Its `model.args` are `hidden` (128), `layers` (4), `heads`
+  (4), `intermediate` (3 × `hidden`), and any key of `LlamaConfig`.
+- `causal_lm` takes `pretrained`, which is a name on the hub or the folder of a model or an adapter.
+  It also takes `dtype`, and any argument of `from_pretrained`.
+
+For both, `model.args.lora` holds the keys of PEFT's `LoraConfig`. A model of your own gives logits
+for each position, or its own loss under `loss: model`. A loss that shifts its labels, as Hugging
+Face's do, leaves out each block's last target.
+"""
 
 import sys
 from pathlib import Path

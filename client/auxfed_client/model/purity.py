@@ -1,4 +1,25 @@
-"""Keeps each pass independent of the passes before it, or says what makes that impossible."""
+"""Keeps each pass independent of the passes before it, or says what makes that impossible.
+
+This is what becomes of a model or a loss, by what it has:
+
+- The fast engine, `batched`, takes BatchNorm, dropout, recurrent and attention layers, hooks,
+  operations across the batch, branches on the batch's shape, and parameters that are used directly,
+  shared, frozen or lazy.
+- A branch on the batch's whole numbers, such as Hugging Face's on whether an attention mask has
+  padding, is batched if three batches in four go the same way. Each of the others goes to `loop`.
+- Any other branch or shape that depends on values goes to `loop`. Examples are `x[mask]`, packed
+  sequences and the checks of `torch.distributions`.
+- So do gradient checkpointing, sparse tensors, `Embedding(max_norm=...)`, spectral norm, BatchNorm
+  with `momentum=None`, NumPy's or Python's random numbers, and another library's operators.
+- An attribute or a global that one pass changes and a later one reads, such as `self.t += 1` or a
+  running maximum, is refused in whichever round it is seen. So is a loss's own buffer. Make it a
+  buffer of the model. A cache, or an attribute that is only written, is fine.
+- A `train()` or `eval()` that rewrites weights is refused.
+- So are complex parameters, sparse buffers, writes to frozen weights, and buffers that appear,
+  change shape or become views of parameters.
+
+With BatchNorm, a client of fewer than two examples is left out, with a warning.
+"""
 
 import re
 from collections import Counter

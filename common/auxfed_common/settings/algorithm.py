@@ -23,21 +23,33 @@ OTHER_SECTIONS = "local_", "privacy_", "topology_"
 class AlgorithmSettings(Settings):
     """The algorithm, and its settings.
 
-    The fields are the keys that several algorithms share. Any other parameter of a built-in
-    algorithm's constructor is a key too. An algorithm ignores the keys that aren't its own, so that
-    one file can serve several.
+    These are the keys that several algorithms share. Any other parameter of a built-in algorithm's
+    constructor is a key too. An algorithm ignores the keys that aren't its own, so that one file
+    can serve several.
     """
 
     model_config = ConfigDict(extra="allow")
 
     name: Annotated[str, one_of(*algorithms.NAMES)] = "auxmom"
+    """The name of a built-in algorithm, or your own as `module:Class`."""
     a: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The weight of the newest gradient in a momentum. Each algorithm has its own default."""
     form: Literal["per_client", "shared", "moves", "undo"] = "per_client"
+    """The form of AuxMOM or AuxMVR. Only AuxMOM has `moves` and `undo`.
+
+    With the default target and helpers, AuxMOM defaults to `moves` under a local optimizer other
+    than SGD, and otherwise to `undo` under client-level privacy.
+    """
     probe_batch_size: BatchSize = 256
+    """The examples in each gradient of a probe."""
     probe_clients: Count | Literal["cohort", "all"] = "cohort"
+    """Whose gradients make g_f. A number is a sample of that size that includes the cohort."""
     mu: NonNegative = 0.01
+    """μ, for `fedprox` and `feddyn`, and with other defaults for `ditto` and `moon`."""
     beta: Probability = 0.9
+    """β, for `mime` and `mimelite`, and with another default for `scafcom`."""
     args: dict[str, JsonValue] = {}
+    """The arguments of your own class's constructor."""
 
     @property
     def is_aux(self) -> bool:

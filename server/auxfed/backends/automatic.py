@@ -1,4 +1,18 @@
-"""The backend that begins in this process, and brings in Ray's workers once they will pay."""
+"""The backend that begins in this process, and brings in Ray's workers once they will pay.
+
+On auxfed's kernels, a run in your process has a thread for each core, up to eight, which run side
+by side while they are in machine code. A task with a hook of yours takes one thread. The run times
+its work, and moves to Ray's actors if the rest would then end at least six seconds sooner. A sweep
+does the same with its runs. The weights are the same either way.
+
+- Ray is used from the start with `execution.address`, a Ray that is already running, more than one
+  GPU worker, or `execution.timeout_seconds`.
+- The run stays in your process, with a warning, if the model can't be sent or if Ray's workers give
+  other bits on a sample of the work. It also stays, or comes back, if a callback changes a global
+  that your model, loss or hooks read.
+- Only a worker on Ray can be replaced when it crashes. A crash in your process ends the run, which
+  can then be resumed.
+"""
 
 import logging
 import sys

@@ -1,4 +1,23 @@
-"""The coordinator's side of states that stay on workers, and of the group in which those add up."""
+"""The coordinator's side of states that stay on workers, and of the group in which those add up.
+
+Clients' states usually come and go with each task. They stay on the workers' devices if the model
+has 1 MiB or more and there is a worker for each client, or for each chunk when every round has all
+the clients. CPU actors do the same. The run says when they do, and the weights are the same either
+way.
+
+- The workers add up their updates through `torch.distributed`, with NCCL if each has a GPU to
+  itself and otherwise with gloo. If they can't connect, the run warns and the sums go through Ray.
+- They listen on loopback on one machine, and on their nodes' addresses in a cluster. Ray's token
+  doesn't cover these connections.
+- Each writes its clients' part of a checkpoint if it can see the run folder. If not, the
+  coordinator fetches one state at a time.
+- A worker holds each state twice during a round, so that the round can be undone. One that dies
+  takes its clients' states with it, and the run replays the rounds since the last checkpoint.
+
+The coordinator's memory then doesn't depend on the number of clients, unless they have personal
+models, which it fetches for the result and for `evaluation.select`. After a resume or a replay, it
+sends each state from the checkpoint's files through Ray once.
+"""
 
 import logging
 import uuid

@@ -20,17 +20,25 @@ class ReplaySettings(Settings):
     """How often a Flower app's run is saved, and how much of its replies may be stored."""
 
     every_seconds: NonNegative | None = None
+    """The time between checkpoints. By default it is 30 s, or longer if saving is slow."""
     replies_gb: NonNegative = 10.0
+    """The most that is stored of the replies, or half the free disk if that is less. The clients'
+    states come on top."""
 
 
 class FlowerExperiment(Settings):
     """Which app is run, for how many clients, and with which run config."""
 
     app: AbsolutePath
+    """The folder with the app's `pyproject.toml`."""
     name: str
+    """The app's name, as that file gives it."""
     clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+    """How many SuperNodes are simulated."""
     seed: Seed = 0
+    """Decides every draw from the global random generators."""
     run_config: dict[str, Any] = {}
+    """The app's run config, with the command line's changes."""
     checkpoint: ReplaySettings = Field(default_factory=ReplaySettings)
     execution: ExecutionSettings = Field(default_factory=ExecutionSettings)
     monitor: MonitorSettings = Field(default_factory=MonitorSettings)

@@ -2,6 +2,12 @@
 
 A loss may shift, renumber, transform or mask its targets. Each check gives it outputs that the
 metric would call perfect, and looks for others that the loss likes as well or better.
+
+The checks run before round 1, on up to 128 held-out examples. If the loss prefers other outputs, as
+a cumulative ordinal loss does, or takes no notice of some targets or outputs, accuracy is left out
+and a metric that you asked for is refused. The same goes for an output that is a tuple, and for
+targets of ±1. To skip positions, give them the loss's `ignore_index`. In any other case, write the
+metric as a function.
 """
 
 from functools import cached_property

@@ -1,4 +1,17 @@
-"""What a model's outputs are: logits, probabilities or their logarithms, and along which axis."""
+"""What a model's outputs are: logits, probabilities or their logarithms, and along which axis.
+
+They are known for a built-in model, and for a loss that is built in or hands the output to one of
+torch's cross-entropies or to `kl_div`. Otherwise, as with a Dice loss, these metrics ask for
+`evaluation.outputs`:
+
+- With one output for each target: `accuracy`, `f1`, `iou` and `balanced_accuracy`, which count an
+  output as positive where its probability is above ½.
+- With three or more classes: `auroc` and `average_precision`.
+- A torchmetrics classifier that needs more than the likeliest class or the order of the outputs.
+
+They also ask, as `perplexity` does, if the model ends in a sigmoid or a softmax and the loss takes
+that for logits. A value that contradicts the model or the loss is refused.
+"""
 
 import torch
 from torch import Tensor, nn

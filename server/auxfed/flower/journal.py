@@ -1,4 +1,28 @@
-"""A Flower app's run folder, as it is written: run.json, the records, the checkpoint, the model."""
+"""A Flower app's run folder, as it is written: run.json, the records, the checkpoint, the model.
+
+The folder has `run.json`, `metrics.jsonl` and `report.html`. It has `model.safetensors` if the app
+keeps its weights in a strategy's `Result`, a `Server` or a workflow's context. If clients train on
+after those weights last change, the file is named after their round instead. `auxfed report` takes
+such a folder, and `auxfed.load` and `auxfed export` don't. A record has these keys:
+
+- `round` is a round of the strategy. In an app's own loop, a new `group_id` begins one. Without
+  that, a type of message that comes again does, unless it is an evaluation after training.
+- `clients` lists those that trained, or else those that answered, and `failures` counts the error
+  replies.
+- `exchanges` counts the batches of messages. `seconds` is the wall time, and `steps_seconds` is the
+  part of it spent waiting for clients, which in round 1 includes their imports and their loading of
+  data.
+- `bytes_up` and `bytes_down` measure the messages' contents, with arrays as Flower writes them and
+  the rest in MessagePack.
+- `train/NAME` and `evaluate/NAME` are the numbers that the strategy aggregated. Any other metric in
+  the replies has its mean, weighted by `num-examples`. Other types of message give `query/NAME` and
+  the like.
+- `server/NAME` are the numbers from `evaluate_fn`. Those of round 0 are `initial_metrics` in
+  `run.json`.
+
+The report takes a metric to improve as it rises if its name has a word such as acc, auc, f1 or
+score, and neither loss nor err. Any other is taken to improve as it falls.
+"""
 
 import logging
 import shutil

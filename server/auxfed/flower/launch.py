@@ -1,4 +1,27 @@
-"""The ways into a Flower app's run: start one, sweep over several, or resume one."""
+"""The ways into a Flower app's run: start one, sweep over several, or resume one.
+
+The message API, the older `Strategy` and `NumPyClient`, workflows, mods and `Context.state` all
+work. Client i has the `partition-id` i and the node id 1,000,000 + i. auxfed installs none of the
+app's dependencies, and turns Flower's telemetry off. Files that the app writes go where it says,
+which is usually the working folder, so a sweep's runs may overwrite one another's.
+
+A `KEY=VALUE` changes the app's run config, and text needs no quotes. A key that the run config
+lacks may be one of `execution.*`, `monitor.*` and `checkpoint.*`. The clients run on Ray unless
+`execution.backend` is `inline`. States beyond `execution.state_memory_gb` go to disk, and the keys
+that concern engines are refused.
+
+Commas in a value, in `--seed` or in `--clients` make a sweep, so quote text that has one, as in
+`'layers="64,32"'`. A sweep's runs take turns on the same workers, and it writes `summary.csv` and
+one report. The same `--out` continues it or adds to it. After an edit to the app it needs
+`--allow-changes`, which sets the earlier runs aside. It goes on past a run whose `ServerApp`
+raises, and then exits with 1.
+
+A client's exception reaches the strategy as Flower's error reply, and leaves the client's state as
+it was. The first tracebacks are shown as warnings. The command exits with 2 if every client that
+was asked to train failed, if a component can't be imported, or if the strategy waits for more
+clients than there are. It exits with 1 after an exception in the `ServerApp`, and with 3 if the
+final weights hold NaN.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

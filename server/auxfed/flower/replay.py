@@ -2,6 +2,16 @@
 
 A reply's arrays are stored only once the server reads them. Where Flower's own `FedAvg` is their
 only reader, their mean is stored in their place, so that a round costs one model and not a cohort.
+
+That holds for Flower's `FedAdam` and the message API's `FedAvgM` too, while arrays that other code
+reads are stored whole. A checkpoint also has the replies that the server still holds, which are
+those of one or two cohorts. Beyond `checkpoint.replies_gb` there are no more checkpoints, and a
+resumed run computes the rest again. A finished run deletes its checkpoint.
+
+`auxfed resume` starts the `ServerApp` again and feeds it the stored replies, so its evaluations and
+its logging run again too. It is refused if the server's messages or the app's code have changed,
+unless you pass `--allow-changes`, which keeps the stored replies all the same. `app=FOLDER` finds
+an app that has moved. A resume can't change the run config, so it can't add rounds.
 """
 
 import logging

@@ -1,4 +1,9 @@
-"""A run's metrics, for Prometheus to scrape."""
+"""A run's metrics, for Prometheus to scrape.
+
+Every metric has a `run` label. The counters include the rounds before a resume, except for the
+retries. A score that is undefined is absent. The endpoint listens on `monitor.host`, and has no
+authentication.
+"""
 
 import time
 from collections import defaultdict

@@ -2,6 +2,20 @@
 
 Nothing sleeps. Every draw comes from the seed and the client, so all algorithms meet the same
 devices and the same absences.
+
+Each client's speed, bandwidth and latency are log-normal around the medians in `system`. In an
+exchange it takes its latency, plus its bytes divided by its bandwidth, plus its examples divided by
+its speed. A forward pass alone takes a third of a gradient's time. The exchange lasts until the
+last answer, or until the deadline if an answer is missing, and `simulated_seconds` is the sum over
+a round's exchanges. An exchange in which no byte travels isn't counted and has no latency.
+
+A client that is absent, leaves or misses the deadline changes no state, and the weights p_i are
+taken over those who answer. If it leaves after the probe, its gradient stays in g_f. What was sent
+to it is counted, and its unfinished work isn't. A round that nobody finishes is recorded with no
+clients, and changes nothing.
+
+Where time decides who answers, the clients that would do so by the usual costs are run first. If
+their measured costs then change who does, the exchange runs again.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,26 @@
-"""Reading `system.trace`: a table of the clients' speeds, links and hours online."""
+"""Reading `system.trace`: a table of the clients' speeds, links and hours online.
+
+It is CSV or Parquet, with at least one row for each client. It needs the column `client`, and
+either it or `system` must give some speed.
+
+- `client` is the client's name in the data or, if it has none, its number from 0.
+- `examples_per_second`, `download_mbps`, `upload_mbps` and `latency_seconds` are its own values. A
+  blank is drawn from the `system` setting of the same name.
+- `online_from` and `online_until` give an interval online, in hours such as `22`, `6.5` or `06:30`.
+  Give a row for each interval. A client with none is always online, and an interval that ends where
+  it starts has no length.
+
+The clock starts at hour 0, and the table repeats after `system.trace_hours`. Hours are rounded to
+seconds. A missing client or a senseless value is an error that names its row. Rows of devices that
+are no client go unused with a warning, unless the id is a client's in another spelling. A further
+column of text is taken for remarks. One that holds numbers, or whose name resembles a known
+column's or speaks of speed or time, is refused unless its name begins with `note`.
+
+A round draws from the clients that are online when it starts, and takes all of them if they are too
+few. A client that goes offline loses its work. If nobody is online, the clock moves on to when
+someone is. Hours are refused under client-level privacy, since one client's speed would then decide
+who else takes part. A run whose trace has changed can't be resumed.
+"""
 
 import logging
 import re

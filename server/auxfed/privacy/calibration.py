@@ -1,4 +1,31 @@
-"""Deciding a run's noise and its accounts, and refusing what privacy can't cover."""
+"""Deciding a run's noise and its accounts, and refusing what privacy can't cover.
+
+Besides the features that can't be combined with privacy, these are refused at both levels:
+
+- A buffer that training changes, such as BatchNorm's statistics, unless it is personal at the
+  client level.
+- A noise multiplier between 0 and 0.001, or one that is too small for the `prv` accountant.
+- A hook that reads `context.losses`.
+- `evaluation.select` and `evaluation.patience`, if the validation examples are the clients' own or
+  the target is a client.
+- Clients that share examples.
+
+These are refused at the client level:
+
+- A sample of fixed size, which has twice the sensitivity.
+- `system.budget_seconds`, which one slow client would use up.
+- A `round` that reads who was drawn or who answered, or that uses a channel twice.
+- Late dropouts and deadlines, under secure aggregation.
+
+These are refused at the example level:
+
+- Any BatchNorm, and a loss that compares the examples of a batch.
+- A weighted mean with one target for each example, however it is written, since the weights cancel
+  in a batch of one.
+- An algorithm that reads `steps.loss` or the clients' examples, or has a task other than the probe
+  and the steps.
+- Personal weights with the `shared` forms, Mime or MimeLite.
+"""
 
 import logging
 import math

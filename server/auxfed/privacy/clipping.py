@@ -1,4 +1,14 @@
-"""How often a round clipped, and the adaptive clip that follows from it."""
+"""How often a round clipped, and the adaptive clip that follows from it.
+
+Adaptive clipping (Andrew et al., 2021) moves the updates' clip C towards the quantile γ =
+`privacy.clip_quantile` of their norms:
+
+    b = ½ + (Σ ([‖u_i‖ ≤ C] − ½) + N(0, σ²))/(qN)
+    C ← C·exp(−clip_rate·(b − γ))
+
+σ is `privacy.count_noise`, and the count is one more message, with z = 2σ. The probe's clip stays
+fixed.
+"""
 
 import torch
 

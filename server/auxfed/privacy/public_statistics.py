@@ -1,4 +1,28 @@
-"""What a private run uses in place of its training examples' statistics and classes."""
+"""What a private run uses in place of its training examples' statistics and classes.
+
+No training example decides how the others are read, or the model's shape. The source's own test set
+counts as public.
+
+- Inputs are standardised by `data.normalize: {mean, std}`, or else not at all. Built-in sources
+  have fixed constants.
+- A missing number becomes that mean, or else 0. No row is dropped, so `missing: drop` and a missing
+  label are refused.
+- Categories, and codes that aren't whole numbers, come from `data.args.categories` or else the test
+  set. Any other value falls into one more category, `(other)`.
+- The classes come from `data.classes`, a `ClassLabel`, or your own model's outputs. Otherwise each
+  must be in the test set or be held by two clients (at the example level, by two examples), so that
+  no single one adds or removes a class.
+- Under a loss of your own, a built-in model's outputs come from `model.args.outputs`, or else from
+  the labels. Fractions must then be in the test set or be held twice, like the classes.
+- LIBSVM's features come from `data.args.features` and `zero_based`, or else the test set.
+- The columns of a CSV file without a header go by their places, and an empty one is refused.
+- Only its name makes a column an id. A column whose values contradict its name needs `ignore` or
+  `features`.
+- `data.args.grey`, or else the test set, says whether images are grey.
+- LEAF's text has Latin-1 as its alphabet and the test set's words, and needs `data.args.length` if
+  the lengths differ.
+- A lazy layer is sized from a made-up example.
+"""
 
 import numpy as np
 import torch

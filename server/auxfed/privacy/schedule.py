@@ -1,4 +1,33 @@
-"""How a client's visits add up over a run, when they are kept apart and the noise is correlated."""
+"""How a client's visits add up over a run, when they are kept apart and the noise is correlated.
+
+Under DP-FTRL, round t's noise is row t of M⁻¹Z, where Z is independent noise and M is a
+lower-triangular Toeplitz matrix whose first column is c. Each channel has its own Z.
+
+- `banded` has c_0 = 1 and c_j = c_(j−1)·(1 − 1/(2j)), cut at `privacy.bands` terms. For each
+  channel it keeps the noise of that many rounds, less one.
+- `blt` has c_0 = 1 and c_j = Σ ω_m·θ_m^(j−1). For each channel it keeps a vector for each θ. By
+  default there are four, which minimise the noise in the last weights, and the run stores them.
+
+**Sampling.** With `privacy.separation` b, each client draws one of b turns at the start, by itself.
+It joins the rounds of its turn with probability q·b, and no others. Its visits are thus at least b
+rounds apart, the mean cohort is still `cohort.size`, and b can be at most N/`cohort.size`. A probe
+must be of the cohort.
+
+**Accounting.** With no more bands than b, as by default, Z has the deviation z·C·‖c‖, and t rounds
+are charged as ⌈t/b⌉ sampled Gaussians at the rate q·b. With `blt` or more bands than b, Z has the
+deviation z·C·S(T), where T is `privacy.rounds`, and t rounds are charged as one Gaussian with the
+multiplier z·S(T)/S(t). S(t) is the length of the sum of the columns 0, b, 2b, … of M's first t
+rows. No visits that are b apart can exceed it, since c is positive and doesn't increase. This
+second case doesn't rely on the sample's secrecy and gains nothing from sampling, so give it the
+largest b.
+
+**Comparing.** The record `weights_noise` is the deviation of all the noise so far on the sum of the
+updates, in clips. It is that of the updates' channel before the algorithm's own arithmetic, and
+under a noise cohort it is the deployment's. A run with one band has independent noise, so at the
+same ε its record is the one to compare with. That is a rough guide, since each round's own noise is
+larger and changes the path. The noise cancels in a plain sum, so server momentum, a schedule on α
+or an adaptive clip lessens the gain, though not the privacy.
+"""
 
 import math
 from dataclasses import dataclass

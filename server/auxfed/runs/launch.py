@@ -1,4 +1,27 @@
-"""The ways into a run: start it, resume it, or do whichever its folder needs."""
+"""The ways into a run: start it, resume it, or do whichever its folder needs.
+
+A resumed run may change `rounds`, `evaluation.patience`, `system.budget_seconds`, `model.save`,
+`monitor.*`, `checkpoint.*`, where the work runs and where the data lies. Those may be set on the
+command line or in its `experiment.yaml`. It may also drop a metric, and supply
+`evaluation.outputs`. Its last round is always evaluated.
+
+These changes need `--allow-changes`:
+
+- A setting that alters rounding, a layer of the model, or a loss or an algorithm that was given as
+  an object.
+- Your code. That is any loaded module that is neither installed nor auxfed's, an installed one that
+  defines the model, loss, algorithm, compressor, rule or attack, and what those use in the main
+  script.
+
+These are refused, and a refusal changes nothing in the folder:
+
+- A change to any other setting, to the data or to the trace.
+- More rounds, once a cosine or linear schedule has ended at 0 or `privacy.epsilon` is spent.
+- A run whose `checkpoint/`, or a part of whose `metrics.jsonl`, is gone.
+- A folder that another process holds, or whose format is unknown. On a file system without `flock`,
+  a run renews a lease instead, so after a kill on another host resuming waits 30 s for that to run
+  out.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,34 @@
-"""A run's folder: its experiment, its metadata, its records and its model."""
+"""A run's folder: its experiment, its metadata, its records and its model.
+
+- `experiment.yaml` has every setting, with the defaults filled in. Running it repeats the run.
+- `run.json` has the `format_version`, the `round` and the `status`, which is running, finished,
+  stopped, failed, diverged or untrained. It has the run's `warnings`, its `best_round`, the
+  `device`, and the `engine` and the `kernels` that the workers used, with the reason if faster ones
+  were ruled out. `batched_share` is the share of operations that were batched in the `passes` that
+  it has counted, which include replays and not a killed process's. The file also has the packages'
+  versions, what each class number stands for, the clients that were left out, where each tensor
+  lies in a checkpoint, the settings that decide the result, and fingerprints of the data and your
+  code.
+- `metrics.jsonl` has a record for each round, in strict JSON, with `null` for what isn't finite.
+- `model.safetensors` has the global model, under its `state_dict` names.
+- `best.safetensors` has the same after the round that `evaluation.select` picked.
+- `report.html` is the report, which opens offline and has no script.
+- `clients.json` has every client's name and number of examples, and the labels of the first 500.
+  Each resume writes it again.
+- `clients.jsonl` has a line for each round in which clients were scored, with a list of the clients
+  and a list for each metric. Without `evaluation.by_client`, one line has the final scores.
+- `partition.safetensors` has each client's examples, those that were held out, the fill values, and
+  the means and deviations.
+- `inputs.json` has the features of a table or a text, their categories and codes, and how much was
+  filled or dropped.
+- `checkpoint/` has the last two checkpoints, as safetensors files with checksums and no pickle.
+  Personal weights are only there.
+- `snapshots/` and `tensorboard/` exist if they were asked for.
+
+A resumed run uses `partition.safetensors` and `inputs.json`, so a later version of auxfed gives it
+the same examples. It still reads the data, and is refused if the examples or their clients have
+changed. If either file is damaged, it is made again.
+"""
 
 import json
 import math

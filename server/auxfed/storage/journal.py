@@ -1,4 +1,18 @@
-"""A run's journal, which commits each round: in a folder, with checkpoints, or only in memory."""
+"""A run's journal, which commits each round: in a folder, with checkpoints, or only in memory.
+
+- If a worker on Ray dies or hangs, or its node leaves, its task runs elsewhere and it is replaced.
+  After `execution.retries` the run is saved and fails.
+- If that worker or node held clients' states, the rounds since the last checkpoint are replayed
+  first. A run without a folder replays all of them.
+- If your model, loss or algorithm raises, its traceback is shown at once, with the client and the
+  round.
+- If the coordinator is killed, resuming replays the rounds since the last checkpoint and records
+  each once. The workers die with the coordinator, and two idle Ray agents follow in a minute or so.
+- If the newest checkpoint is damaged or gone, the rounds since the one before are replayed. The
+  saved model and the records stay, unless the replay ends at other weights. They are then kept in
+  `replaced-…/`, with a warning.
+- If the disk fills, the run fails and the last checkpoint is whole.
+"""
 
 import logging
 import time

@@ -1,4 +1,9 @@
-"""A trace in which clients are online mostly by night, as phones are while they charge."""
+"""A trace in which clients are online mostly by night, as phones are while they charge.
+
+The clients have the speeds that the experiment's `system` gives, or else about 2 examples a second.
+Each is online for one interval around 3:00 in its own time zone, and three in ten also for an hour
+by day.
+"""
 
 from pathlib import Path
 

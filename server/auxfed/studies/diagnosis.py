@@ -1,4 +1,17 @@
-"""Estimates the quantities that decide whether helpers help: L, δ and the variances."""
+"""Estimates the quantities that decide whether helpers help: L, δ and the variances.
+
+It measures at the first weights, or at `model.weights`, on a sample of the helpers.
+
+- The smoothness L and the dissimilarity δ = max ‖∇²f − ∇²h_i‖ come from power iteration on
+  Hessian-vector products. The smaller δ/L is, the more steps one gradient of f can carry. Near 1,
+  the theory promises no saving.
+- σ²_f, σ²_h and σ²_(f−h) are variances over repeated probes. If σ²_(f−h)/σ²_f is below 1, the noise
+  cancels in g_f − g_i, which favours the form `per_client`.
+
+It ends by suggesting η, K and a, which the theory gives only up to constants. The form `per_client`
+gets η·L = 0.5, η·K·δ = 2 and a = 1, and `shared` gets η·L = 0.125, η·K·δ = 8 and a = 0.5. K is at
+most 32. When that shortens η·K·δ, a shrinks in proportion, to no less than 0.1.
+"""
 
 from contextlib import closing
 from dataclasses import dataclass, replace

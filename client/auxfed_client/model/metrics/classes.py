@@ -26,7 +26,11 @@ def _in_float64() -> Iterator[None]:
 
 
 class Auroc(Metric):
-    """The area under the ROC curve: of class 1 if there are two, or of each against the rest."""
+    """The area under the ROC curve: of class 1 if there are two, or of each against the rest.
+
+    With more classes or labels it is their mean. It is undefined without both a positive and a
+    negative.
+    """
 
     reads = "classes"
 
@@ -55,6 +59,8 @@ class Auroc(Metric):
 
 
 class AveragePrecision(Auroc):
+    """The average precision of class 1, or the mean over classes. It needs a positive."""
+
     def _of(self, scores: Tensor, truth: Tensor) -> float:
         from torchmetrics.functional.classification import binary_average_precision
 
@@ -93,6 +99,11 @@ class _Counted(Metric):
 
 
 class F1(_Counted):
+    """The F1 score of class 1 if there are two classes, and otherwise the mean over classes.
+
+    A class that neither occurs nor is predicted has none.
+    """
+
     def compute(self, stats: Statistics) -> float:
         (tp, fp, _, fn), exclusive = stats.sums
         values = 2 * tp / (2 * tp + fp + fn)
@@ -100,12 +111,19 @@ class F1(_Counted):
 
 
 class IoU(_Counted):
+    """The mean intersection over union of the classes, or that of one output's positives.
+
+    A class that neither occurs nor is predicted has none.
+    """
+
     def compute(self, stats: Statistics) -> float:
         tp, fp, _, fn = stats.sums[0]
         return float((tp / (tp + fp + fn)).nanmean())
 
 
 class BalancedAccuracy(_Counted):
+    """The mean recall of the classes that occur, averaged over the labels if there are several."""
+
     def compute(self, stats: Statistics) -> float:
         (tp, fp, tn, fn), exclusive = stats.sums
         recalls = [tp / (tp + fn), *([] if exclusive else [tn / (tn + fp)])]

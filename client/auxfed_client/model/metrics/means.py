@@ -73,6 +73,14 @@ class Accuracy(Mean):
 
 
 class TokenAccuracy(Mean):
+    """The share of the tokens that are predicted.
+
+    It scores the very logits and labels that the loss gives to torch's `cross_entropy` or
+    `nll_loss`, which the loss must call once. They are therefore shifted as the model shifts them,
+    and leave out the `ignore_index` and classes that weigh 0. It is refused if the loss, or a model
+    that returns its own, masks tokens by hand.
+    """
+
     reads = "tokens"
 
     def update(self, batch: Scored) -> Statistics:
@@ -81,7 +89,11 @@ class TokenAccuracy(Mean):
 
 
 class Perplexity(TokenAccuracy):
-    """e to the mean cross-entropy of a token, without the loss's class weights or smoothing."""
+    """e to the mean cross-entropy of a token, without the loss's class weights or smoothing.
+
+    It reads the same tokens as `token_accuracy`. `exp(test_loss)` may differ from it, since
+    `cross_entropy` weighs each sequence alike.
+    """
 
     higher_is_better = False
 
@@ -103,6 +115,8 @@ class Perplexity(TokenAccuracy):
 
 
 class MeanAbsoluteError(Mean):
+    """The mean absolute error, over all outputs."""
+
     higher_is_better, reads = False, "numbers"
 
     def update(self, batch: Scored) -> Statistics:

@@ -1,4 +1,21 @@
-"""The user's metrics: functions with a value for each example, and torchmetrics' metrics."""
+"""The user's metrics: functions with a value for each example, and torchmetrics' metrics.
+
+`evaluation.metrics` takes `module:name`, and records it as `test_name`.
+
+- A function of (output, target) gets each batch and returns a value for each example. The record is
+  their mean.
+- A torchmetrics `Metric`, its class, or a function without arguments that makes one gets the output
+  or its `logits`, and the target, on the CPU. It must compute one number.
+- A metric from `torchmetrics.classification`, or a wrapper of one, gets probabilities and labels
+  with a row for each position. A `Binary…` metric gets those of class 1. An exact match or a
+  `samplewise` metric gets whole examples, and the record is their mean.
+
+A torchmetrics metric whose states are all sums is added up across workers. Any other is given the
+split's batches in one place, so they must fit in memory. It is `null` where torchmetrics warns of
+no positive or negative samples, where its `compute` raises a `ValueError`, and where a binary
+recall, precision, specificity, predictive value, F-score or Matthews correlation is 0/0. Other
+cases keep torchmetrics' conventions.
+"""
 
 import inspect
 import math

@@ -1,4 +1,13 @@
-"""Reading `topology.path`: a table with a row for each edge."""
+"""Reading `topology.path`: a table with a row for each edge.
+
+    source,target,mbps,latency_seconds
+    berlin,paris,100,0.02
+    paris,tokyo,20,0.25
+
+The table is CSV or Parquet. It names clients as a trace does, and its last two columns are
+optional. An edge goes both ways, and may be listed twice. An unknown client is refused, and so is a
+graph that is in pieces. A graph may have two million edges.
+"""
 
 import re
 from collections.abc import Sequence

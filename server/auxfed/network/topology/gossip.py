@@ -1,4 +1,42 @@
-"""Rounds on a graph: each client keeps a model, and mixes it with its neighbours'."""
+"""Rounds on a graph: each client keeps a model, and mixes it with its neighbours'.
+
+The nodes are the clients that can train, in the order of their numbers. Each runs the usual round
+as its own coordinator, with its own state. For AuxMOM, g_f is the neighbourhood's mean gradient.
+`result.state` is empty. A complete graph on which everyone answers gives the star's weights, up to
+rounding.
+
+**Mixing.** The weights are Metropolis's, W_ij = 1/(1 + the larger degree), with the rest of a row
+on the diagonal. That textbook matrix needs `cohort.weighting: uniform`. By default clients weigh
+q_i, and W_ij = q_j/max(Q_i, Q_j), where Q_i is the weight of i and its neighbours. W is made anew
+for each exchange on the nodes that answer it, so its rows always sum to one and mixing keeps the
+mean model. A node that is absent, or isn't in the cohort, keeps what it had.
+
+**A round.** Each node takes its local steps, and then x_i ← Σ W_ij·x_j + the outer step along Σ
+W_ij·Δ_j. With the default outer step, that is the mean of the neighbours' trained models. Float
+buffers are mixed too. With `topology.gossip_rate` γ, each value v_i becomes v_i + γ·Σ W_ij·(v_j −
+v_i), though the probe always takes the whole mean.
+
+**Compression.** `compression.update` turns on CHOCO-SGD. A node sends the compressed change of a
+public copy x̂ of its model, and those copies take the models' place in the sum. This feeds the
+error back, whatever `error_feedback` says. If Δ travels too, its compressed values take its place
+in the sum. An unbiased compressor is scaled so that it contracts. A link that was out of use pays
+for the changes of x̂ that it missed, or for a whole model if that is less. `compression.probe`
+compresses what the nodes send in a probe.
+
+**Traffic.** A link carries the model and each channel, and a probe takes an exchange of its own.
+The model and Δ travel as one vector, unless the algorithm has its own `aggregate` or the outer step
+is other than `lookahead`. So FedAvg sends one vector, and AuxMOM and gradient tracking send two.
+
+**Time.** A node's upload and its download are each shared evenly among its links. A link's speed is
+the least of its two shares and its own `mbps`. Its latency is its own, or else the larger of its
+ends'. A node sends when its work is done, and the exchange ends when the last message has arrived.
+`system.deadline_seconds` bounds only the work.
+
+**Limits.** All the nodes' updates come to the coordinator's process, so they must fit in a quarter
+of its memory. The models spill to disk as clients' states do. A client hook of your own that is
+sent a message sees one node at a time, as do steps of your own, which is slower than a batch of
+nodes.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace

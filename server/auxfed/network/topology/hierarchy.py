@@ -1,4 +1,16 @@
-"""Rounds in a hierarchy: edge servers average their groups, and now and then one another."""
+"""Rounds in a hierarchy: edge servers average their groups, and now and then one another.
+
+Each edge server keeps a model and runs the usual round for its group, so for AuxMOM g_f is the
+group's mean gradient. In every round it adds its group's Δ to its model. Every `topology.every`
+rounds the edge servers meet. In that round each mean, the probe's too, is over all the groups. The
+coordinator then takes the outer step along the change of their mean model since the last meeting,
+and all go on from the result. With `every: 1` this gives the star's weights, up to rounding.
+
+If no client answers in a meeting's round, the edge servers still average their models, and call no
+hook. In a meeting, an edge server's own channels are scaled by its share of the answers divided by
+its share of the clients, so that their weighted mean is what all receive. Only what clients send is
+compressed.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping

@@ -16,12 +16,16 @@ from auxfed_common.settings.base import Count, Settings
 
 
 class StabilitySettings(Settings):
-    """The `stability` section."""
+    """The study that `auxfed stability` makes of an experiment."""
 
     examples: Count = 200
+    """n, the size of each twin's training set, which the clients share in their proportions."""
     replacements: Annotated[int, Field(ge=2, le=10**6)] = 32
+    """The pairs of twins. The error bars are standard errors over them."""
     rule: Literal["corollary_4", "theorem_6"] | None = None
+    """Takes η, K and the rounds from this result of the paper."""
     vary: dict[str, JsonValue] = {}
+    """Keys with lists of values. Each is varied on its own, as `KEY=A,B` is on the command line."""
 
 
 @dataclass(frozen=True)
