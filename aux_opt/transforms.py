@@ -174,6 +174,21 @@ class Adam(Transform):
 
 
 @dataclass(frozen=True)
+class RMSprop(Transform):
+    """Follows g/(√s + ε), where s ← α·s + (1 − α)·g², as torch.optim defines it."""
+
+    alpha: float
+    eps: float
+
+    def __call__(self, direction: Tensor, step: Step) -> Tensor:
+        square = step.state["square"].lerp_(direction.square(), 1 - self.alpha)
+        return direction.div_(square.sqrt().add_(self.eps))
+
+    def state_widths(self, weights: int) -> dict[str, int]:
+        return {"square": weights}
+
+
+@dataclass(frozen=True)
 class Adaptive(Transform):
     """Follows v/(√u + τ), where v ← β·v + (1 − β)·Δ. u starts at τ², and follows `rule`."""
 

@@ -56,13 +56,18 @@ def train(experiment, make, datasets, batch_loss, collate=default_collate, perso
     personal = personal or [{} for _ in datasets]
     shared = [n not in personal[0] for n, p in server.named_parameters() if p.requires_grad]
     shares = [len(dataset) / sum(map(len, datasets)) for dataset in datasets]
-    stepping = Sampler(local.batch_size, local.steps, local.epochs)
     probing = Sampler(experiment.algorithm.probe_batch_size)
 
     def received(client):
         model = make().train()
         model.load_state_dict(copy.deepcopy(server.state_dict() | personal[client]))
         return model
+
+    def stepping(client):
+        work = local.steps, local.epochs
+        return Sampler(
+            local.batch_size, *(n[client % len(n)] if type(n) is list else n for n in work)
+        )
 
     def probe(round, client):
         model = received(client)
@@ -86,10 +91,14 @@ def train(experiment, make, datasets, batch_loss, collate=default_collate, perso
             settings = {"lr": local.lr, "weight_decay": local.weight_decay}
             if local.optimizer == "adam":
                 optimizer = torch.optim.Adam(trainable(model), eps=local.eps, **settings)
+            elif local.optimizer == "rmsprop":
+                settings |= {"alpha": local.alpha, "eps": local.eps, "momentum": local.momentum}
+                optimizer = torch.optim.RMSprop(trainable(model), **settings)
             else:
-                optimizer = torch.optim.SGD(trainable(model), momentum=local.momentum, **settings)
+                settings |= {"momentum": local.momentum, "nesterov": local.nesterov}
+                optimizer = torch.optim.SGD(trainable(model), **settings)
             for batch in batches(
-                experiment, stepping, Purpose.STEPS, round, client, dataset, collate
+                experiment, stepping(client), Purpose.STEPS, round, client, dataset, collate
             ):
                 found = gradients(model, batch_loss, batch)
                 for p, gradient, offset in zip(

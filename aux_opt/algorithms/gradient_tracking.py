@@ -9,14 +9,20 @@ from aux_opt import Algorithm, Clients, Correction, Vectors
 
 
 class GradientTracking(Algorithm):
-    """y ← y − η·(∇h_i(y) + c_i), and then c_i ← c_i − z_i + Σ W_ij·z_j, where z_i = −Δ_i/(Kη).
+    """Corrects each node of a graph with c_i, which tracks how it differs from the others.
 
-    It runs on a graph, where each node has its own state.
+        y ← y − η·(optimizer(∇h_i(y)) + c_i)
+        c_i ← c_i − z_i + Σ W_ij·z_j, where z_i = −Δ_i/(Kη)
+        x_i ← Σ W_ij·(x_j + α·Δ_j)
+
+    W is the graph's mixing matrix, and Σ q_i·c_i stays 0 whoever is absent. It needs `local.steps`,
+    and each link carries two vectors. It was written from a description of the paper, and hasn't
+    been compared with its authors' code.
     """
 
-    def __init__(self, *, local_steps: int | None) -> None:
-        if not local_steps:
-            raise ValueError("every node must take as many steps. Set local.steps")
+    def __init__(self, *, local_steps: int | list[int] | None) -> None:
+        if not isinstance(local_steps, int):
+            raise ValueError("every node must take as many steps. Set local.steps, as a number")
         self.local_steps = local_steps
 
     def start(self, x: Tensor) -> Vectors:

@@ -11,16 +11,23 @@ from aux_opt import Algorithm, Clients, Correction, Rows, Vectors
 
 
 class MTGC(Algorithm):
-    """y ← y − η·(∇h_i(y) + z_i + c_j), for client i in a hierarchy's group j.
+    """Corrects a hierarchy's clients towards their group, and its groups towards the global mean.
 
-    After the group's mean ȳ_j, z_i ← z_i + (y_i − ȳ_j)/(Kη). After the global mean x, which comes
-    every E rounds, c_j ← c_j + (ȳ_j − x)/(KEη) and z_i ← 0. A client learns ȳ_j as the next
-    round's model. So it skips an update if it misses that, and is sent c_j once in E rounds.
+    For client i of group j, whose mean is ȳ_j, in a hierarchy that meets every E rounds:
+
+        y ← y − η·(optimizer(∇h_i(y)) + z_i + c_j)
+        z_i ← z_i + (y_i − ȳ_j)/(Kη), after the group's mean
+        c_j ← c_j + (ȳ_j − x)/(KEη) and z_i ← 0, after the global mean x
+
+    A client learns ȳ_j as the next round's model, so it skips that update of z_i if it misses the
+    round after its own. It never sees the last ȳ_j before a meeting, and is sent c_j in the next
+    round instead. One that misses that round keeps its older c_j. It needs `local.steps`, and sends
+    two vectors on the backhaul.
     """
 
-    def __init__(self, *, local_steps: int | None, topology_every: int) -> None:
-        if not local_steps:
-            raise ValueError("every client must take as many steps. Set local.steps")
+    def __init__(self, *, local_steps: int | list[int] | None, topology_every: int) -> None:
+        if not isinstance(local_steps, int):
+            raise ValueError("every client must take as many steps. Set local.steps, as a number")
         self.local_steps, self.topology_every = local_steps, topology_every
 
     def start(self, x: Tensor) -> Vectors:

@@ -10,14 +10,33 @@ from aux_opt.rows import DenseRows
 
 
 class PrivateAuxMOM(PerClientAuxMOM):
-    """y ← y − η·(∇h_i(y) + m_i), where m_i follows g_f − clip(g_i). It sends y_i − x + Kη·m_i.
+    """Corrects the local steps with a private probe, and takes the correction out of the update.
 
-    The noise on g_f is the same for all the clients, so no mean would remove it from their moves.
-    Here it only bends their paths: each sends the sum of its own steps along its path. g_i is
-    clipped as the terms of g_f were, so that the m_i still cancel.
+    The noise on g_f is the same for every client and enters each of their K steps, so no mean would
+    remove it from their moves. With the update's clip C and the probe's clip C_p:
 
-    The probe has spent a share s of the budget, so Δ ← (1 − s)·Δ − s·γ·g_f, with γ the lesser of Kη
-    and the ratio of the two clips. Δ then has no more noise than FedAvg's at the same ε.
+    1. m_i follows g_f − g_i·min(1, C_p/‖g_i‖), as in the form `per_client`. Clipping g_i as the
+       terms of g_f were clipped lets the m_i cancel.
+    2. The client steps y ← y − η·(optimizer(∇h_i(y)) + m_i), and sends u_i = y_i − x + Kη·m_i,
+       which is the sum of its own steps along the corrected path.
+    3. The coordinator also uses the probe for its step: Δ ← (1 − s)·Δ − s·γ·g_f, where s is the
+       probe's share of the budget and γ = min(Kη, C/C_p). Δ then has no more noise than FedAvg's at
+       the same ε.
+
+    By default s = 0.2 and C_p = C/(2Kη), so there is nothing to tune beyond FedAvg's settings. Step
+    3 is left out under an adaptive clip or `privacy.probe_noise_multiplier`. Under `local.epochs`,
+    the epochs stand for K in γ and in C_p. The costs are those of `per_client`.
+
+    **Sensitivity.** Fix the messages released so far, and the rounds for which the other clients
+    were drawn. Each other client's g_i, m_i and u_i then follow from those and from its own data.
+    So one client's presence changes each sum by its own clipped row alone: by at most C_p in the
+    probe and C in the update, whatever that client holds or remembers. One draw decides whether
+    both rows are there. Divided by their noises' deviations, they have a joint length of at most
+    (z_p⁻² + z⁻²)^½, which is the sampled Gaussian that is accounted for. Step 3 reads only released
+    values.
+
+    Args:
+        a: The weight of the newest difference in the momentum.
     """
 
     def __init__(
@@ -25,8 +44,8 @@ class PrivateAuxMOM(PerClientAuxMOM):
         a: float = 1.0,
         *,
         probe_batch_size: int | Literal["full"],
-        local_steps: int | None,
-        local_epochs: int | None,
+        local_steps: int | list[int] | None,
+        local_epochs: int | list[int] | None,
         privacy_clip: float | None,
         privacy_clip_quantile: float | None,
         privacy_probe_clip: float | None,
@@ -54,6 +73,7 @@ class PrivateAuxMOM(PerClientAuxMOM):
         if not self.privacy_probe_share or self.privacy_clip_quantile is not None:
             return {}, received["delta"]  # the ratio of their noises isn't fixed by a share
         assert self.privacy_clip and self.privacy_probe_clip
-        span = self.context.lr * (self.local_steps or self.local_epochs or 1)
+        work = self.local_steps or self.local_epochs or 1
+        span = self.context.lr * (work if isinstance(work, int) else max(work))
         gamma = min(span, self.privacy_clip / self.privacy_probe_clip)
         return {}, received["delta"].lerp(-gamma * state["g_f"], self.privacy_probe_share)

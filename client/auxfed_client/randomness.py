@@ -49,6 +49,9 @@ class Purpose(IntEnum):
     SECURE = 29
     TOPOLOGY = 30
     FLOWER = 31
+    SHIFT = 32
+    MIXING = 33
+    SUBSET = 34
 
 
 def derive(*keys: int | str) -> int:

@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 
 from auxfed import InputError
 from auxfed_client.data import augment
+from auxfed_common.settings.problem import DataSettings
 
 SIDES = st.integers(4, 9)
 CROPS = st.fixed_dictionaries(
@@ -45,7 +46,7 @@ def test_a_batch_gets_torchvisions_images_and_draws(entry, flip, count, height, 
     images = torch.randn(count, 3, height, width, dtype=torch.float64 if double else None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(augment, "_of_torchvision", lambda *_: pytest.fail("it isn't batched"))
-        found = with_next_draw(augment.build_augment(entries), images)
+        found = with_next_draw(augment.build_augment(DataSettings(augment=entries)), images)
     expected = with_next_draw(lambda each: by_torchvision(entries, each), images)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -60,11 +61,13 @@ def test_a_batch_gets_torchvisions_images_and_draws(entry, flip, count, height, 
 )
 def test_other_arguments_and_inputs_are_left_to_torchvision(args, shape):
     entries, images = [{"RandomCrop": args}], torch.randn(shape)
-    found = with_next_draw(augment.build_augment(entries), images)
+    found = with_next_draw(augment.build_augment(DataSettings(augment=entries)), images)
     expected = with_next_draw(lambda each: by_torchvision(entries, each), images)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_crop_that_doesnt_fit_is_refused_in_torchvisions_words():
     with pytest.raises(InputError, match="RandomCrop: Required crop size"):
-        augment.build_augment([{"RandomCrop": {"size": 9}}])(torch.zeros(2, 1, 5, 5))
+        augment.build_augment(DataSettings(augment=[{"RandomCrop": {"size": 9}}]))(
+            torch.zeros(2, 1, 5, 5)
+        )

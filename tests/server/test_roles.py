@@ -66,7 +66,7 @@ def test_a_client_with_held_out_examples_is_scored_on_those():
     setup = prepare(
         experiment("target.kind=client data.test_fraction=0.5"), Objects(MODEL, clients([20, 20]))
     )
-    np.testing.assert_array_equal(setup.held_out["test"] > 0, setup.problem.data.test_owners == 0)
+    np.testing.assert_array_equal(setup.held_out()["test"] > 0, setup.problem.data.test_owners == 0)
 
 
 @pytest.mark.parametrize("labels", ["random", "predicted"])

@@ -1,7 +1,6 @@
 """The clients' side of `local.lr: auto`: how fast their gradients change, by secants."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -47,7 +46,7 @@ def secants(message: Vectors, group: Group, local: LocalSteps) -> Vectors:
 
 def _gradient_on(group: Group, batch: int) -> Gradient:
     worker, helper = group.worker, group.worker.problem.helper
-    sampler = replace(worker.trial.step_sampler, steps=1, epochs=None)
+    sampler = worker.trial.step_sampler.taking(1)
     step = next(group.steps(helper, group.draw(sampler, helper, Purpose.CURVATURE, batch)))
     buffers = group.models.client_buffers(len(group.ids))
     return StepOracle(worker, group.costs, group.models, buffers, step, 0).gradient

@@ -1,6 +1,6 @@
 """Augmentation of training batches by torchvision's transforms, drawn anew for each example."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,6 +12,7 @@ from auxfed_client.data import crops_and_flips
 from auxfed_client.data.crops_and_flips import Drawn, Size
 from auxfed_client.transfers import sent_to
 from auxfed_common.errors import InputError, suggestion
+from auxfed_common.settings.problem import MIXERS, DataSettings
 
 _Transform = Callable[[Tensor], Tensor]
 
@@ -43,15 +44,12 @@ class Augment:
         return stages if size else None
 
 
-def build_augment(entries: Sequence[str | Mapping[str, Any]]) -> Augment | None:
-    """Builds the chain of these transforms, if there are any.
-
-    Each entry is a transform's name, or a mapping from its name to its arguments.
-    """
+def build_augment(settings: DataSettings) -> Augment | None:
+    """Builds the chain of the transforms that take single examples, if there are any."""
     transforms = [
         (crops_and_flips.known(name, args), cache(partial(_of_torchvision, name, args)))
-        for entry in entries
-        for name, args in ({entry: None} if isinstance(entry, str) else entry).items()
+        for name, args in settings.transforms
+        if name not in MIXERS
     ]
     for own, plain in transforms:
         if own is None:

@@ -1,4 +1,18 @@
-"""Holding test, validation and server examples out, and filling gaps from those that remain."""
+"""Holding test, validation and server examples out, and filling gaps from those that remain.
+
+A client has a test set of its own in three cases:
+
+- It is given one, by a `test=` with a dataset for each client, by a folder's names or by a
+  partition file. LEAF and `synthetic` have their own, as does a table whose test rows all have
+  clients.
+- `partition.test_fraction` holds one out of it. That takes the place of `data.test_fraction`, and a
+  source's own test set stays beside it.
+- The clients are natural, and each keeps its part of what `data.test_fraction` holds out.
+
+Under `evaluation.by_client`, `data.validation_fraction` is held out of each client too, from what
+the test set leaves. A client gives at least one example to each split, but keeps
+`partition.min_examples`.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -81,6 +95,26 @@ def _draw(
 def _spare(order: Indices, owners: Indices) -> Indices:
     """Returns the examples in this order, without each owner's first."""
     return np.delete(order, np.unique(owners[order], return_index=True)[1])
+
+
+def subset(data: Data, count: int, seed: int, choices: Choices) -> Data:
+    """Keeps so many random training examples, and among them one of each of the data's clients."""
+    total, clients = len(data.train), data.clients
+    least = np.count_nonzero(clients.sizes) if clients else 1
+    if not least <= count <= total:
+        each = f", one for each of the data's {least:,} clients," if least > 1 else ""
+        raise InputError(
+            f"data.subset: it must be from {least:,}{each} to the {total:,} training examples that "
+            "aren't held out"
+        )
+    check_listable("data.subset", total, "Use fewer examples")
+
+    def draw() -> Indices:
+        order = generator(seed, Purpose.SUBSET).permutation(total)
+        spare = _spare(order, clients.owners(total)) if clients else order
+        return np.setdiff1d(order, spare[len(spare) - (total - count) :], assume_unique=True)
+
+    return data.keeping(np.sort(choices.indices("subset", draw)))
 
 
 def hold_out_of_each(

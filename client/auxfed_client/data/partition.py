@@ -66,6 +66,11 @@ class Partition:
         order = places[self.at(np.arange(self.starts[-1]))]
         return Partition(np.append(0, np.cumsum(order >= 0))[self.starts], order[order >= 0])
 
+    def where(self, kept: NDArray[np.bool_]) -> "Partition":
+        """Returns the same holdings, of only the examples that are marked."""
+        held = self.at(np.arange(self.starts[-1]))
+        return Partition(np.append(0, np.cumsum(kept[held]))[self.starts], held[kept[held]])
+
     def in_order(self) -> "Partition":
         """Returns the same holdings, with each client's examples sorted."""
         held = self.at(np.arange(self.starts[-1]))

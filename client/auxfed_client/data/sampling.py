@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from auxfed_client.data.partition import Indices, Partition
 from auxfed_client.data.stream import stream_places
 from auxfed_client.randomness import derive, generator
+from auxfed_common.settings.scenario import dealt
 
 
 class Cursor(NamedTuple):
@@ -32,6 +34,30 @@ class Sampler:
     """Whether a client's first draw in each round goes on from where its last one stopped."""
     micro: int | None = None
     """If given, a batch goes through the model in micro-batches of this size."""
+    dealt: tuple[int, ...] = ()
+    """If the clients' steps or epochs differ, those that they are dealt in turn. `steps` or
+    `epochs` is then the most of these, and `of` gives each client's own rule."""
+
+    @property
+    def common_steps(self) -> int | None:
+        """K, if every client takes as many steps."""
+        return None if self.dealt else self.steps
+
+    def of(self, client: int) -> "Sampler":
+        """Returns one client's rule."""
+        if not self.dealt:
+            return self
+        count = dealt(self.dealt, client)
+        return replace(self, steps=self.steps and count, epochs=self.epochs and count, dealt=())
+
+    def taking(self, steps: int) -> "Sampler":
+        """Returns the rule under which every client takes these many steps."""
+        return replace(self, steps=steps, epochs=None, dealt=())
+
+    def repeated(self, passes: int) -> "Sampler":
+        """Returns the rule that takes each client's steps or epochs so many times over."""
+        steps, epochs = (n and n * passes for n in (self.steps, self.epochs))
+        return replace(self, steps=steps, epochs=epochs, dealt=(*(n * passes for n in self.dealt),))
 
     def width(self, examples: int) -> int:
         """Returns the usual batch size of a client that has this many examples."""
@@ -53,15 +79,23 @@ class Sampler:
         epoch = _cut(examples, width)
         return ([width] * len(epoch) if self.poisson else epoch) * self.epochs
 
-    def totals(self, examples: Indices) -> tuple[Indices, Indices]:
+    def totals(self, examples: Indices, clients: Indices | None = None) -> tuple[Indices, Indices]:
         """Counts the examples in all of each client's batches, and roughly the batches.
 
-        `examples` is how many each client holds.
+        `examples` is how many each holds. Without `clients`, each is taken to do the most work.
         """
         width = examples if self.batch_size == "full" else examples.clip(max=self.batch_size)
+        counts = np.full_like(examples, self.epochs or self.steps or 0)
+        if self.dealt and clients is not None:
+            counts = np.take(self.dealt, clients % len(self.dealt))
         if self.epochs:
-            return examples * self.epochs, -(-examples // width.clip(min=1)) * self.epochs
-        return width * (self.steps or 0), np.full_like(examples, self.steps or 0)
+            return examples * counts, -(-examples // width.clip(min=1)) * counts
+        return width * counts, counts
+
+    def counts(self, examples: Indices, clients: Indices) -> list[int]:
+        """Returns exactly how many steps each of these clients takes."""
+        each = zip(clients.tolist(), examples.tolist(), strict=True)
+        return [exact_totals(self.of(client), held)[0] for client, held in each]
 
     def draw(
         self, examples: int, seed: int, cursor: Cursor | None = None
@@ -85,6 +119,13 @@ class Sampler:
         """Draws the places of each batch, which may be empty."""
         rng, rate = generator(seed), self.width(examples) / examples
         return [poisson_sample(rng, examples, rate) for _ in self.sizes(examples)]
+
+
+@lru_cache(maxsize=2**16)
+def exact_totals(sampler: Sampler, held: int, skipped: int = 0) -> tuple[int, int]:
+    """Returns how many batches one client takes after those `skipped`, and the examples in them."""
+    sizes = sampler.sizes(held)[skipped:]
+    return len(sizes), sum(sizes)
 
 
 def _cut(examples: int, width: int) -> list[int]:
@@ -151,7 +192,8 @@ class BatchIndices:
         batches = []
         for place, (client, seed) in enumerate(zip(clients, seeds, strict=True)):
             start, stop = partition.starts[client : client + 2].tolist()
-            places, sizes = sampler.draw(stop - start, seed, cursors[place] if cursors else None)
+            cursor = cursors[place] if cursors else None
+            places, sizes = sampler.of(client).draw(stop - start, seed, cursor)
             batches.append((partition.at(start + places), sizes))
         # A small client's step is split too, or its seeds would depend on who shares its group.
         is_split = sampler.micro and (

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aux_opt import transforms
-from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum
+from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum, RMSprop
 from auxfed_client.capture.graph import Value
 from auxfed_client.engines.base import LocalTraining, Subset
 from auxfed_client.kernels.arrays import Array, View, fma, formula, full, where
@@ -156,8 +156,13 @@ class OptimizerForm:
         if Clip in self.chain:
             norm = formula("sqrt", sum_of_squares(script, direction))
             direction *= script.stored(n["bound"] / where(norm < n["bound"], n["bound"], norm))
+        if RMSprop in self.chain:
+            square = fma(n["rate2"], direction * direction - own["square"], own["square"])
+            writes.append((own["square"], square))
+            direction = direction / (formula("sqrt", square) + n["eps"])
         if Momentum in self.chain:
-            writes.append((own["v"], direction := fma(n["beta"], own["v"], direction)))
+            writes.append((own["v"], v := fma(n["beta"], own["v"], direction)))
+            direction = fma(n["nesterov"], v, direction) if "nesterov" in n else v
         if Adam in self.chain:
             mean = fma(n["rate1"], direction - own["mean"], own["mean"])
             square = fma(n["rate2"], direction * direction - own["square"], own["square"])
@@ -173,7 +178,8 @@ class OptimizerForm:
 _WRITTEN = "y", "v", "mean", "square", "unbias"
 _NUMBERS: dict[type, Callable[..., dict[str, float]]] = {
     Clip: lambda clip: {"bound": clip.bound},
-    Momentum: lambda momentum: {"beta": momentum.beta},
+    RMSprop: lambda rms: {"rate2": 1 - rms.alpha, "eps": rms.eps},
+    Momentum: lambda m: {"beta": m.beta} | ({"nesterov": m.beta} if m.nesterov else {}),
     Adam: lambda adam: {"rate1": 1 - adam.beta1, "rate2": 1 - adam.beta2, "eps": adam.eps},
     Decay: lambda decay: {"rate": decay.rate},
 }
@@ -218,7 +224,6 @@ class OptimizerStep:
         optimizer, correction = task.optimizer, task.correction
         chain = [type(transform) for transform in optimizer.transforms]
         known = chain == [kind for kind in _NUMBERS if kind in chain]
-        known &= not any(getattr(each, "nesterov", False) for each in optimizer.transforms)
         hooked = task.redirect or task.source or task.only or task.needs_mean_gradient
         plain = correction.first is None and not correction.anchor and not hooked
         return known and plain and not (task.is_split or optimizer.own) and task.affine_lr is None

@@ -79,8 +79,8 @@ class LocalSteps:
 
     @property
     def steps(self) -> range:
-        if not (count := self._trial.step_sampler.steps):
-            raise HookError("local.steps needs the setting local.steps, and not local.epochs")
+        if not (count := self._trial.step_sampler.common_steps):
+            raise HookError("local.steps needs the setting local.steps to be one number")
         return self.group.request.steps or range(count)
 
     @property
@@ -295,11 +295,9 @@ class LocalSteps:
         return Summary(weights, request.measure, private.bound(request.clip) if private else None)
 
     def _draw(self, draw: int, passes: int) -> BatchIndices:
-        sampler = self._trial.step_sampler
         if passes < 1:
             raise HookError("passes must be 1 or more")
-        steps, epochs = (n and n * passes for n in (sampler.steps, sampler.epochs))
-        return self.group.draw_steps(replace(sampler, steps=steps, epochs=epochs), draw)
+        return self.group.draw_steps(self._trial.step_sampler.repeated(passes), draw)
 
     def _part(
         self, whole: BatchIndices, steps: range | None = None, passes: int = 1

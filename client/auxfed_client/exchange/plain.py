@@ -93,7 +93,7 @@ class PlainClient:
     @cached_property
     def _round_steps(self) -> int:
         held = self._worker.problem.helper.partition.sizes[self.id]
-        return len(self._worker.trial.step_sampler.sizes(int(held)))
+        return len(self._worker.trial.step_sampler.of(self.id).sizes(int(held)))
 
     @cached_property
     def _rates(self) -> list[float]:

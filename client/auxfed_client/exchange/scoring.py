@@ -168,7 +168,7 @@ def _fine_tuned(local: LocalSteps, model: ClientModels, steps: int) -> ClientMod
     """Returns the model after uncorrected steps on all its weights."""
     group, worker, helper = local.group, local.group.worker, local.group.worker.problem.helper
     worker.begin(training=True)
-    sampler = replace(worker.trial.step_sampler, steps=steps, epochs=None, poisson=False)
+    sampler = replace(worker.trial.step_sampler.taking(steps), poisson=False)
     indices = group.draw(sampler, helper, Purpose.FINE_TUNING)
     trained = Trained(model.weights[: worker.problem.size], model, model.client_buffers(1))
     task = LocalTraining(

@@ -11,6 +11,7 @@ from torch import nn
 
 from auxfed_client.data.limits import check_size
 from auxfed_client.model.language import LLAMA, PRETRAINED, llama
+from auxfed_client.model.resnet import CifarResNet
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.usercode import check_arguments
 
@@ -73,6 +74,27 @@ def lenet(shape: Shape, /, outputs: int) -> nn.Module:
     )
 
 
+def cifar_resnet(
+    depth: int,
+    shape: Shape,
+    /,
+    outputs: int,
+    norm: str = "batch",
+    groups: int = 2,
+    shortcut: str = "pad",
+) -> nn.Module:
+    if len(shape) != 3:
+        raise InputError(
+            f"model.name: resnet{depth} needs images of channels × height × width, and the "
+            f"examples are {' × '.join(map(str, shape))}"
+        )
+    if norm not in ("batch", "group") or shortcut not in ("pad", "conv"):
+        raise InputError("model.args: norm is batch or group, and shortcut is pad or conv")
+    _check_widths(CifarResNet.WIDTHS[-1], outputs)
+    layer = partial(nn.GroupNorm, groups) if norm == "group" else nn.BatchNorm2d
+    return CifarResNet(depth, shape[0], outputs, layer, projects=shortcut == "conv")
+
+
 def _torchvision(
     name: str,
     shape: Shape,
@@ -114,6 +136,7 @@ _BUILDERS: dict[str, Callable[..., nn.Module]] = {
     "linear": linear,
     "mlp": mlp,
     "lenet": lenet,
+    **{f"resnet{depth}": partial(cifar_resnet, depth) for depth in (20, 32, 44, 56, 110)},
     LLAMA: llama,
 }
 

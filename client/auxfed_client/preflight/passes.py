@@ -230,7 +230,7 @@ def _outputs_agree(worker: Worker, outputs: CompiledOutputs) -> bool:
 def _preflight_steps(worker: Worker, clients: Indices) -> list[Step]:
     model = ClientModels(worker.network.weights(), worker.network.buffers())
     client = [preflight_client(worker, clients)]
-    sampler = replace(worker.trial.step_sampler, steps=1, epochs=None)
+    sampler = worker.trial.step_sampler.taking(1)
     sampler = replace(sampler, batch_size=sampler.micro or sampler.batch_size)
     drawn = (
         BatchIndices.draw(sampler, worker.problem.helper.partition, client, Purpose.PREFLIGHT, n)
@@ -269,16 +269,19 @@ def _samplers(worker: Worker) -> list[Sampler]:
     step = worker.trial.step_sampler
     if worker.trial.pipeline.examples:  # each example is a batch
         return [Sampler(1, _SAMPLED_STEPS)]
-    step = replace(step, epochs=1) if step.epochs else replace(step, steps=min(step.steps or 1, 99))
+    step = (
+        replace(step, epochs=1, dealt=()) if step.epochs else step.taking(min(step.steps or 1, 99))
+    )
     return [step, worker.trial.probe_sampler] if worker.trial.algorithm.probe else [step]
 
 
 def _count_sizes(worker: Worker, clients: Indices) -> Counter[Hashable]:
     """Counts how often each size of batch occurs when every client trains once."""
     counts = Counter[Hashable]()
+    phases = worker.problem.phases.values() or [worker.problem]
     holdings = [
-        worker.problem.helper.partition.sizes[clients],
-        worker.problem.target.partition.sizes,
+        np.concatenate([each.helper.partition.sizes[clients] for each in phases]),
+        np.concatenate([each.target.partition.sizes for each in phases]),
     ]
     for sampler, sizes in zip(_samplers(worker), holdings, strict=False):
         for examples, holders in zip(*np.unique(sizes[sizes > 0], return_counts=True), strict=True):

@@ -50,8 +50,8 @@ def private_batches(
     held = [objective.partition.indices(client) for client, _ in visits]
     seeds = [derive(worker.trial.privacy_seeds.samples, purpose, r, client) for client, r in visits]
     drawn = [
-        [own[places] for places in sampler.draw_poisson(len(own), seed)]
-        for own, seed in zip(held, seeds, strict=True)
+        [own[places] for places in sampler.of(client).draw_poisson(len(own), seed)]
+        for (client, _), own, seed in zip(visits, held, seeds, strict=True)
     ]
     most = piece_size(worker.plan, worker.problem.layout.size)
 

@@ -1,11 +1,12 @@
 """The data, the model and the loss, which a worker loads once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from aux_opt import Layout, Vectors
 from auxfed_client.caching import cached_property
 from auxfed_client.data.examples import Data
+from auxfed_client.data.mixing import Mixing
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.scaling import Scaling
@@ -36,6 +37,11 @@ class Problem:
     loss: LossRecipe
     metrics: tuple[str, ...]
     """Of held-out examples, besides the loss, as `evaluation.metrics` names them."""
+    mixing: Mixing | None = None
+    is_shifted: bool = False
+    """Whether some clients' examples differ from the source's."""
+    phases: "dict[int, Problem]" = field(default_factory=dict)
+    """If what the clients hold changes with the round, the problem from each first round on."""
 
     @property
     def size(self) -> int:

@@ -33,6 +33,8 @@ class Trial:
     """Given if the rounds are asynchronous."""
     hooks_by_chunk: bool = False
     """Whether client hooks always see whole groups, though their results then follow the chunks."""
+    phase: int = 0
+    """The first round of the task's phase, if the problem has phases."""
     attributes: Attributes = field(default_factory=Attributes)
     stateful: Stateful = field(default_factory=Stateful)
 
@@ -83,10 +85,12 @@ class Trial:
     @property
     def step_sampler(self) -> Sampler:
         local, fixed, size = self.local, self.algorithm.steps, self.local.batch_size
+        most = max(local.work, default=None)
         return Sampler(
             batch_size=size if size == "full" else size * local.accumulate,
-            steps=fixed or local.steps,
-            epochs=None if fixed else local.epochs,
+            steps=fixed or (most if local.steps else None),
+            epochs=most if local.epochs and not fixed else None,
+            dealt=(*local.work,) if local.differs_by_client and not fixed else (),
             replacement=local.sampling == "replacement",
             poisson=bool(self.pipeline.examples),
             stream=local.sampling == "stream",

@@ -50,6 +50,8 @@ class Worker:
     """
 
     trial: Trial
+    problem: Problem
+    """As it is in the trial's phase."""
 
     def __init__(
         self,
@@ -60,15 +62,11 @@ class Worker:
         on_step: Callable[[Tensor], None] | None = None,
     ) -> None:
         assert on_step is None or plan.engine == "loop"
-        self.problem, self.plan = problem, plan
+        self._whole, self.plan = problem, plan
         self.device, self.on_step = torch.device(device), on_step
         self.uploads = Uploads(self.device)
-        augment = build_augment(problem.reading.augment)
-        read = [problem.target.examples, problem.helper.examples]
-        read += [split for name, split in problem.data.splits().items() if name != "train"]
-        distinct = {id(examples): examples for examples in read}
-        reading = problem.scaling, augment, self.device, plan.kernels, plan.device_bytes / 4
-        self._feeds = {key: Feed(examples, *reading) for key, examples in distinct.items()}
+        self._feeds: dict[int, Feed] = {}
+        self._read(problem)
         self.network = network or self._build_network()
         self.learner = self._learner(self.network)
         self.loop = LoopEngine(self.learner, Decay(), plan.info, self.check_state)
@@ -80,12 +78,25 @@ class Worker:
     def working_for(self, trial: Trial) -> Self:
         """Makes this the trial of the tasks that follow."""
         self.trial = trial
+        problem = self._whole.phases.get(trial.phase, self._whole)
+        if problem is not self.problem:
+            self._read(problem)
         self.loop.decay = self.engine.decay = trial.optimizer.coupled
         return self
 
     def with_plan(self, plan: Plan) -> "Worker":
         """Returns a worker for the same trial and the same network, with another plan."""
-        return Worker(self.problem, plan, str(self.device), self.network).working_for(self.trial)
+        return Worker(self._whole, plan, str(self.device), self.network).working_for(self.trial)
+
+    def _read(self, problem: Problem) -> None:
+        """Turns to a problem's examples. Those of another phase leave the device first."""
+        self.problem, plan, augment = problem, self.plan, build_augment(problem.reading)
+        read = [problem.target.examples, problem.helper.examples]
+        read += [split for name, split in problem.data.splits().items() if name != "train"]
+        distinct = {id(examples): examples for examples in read}
+        self._feeds = {key: feed for key, feed in self._feeds.items() if key in distinct}
+        reading = problem.scaling, augment, self.device, plan.kernels, plan.device_bytes / 4
+        self._feeds |= {k: Feed(e, *reading) for k, e in distinct.items() if k not in self._feeds}
 
     @cached_property
     def lent(self) -> Learner:
@@ -192,13 +203,16 @@ class Worker:
                 yield SplitStep(sizes, parts, self._shares(parts, own))
             return
         poisoned = attacking and type(self.trial.pipeline.attack).poison is not Attack.poison  # type: ignore[union-attr]
+        mixing = self.problem.mixing
         for step in self.feed(objective.examples).steps(indices, objective.weights):
-            if objective.predicted or poisoned:
+            if objective.predicted or poisoned or mixing:
                 batches = [step.batch(client) for client in range(len(step.sizes))]
                 if objective.predicted:
                     batches = [self._label(models.of(c // each), b) for c, b in enumerate(batches)]
                 if poisoned:
                     batches = [self._poison(batch) for batch in batches]
+                if mixing:
+                    batches = [mixing(batch) for batch in batches]
                 step = ListedStep(batches, objective.examples.form.stacked)
             yield step
 

@@ -9,16 +9,21 @@ from auxfed.config.experiment import Experiment
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import ended_schedule
 from auxfed_common.errors import InputError
+from auxfed_common.settings.scenario import ShiftSettings
 
 _LINKS = "system.download_mbps system.upload_mbps system.latency_seconds system.trace"
 _PORTS = "monitor.metrics_port monitor.control_port"
+_SHIFTS = " ".join(f"partition.shift.{key}" for key in ShiftSettings.known_keys())
 _CHOSEN_BY = {
-    "partition": {"concentration over shards_per_client": "partition.kind"},
+    "partition": {
+        "concentration over shards_per_client": "partition.kind",
+        "shift_held_out": f"{_SHIFTS} data.phases",
+    },
     "cohort": {"candidates args": "cohort.sampling"},
     "asynchrony": {"staleness_exponent max_staleness": "asynchrony.buffer"},
     "target": {"client examples": "target.kind"},
     "helper": {"fraction method labels noise angle": "helper.kind"},
-    "local": {"betas eps adamw_factor": "local.optimizer", "no_decay": "local.weight_decay"},
+    "local": {"betas alpha eps adamw_factor": "local.optimizer", "no_decay": "local.weight_decay"},
     "local.schedule": {"final rate every": "local.schedule.kind"},
     "outer": {"beta beta2 tau": "outer.optimizer"},
     "outer.schedule": {"final rate every": "outer.schedule.kind"},
@@ -69,7 +74,7 @@ def check_schedules(experiment: Experiment) -> None:
     """Refuses a warm-up that never ends, and rounds at a step size of 0. It needs the defaults."""
     for section in ("local", "outer"):
         schedule = getattr(experiment, section).schedule
-        per_round = len(schedule.factors(1, experiment.local.steps))
+        per_round = len(schedule.factors(1, experiment.local.common_steps))
         if schedule.warmup > max(schedule.rounds, experiment.rounds) * per_round:
             raise InputError(
                 f"{section}.schedule.warmup: it counts {schedule.unit}s, and {schedule.warmup:,} "

@@ -39,7 +39,7 @@ def _with_privacy_defaults(experiment: Experiment) -> Experiment:
     if (algorithm.name, algorithm.form, privacy.protects) == ("auxmom", "undo", "client"):
         assert privacy.clip
         local = experiment.local
-        span = local.nominal_lr * (local.steps or local.epochs or _DEFAULT_STEPS)
+        span = local.nominal_lr * max(local.work, default=_DEFAULT_STEPS)
         found["probe_clip"] = privacy.probe_clip or min(max(privacy.clip / span / 2, 1e-18), 1e18)
         if privacy.probe_noise_multiplier is None:
             found["probe_share"] = privacy.probe_share or _PROBE_SHARE

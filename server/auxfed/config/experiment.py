@@ -35,6 +35,7 @@ from auxfed_common.settings.problem import (
     PartitionSettings,
     TargetSettings,
 )
+from auxfed_common.settings.scenario import Phase, from_first_round
 from auxfed_common.settings.topology import TopologySettings
 from auxfed_common.settings.training import (
     AsynchronySettings,
@@ -57,13 +58,13 @@ class Experiment(Settings):
     >>> Experiment(rounds=3, local={"lr": 0.1}).override({"cohort.size": 5}).cohort.size
     5
 
-    Every key has a default, which `Experiment().model_dump()` shows and docs/config.md explains.
+    Every key has a default, which `Experiment().model_dump()` shows.
 
     Attributes:
-        seed: Decides the first weights, the cohorts, the batches and dropout.
+        seed: Decides the first weights, the cohorts, the batches, augmentation and dropout.
         rounds: How many rounds to run.
-        dtype: float32 or float64, for the data and the model.
-        code: The folder that `module:function` references are imported from.
+        dtype: The type to which the data and the model are cast.
+        code: The folder that `module:function` references are imported from, by default the file's.
         data: Where the examples come from, how they are read, and how many are held out.
         partition: How the training examples are divided among the clients.
         cohort: How many clients take part in a round, and how their updates are weighted.
@@ -71,7 +72,7 @@ class Experiment(Settings):
         topology: Who talks to whom: a star, a graph of peers, or a hierarchy of edge servers.
         model: The model, the weights that it starts from, and which are personal or saved.
         lora: How a PEFT model's LoRA adapters are trained and combined.
-        loss: cross_entropy, binary_cross_entropy, mse, model or `module:name`.
+        loss: A built-in loss, the one that the model returns, or your own as `module:name`.
         algorithm: The algorithm's name, and its settings.
         target: Whose loss is the target f.
         helper: How a client's helper loss h_i is made from its examples.
@@ -133,6 +134,11 @@ class Experiment(Settings):
     def override(self, overrides: Overrides) -> Self:
         """Returns a changed copy, from {"local.lr": 0.1} or from ["local.lr=0.1"]."""
         return self.from_dict(apply_overrides(self._values(), overrides))
+
+    @property
+    def phases(self) -> list[Phase]:
+        """The phases that cover the run from its first round, each with its whole shift."""
+        return from_first_round(self.data.phases, self.partition.shift)
 
     def _values(self) -> dict[str, Any]:
         """Returns the keys that were given. A copy leaves the others to their defaults too."""

@@ -1,7 +1,8 @@
 """pydantic's errors, said in the experiment file's terms."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -41,6 +42,8 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             lines[key] = f"{key}: there is no such key. {_nearest(path[-1], section, root)}"
         elif problem["type"] == "value_error":
             lines[key] = message if message.startswith(key) else f"{key}: {message}"
+        elif problem["type"] == "missing":
+            lines[key] = f"{key}: it must be given"
         elif problem["type"] == "model_type":
             lines[key] = f"{key}: expected a section of keys, not {_brief(problem['input'])}"
         else:  # a key that takes several types has a problem for each
@@ -61,12 +64,20 @@ def _section(field: Any) -> type[BaseModel] | None:
     return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 
+def _listed_section(field: Any) -> type[BaseModel] | None:
+    """Returns the section of which a field is a list, if it is one."""
+    kinds = get_args(field.annotation) if field and get_origin(field.annotation) is list else ()
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+
+
 def _locate(place: tuple[int | str, ...], section: type[BaseModel]) -> tuple[list[str], Any]:
     """Returns the key, without pydantic's names for a union's members, and its section."""
-    path = []
-    for part in map(str, place):
+    path, parts = [], map(str, place)
+    for part in parts:
         path.append(part)
-        inner = _section(section.model_fields.get(part))
+        inner = _section(field := section.model_fields.get(part))
+        if inner is None and (inner := _listed_section(field)):
+            path[-1] += "".join(f"[{index}]" for index in islice(parts, 1))
         if inner is None:
             break
         section = inner

@@ -48,7 +48,8 @@ def ended_schedule(experiment: Experiment) -> str | None:
     """Returns the section whose schedule falls to 0 before the last round, if there is one."""
     for section in ("local", "outer"):
         schedule = getattr(experiment, section).schedule
-        if schedule.ends and not any(schedule.factors(experiment.rounds, experiment.local.steps)):
+        last = schedule.factors(experiment.rounds, experiment.local.common_steps)
+        if schedule.ends and not any(last):
             return section
     return None
 

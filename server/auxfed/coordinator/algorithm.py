@@ -180,7 +180,8 @@ class _NetworkView:
         if steps is not None:
             if not self._trial.algorithm.splits_steps:
                 raise HookError("an exchange with steps needs the algorithm to set splits_steps")
-            steps = steps_within("an exchange's", steps, range(self._trial.step_sampler.steps or 0))
+            whole = range(self._trial.step_sampler.common_steps or 0)
+            steps = steps_within("an exchange's", steps, whole)
         if overlap not in range(len(steps or ()) + 1):
             raise HookError(f"overlap must count some of the exchange's steps, not {overlap!r}")
 
@@ -201,11 +202,11 @@ class _NetworkView:
     def steps(self) -> float:
         if not self._trial.pipeline.protects_clients:
             return sum(each.weight * each.steps for each in self._training("steps"))
-        if steps := self._trial.step_sampler.steps:
+        if steps := self._trial.step_sampler.common_steps:
             return steps
         raise InputError(
-            "local.epochs: the algorithm reads how many steps were taken, which tells the clients' "
-            "sizes. Under client-level privacy, set local.steps"
+            "local.epochs, local.steps: the algorithm reads how many steps were taken, which tells "
+            "of the clients. Under client-level privacy, set local.steps to one number"
         )
 
     def _training(self, field: str) -> list[Training]:

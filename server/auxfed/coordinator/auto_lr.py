@@ -77,7 +77,7 @@ class AutoStepSize(StepSize):
         if not (self._controller or reading):
             raise TooFewAnswers
         sizes = dispatcher.problem.helper.partition.sizes[cohort]
-        counts = dispatcher.trial.step_sampler.totals(sizes)[1]
+        counts = dispatcher.trial.step_sampler.totals(sizes, cohort)[1]
         steps = float(population.weights(cohort, cohort) @ counts) / (1 - self._local.momentum)
         typical = self._controller.estimate.gradient if self._controller else math.nan
         if reading:

@@ -139,7 +139,7 @@ class Coordinator:
         self, net: Network, moments: Vectors, x: Tensor, gradient: Tensor, step: int
     ) -> Tensor:
         trial, y = self.dispatcher.trial, x.clone()[None]
-        if trial.has_personal_models or step not in range(trial.step_sampler.steps or 0):
+        if trial.has_personal_models or step not in range(trial.step_sampler.common_steps or 0):
             raise HookError("state.descend takes one of local.steps, on a model that is all shared")
         recipe, factors = trial.optimizer, trial.local.factors(net.round)
         lr = trial.local.nominal_lr * factors[step % len(factors)]

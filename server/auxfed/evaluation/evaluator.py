@@ -39,7 +39,7 @@ class Evaluator:
         settings: EvaluationSettings,
         held_out: dict[str, NDArray[np.float64]],
     ) -> None:
-        problem, trial = self._problem, self._trial = dispatcher.problem, dispatcher.trial
+        problem, trial = self.problem, self._trial = dispatcher.problem, dispatcher.trial
         self._dispatcher, self._plan, self._roles = dispatcher, dispatcher.plan, dispatcher.roles
         self._settings, self._metrics = settings, load_metrics(problem.metrics)
         attack = trial.pipeline.attack
@@ -80,7 +80,7 @@ class Evaluator:
     def final_client_scores(self, state: RunState) -> ClientScores | None:
         """Returns each client's scores, if the rounds don't and a metric isn't a plain mean."""
         asked = not all(metric.by_example for metric in self._metrics.values())
-        if self._scorer or not asked or len(self._problem.partition) > _MOST_SCORED_AT_THE_END:
+        if self._scorer or not asked or len(self.problem.partition) > _MOST_SCORED_AT_THE_END:
             return None
         return self._client_scorer()(state)[1]
 
@@ -98,7 +98,7 @@ class Evaluator:
         return slices
 
     def _client_scorer(self) -> ClientScorer:
-        problem, settings, roles = self._problem, self._settings, self._roles
+        problem, settings, roles = self.problem, self._settings, self._roles
         clients, trained, own = len(problem.partition), [], []
         held_out = dict(problem.data.own_held_out())
         if self._trial.is_on_graph and "test" not in held_out and problem.data.test is not None:
@@ -131,12 +131,14 @@ class Evaluator:
 
         It is NaN where those have no label, and None if there is no such thing.
         """
-        test = self._problem.data.test
-        if test is None or "accuracy" not in self._problem.metrics or self._scorer:
+        test = self.problem.data.test
+        if test is None or "accuracy" not in self.problem.metrics or self._scorer:
             return None
-        groups = self._problem.data.test_owners
+        groups = self.problem.data.test_owners
+        if groups is None and self.problem.is_shifted:  # a client is more than its mix of labels
+            return None
         if groups is None:
-            by_class = self._problem.data.classes
+            by_class = self.problem.data.classes
             groups = test.all_targets().numpy() if by_class else np.zeros(len(test), np.int64)
         if self._hits and self._hits[0] is state.x:
             hits = self._hits[1]
@@ -150,8 +152,8 @@ class Evaluator:
 
     def _scores_examples(self, held_out: dict[str, NDArray[np.float64]]) -> bool:
         """Returns whether an evaluation takes the very batches that `test_accuracies` would."""
-        test = self._problem.data.test
-        if test is None or "accuracy" not in self._problem.metrics or self._scorer:
+        test = self.problem.data.test
+        if test is None or "accuracy" not in self.problem.metrics or self._scorer:
             return False
         in_order = not (test.form.collated or self._plan.scores_whole_splits)
         return in_order and "test" in held_out and bool(held_out["test"].all())
@@ -170,7 +172,7 @@ class Evaluator:
 
     def _cut(self, *wholes: Slice) -> list[Slice]:
         size = self._task_size()
-        if size > (batch := self._plan.scoring_size) or self._problem.loss.built_in == "model":
+        if size > (batch := self._plan.scoring_size) or self.problem.loss.built_in == "model":
             size = -(-size // batch) * batch  # whole batches, which such a model's loss needs
         return [
             replace(

@@ -8,11 +8,13 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from auxfed.config.experiment import Experiment
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.monitor.wording import endpoints, summarise, whereabouts
 from auxfed.state.run_state import Record
 from auxfed_client.data.examples import Encoding
 from auxfed_client.data.names import described
+from auxfed_client.workers.problem import Problem
 from auxfed_common.settings.topology import TopologySettings
 from auxfed_common.terminal import printable
 
@@ -177,6 +179,17 @@ def _encoding(encoding: Encoding) -> str:
     return "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
 
 
+def _scenario(experiment: Experiment, problem: Problem) -> dict[str, str]:
+    """Names the shifts and the phases, and any held-out split that doesn't follow them."""
+    parts = [*dict.fromkeys(key for phase in experiment.phases for key in phase.shift.keys_in_use)]
+    parts += [f"{len(problem.phases)} phases"] if problem.phases else []
+    which, splits = experiment.partition.shift_held_out, problem.data.held_out().items()
+    is_shared = which == "own" and experiment.target.kind != "client"
+    plain = [name for name, (_, own) in splits if which == "none" or (is_shared and own is None)]
+    note = f"; the {' and '.join(plain)} examples stay as they are" if plain else ""
+    return {"scenario": ", ".join(parts) + note} if parts else {}
+
+
 def _overview(run: LiveRun) -> dict[str, str]:
     experiment, problem, plan = run.experiment, run.problem, run.plan
     algorithm, local, execution = experiment.algorithm, experiment.local, experiment.execution
@@ -190,7 +203,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         changed = section.model_dump(exclude_defaults=True).items()
         name += "".join(f", {key} = {value}" for key, value in changed)
     batch = f"{local.accumulate} × " * (local.accumulate > 1) + f"{local.batch_size}"
-    work = f"{local.epochs} epochs" if local.epochs else f"{local.steps} steps"
+    work = f"{' or '.join(map(str, local.work))} {'epochs' if local.epochs else 'steps'}"
     why = f", since {plan.info.obstacle}" if plan.info.obstacle else ""
     why_not = f", since {plan.info.kernel_obstacle}" if plan.info.kernel_obstacle else ""
     resumed = f", resuming after round {run.state.round}" if run.state.round else ""
@@ -204,6 +217,7 @@ def _overview(run: LiveRun) -> dict[str, str]:
         "data": f"{counts} examples{blocks}{_encoding(problem.data.encoding)}",
         "clients": f"{len(sizes):,}, {experiment.partition.kind}, "
         f"with {sizes.min():,} to {sizes.max():,} examples each",
+        **_scenario(experiment, problem),
         "model": f"{run.model_name}, {problem.layout.size:,} trainable weights{personal}",
         "algorithm": name,
         "losses": f"f is {_target(run)}; helpers: {experiment.helper.kind}",

@@ -1,11 +1,46 @@
 """Rounds that don't wait (FedBuff: Nguyen et al., 2022), as events on the virtual clock.
 
-Nothing here reads the weights' values, so no client need train until its update is to be used.
+M clients are always at work. When one arrives, a seeded idle client starts from the current
+weights. A round ends after B arrivals, with
+
+    Δ = Σ p_i·(1 + τ_i)^−e·(y_i − x_i)
+
+where x_i is what client i started from, τ_i counts the outer steps since then, and p_i sums to one
+over the buffer. With M = B and identical devices this is FedAvg.
+
+Nothing here reads the weights' values, so no client need train until its update is to be used. A
+buffer's clients train together when it is full, each from its own old weights. Old weights are kept
+only while a client is working from them, so there are at most M versions.
+
+- Clients that arrive at one instant are all handled, in the order of their ids, before any other
+  starts.
+- A client that is twice in one buffer takes its visits in order. Its kth visit has the batches of
+  its kth synchronous round.
+- An update that is later than `asynchrony.max_staleness` is paid for and discarded, and counts as
+  `unused`.
+- The visit of a client that drops out, goes offline or misses `system.deadline_seconds` is `unused`
+  too, and its place is filled. After 10,000 + M of those in a row, the run ends with the reason.
+
+**With other features:**
+
+- A client gets the algorithm's message and the η of the round in which it started. Each channel of
+  the kind update is discounted.
+- The discount follows compression, so error feedback sees the whole update.
+- Robust rules see rows that are already discounted, with one for each visit. One fast attacker can
+  therefore fill a buffer, whatever `aggregation.tolerate` says.
+- Personal weights and clients' states are as in synchronous rounds, with no discount. A late
+  client's float buffers are drawn towards the current ones by its discount.
+- `by_size` and a selector of your own choose among the idle clients, whenever places are free.
+- Example-level privacy needs `privacy.noise_multiplier`, and counts every visit that sent
+  something. Who arrives when follows from the clients' speeds and sizes, which count as public at
+  that level.
+- A probe ahead of the steps is refused, as in `per_client` AuxMOM, AuxMVR and Mime. So are a
+  selector that reads losses, and a round of more than one exchange.
 """
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, NoReturn
@@ -126,11 +161,11 @@ class Asynchronous(Network):
     def _arrivals(self, downloads: Costs) -> list[_Visit]:
         """Advances the clock until the buffer is full, and returns the visits in it."""
         used, senders, sizes = list[_Visit](), [], self._problem.helper.partition.sizes
-        alike: dict[tuple[int, int], int] = {}
-        priced = cache(self._work)
+        alike: dict[Hashable, int] = {}
+        priced, sampler = cache(self._work), self._trial.step_sampler
 
         def work(client: int) -> Costs:
-            held = sizes[client], self._problem.partition.sizes[client]
+            held = sizes[client], self._problem.partition.sizes[client], sampler.of(client)
             return priced(alike.setdefault(held, client))
 
         while len(used) < self._roles.cohort_size:

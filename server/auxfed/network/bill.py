@@ -5,7 +5,6 @@ the state that the simulator moves nor the gradient that it takes again is count
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from auxfed.network.system import System
 from auxfed.network.trace import Numbers
 from auxfed_client.aggregators.compression import Compression
 from auxfed_client.data.examples import digest
+from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
-from auxfed_client.data.sampling import Sampler
+from auxfed_client.data.sampling import Sampler, exact_totals
 from auxfed_client.exchange.messages import Cost, Costs
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
@@ -164,16 +164,16 @@ class Forecast:
         problem, costs = self._problem, no_costs(len(clients))
         sent = self._trial.pipeline.probe.aggregator.bytes(problem.size, problem.model.dtype)
         costs[:, [Cost.bytes_up, Cost.saved_up]] = sent
-        held = problem.target.partition.sizes[clients]
-        costs[:, [Cost.f_calls, Cost.f_examples]] = _batches(self._probe_sampler, held)
+        work = _batches(self._probe_sampler, problem.target, clients)
+        costs[:, [Cost.f_calls, Cost.f_examples]] = work
         return costs * points
 
     def helper_gradients(self, clients: Indices, points: int, probed: Indices) -> Costs:
         """Returns the cost of each g_i. On its own data, a client's part of g_f is already that."""
         problem, probe, costs = self._problem, self._trial.algorithm.probe, no_costs(len(clients))
         if probe and probe.helpers:
-            held = problem.helper.partition.sizes[clients]
-            costs[:, [Cost.h_calls, Cost.h_examples]] = points * _batches(self._probe_sampler, held)
+            work = _batches(self._probe_sampler, problem.helper, clients)
+            costs[:, [Cost.h_calls, Cost.h_examples]] = points * work
             costs[np.isin(clients, probed) & (problem.helper is problem.target)] = 0
         return costs
 
@@ -183,19 +183,14 @@ class Forecast:
             if trial.sends_every_channel and not route.keys:
                 sent = route.aggregator.bytes(route.size, problem.model.dtype)
                 costs[:, [Cost.bytes_up, Cost.saved_up]] += sent
-        declared, held = trial.algorithm.costs, problem.helper.partition.sizes[clients]
+        declared = trial.algorithm.costs
         free = 0 if problem.personal.weights else declared.free_steps
-        work = declared.gradients_per_step * _batches(self._step_sampler, held, free)
-        costs[:, [Cost.h_calls, Cost.h_examples]] = work
+        work = _batches(self._step_sampler, problem.helper, clients, free)
+        costs[:, [Cost.h_calls, Cost.h_examples]] = declared.gradients_per_step * work
         return costs
 
 
-def _batches(sampler: Sampler, held: Indices, skipped: int = 0) -> Numbers:
+def _batches(sampler: Sampler, objective: Objective, clients: Indices, skipped: int = 0) -> Numbers:
     """Returns how many batches each client takes, and the examples in them."""
-    return np.reshape([_totals(sampler, count, skipped) for count in held.tolist()], (-1, 2))
-
-
-@lru_cache(maxsize=2**16)
-def _totals(sampler: Sampler, held: int, skipped: int) -> tuple[int, int]:
-    sizes = sampler.sizes(held)[skipped:]
-    return len(sizes), sum(sizes)
+    each = zip(clients.tolist(), objective.partition.sizes[clients].tolist(), strict=True)
+    return np.reshape([exact_totals(sampler.of(c), held, skipped) for c, held in each], (-1, 2))

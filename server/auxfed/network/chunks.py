@@ -32,9 +32,11 @@ def chunk_count(cohort: int, size: int) -> int:
     return sum(1 for _ in halved(np.ones(cohort), size, range).items())
 
 
-def client_costs(plan: Plan, sampler: Sampler, sizes: Indices) -> NDArray[np.float64]:
+def client_costs(
+    plan: Plan, sampler: Sampler, sizes: Indices, clients: Indices | None = None
+) -> NDArray[np.float64]:
     """Returns what the batches of clients with these many examples cost."""
-    examples, steps = sampler.totals(sizes)
+    examples, steps = sampler.totals(sizes, clients)
     return examples * float(plan.info.work) + np.maximum(steps, 1) * _STEP_COST[plan.engine]
 
 

@@ -97,7 +97,9 @@ class Dispatcher:
             n: families.setdefault(family_of(n), len(families)) for n in sorted(request.messages)
         }
         sizes = (self.problem.target if probes else self.problem.helper).partition.sizes[ids]
-        places = np.lexsort((-sizes, [order[seat.message] for seat in seats]))
+        sampler = self.trial.step_sampler  # an engine needs those with the most steps first
+        steps = np.array(sampler.counts(sizes, ids)) if sampler.dealt and not probes else sizes
+        places = np.lexsort((-sizes, -steps, [order[seat.message] for seat in seats]))
         each = zip(places.tolist(), weights[places].tolist(), shares[places].tolist(), strict=True)
         return [seats[place]._replace(weight=p, share=q) for place, p, q in each]
 
@@ -157,8 +159,7 @@ class Dispatcher:
         if request.task.routes:  # they are few, and two workers can still share them
             most = min(most, (len(seats) + 1) // 2)
         objective = self.problem.target if probes else self.problem.helper
-        sizes = objective.partition.sizes[[seat.client for seat in seats]]
-        costs = client_costs(
-            self.plan, trial.probe_sampler if probes else trial.step_sampler, sizes
-        )
+        ids = np.array([seat.client for seat in seats])
+        sampler = trial.probe_sampler if probes else trial.step_sampler
+        costs = client_costs(self.plan, sampler, objective.partition.sizes[ids], ids)
         return halved(costs, most, lambda start, stop: Chunk(seats[start:stop]))

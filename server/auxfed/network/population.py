@@ -1,6 +1,6 @@
 """The clients that can train, their weights, and each round's draw of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -28,6 +28,10 @@ class Population:
     """Whether a cohort's clients weigh the same, since the draw has favoured the large ones."""
     separation: int = 1
     """Under `poisson`, each client's visits are multiples of this many rounds apart."""
+    members: int | None = None
+    """In a phase, how many clients the whole run has. Equal shares are shares of those."""
+    is_reweighed: bool = False
+    """Whether the clients' shares change from phase to phase."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -106,6 +110,8 @@ class Population:
 
     @cached_property
     def _total_mass(self) -> float:
+        if self.weighting == "uniform":
+            return float(self.members or len(self))
         return float(self._mass(self.ids).sum())
 
 
@@ -124,6 +130,8 @@ class Roles:
     """How many more than a cohort are asked."""
     selector: Selector | None = None
     """What chooses them, if not a plain draw."""
+    phases: "dict[int, Roles]" = field(default_factory=dict)
+    """The roles in each of the problem's phases."""
 
     @property
     def cohort_size(self) -> int:

@@ -74,6 +74,11 @@ class Received:
                 "drawn by size is averaged equally, which can't keep a mean over all the clients' "
                 "examples"
             )
+        if population.is_reweighed:
+            raise InputError(
+                "data.phases: the algorithm reads the cohort's share to keep a mean over all the "
+                "clients, whose weights change with the classes. Set cohort.weighting to uniform"
+            )
         if self._private:
             return self._tensor(self._roles.cohort_size / len(population))
         return self._tensor(population.shares(self._ids).sum())

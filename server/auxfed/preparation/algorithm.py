@@ -63,8 +63,11 @@ def build_algorithm(
         except ValueError as error:
             raise InputError(f"algorithm: {settings.name}: {error}") from None
     _check_other_settings(algorithm, experiment)
-    if algorithm.splits_steps and not (local.steps or algorithm.steps):
-        raise InputError(f"local.epochs: {settings.name} divides a round's steps. Set local.steps")
+    if algorithm.splits_steps and not (local.common_steps or algorithm.steps):
+        key = "epochs" if local.epochs else "steps"
+        raise InputError(
+            f"local.{key}: {settings.name} divides a round's steps. Set local.steps to one number"
+        )
     if is_new:
         refuse_misspellings("algorithm", algorithm, Algorithm)
         _refuse_idle_hooks(algorithm)
@@ -75,12 +78,14 @@ def build_algorithm(
 def _in_place_of_fedavg(experiment: Experiment) -> Algorithm:
     """Returns the algorithm that the section `sync` or `lora` asks for."""
     sync, lora, outer = experiment.sync, experiment.lora, experiment.outer
-    steps = experiment.local.steps
+    steps = experiment.local.common_steps
     if sync.is_on and lora.has_own_round:
         raise InputError("sync, lora: Streaming DiLoCo takes the mean of adapters with one rank")
     if sync.is_on:
         if experiment.algorithm.name != "fedavg" or not steps:
-            raise InputError("sync: Streaming DiLoCo needs algorithm.name: fedavg, and local.steps")
+            raise InputError(
+                "sync: Streaming DiLoCo needs algorithm.name: fedavg, and local.steps as one number"
+            )
         try:
             return StreamingDiLoCo(**dict(sync), local_steps=steps)
         except ValueError as error:

@@ -34,7 +34,7 @@ def check_factors(experiment: Experiment) -> None:
     local, outer, algorithm = experiment.local, experiment.outer, experiment.algorithm
     lr = local.nominal_lr * max(1, local.schedule.final)
     factors = {
-        "local.lr": lr if local.optimizer == "sgd" else lr / (1 - local.betas[0]),
+        "local.lr": lr if local.optimizer in ("sgd", "rmsprop") else lr / (1 - local.betas[0]),
         "local.weight_decay": local.weight_decay * max(1, lr),
         "local.clip": local.clip or 0,
         "outer.alpha": (outer.alpha or 0) * max(1, outer.schedule.final),

@@ -21,6 +21,7 @@ from auxfed_client.aggregators.privacy import Private
 from auxfed_client.aggregators.robustness import Robust, Watched
 from auxfed_client.aggregators.secure import SecureMean
 from auxfed_common.errors import InputError
+from auxfed_common.settings.problem import MIXERS
 
 
 class Need(Flag):
@@ -54,6 +55,8 @@ class Need(Flag):
     ONE_MODEL = auto()
     GRAPH = auto()
     HIERARCHY = auto()
+    FIXED_HOLDINGS = auto()
+    FIXED_WEIGHTS = auto()
 
 
 _WORDS = {
@@ -85,6 +88,8 @@ _WORDS = {
     Need.ONE_MODEL: "one model on each client, all of it shared",
     Need.GRAPH: "a graph as topology.kind",
     Need.HIERARCHY: "topology.kind: hierarchy",
+    Need.FIXED_HOLDINGS: "clients that hold the same examples in every round",
+    Need.FIXED_WEIGHTS: "clients whose weights in a mean never change",
 }
 
 
@@ -147,6 +152,10 @@ def _has_unusual_probe(run: Run) -> bool:
     return bool(probe and (of_others or probe.with_update or overrides(run.algorithm, "probe_at")))
 
 
+def _changes_classes(run: Run) -> bool:
+    return any(phase.classes for phase in run.e.data.phases)
+
+
 def _has_channel(test: Callable[..., object]) -> Callable[[Run], bool]:
     return lambda run: any(map(test, run.algorithm.channels.values()))
 
@@ -156,7 +165,7 @@ FEATURES = (
         "client-level privacy",
         "privacy",
         lambda run: run.e.privacy.protects == "client",
-        needs=Need.POISSON | Need.NOISE | Need.ONE_EXCHANGE,
+        needs=Need.POISSON | Need.NOISE | Need.ONE_EXCHANGE | Need.FIXED_HOLDINGS,
         breaks=Need.EXACT | Need.NO_CENTRE,
         aggregator=Private,
     ),
@@ -164,7 +173,7 @@ FEATURES = (
         "example-level privacy",
         "privacy.level",
         lambda run: run.e.privacy.protects == "example",
-        needs=Need.EXAMPLES | Need.NOISE | Need.ONE_EXCHANGE | Need.CHANCE,
+        needs=Need.EXAMPLES | Need.NOISE | Need.ONE_EXCHANGE | Need.CHANCE | Need.FIXED_HOLDINGS,
         breaks=Need.EXACT,
     ),
     Feature(
@@ -214,9 +223,14 @@ FEATURES = (
         "gradient_tracking",
         "algorithm.name",
         lambda run: isinstance(run.algorithm, GradientTracking),
-        needs=Need.GRAPH,
+        needs=Need.GRAPH | Need.FIXED_WEIGHTS,
     ),
-    Feature("mtgc", "algorithm.name", lambda run: isinstance(run.algorithm, MTGC), Need.HIERARCHY),
+    Feature(
+        "mtgc",
+        "algorithm.name",
+        lambda run: isinstance(run.algorithm, MTGC),
+        needs=Need.HIERARCHY | Need.FIXED_WEIGHTS,
+    ),
     Feature(
         "local.lr: auto",
         "local.lr",
@@ -360,6 +374,7 @@ FEATURES = (
         "a running sum over all the clients, as in scaffold, scafcom and feddyn",
         "algorithm",
         lambda run: isinstance(run.algorithm, Scaffold | Scafcom | FedDyn),
+        needs=Need.FIXED_WEIGHTS,
         breaks=Need.NO_CENTRE,
         advice=" Use gradient_tracking on a graph, mtgc in a hierarchy, or auxmom",
     ),
@@ -416,6 +431,21 @@ FEATURES = (
         "helper.kind",
         lambda run: run.e.helper.kind == "coreset",
         breaks=Need.EXAMPLES,
+    ),
+    Feature(
+        "MixUp or CutMix",
+        "data.augment",
+        lambda run: any(name in MIXERS for name, _ in run.e.data.transforms),
+        breaks=Need.EXAMPLES,
+    ),
+    Feature("a run in phases", "data.phases", lambda run: run.e.data.phases, needs=Need.BARRIER),
+    Feature("phases with classes", "data.phases", _changes_classes, breaks=Need.FIXED_HOLDINGS),
+    Feature(
+        "phases with classes, in a mean by examples",
+        "data.phases",
+        lambda run: _changes_classes(run) and run.e.cohort.weighting == "examples",
+        breaks=Need.FIXED_WEIGHTS,
+        advice=" Set cohort.weighting to uniform",
     ),
 )
 

@@ -150,6 +150,7 @@ class Datasets:
         settings = experiment.data
         generated = settings.source == "synthetic" or is_reference(settings.source)
         later = {"normalize", "augment", "test_fraction", "validation_fraction", "classes"}
+        later |= {"subset", "phases"}
         if settings.source == "text" or "tokenizer" in settings.args:  # its reader holds text out
             later -= {"test_fraction", "validation_fraction"}
         seeds = (data_seed(experiment), experiment.partition.clients) if generated else ()
@@ -290,8 +291,10 @@ class Division:
         if isinstance(experiment.data.label, list) and loss.built_in == "cross_entropy":
             labels.check_shares(data)
         data = self._held_out(data)
+        data = _without_unlisted(data, settings) if has_clients else replace(data, clients=None)
+        if count := experiment.data.subset:
+            data = holdout.subset(data, count, data_seed(experiment), self.choices)
         if has_clients:
-            data = _without_unlisted(data, settings)
             assert data.clients is not None
             return data, data.clients
         if data.by_position and settings.kind in ("shards", "dirichlet"):

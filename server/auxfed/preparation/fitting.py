@@ -279,5 +279,5 @@ def _few_examples(
     indices = indices[np.unique(np.linspace(0, len(indices) - 1, _EXAMPLES).astype(int))]
     indices = np.resize(indices, max(2, len(indices)))
     seed_globals(0)
-    feed = Feed(data.train, scaling, build_augment(experiment.data.augment), _CPU)
+    feed = Feed(data.train, scaling, build_augment(experiment.data), _CPU)
     return client, next(feed.steps(BatchIndices.of([(indices, [len(indices)])], [0]))).batch(0)

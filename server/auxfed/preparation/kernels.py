@@ -2,6 +2,27 @@
 
 The rule reads the work of one round and this machine's processor. It never reads the number of
 rounds, the workers or the cache, since the choice decides how sums round.
+
+The kernels are compiled for AVX2, AVX-512 or ARM's NEON, and need no compiler to be installed. ARM
+has been run only in an emulator. Under `execution.kernels: auto`, a run takes them if all of this
+holds:
+
+- It is on a CPU, on the `batched` engine, with one thread a worker, and with neither bfloat16 nor
+  example-level privacy.
+- A round's forward passes make at least 10 million multiplications, since less wouldn't repay
+  compiling.
+- The model has at most 20 million weights, or one million if an example uses each about once, as in
+  a perceptron. Beyond that, reading the weights takes the time, and PyTorch's kernels do as well.
+
+`256-bit` or `512-bit` asks for them whatever the sizes and threads. The run prints its choice and
+the reason and stores both, so every worker and every resume uses the same kernels. To resume where
+they can't run, set `execution.kernels=pytorch` and allow changes.
+
+Up to six shapes of batch are compiled, each with at least 3% of the examples. Rarer shapes, and
+operations that have no kernel, go to PyTorch. Compiled code is kept in your cache folder or in
+`AUXFED_KERNEL_CACHE`, and can be deleted at any time. PyTorch's kernels take ordinary 2-D
+convolutions with their channels last in memory, which is faster on a CPU. Unusual ones, such as a
+strided 1 × 1 layer on three channels, keep them first, since oneDNN has faults there.
 """
 
 import platform
@@ -84,7 +105,8 @@ def _impossible(worker: Worker) -> str | None:
 def _poor_fit(
     worker: Worker, clients: Indices, cohort: int, threads: int, width: str
 ) -> str | None:
-    examples = worker.trial.step_sampler.totals(worker.problem.helper.partition.sizes[clients])[0]
+    held = worker.problem.helper.partition.sizes[clients]
+    examples = worker.trial.step_sampler.totals(held, clients)[0]
     if width == "pytorch":
         return "this processor has neither AVX2 nor NEON"
     if cohort * examples.mean() * worker.plan.info.work < _LEAST_WORK:

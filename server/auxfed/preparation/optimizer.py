@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from aux_opt.layout import Part
 from aux_opt.muon import Muon
-from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum, Scale, Spans, Transform
+from aux_opt.transforms import WHOLE, Adam, Clip, Decay, Momentum, RMSprop, Scale, Spans, Transform
 from auxfed.preparation.model import matching
 from auxfed_client.engines.optimizers import OptimizerRecipe
 from auxfed_client.engines.own_optimizer import made
@@ -40,8 +40,10 @@ def optimizer_recipe(local: LocalSettings, network: Network) -> OptimizerRecipe:
         return OptimizerRecipe((*transforms, adam, *decoupled))
     if local.optimizer == "adam":
         transforms.append(adam)
-    elif local.momentum:
-        transforms.append(Momentum(local.momentum))
+    if local.optimizer == "rmsprop":
+        transforms.append(RMSprop(local.alpha, local.eps))
+    if local.momentum:
+        transforms.append(Momentum(local.momentum, local.nesterov))
     return OptimizerRecipe((*transforms,), coupled=decay)
 
 

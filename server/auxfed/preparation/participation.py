@@ -33,7 +33,8 @@ def with_participation(experiment: Experiment, algorithm: Algorithm, roles: Role
     _check_privacy(experiment)
     roles = replace(roles, extra=cohort.extra)
     roles = replace(roles, selector=_selector(experiment, roles))
-    uneven = cohort.weighting == "examples" and np.ptp(population.partition.sizes[population.ids])
+    sizes, phases = population.partition.sizes[population.ids], experiment.data.phases
+    uneven = cohort.weighting == "examples" and (np.ptp(sizes) or any(p.classes for p in phases))
     return (
         _averaged_evenly(experiment, algorithm, roles) if cohort.favours_large and uneven else roles
     )

@@ -1,6 +1,7 @@
 """Who takes steps, whose loss is f, and which held-out examples measure it."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,11 +9,11 @@ from numpy.typing import NDArray
 
 from auxfed.config.experiment import Experiment
 from auxfed.network.population import Population, Roles
-from auxfed_client.data.examples import Data
+from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.names import described, number_of
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices, Partition
-from auxfed_client.workers.plan import Plan
+from auxfed_client.model.info import ModelInfo
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
 from auxfed_common.errors import InputError
@@ -20,11 +21,26 @@ from auxfed_common.errors import InputError
 log = logging.getLogger("auxfed")
 
 
-def target_objective(experiment: Experiment, data: Data, own: Objective) -> Objective:
-    """Returns f. The coordinator's examples go to workers as those of a client of their own."""
-    if data.server is None or experiment.target.kind != "server":
-        return own
-    return Objective(data.server, Partition.of_sizes([len(data.server)]))
+def with_objectives(experiment: Experiment, problem: Problem) -> Problem:
+    """Returns the problem with the f and the h_i that its clients' examples make.
+
+    The coordinator's examples go to workers as those of a client of their own.
+    """
+    data = problem.data
+    target = own = Objective(data.train, problem.partition)
+    if data.server is not None and experiment.target.kind == "server":
+        target = Objective(data.server, Partition.of_sizes([len(data.server)]))
+    helper = make_helper(experiment.helper, own, data.classes, problem.scaling, experiment.seed)
+    return replace(problem, target=target, helper=helper)
+
+
+def _fewest(experiment: Experiment, pairs: bool) -> int:
+    return max(experiment.partition.min_examples, 1 + pairs)
+
+
+def _can_train(experiment: Experiment, problem: Problem, pairs: bool) -> NDArray[np.bool_]:
+    enough = problem.partition.sizes >= _fewest(experiment, pairs)
+    return enough & (problem.helper.partition.sizes > pairs)
 
 
 def assign_roles(experiment: Experiment, problem: Problem, trial: Trial, pairs: bool) -> Roles:
@@ -33,9 +49,8 @@ def assign_roles(experiment: Experiment, problem: Problem, trial: Trial, pairs: 
         raise InputError(
             "local.batch_size, algorithm.probe_batch_size: BatchNorm needs batches of at least 2"
         )
-    target, floor = experiment.target, max(experiment.partition.min_examples, 1 + pairs)
-    names = problem.data.names
-    able = (problem.partition.sizes >= floor) & (problem.helper.partition.sizes > pairs)
+    target, floor = experiment.target, _fewest(experiment, pairs)
+    names, able = problem.data.names, _can_train(experiment, problem, pairs)
     if len(excluded := np.flatnonzero(~able)):
         log.warning(
             "%d clients can't train, having fewer than %d examples, and are left out: [%s]%s",
@@ -72,6 +87,42 @@ def assign_roles(experiment: Experiment, problem: Problem, trial: Trial, pairs: 
     return Roles(population, target_clients, target.kind, *sizes)
 
 
+def with_phases(experiment: Experiment, problem: Problem, roles: Roles, pairs: bool) -> Roles:
+    """Adds each phase's roles. Its cohorts are of those who can train then, and may be smaller."""
+    changes_classes, phases = any(phase.classes for phase in experiment.phases), {}
+    for start, held in problem.phases.items():
+        able, ids = _can_train(experiment, held, pairs), roles.population.ids
+        during = f"data.phases: in the phase of round {start},"
+        needed = roles.target_clients.ids if roles.target == "client" else ids[:0]
+        needed = ids if experiment.topology.kind != "star" else needed
+        for client in needed[~able[needed]][:1]:
+            raise InputError(
+                f"{during} client {described(client, problem.data.names)} has too few examples to "
+                f"train, and {'target.client' if roles.target == 'client' else 'topology'} needs it"
+            )
+        if not len(ids := ids[able[ids]]):
+            raise InputError(f"{during} no client has enough examples to train")
+        population = replace(
+            roles.population,
+            partition=held.partition,
+            ids=ids,
+            members=len(roles.population),
+            is_reweighed=changes_classes and roles.population.weighting == "examples",
+        )
+        targets = replace(roles.target_clients, partition=held.target.partition)
+        targets = replace(targets, ids=ids) if roles.target == "average" else targets
+        sizes = (roles.cohort_setting, roles.probe_setting)
+        cohort, probe = (n if isinstance(n, str) else min(n, len(ids)) for n in sizes)
+        phases[start] = replace(
+            roles,
+            population=population,
+            target_clients=targets,
+            cohort_setting=cohort,  # type: ignore[arg-type]
+            probe_setting=probe,
+        )
+    return replace(roles, phases=phases)
+
+
 def named_client(key: str, client: int | str, problem: Problem) -> int:
     """Returns the number of the client in a setting, unless it is also another client's name."""
     names = problem.data.names or ()
@@ -85,7 +136,9 @@ def named_client(key: str, client: int | str, problem: Problem) -> int:
     return number
 
 
-def held_out_weights(roles: Roles, problem: Problem, plan: Plan) -> dict[str, NDArray[np.float64]]:
+def held_out_weights(
+    roles: Roles, problem: Problem, info: ModelInfo
+) -> dict[str, NDArray[np.float64]]:
     """Returns each held-out example's weight in its split's metrics."""
     weights, client = {}, int(roles.target_clients.ids[0])
     for name, (examples, owners) in problem.data.held_out().items():
@@ -93,7 +146,7 @@ def held_out_weights(roles: Roles, problem: Problem, plan: Plan) -> dict[str, ND
         if roles.target == "client":
             labels = examples.all_targets().numpy() if problem.data.classes else None
             mass = client_weights(problem, client, owners, labels)
-            if mass is not None and not plan.info.per_example and np.ptp(mass[mass > 0]):
+            if mass is not None and not info.per_example and np.ptp(mass[mass > 0]):
                 raise InputError(
                     f"target.kind: client weighs each {name} example by its label, which needs a "
                     "loss with one value per example. Use one, or data with natural clients"

@@ -74,5 +74,7 @@ def secure_mean(
         adapts = channel.kind == "update" and experiment.privacy.clip_quantile is not None
         return SecurePrivateMean(quantiser, dtype, None, mechanism.clip, adapts)
     weighted = channel.weighted and not population.evenly
-    heaviest = float(population.shares(population.ids).max()) if weighted else None
+    side = "population" if population is roles.population else "target_clients"
+    each = [population, *(getattr(phase, side) for phase in roles.phases.values())]
+    heaviest = max(float(own.shares(own.ids).max()) for own in each) if weighted else None
     return SecureMean(quantiser, dtype, heaviest)

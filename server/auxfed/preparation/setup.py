@@ -19,7 +19,7 @@ from auxfed.coordinator.rounds import Coordinator
 from auxfed.evaluation.choosing import check_own_examples, goal_of, metric_names
 from auxfed.evaluation.selection import Goal
 from auxfed.network.chunks import choose_chunk_size
-from auxfed.network.dispatch import Dispatcher
+from auxfed.network.dispatch import Dispatcher, Usage
 from auxfed.network.population import Roles
 from auxfed.network.system import System
 from auxfed.network.trace import Trace
@@ -27,6 +27,7 @@ from auxfed.preparation import checks, compatibility
 from auxfed.preparation.algorithm import build_algorithm, first_state
 from auxfed.preparation.data import Objects
 from auxfed.preparation.fitting import Fitted, fit, with_split_probe
+from auxfed.preparation.mixing import build_mixing
 from auxfed.preparation.model import needs_pairs
 from auxfed.preparation.network import Wiring, wire
 from auxfed.preparation.optimizer import optimizer_recipe, with_own_lr
@@ -35,13 +36,13 @@ from auxfed.preparation.personal import set_personal
 from auxfed.preparation.pipeline import build_attack, build_pipeline, channels_of
 from auxfed.preparation.preflight import Preflight
 from auxfed.preparation.privacy_seeds import privacy_seeds
-from auxfed.preparation.roles import assign_roles, held_out_weights, target_objective
+from auxfed.preparation.roles import assign_roles, held_out_weights, with_objectives, with_phases
+from auxfed.preparation.scenario import with_scenario
 from auxfed.privacy.accounting import Accounting
 from auxfed.privacy.calibration import calibrate, check_stopping
 from auxfed.state.run_state import RunState
 from auxfed.state.store import ClientStore
 from auxfed_client.data.examples import Data
-from auxfed_client.data.helpers import make_helper
 from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Partition
 from auxfed_client.data.stored import StoredData
@@ -75,8 +76,8 @@ class Setup:
     plan: Plan
     trial: Trial
     roles: Roles
-    held_out: dict[str, NDArray[np.float64]]
-    """For each held-out split, its examples' weights."""
+    source: Problem
+    """With the examples as the source has them, before any shift, and as its f and its h_i."""
     network: Network
     first_state: RunState
     accounting: Accounting | None
@@ -99,7 +100,7 @@ class Setup:
             first_state=replace(self.first_state, algorithm={}),
             clients=roles.population.ids,
             cohort_size=roles.cohort_size,
-            held_out=self.held_out,
+            held_out=self.held_out(),
             is_new=self.is_new,
             chooses_kernels=backend is not None,
         )
@@ -109,10 +110,22 @@ class Setup:
             found = preflight(Worker(problem, plan, "cpu", self.network))
         chosen = {"execution.engine": found.plan.engine, "execution.kernels": found.kernels}
         experiment = self.experiment.override(chosen)
-        problem = replace(problem, metrics=found.metrics)
+        phases = {n: replace(each, metrics=found.metrics) for n, each in problem.phases.items()}
+        problem = replace(problem, metrics=found.metrics, phases=phases)
         check_own_examples(experiment.evaluation, problem, self.trial.is_on_graph)
         goal = goal_of(experiment.evaluation, problem)
         return replace(self, experiment=experiment, problem=problem, plan=found.plan, goal=goal)
+
+    def held_out(self) -> dict[str, NDArray[np.float64]]:
+        """Returns the weights of each held-out split's examples."""
+        return held_out_weights(self.roles, self.problem, self.plan.info)
+
+    def during(self, start: int) -> "Setup":
+        """Returns it as it is in the phase that begins with this round, if it has phases."""
+        if not self.problem.phases:
+            return self
+        problem, trial = self.problem.phases[start], replace(self.trial, phase=start)
+        return replace(self, problem=problem, roles=self.roles.phases[start], trial=trial)
 
     @property
     def is_large(self) -> bool:
@@ -129,27 +142,30 @@ class Setup:
 
     def with_partition(self, partition: Partition, seed: int) -> "Setup":
         """Returns the same experiment with this partition, and with other batches."""
-        experiment, problem = self.experiment.model_copy(update={"seed": seed}), self.problem
-        own, classes = Objective(problem.data.train, partition), problem.data.classes
-        helper = make_helper(experiment.helper, own, classes, problem.scaling, seed)
-        target = target_objective(experiment, problem.data, own)
-        problem = replace(problem, partition=partition, target=target, helper=helper)
+        experiment = self.experiment.model_copy(update={"seed": seed})
+        problem = with_objectives(experiment, replace(self.problem, partition=partition))
         trial = replace(self.trial, seed=seed, privacy_seeds=PrivacySeeds.plain(seed))
         roles = replace(
             self.roles,
             population=replace(self.roles.population, partition=partition, seed=seed),
             target_clients=replace(
-                self.roles.target_clients, partition=target.partition, seed=seed
+                self.roles.target_clients, partition=problem.target.partition, seed=seed
             ),
         )
         return replace(self, experiment=experiment, problem=problem, trial=trial, roles=roles)
 
     def coordinator(
-        self, store: ClientStore, backend: Backend, measured: Collection[str] = ()
+        self,
+        store: ClientStore,
+        backend: Backend,
+        measured: Collection[str] = (),
+        usage: Usage | None = None,
     ) -> Coordinator:
         """Returns what runs the rounds. The chunks' size must have been chosen."""
         experiment = self.experiment
-        dispatcher = Dispatcher(self.problem, self.plan, self.trial, self.roles, store, backend)
+        dispatcher = Dispatcher(
+            self.problem, self.plan, self.trial, self.roles, store, backend, usage or Usage()
+        )
         _ = dispatcher.shared_trial  # one that can't be sent is refused before anything is written
         return Coordinator(
             dispatcher=dispatcher,
@@ -193,7 +209,8 @@ def assemble(
     compatibility.check(experiment, algorithm, attack := build_attack(experiment.attack))
     experiment, fitted = fit(experiment, objects, algorithm, data, stored)
     experiment = with_split_probe(experiment, objects, fitted)
-    problem, network = _problem(experiment, objects, algorithm, fitted), fitted.network
+    source, network = _problem(experiment, objects, algorithm, fitted), fitted.network
+    problem = with_scenario(experiment, source)
     on_graph = experiment.topology.is_graph
     trial = Trial(
         seed=experiment.seed,
@@ -218,6 +235,9 @@ def assemble(
             roles, population=replace(roles.population, seed=seed, separation=separation)
         )
     roles = with_participation(experiment, algorithm, roles)
+    roles = with_phases(experiment, problem, roles, pairs)
+    for start, held in problem.phases.items():  # so that a later phase is refused now
+        held_out_weights(roles.phases[start], held, fitted.info)
     trace = None
     if experiment.system.trace:
         from auxfed.network.trace_files import read_trace  # it imports pandas
@@ -237,7 +257,7 @@ def assemble(
         plan=plan,
         trial=trial,
         roles=roles,
-        held_out=held_out_weights(roles, problem, plan),
+        source=source,
         network=network,
         first_state=state,
         accounting=accounting,
@@ -253,8 +273,7 @@ def _problem(
     experiment: Experiment, objects: Objects, algorithm: Algorithm, fitted: Fitted
 ) -> Problem:
     data, network, own = fitted.data, fitted.network, Objective(fitted.data.train, fitted.partition)
-    weighted = (experiment.helper.kind, experiment.helper.method) == ("coreset", "kmeans")
-    if weighted and not fitted.info.per_example:
+    if experiment.helper.is_weighted and not fitted.info.per_example:
         raise InputError(
             "helper.method: kmeans weighs examples, so it needs a loss with one value per example"
         )
@@ -262,8 +281,8 @@ def _problem(
     return Problem(
         data=data,
         partition=fitted.partition,
-        target=target_objective(experiment, data, own),
-        helper=make_helper(experiment.helper, own, data.classes, fitted.scaling, experiment.seed),
+        target=own,
+        helper=own,
         scaling=fitted.scaling,
         reading=experiment.data,
         model=fitted.recipe,
@@ -274,6 +293,7 @@ def _problem(
         precision=experiment.execution.precision,
         loss=objects.loss_recipe(experiment),
         metrics=metric_names(experiment.evaluation, fitted.classifies, bool(data.packed)),
+        mixing=build_mixing(experiment, objects.loss_recipe(experiment), fitted),
     )
 
 

@@ -1,4 +1,21 @@
-"""What a run has released about its clients or their examples, and so its ε."""
+"""What a run has released about its clients or their examples, and so its ε.
+
+At the client level, all the messages from one cohort are one sampled Gaussian, with z = (Σ
+z_k⁻²)^−½. At q = 0.01 and z = 1, a thousand rounds therefore cost FedAvg ε = 2.10, and a method
+whose probe has the same z 5.26. Special cases are charged as follows:
+
+- If `algorithm.probe_clients` exceeds the cohort, both messages are charged at the probe's q, since
+  that sample contains the cohort.
+- A `client` target's probe is charged at q = 1, and ε is the larger of the target's and the
+  others'.
+- A `server` target's probe costs nothing, and is neither clipped nor noised.
+- `auxmvr` is charged for two probes in every round, though its first round has one.
+- `target_only` is charged for its step too, as for an update.
+- A client that is absent or late is charged as if it had come.
+
+At the example level, `epsilon` is the largest of any client, from the rounds in which it answered.
+A probe is one more sampled Gaussian, at its own batch's rate.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -103,9 +120,10 @@ class ExampleAccounting(Accounting):
         sizes = self.roles.population.partition.sizes[clients]
         front: list[tuple[int, int]] = []
         found: list[Exposure] = []
-        distinct = np.unique(np.stack([sizes, *-counts[:, clients]], 1), axis=0)
-        for held, visits, probes in np.abs(distinct).tolist():
-            steps = visits * len(self.steps.sizes(held))
+        turns = clients % max(1, len(self.steps.dealt))  # which of the counts each was dealt
+        distinct = np.unique(np.stack([sizes, *-counts[:, clients], turns], 1), axis=0)
+        for held, visits, probes, turn in np.abs(distinct).tolist():
+            steps = visits * len(self.steps.of(turn).sizes(held))
             if not any(steps <= most and probes <= most_probes for most, most_probes in front):
                 front.append((steps, probes))
                 found.append([

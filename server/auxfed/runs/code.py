@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import Setup
 from auxfed_client.data.examples import digest, digest_each
+from auxfed_client.data.shifts import FUNCTION
 from auxfed_common import definitions, statements, usercode
 from auxfed_common.settings.base import is_reference
 
@@ -49,6 +50,8 @@ def _used(setup: Setup, objects: Objects) -> dict[str, list[Any]]:
         names = settings[key] if isinstance(settings[key], list) else [settings[key] or ""]
         named = (usercode.Reference(key, name).load() for name in names if is_reference(name))
         used[key] = [*named] if given.get(key) is None else [given[key]]
+    shifts = (name for phase in setup.experiment.phases for name in phase.shift.function if name)
+    used[FUNCTION] = [usercode.Reference(FUNCTION, name).load() for name in dict.fromkeys(shifts)]
     used["model.name"] += setup.network.module.modules()
     used["loss"].append(setup.problem.loss.load())
     used["algorithm.name"].append(setup.trial.algorithm)

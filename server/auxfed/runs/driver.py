@@ -11,7 +11,6 @@ from typing import Any
 from auxfed import signals
 from auxfed.backends.opening import coordinating, open_backend
 from auxfed.config.experiment import Experiment
-from auxfed.evaluation.evaluator import Evaluator
 from auxfed.monitor.console import ConsoleObserver
 from auxfed.monitor.observer import LiveRun
 from auxfed.network.chunks import chunk_count
@@ -24,6 +23,7 @@ from auxfed.runs.ending import Ending
 from auxfed.runs.loop import out_of_time, run_rounds
 from auxfed.runs.models import LiveModels
 from auxfed.runs.observers import make_observers
+from auxfed.runs.phases import Phases
 from auxfed.runs.result import Result
 from auxfed.state.paging import page_out
 from auxfed.state.run_state import Record, RunState
@@ -134,9 +134,8 @@ def run_experiment(
                 run.model_file,
                 backend,
             )
-        coordinator = setup.coordinator(store, backend, _measured(experiment))
-        evaluate = Evaluator(coordinator.dispatcher, experiment.evaluation, setup.held_out)
-        ending = Ending(run, store, evaluate, observers)
+        phases = Phases(setup, store, backend, _measured(experiment))
+        ending = Ending(run, store, phases, observers)
         for observer in observers:
             watching.enter_context(observer.watching(run))
         with signals.deferred():
@@ -145,7 +144,7 @@ def run_experiment(
         try:
             if folder:
                 data_files.write(folder, setup.stored)
-                folder.write_clients(clients.holdings(problem))
+                folder.write_clients(clients.holdings(setup.source))
             for observer in observers:
                 observer.started(run)
             has_ended = run.journal.selection.exhausted or out_of_time(run, run.state)
@@ -163,7 +162,7 @@ def run_experiment(
                 useful = chunk_count(roles.cohort_size, setup.plan.chunk_size)
                 backend.start(partial(Worker, problem, setup.plan), bundle(code), useful)
                 ending.late = None if has_new_rounds else folder
-                status = run_rounds(run, coordinator, evaluate, observers, ending)
+                status = run_rounds(run, phases, observers, ending)
                 if status == "finished" and not any(r["clients"] for r in run.journal.records()):
                     status = _without_updates(experiment)
                 elif (
@@ -183,7 +182,7 @@ def run_experiment(
         finally:
             with signals.deferred():
                 if folder:
-                    about |= metadata.of_engine(about, earlier, coordinator.dispatcher.usage.passes)
+                    about |= metadata.of_engine(about, earlier, phases.usage.passes)
                 run.journal.close(run.status)
         result = _result(run, ending.models, warnings)
     if run.status == "diverged":

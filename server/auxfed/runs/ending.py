@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from auxfed import signals
-from auxfed.evaluation.evaluator import Evaluator
 from auxfed.monitor.observer import LiveRun, Observer
 from auxfed.preparation.store import memory_budget
 from auxfed.runs import clients
 from auxfed.runs.loop import unscheduled
+from auxfed.runs.phases import Phases
 from auxfed.state.store import ClientStore
 from auxfed.storage.folder import RunFolder, strict
 from auxfed_client.workers.states import BEST, MODELS
@@ -21,7 +21,7 @@ class Ending:
 
     run: LiveRun
     store: ClientStore
-    evaluate: Evaluator
+    phases: Phases
     observers: Sequence[Observer[LiveRun]]
     late: RunFolder | None = None
     """The folder, if its last round was recorded before it was known to be the last."""
@@ -49,7 +49,7 @@ class Ending:
         run, (record,) = self.run, deque(folder.records(), maxlen=1)
         if "train_loss" in record:
             return
-        scores, by_client = self.evaluate(run.state)
+        scores, by_client = self.phases.evaluator(run.state)(run.state)
         scores = {name: strict(value) for name, value in scores.items()}
         scores |= unscheduled(run, run.state)
         with signals.deferred():
@@ -63,9 +63,9 @@ class Ending:
 
     def _score_clients(self) -> None:
         """Records how well the final weights serve each client, if the rounds haven't."""
-        run = self.run
-        line = self.evaluate.final_client_scores(run.state)
-        if not line and (by_example := self.evaluate.test_accuracies(run.state)) is not None:
-            line = {"round": run.state.round, **clients.accuracies(run.problem, by_example)}
+        run, evaluator = self.run, self.phases.evaluator(self.run.state)
+        line = evaluator.final_client_scores(run.state)
+        if not line and (by_example := evaluator.test_accuracies(run.state)) is not None:
+            line = {"round": run.state.round, **clients.accuracies(evaluator.problem, by_example)}
         if line:
             run.journal.set_client_scores(line)

@@ -7,10 +7,9 @@ from functools import partial
 
 from auxfed import signals
 from auxfed.backends.base import StateLost
-from auxfed.coordinator.rounds import Coordinator
-from auxfed.evaluation.evaluator import Evaluator
 from auxfed.evaluation.selection import UNSCHEDULED
 from auxfed.monitor.observer import LiveRun, Observer
+from auxfed.runs.phases import Phases
 from auxfed.state.run_state import Record, RunState, is_finite
 from auxfed.storage.folder import strict
 from auxfed.storage.journal import Journal
@@ -28,8 +27,7 @@ _WARNINGS = {
 
 def run_rounds(
     run: LiveRun,
-    coordinator: Coordinator,
-    evaluate: Evaluator,
+    phases: Phases,
     observers: Sequence[Observer[LiveRun]],
     finish: Callable[[str], None],
 ) -> str:
@@ -42,10 +40,10 @@ def run_rounds(
     failures, failed_after = 0, journal.rounds
     while True:
         try:
-            if status := _replay(start(), run, coordinator):
+            if status := _replay(start(), run, phases):
                 return status
             if not journal.replaying:
-                finish(status := _go_on(run, coordinator, evaluate, observers))
+                finish(status := _go_on(run, phases, observers))
                 return status
         except StateLost:
             journal.replaying = True
@@ -66,7 +64,7 @@ def _rewind(journal: Journal) -> RunState:
     return state
 
 
-def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | None:
+def _replay(state: RunState, run: LiveRun, phases: Phases) -> str | None:
     """Runs again, unobserved, the recorded rounds after `state`. Returns a status if it is stopped.
 
     If they end elsewhere than they did, the journal drops them, and is left replaying.
@@ -76,7 +74,7 @@ def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | No
     while journal.replaying:
         if _is_stopped(run, state):
             return "stopped"
-        state, _ = coordinator.round(state)
+        state, _ = phases.round(state)
         run.backend.between_rounds(run.experiment.rounds - state.round)
         with signals.deferred():
             if state.round == journal.rounds and not journal.confirm(state):
@@ -87,8 +85,7 @@ def _replay(state: RunState, run: LiveRun, coordinator: Coordinator) -> str | No
 
 def _go_on(
     run: LiveRun,
-    coordinator: Coordinator,
-    evaluate: Evaluator,
+    phases: Phases,
     observers: Sequence[Observer[LiveRun]],
 ) -> str:
     """Runs new rounds, and returns the run's status."""
@@ -98,12 +95,12 @@ def _go_on(
             break
         if _is_stopped(run, run.state):
             return "stopped"
-        state, record = coordinator.round(run.state)
+        state, record = phases.round(run.state)
         if not is_finite(run.state, state) or _has_blown_up(run, record["local_loss"]):
             return "diverged"
         by_client, is_last = None, state.round == experiment.rounds or out_of_time(run, state)
         if is_last or state.round % experiment.evaluation.every == 0:
-            scores, by_client = evaluate(state, is_last)
+            scores, by_client = phases.evaluator(state)(state, is_last)
             record |= scores | unscheduled(run, state)
             if not (run.accountant or math.isfinite(record["train_loss"])):
                 return "diverged"

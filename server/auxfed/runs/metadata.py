@@ -116,7 +116,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     experiment, problem, model = setup.experiment, setup.problem, setup.network.module
     weights = experiment.model.weights
     return {
-        "data": of_data(experiment, problem.data, problem.partition),
+        "data": of_data(experiment, setup.source.data, setup.source.partition),
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and fingerprint.of_file(weights),

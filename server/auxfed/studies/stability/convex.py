@@ -91,7 +91,7 @@ def obstacle(experiment: Experiment, convex: Convex | None, examples: int) -> st
         and not experiment.data.augment,
         "plain local SGD": (local.optimizer, local.momentum, local.clip) == ("sgd", 0, None),
         "one decay for all the weights": not local.no_decay,
-        "local.steps, with batches of at most n": not local.epochs
+        "one local.steps, with batches of at most n": local.common_steps is not None
         and isinstance(local.batch_size, int)
         and local.batch_size <= examples
         and local.accumulate == 1,

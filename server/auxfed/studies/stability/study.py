@@ -59,6 +59,8 @@ def _prepare(case: Case, datasets: Datasets) -> tuple[Study, Convex | None, str 
     sections = {"asynchrony", "topology", "sync", *PIPELINE_SECTIONS}
     for name in case.experiment.model_dump(include=sections, exclude_defaults=True):
         raise InputError(f"{name}: a stability study is of plain rounds, so leave this section out")
+    if case.experiment.data.phases:
+        raise InputError("data.phases: twins differ in one example of a fixed set, so leave it out")
     if isinstance(with_defaults(case.experiment).local.lr, str):
         raise InputError("local.lr: twins take the same steps, so a stability study needs a number")
     experiment, n = case.experiment.override(one_worker("cpu")), case.settings.examples
@@ -91,11 +93,11 @@ def _schedule(
         raise ValueError(reason or "the optimal risk couldn't be found")
     local, alpha = experiment.local, experiment.outer.alpha
     b, smoothness = int(local.batch_size), convex.smoothness
-    assert local.steps and alpha
+    assert local.common_steps and alpha
     if rule == "theorem_6":
         return bounds.theorem_6(n=n, b=b, alpha=alpha, L=smoothness, mu=convex.strong_convexity)
     optimum = convex.optimal_risk
-    return bounds.corollary_4(n=n, b=b, k=local.steps, L=smoothness, optimal_risk=optimum)
+    return bounds.corollary_4(n=n, b=b, k=local.common_steps, L=smoothness, optimal_risk=optimum)
 
 
 def _summarise(
@@ -115,7 +117,7 @@ def _summarise(
             name: (float(np.mean(values)), float(np.std(values, ddof=1) / math.sqrt(len(outcomes))))
             for name, values in samples.items()
         }
-    steps = experiment.local.steps and experiment.local.steps * experiment.rounds
+    steps = experiment.local.common_steps and experiment.local.common_steps * experiment.rounds
     if reason or convex is None:
         return Finding(case, convex, steps, measured, unbounded={"Theorems 2 and 5": str(reason)})
     finding = Finding(case, convex, steps, measured)
