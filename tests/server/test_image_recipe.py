@@ -180,3 +180,14 @@ def test_a_regressions_targets_are_mixed_as_they_are():
 def test_a_recipe_without_a_meaning_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         run(settings=settings)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_fednova_gives_a_client_no_more_say_for_more_steps(nesterov):
+    """The loss is linear, so each gradient is constant, and Δ must lie along their mean."""
+    data = [TensorDataset(torch.eye(2).double()[[c]], torch.zeros(1)) for c in range(2)]
+    model, words = seeded(lambda: nn.Linear(2, 1, bias=False)), "algorithm.name=fednova rounds=1"
+    words += f" local.steps=[1,7] local.momentum=0.8 local.nesterov={nesterov}"
+    result = run(words, model=model, train=data, loss=lambda output, target: output[:, 0])
+    first, second = (flat(result.model) - flat(model)).tolist()
+    assert first == pytest.approx(second) and first < 0

@@ -8,10 +8,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import plain
+from aux_opt.algorithms import ALGORITHMS
 from auxfed import InputError, UserCodeError, load, resume
 from auxfed.preparation.data import Objects
 from auxfed.preparation.setup import assemble
-from paths import covering, slow, traced_run
+from paths import covering, slow, thinned, traced_run
 from support import clients, experiment, flat, records, run, same_bits, seeded, untimed
 
 IMAGES = (1, 4, 4)
@@ -251,6 +252,54 @@ def test_scaffolds_mean_over_the_clients_outlasts_a_change_of_classes():
         )
         gradients.append(torch.cat([g.flatten() for g in plain.gradients(model, LOSS, batch)]))
     torch.testing.assert_close(second.state["c"], torch.stack(gradients).mean(0))
+
+
+NEEDS = {
+    "fedrep": "model.personal=3.*",
+    "desloc": "local.optimizer=adam local.state=keep local.steps=2",
+    "data_parallel": "local.steps=2",
+    "gradient_tracking": "topology=ring local.steps=2",
+    "mtgc": "topology.kind=hierarchy topology.groups=2 local.steps=2",
+    "feddf": "algorithm.distil_steps=2",
+}
+METHODS = [
+    f"algorithm.name={key.replace('/', ' algorithm.form=')} {NEEDS.get(key, '')}"
+    for key in ALGORITHMS
+    if key != "auxmom/undo"  # it needs privacy, under which the classes can't change
+]
+FEATURES = [
+    "topology=ring",
+    "topology.kind=hierarchy topology.groups=2",
+    "local.lr=auto",
+    "local.accumulate=2 local.sampling=stream",
+    "helper.kind=coreset helper.fraction=0.5",
+    "helper.kind=unlabeled helper.labels=predicted",
+    "target.kind=client",
+    "target.kind=server target.examples=8",
+    "cohort.size=2 cohort.sampling=power_of_choice",
+    "cohort.size=2 cohort.extra=1 system.examples_per_second=50 system.dropout=0.2",
+    "aggregation.rule=median attack.kind=label_flip attack.fraction=0.25",
+    "compression.update.kind=topk compression.update.fraction=0.5",
+    "evaluation.fine_tune_steps=2",
+]
+
+
+@pytest.mark.parametrize(
+    "words",
+    thinned(METHODS + FEATURES, every=15),
+)
+def test_every_method_and_feature_takes_a_scenario_alike_on_each_engine(tmp_path, words):
+    phases = [{"round": 2, "classes": [0, 1]}, {"round": 3, "shift": {"label_noise": 0.5}}]
+    settings = {"data.phases": phases, "partition.shift.input_noise": [0, 0.3]}
+    words = "local.steps=[1,3,2] local.batch_size=4 cohort.weighting=uniform", words
+    objects = {"model": small(), "train": clients([20, 14, 17, 30], IMAGES)}
+    objects["test"] = clients([12] * 4, IMAGES, seed=1)
+    looped = run(*words, ENGINES[0], settings=settings, **objects)
+    run(*words, ENGINES[1], "rounds=2", settings=settings, out=tmp_path, **objects)
+    batched = resume(tmp_path, {"rounds": 3}, progress=False, **objects)
+    for expected, found in zip(untimed(looped.history), untimed(batched.history), strict=True):
+        assert found.pop("clients") == expected.pop("clients")
+        assert found == pytest.approx(expected, abs=1e-8)
 
 
 SCENARIO = {

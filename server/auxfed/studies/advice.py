@@ -13,6 +13,7 @@ _PLAIN = {
     "local.epochs": None,
     "local.optimizer": "sgd",
     "local.momentum": 0,
+    "local.nesterov": False,
     "outer.optimizer": "lookahead",
     "outer.alpha": 1,
 }
