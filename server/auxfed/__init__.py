@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from auxfed.api import load, resume, simulate, sweep
+    from auxfed.api import load, load_sweep, resume, simulate, sweep
     from auxfed.config.experiment import Experiment
     from auxfed.monitor.trackers import log_to_mlflow, log_to_wandb
     from auxfed.network.selectors import Candidates
@@ -29,6 +29,7 @@ __all__ = [
     "SweepResult",
     "UserCodeError",
     "load",
+    "load_sweep",
     "log_to_mlflow",
     "log_to_wandb",
     "resume",
@@ -41,7 +42,7 @@ _HOMES = {
     "Experiment": "auxfed.config.experiment",
     "Result": "auxfed.runs.result",
     "SweepResult": "auxfed.sweeps.result",
-    **dict.fromkeys(("load", "resume", "simulate", "sweep"), "auxfed.api"),
+    **dict.fromkeys(("load", "load_sweep", "resume", "simulate", "sweep"), "auxfed.api"),
     **dict.fromkeys(("log_to_mlflow", "log_to_wandb"), "auxfed.monitor.trackers"),
 }
 

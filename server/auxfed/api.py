@@ -1,4 +1,4 @@
-"""`simulate`, `resume`, `load` and `sweep`."""
+"""`simulate`, `resume`, `load`, `sweep` and `load_sweep`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from auxfed.runs import launch, loading
 from auxfed.runs.driver import Options
 from auxfed.runs.result import Result
 from auxfed.storage.folder import RunFolder
-from auxfed.sweeps.result import SweepResult
+from auxfed.sweeps.result import SweepResult, stored_sweep
 
 Model = nn.Module | Callable[[], nn.Module]
 Train = Dataset[Any] | Sequence[Dataset[Any]] | Mapping[Any, Dataset[Any]]
@@ -115,7 +115,9 @@ def sweep(
     out: str | Path | None = None,
     *,
     arms: Mapping[str, Mapping[str, Any]] | None = None,
+    scenarios: Mapping[str, Mapping[str, Any]] | None = None,
     tuning_seeds: int | None = None,
+    rerun: str | Iterable[str] = (),
     model: Model | None = None,
     train: Train | None = None,
     test: Train | None = None,
@@ -127,17 +129,32 @@ def sweep(
 ) -> SweepResult:
     """Runs every combination of some settings, and picks the best on the validation examples.
 
+    Each arm has its own best in each scenario. It goes by `evaluation.select`, or else by
+    validation accuracy or loss over the last tenth of the rounds, averaged over the tuning seeds.
+    It never looks at the test examples.
+
+    Results from before and after an edit are never pooled. If an arm's settings have changed since
+    its runs were stored, or code that it depends on, the sweep is refused, and names each such arm.
+    Other data, another division of it, or another `model.weights` file is always refused.
+
     Args:
         experiment: What all the runs share.
-        grid: The values to try for each key, as in {"local.lr": [0.01, 0.1]}.
+        grid: The values to try for each key, as in {"local.lr": [0.01, 0.1]}. A key that says what
+            the problem is, such as `partition.kind`, isn't tuned: each value makes a scenario.
         seeds: Each combination is run with each. By default there is the experiment's.
-        out: A folder for the runs and the report. The same one continues a sweep, or adds to it.
+        out: A folder for the runs and the report. The same one continues a sweep, and runs only
+            what is new: a seed, a value, an arm or a scenario. One that is renamed keeps its runs.
             Without it they are kept in a temporary folder, for as long as the result is.
-        arms: For each name, a further grid. Each arm has its own best. By default there is an arm
-            for each algorithm.
+        arms: For each name, a further grid. By default there is an arm for each algorithm.
+        scenarios: For each name, changes to the experiment, in which a list is one value. Every arm
+            is run in each. With `arms` or `scenarios`, stored runs that the sweep no longer names
+            stay in `out`, and are left out of its results.
         tuning_seeds: How many of the seeds every combination gets. The rest are for the best.
+        rerun: The arms to run again, in every scenario, whether or not they have changed. Their
+            stored runs move to a `replaced-…` folder in `out`. If it is interrupted, the same call
+            goes on from there. Once it has finished, the same call runs them again.
         allow_changes: Whether to set aside the stored runs whose settings, code or objects have
-            changed, and run them again.
+            changed, in any arm, and run them again.
 
     The other arguments and the errors are those of `simulate`, but a run that diverges is a result.
     """
@@ -145,6 +162,32 @@ def sweep(
     from auxfed.sweeps.sweep import run_sweep
 
     objects = Objects(model, train, test, loss, collate, algorithm)
-    section = {"grid": grid or {}, "arms": arms or {}, "seeds": seeds, "tuning_seeds": tuning_seeds}
-    spec = sweep_of(objects.named_in(experiment), section, objects.given())
-    return run_sweep(spec, None if out is None else Path(out), objects, allow_changes, progress)
+    section: dict[str, Any] = {"grid": grid or {}, "arms": arms or {}, "scenarios": scenarios or {}}
+    section |= {"seeds": seeds, "tuning_seeds": tuning_seeds}
+    return run_sweep(
+        sweep_of(objects.named_in(experiment), section, objects.given()),
+        out=None if out is None else Path(out),
+        objects=objects,
+        allow_changes=allow_changes,
+        rerun=[rerun] if isinstance(rerun, str) else [*rerun],
+        progress=progress,
+    )
+
+
+def load_sweep(
+    out: str | Path,
+    *,
+    model: Model | None = None,
+    train: Train | None = None,
+    test: Train | None = None,
+    loss: Callable[..., Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    algorithm: Algorithm | None = None,
+) -> SweepResult:
+    """Returns the `SweepResult` of the sweep in `out`, without changing the folder.
+
+    Its tables, curves and figures need neither the sweep's data nor your code. The sweep may be
+    unfinished, or a Flower app's. The objects are only for the runs that you then load, as `load`
+    takes them.
+    """
+    return stored_sweep(RunFolder(out), Objects(model, train, test, loss, collate, algorithm))

@@ -1,8 +1,10 @@
 """The `auxfed` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import io
+import json
 import logging
 import os
+import re
 import shlex
 import sys
 import time
@@ -28,9 +30,13 @@ TEMPLATES = Path(__file__).parent / "templates"
 _FLAGS = {
     "`out`": "--out",
     "`allow_changes=True`": "--allow-changes",
+    "`rerun`": "--rerun",
+    "`metric`": "--metric",
+    "`x`": "--x",
     "`resume`": "`auxfed resume`",
     "`simulate`": "`auxfed run`",
 }
+_RERUN = re.compile(r'(?<=pass )`rerun=(\[".*"\])`$', re.MULTILINE)
 
 app = typer.Typer(
     help="Simulate federated learning on Ray.",
@@ -310,40 +316,107 @@ def trace(
 
 @app.command()
 def sweep(
-    arguments: Arguments = None, out: Out = None, allow_changes: AllowChanges = False
+    arguments: Arguments = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The sweep's folder. By default it is a new one under runs/."),
+    ] = None,
+    rerun: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ARM",
+            help="Run this arm again, and move its stored runs to replaced-.../. Repeat it for "
+            "several arms. If it is interrupted, the same command goes on from there.",
+        ),
+    ] = None,
+    allow_changes: Annotated[
+        bool,
+        typer.Option(
+            "--allow-changes",
+            help="Set aside the runs whose settings or code have changed, and run them again.",
+        ),
+    ] = False,
 ) -> None:
-    """Run every combination of KEY=A,B,C, or a sweep file. The same --out continues it."""
+    """Run every combination of KEY=A,B,C, or a sweep file. The same --out continues it.
+
+    Only what is new is run: a seed, a value, an arm or a scenario. Each arm's best settings are
+    picked on validation data, in each scenario. If an arm's settings or code have changed since its
+    runs were stored, the sweep is refused, and names the arm.
+    """
     from auxfed.sweeps.spec import read_sweep
 
     config, overrides = _split(arguments)
     spec = read_sweep(config, overrides)
+    if rerun and not out:
+        raise InputError("--rerun needs --out, to know where the sweep is")
     import_for_good("auxfed.sweeps.sweep")
     from auxfed.sweeps.sweep import run_sweep
 
     with _results_folder(out, config.stem) as folder:
-        run_sweep(spec, folder, allow_changes=allow_changes)
+        run_sweep(spec, folder, allow_changes=allow_changes, rerun=rerun or [])
+
+
+class _Axis(StrEnum):
+    rounds = "rounds"
+    bytes = "bytes"
+    seconds = "seconds"
+    tokens = "tokens"
+    epsilon = "epsilon"
 
 
 @app.command()
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Runs, sweeps or folders of runs.")],
     out: Annotated[
-        Path | None, typer.Option(help="The page to write, or a .svg for its first figure alone.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Its ending picks the format: .tex, .md or .csv for the table, .pdf, .png or .svg "
+            "for the figure, and .html for the page. Repeat it for several files. By default it "
+            "is report.html.",
+        ),
     ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A record, such as test_loss. Repeat it for several. By default it is the first "
+            "test score.",
+        ),
+    ] = None,
+    x: Annotated[
+        _Axis,
+        typer.Option(
+            help="The figure's x axis. Seconds are simulated if all of a panel's runs have a "
+            "clock, and are otherwise wall time."
+        ),
+    ] = _Axis.rounds,
     target: Annotated[
-        float | None, typer.Option(help="The accuracy (0 to 1) or loss whose cost is shown.")
+        float | None,
+        typer.Option(
+            help="A value of the first metric, with an accuracy from 0 to 1. The page shows its "
+            "cost, and a figure has a line at it."
+        ),
     ] = None,
 ) -> None:
-    """Write one page about a run, or comparing several."""
-    from auxfed.reports.page import write_report
+    """Write a page about some runs, or a table or a figure for a paper.
 
-    out = out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    if out.suffix.lower() not in (".html", ".htm", ".svg"):
-        raise InputError(f"--out: {out} must end in .html or .svg")
-    if not out.parent.is_dir():
-        raise InputError(f"{out.parent}: there is no such folder")
-    write_report(folders, out, target)
-    say(f"Wrote {out}")
+    The table has a row for each arm and a column for each scenario, with the mean and the standard
+    deviation over seeds, their number, and the settings that a sweep picked on validation data. A
+    lead is marked only if, with runs paired by seed, the 95% t interval of its difference from
+    every other row excludes zero. No mean is given unless every seed finished. The LaTeX needs only
+    booktabs.
+
+    The figure is 3.3 inches wide, with a panel for each scenario. A line is the mean over seeds,
+    and its band spans them. Runs of different code or data are never pooled.
+    """
+    from auxfed.reports.output import check_paths, write_files
+    from auxfed.reports.study import Study
+
+    paths = out or [(folders[0] if len(folders) == 1 else Path()) / "report.html"]
+    check_paths(paths)
+    write_files(Study.read(folders), paths, metric or [], x.value, target)
+    say(f"Wrote {', '.join(map(str, paths))}")
 
 
 @app.command()
@@ -442,6 +515,11 @@ class _WarningFormatter(logging.Formatter):
 
 def _with_flags(message: str) -> str:
     """Names the command line's flags and commands where a message names Python's."""
+
+    def reruns(found: re.Match[str]) -> str:
+        return shlex.join(word for arm in json.loads(found[1]) for word in ("--rerun", arm))
+
+    message = _RERUN.sub(reruns, message)
     for argument, flag in _FLAGS.items():
         message = message.replace(argument, flag)
     return message

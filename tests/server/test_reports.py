@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from auxfed import load, resume, simulate, sweep
-from auxfed.reports.figures import _draw, _frame
+from auxfed.reports.figures import _draw, frame
 from auxfed.reports.page import write_report
 from auxfed.reports.table import Estimate, Table
 from support import clients, experiment, records, run, tool
@@ -89,11 +89,11 @@ def test_names_stay_text_in_tables_and_figures(runs):
 def test_a_poor_start_is_cut_from_a_figure_and_a_poor_end_is_not():
     good, late, stuck = np.linspace(0.8, 0.9, 40), np.linspace(0.1, 0.9, 40), np.full(40, 0.1)
     panel = Figure().subplots()
-    _frame(panel, [good, good, late], score=True)
+    frame(panel, [good, good, late], score=True)
     assert 0.6 < panel.get_ylim()[0] < 0.8
-    _frame(panel, [good, good, stuck], score=True)
+    frame(panel, [good, good, stuck], score=True)
     assert panel.get_ylim()[0] < 0.1
-    _frame(panel, [1 - good, 1 - good, 1 - late], score=False)
+    frame(panel, [1 - good, 1 - good, 1 - late], score=False)
     assert 0.2 < panel.get_ylim()[1] < 0.4
 
 

@@ -197,9 +197,9 @@ def test_a_key_may_go_unused_in_an_arm_if_another_arm_chooses_its_feature(cli):
 
 
 def test_a_run_without_any_update_is_a_result_that_is_never_chosen(cli):
-    words = "system.dropout=1,0", "data.validation_fraction=0.2", "--out", "s"
-    status, output = cli("sweep", *SMALL, *words)
-    assert status == 0 and "auxmom: system.dropout=0 " in output
+    words = "system.latency_seconds=1", "system.deadline_seconds=0.5,9", "--out", "s"
+    status, output = cli("sweep", *SMALL, "data.validation_fraction=0.2", *words)
+    assert status == 0 and "auxmom: system.deadline_seconds=9 " in output
     assert [row["status"] for row in summary()] == ["untrained", "finished"]
 
 

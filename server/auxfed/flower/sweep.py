@@ -11,11 +11,14 @@ from contextlib import contextmanager, suppress
 from auxfed.config.flower import FlowerExperiment
 from auxfed.flower.project import Project
 from auxfed.flower.session import open_session
+from auxfed.reports.naming import describe
 from auxfed.reports.runs import Run
 from auxfed.storage.folder import RunFolder
-from auxfed.storage.manifest import Manifest
-from auxfed.sweeps.spec import check_distinct, check_no_ports, describe, run_name, stem
-from auxfed.sweeps.sweep import is_over, outcome_of, set_aside, write_summary
+from auxfed.storage.manifest import Manifest, run_name
+from auxfed.sweeps.listing import is_over, set_aside
+from auxfed.sweeps.runner import outcome_of
+from auxfed.sweeps.spec import check_distinct, check_no_ports, stem
+from auxfed.sweeps.sweep import write_summary
 from auxfed_common.errors import DivergedError, InputError, NoUpdateError, UserCodeError
 from auxfed_common.terminal import say
 
@@ -67,7 +70,7 @@ def run_sweep(
                     failed.append(name)
                 say(f"{number}/{len(due)}  {outcome_of(Run.read(out.path / name))}")
     if len(failed) < len(names):
-        write_summary(out, manifest, Run.read)
+        write_summary(out, Run.read)
         say(f"The report is {out.report_file}")
     if failed:
         raise UserCodeError(f"The ServerApp raised in {len(failed)} runs, first in {failed[0]}")

@@ -108,7 +108,7 @@ def _new_keys(experiment: Stored) -> Stored:
 
 
 def _new_fingerprints() -> Stored:
-    unknown = dict.fromkeys(("layers", "weights", "start", "made_by_start"), "unknown")
+    unknown = dict.fromkeys(("as_read", "layers", "weights", "start", "made_by_start"), "unknown")
     return unknown | dict.fromkeys(
         ("tokenizer", "trace", "topology", "loss", "algorithm", "definitions")
     )

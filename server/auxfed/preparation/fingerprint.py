@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
-from auxfed_client.data.examples import digest, digest_each
+from auxfed_client.data.examples import Data, digest, digest_each
+from auxfed_common.settings.base import is_reference
 
 _DEPTH = 8
 _READ = Tensor, np.ndarray, np.generic, int, float, str, list, tuple, dict, FunctionType, partial
@@ -89,6 +90,18 @@ def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def of_reading(experiment: Experiment, data: Data, is_given: bool) -> str | None:
+    """Fingerprints the examples as they were read, which is the same for every seed.
+
+    A source that may draw them from the seed has only its file's, if it has a file.
+    """
+    source, path = experiment.data.source, experiment.data.path
+    if not is_given and (source == "synthetic" or is_reference(source)):
+        return of_file(path) if path and path.is_file() else None
+    owners = (data.clients.starts, data.clients.order) if data.clients else ()
+    return digest(*(examples.fingerprint() for examples in data.splits().values()), *owners)
 
 
 def of_file(path: Path) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from aux_opt import Algorithm
 from auxfed.config.experiment import Experiment
-from auxfed.preparation import checks, text
+from auxfed.preparation import checks, fingerprint, text
 from auxfed.preparation import data as preparing
 from auxfed.preparation import model as modelling
 from auxfed.preparation.data import Division, Objects
@@ -60,6 +60,8 @@ class Fitted:
     """Those that a pass in evaluation mode shows."""
     classifies: bool
     stored: StoredData
+    as_read: str | None = None
+    """A fingerprint of the data before any seed divided it."""
 
 
 def fit(
@@ -78,7 +80,9 @@ def fit(
         data = preparing.read(experiment, objects, stored)
     data = preparing.assigned(experiment, data, stored)
     experiment = preparing.with_data_defaults(experiment, objects, data, algorithm)
-    return experiment, _fit_targets(experiment, objects, data, stored, algorithm.public_fraction)
+    fitted = _fit_targets(experiment, objects, data, stored, algorithm.public_fraction)
+    as_read = fingerprint.of_reading(experiment, data, is_given=objects.train is not None)
+    return experiment, replace(fitted, as_read=as_read)
 
 
 def with_split_probe(experiment: Experiment, objects: Objects, fitted: Fitted) -> Experiment:

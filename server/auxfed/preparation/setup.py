@@ -85,6 +85,8 @@ class Setup:
     trace: Trace | None
     wiring: Wiring
     stored: StoredData
+    as_read: str | None
+    """A fingerprint of the data before any seed divided it."""
     is_new: bool
     """Whether it is refused for what only a new run is."""
 
@@ -265,6 +267,7 @@ def assemble(
         trace=trace,
         wiring=wiring,
         stored=fitted.stored,
+        as_read=fitted.as_read,
         is_new=is_new,
     )
 

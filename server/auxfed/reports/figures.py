@@ -12,11 +12,13 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from auxfed.network.trace import Numbers
+from auxfed.reports.naming import on_one_line
 from auxfed.reports.runs import Group, in_words, is_share, rises
 from auxfed.reports.tables import COSTS, UNITS
 
@@ -27,7 +29,7 @@ _MARKERS = "os^Dv"
 _MOST_POINTS, MOST_BARS = 600, 50
 _MOST_COVERED = 0.6
 """The share of a panel that the bands may cover between them."""
-_STYLE: Any = {
+STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "auxfed",
     "font.size": 9,
@@ -42,7 +44,7 @@ _STYLE: Any = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+    with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         yield
 
@@ -59,7 +61,7 @@ def svg(figure: Figure) -> str:
 
 def label(text: str, most: int = 110) -> str:
     """Returns the user's text, safe from XML and from Matplotlib's reading of dollar signs."""
-    text = "".join(character if character.isprintable() else " " for character in text)
+    text = on_one_line(text)
     return (text if len(text) <= most else f"{text[: most - 1]}…").replace("$", r"\$")
 
 
@@ -78,8 +80,16 @@ def with_legend(groups: Sequence[Group], height: float, dots: bool = False) -> F
     columns = max(1, min(len(names), 130 // (max(map(len, names)) + 8)))
     figure = Figure((9.6, height + 0.2 * -(-len(names) // columns)), layout="constrained")
     handles = [Line2D([], [], **(dot if dots else pen)(index)) for index in range(len(names))]
-    figure.legend(handles, names, loc="outside upper center", ncols=columns)
+    legend(figure, handles, names, ncols=columns)
     return figure
+
+
+def legend(figure: Figure, handles: Sequence[Line2D], names: Sequence[str], **form: Any) -> Legend:
+    """Puts a legend on top. It names the lines afterwards, or Matplotlib 3.9 would hide `_a`."""
+    drawn = figure.legend(handles, ["?"] * len(names), loc="outside upper center", **form)
+    for text, name in zip(drawn.get_texts(), names, strict=True):
+        text.set_text(name)
+    return drawn
 
 
 def _costs(groups: Sequence[Group]) -> list[str]:
@@ -124,9 +134,9 @@ def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
     found = {
         i: g.curve(cost, metric) for i, g in enumerate(groups) if g.has(cost) and g.has(metric)
     }
-    found = {i: (_thinned(x), _thinned(seeds)) for i, (x, seeds) in found.items() if len(x)}
+    found = {i: (thinned(x), thinned(seeds)) for i, (x, seeds) in found.items() if len(x)}
     every = [g.curve("round", metric)[1] for g in groups if g.has(metric)]
-    _frame(panel, [seed for seeds in every for seed in seeds if len(seed)], rises(groups, metric))
+    frame(panel, [seed for seeds in every for seed in seeds if len(seed)], rises(groups, metric))
     scaled = np.log if panel.get_yscale() == "log" else np.asarray
     low, high = panel.get_ylim()
     for index, (x, seeds) in found.items():
@@ -150,13 +160,14 @@ def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
     panel.grid()
 
 
-def _thinned(values: Numbers) -> Numbers:
+def thinned(values: Numbers) -> Numbers:
+    """Returns evenly spaced rounds, no more than a figure can show."""
     rounds = values.shape[-1]
     kept = np.linspace(0, rounds - 1, min(rounds, _MOST_POINTS))
     return np.asarray(values[..., kept.round().astype(int)])
 
 
-def _frame(panel: Axes, seeds: list[Numbers], score: bool) -> None:
+def frame(panel: Axes, seeds: list[Numbers], score: bool) -> None:
     """Shows every seed's end. A poor start would squeeze the differences, and may be cut."""
     if not seeds:
         return

@@ -3,18 +3,20 @@
 import base64
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
 
 from auxfed.reports import figures, tables
 from auxfed.reports.clients import client_sections
-from auxfed.reports.grouping import grouped
+from auxfed.reports.comparison import UNNAMED, Comparison, on_rounds
+from auxfed.reports.layout import lay_out
 from auxfed.reports.participation import participation_sections
 from auxfed.reports.runs import (
     Group,
-    Run,
     all_metrics,
+    first_metric,
     in_words,
     is_apps,
     is_evaluated,
@@ -24,9 +26,9 @@ from auxfed.reports.runs import (
     rises,
 )
 from auxfed.reports.section import Section
+from auxfed.reports.study import Study
+from auxfed.reports.table import Strong, Subheading
 from auxfed.storage import files
-from auxfed.storage.manifest import Manifest
-from auxfed_common.errors import InputError
 
 _MOST_OF_APP = 4
 """A Flower app may return a metric for each class. The tables and the CSV files have them all."""
@@ -37,48 +39,47 @@ _CALLS = (
 
 
 def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+    files.write_text(path, _rendered(title, sections))
+
+
+def _rendered(title: str, sections: Sequence[Section]) -> str:
     def address(text: str, kind: str) -> str:
         content = text.encode(errors="backslashreplace")
         return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
     loader = jinja2.PackageLoader("auxfed.reports", ".")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("page.html")
-    files.write_text(path, template.render(title=title, sections=sections, address=address))
+    environment = jinja2.Environment(loader=loader, autoescape=True)
+    environment.tests["strong"] = lambda cell: isinstance(cell, Strong)
+    environment.tests["subheading"] = lambda cell: isinstance(cell, Subheading)
+    template = environment.get_template("page.html")
+    return template.render(title=title, sections=sections, address=address)
 
 
 def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> None:
-    """Reports on runs, sweeps and folders of runs. An `out` in .svg gets the first figure alone."""
-    runs, tried = _gather(folders)
-    groups = grouped(runs)
-    drawn = (m for m in all_metrics(groups) if any(group.has(m) for group in groups))
-    metrics = [metric for metric in drawn if not repeats_personal(groups, metric)]
-    first = next(filter(is_evaluated, metrics), None)
-    if first and target is None:
-        target = _default_target(groups, first)
-    if out.suffix.lower() != ".svg":
-        title = ", ".join(folder.absolute().name for folder in folders[:4])
-        title += " …" if len(folders) > 4 else ""
-        write_page(out, title, [*_sections(groups, metrics, target, tried)])
-    elif first:
-        files.write_text(out, figures.curves(groups, first, target))
-    else:
-        raise InputError("No round has been evaluated yet, so there is no figure to draw")
+    """Writes the page on some runs, sweeps and folders of runs."""
+    files.write_text(out, study_page(Study.read(folders), (), target))
 
 
-def _gather(folders: Sequence[Path]) -> tuple[list[Run], list[Run]]:
-    """Returns the runs to compare, and all that the sweeps among the folders chose them from."""
-    shown: dict[Path, Run] = {}
-    tried: list[Run] = []
-    for folder in folders:
-        paths = [path.parent for path in sorted(folder.glob("*/run.json"))]
-        best: list[str] = []
-        if manifest := Manifest.read(folder):
-            paths = [folder / name for name in manifest.runs if folder / name in paths]
-            best = [name for names in manifest.best.values() for name in names]
-        runs = [Run.read(path) for path in paths or [folder]]
-        tried += runs if best else []
-        shown |= {run.path: run for run in runs if not best or run.path.name in best}
-    return list(shown.values()), tried
+def study_page(study: Study, asked: Sequence[str], target: float | None) -> str:
+    """Returns the page. The metrics that are `asked` for are compared, and are drawn first."""
+    every = study.compared()
+    groups, sections = [group for group in every if group.runs], []
+    if len(every) > 1 and first_metric(groups):
+        comparison = Comparison.of(study, study.metrics(asked))
+        layout = lay_out(comparison)
+        note = f"{layout.caption} {layout.note}"
+        sections.append(Section("Comparison", note, table=layout.table(), data=comparison.table()))
+    scenarios = [each for each in study.scenarios() if any(g.scenario == each for g in groups)]
+    if len(groups) > len(scenarios) > 1:
+        for scenario in scenarios:
+            own = _sections([g for g in groups if g.scenario == scenario], asked, target)
+            sections += (replace(s, title=f"{s.title} in {scenario or UNNAMED}") for s in own)
+    elif groups:  # with one row in each, it is the scenarios that are compared
+        sections += _sections([group.with_scenario_in_name() for group in groups], asked, target)
+    if study.dropped or any(group.chosen is not None for group in groups):
+        tried = tables.results(study.tried())
+        sections.append(Section("Everything that was tried", table=tried, folded=True))
+    return _rendered(study.title, sections)
 
 
 def _default_target(groups: Sequence[Group], metric: str) -> float | None:
@@ -91,13 +92,15 @@ def _default_target(groups: Sequence[Group], metric: str) -> float | None:
 
 
 def _sections(
-    groups: Sequence[Group], metrics: Sequence[str], target: float | None, tried: Sequence[Run]
+    groups: Sequence[Group], asked: Sequence[str], target: float | None
 ) -> Iterator[Section]:
+    usual = (metric for metric in all_metrics(groups) if not repeats_personal(groups, metric))
+    metrics = [m for m in dict.fromkeys([*asked, *usual]) if any(g.has(m) for g in groups)]
+    large = [m for m in metrics if m in asked or (is_evaluated(m) and not is_validation(m))]
+    if large and target is None:
+        target = _default_target(groups, large[0])
     runs = [run for group in groups for run in group.runs]
-    note = "Means over the last tenth of the rounds."
-    if picked := sorted({run.selection.goal.record for run in runs if run.selection.goal}):
-        note = f"In the round with the best {' or '.join(map(in_words, picked))}"
-        note += "." if all(r.selection.goal for r in runs) else ", or else over the last tenth."
+    note = on_rounds(runs)
     note += " ± is the standard deviation over seeds."
     if any(metric.startswith("personal_") for metric in metrics):
         note += " A personal score is that of each client's own model, on its own examples, pooled."
@@ -106,13 +109,12 @@ def _sections(
     if any("bytes_peer" in r.columns and not r.settings["evaluation.by_client"] for r in runs):
         note += " A graph's nodes have no test examples of their own, so each is scored on a "
         note += "random share of the test set."
-    if tried:
-        note += " Each row has the settings that did best on the validation split."
-    yield Section("Results", note, table=tables.results(groups, tried))
+    if any(group.chosen for group in groups):
+        note += " The chosen settings are those that did best on the validation split."
+    yield Section("Results", note, table=tables.results(groups))
     if (warnings := tables.warnings(groups)).rows:
         yield Section("Warnings", table=warnings)
-    large = [m for m in metrics if is_evaluated(m) and not is_validation(m)]
-    undrawn = [*filter(is_apps, large)][_MOST_OF_APP:]
+    undrawn = [m for m in [*filter(is_apps, large)][_MOST_OF_APP:] if m not in asked]
     large = [metric for metric in large if metric not in undrawn]
     for metric in large:
         title, first = in_words(metric), metric == large[0]
@@ -148,7 +150,3 @@ def _sections(
     yield from client_sections(groups, [*large, "test_accuracy"])
     title = "Settings that differ" if len(groups) > 1 else "Settings"
     yield Section(title, table=tables.settings(groups), folded=len(groups) == 1)
-    if tried:
-        yield Section(
-            "Everything that was tried", table=tables.results(grouped(tried)), folded=True
-        )

@@ -4,13 +4,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from auxfed.config.flower import FlowerExperiment
+from auxfed.config.problem_keys import problem_of
 from auxfed.config.reading import flatten
 from auxfed.config.resuming import settings_affecting
 from auxfed.evaluation.selection import UNSCHEDULED, Goal, Selection
@@ -71,6 +72,12 @@ class Run:
     """How many clients could train."""
     fingerprints: dict[str, Any]
     warnings: list[str]
+    objects: list[str]
+    """The names of those that a script gave it, such as `model`."""
+    name: str
+    """`monitor.name`, or else its algorithm. A study gives it that of its row."""
+    scenario: str = ""
+    sweep: Path | None = None
 
     @classmethod
     def read(cls, path: Path) -> "Run":
@@ -112,6 +119,8 @@ class Run:
             clients.get("clients", 0) - len(about["excluded_clients"]) - is_target,
             about["fingerprints"],
             about["warnings"],
+            objects=about["objects"],
+            name=experiment.monitor.name or experiment.algorithm.name,
         )
 
     @classmethod
@@ -136,11 +145,18 @@ class Run:
             population=experiment.clients,
             fingerprints=about["fingerprints"],
             warnings=about["warnings"],
+            objects=[],
+            name=experiment.monitor.name or experiment.name,
         )
 
     @property
     def rounds(self) -> int:
         return len(self.columns.get("round", ()))
+
+    @property
+    def problem(self) -> dict[str, Any]:
+        """Those of the decisive settings that say what the problem is."""
+        return problem_of(self.decisive)
 
     @property
     def shown_round(self) -> int:
@@ -167,6 +183,15 @@ class Run:
             return goal.higher
         known = self.higher_is_better.get(name)
         return metric.endswith("_accuracy") if known is None else known
+
+    def has_direction(self, metric: str) -> bool:
+        """Returns whether `rises` knows, and doesn't only guess."""
+        name, goal = without_split(metric), self.selection.goal
+        if is_apps(metric):
+            return self.rises(metric) or bool(re.search("loss|err", metric, re.I))
+        is_goal = bool(goal and without_split(goal.record) == name)
+        is_usual = name in ("accuracy", "loss", "train_loss")
+        return is_goal or is_usual or self.higher_is_better.get(name) is not None
 
     def final(self, metric: str) -> float:
         """Returns the value in the round that was picked, or else the mean over the last tenth.
@@ -241,12 +266,25 @@ class Group:
     runs: Sequence[Run]
     settings: dict[str, Any]
     """Those that its runs share, and that decide their results."""
+    scenario: str = ""
+    arm: str = ""
+    chosen: dict[str, Any] | None = None
+    """The values that a sweep picked, if these are its arm's best settings."""
+    waiting: int = 0
+    """How many more seeds its sweep has yet to begin."""
+
+    @property
+    def seeds(self) -> int:
+        return len(self.runs) + self.waiting
+
+    def with_scenario_in_name(self) -> "Group":
+        return replace(self, name=", ".join(filter(None, [self.name, self.scenario])))
 
     def finals(self, metric: str) -> Numbers:
         return np.array([run.final(metric) for run in self.runs])
 
     def has(self, column: str) -> bool:
-        return all(column in run.columns for run in self.runs)
+        return bool(self.runs) and all(column in run.columns for run in self.runs)
 
     def curve(self, cost: str, metric: str) -> tuple[Numbers, Numbers]:
         """Returns the mean cost, and each seed's values of the metric, in the rounds all have."""
@@ -276,6 +314,19 @@ def in_words(metric: str) -> str:
     if metric in _TITLES or is_apps(metric):
         return _TITLES.get(metric, metric)
     return " ".join(_SPELT.get(word, word) for word in metric.split("_"))
+
+
+def in_title(metric: str) -> str:
+    """Returns a record's name as a paper's heading has it, with its unit."""
+    words = in_words(metric)
+    words = words if is_apps(metric) else words[:1].upper() + words[1:]
+    return f"{words} (%)" if is_share(metric) else words
+
+
+def first_metric(groups: Sequence[Group]) -> str | None:
+    """Returns the most telling of the evaluated metrics."""
+    evaluated = filter(is_evaluated, all_metrics(groups))
+    return next((metric for metric in evaluated if not repeats_personal(groups, metric)), None)
 
 
 def all_metrics(groups: Sequence[Group]) -> list[str]:

@@ -14,4 +14,4 @@ class Section:
     folded: bool = False
     """Whether the table is long, and is only shown on request."""
     data: Table | None = None
-    """The numbers behind the figure, for export."""
+    """The numbers behind the figure or the table, for export."""

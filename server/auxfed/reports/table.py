@@ -13,6 +13,14 @@ _PAGE, _WRAPPED, _GAP = 128, 30, 3
 """In characters: the page's width, that at which a cell wraps, and the space between two."""
 
 
+class Strong(str):
+    """A cell that is shown in bold."""
+
+
+class Subheading(str):
+    """A first cell that is the title of the rows below it."""
+
+
 @dataclass(frozen=True)
 class Estimate:
     mean: float
@@ -65,7 +73,7 @@ class Table:
         return [self.columns(block) for block in blocks]
 
     def shown(self) -> list[list[str]]:
-        return [[str(Estimate(c) if isinstance(c, float) else c) for c in row] for row in self.rows]
+        return [[*map(_shown, row)] for row in self.rows]
 
     def csv(self) -> str:
         """Returns the table as CSV, in which a column of estimates becomes two."""
@@ -77,6 +85,12 @@ class Table:
                 cells = ([c.mean, c.spread] if isinstance(c, Estimate) else [c] for c in row)
                 csv.writer(text).writerow(_inert(value) for cell in cells for value in cell)
             return "\N{BYTE ORDER MARK}" + text.getvalue()  # or Excel won't read it as UTF-8
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell
+    return str(Estimate(cell) if isinstance(cell, float) else cell)
 
 
 def _inert(value: Any) -> Any:

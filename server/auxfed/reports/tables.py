@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from auxfed.network.trace import Numbers
 from auxfed.reports.grouping import differing, show
+from auxfed.reports.naming import describe
 from auxfed.reports.runs import (
     TRAFFIC,
     Group,
@@ -35,15 +37,15 @@ UNITS = {"bytes": 1e6, "tokens": 1e6}
 
 
 def _status(group: Group) -> str:
-    statuses = [run.status for run in group.runs]
+    statuses = [run.status for run in group.runs] + ["waiting"] * group.waiting
     if len(set(statuses)) == 1:
         return statuses[0]
     return ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
 
 
-def results(groups: Sequence[Group], tried: Sequence[Run] = ()) -> Table:
-    """Returns the final scores, and the values chosen for the settings that were `tried`."""
-    chosen = [_chosen(group, tried) for group in groups]
+def results(groups: Sequence[Group]) -> Table:
+    """Returns the final scores, and the values that a sweep chose."""
+    chosen = [describe(group.chosen or {}) for group in groups]
     tuned = ["chosen settings"] if any(chosen) else []
     runs = [run for group in groups for run in group.runs]
     metrics = ["epsilon"] if any("epsilon" in run.columns for run in runs) else []
@@ -54,7 +56,7 @@ def results(groups: Sequence[Group], tried: Sequence[Run] = ()) -> Table:
         [
             group.name,
             *(own for _ in tuned),
-            *(len(group.runs), _status(group)),
+            *(group.seeds, _status(group)),
             Estimate.of([run.rounds for run in group.runs]),
             *(Estimate.of([run.selection.round or math.nan for run in group.runs]) for _ in picked),
             *(Estimate.of(group.finals(metric), is_share(metric)) for metric in metrics),
@@ -63,15 +65,6 @@ def results(groups: Sequence[Group], tried: Sequence[Run] = ()) -> Table:
     ]
     headings = (metric if is_apps(metric) else metric.replace("_", " ") for metric in metrics)
     return Table(["", *tuned, "seeds", "status", "rounds", *picked, *headings], rows)
-
-
-def _chosen(group: Group, tried: Sequence[Run]) -> str:
-    arm = group.runs[0].settings["monitor.name"]
-    sweep = group.runs[0].path.parent
-    rivals = [
-        r.decisive for r in tried if (r.path.parent, r.settings["monitor.name"]) == (sweep, arm)
-    ]
-    return ", ".join(f"{key}={show(group.settings.get(key))}" for key in differing(rivals))
 
 
 def warnings(groups: Sequence[Group]) -> Table:
@@ -141,15 +134,22 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (int, float) else show(value)
 
 
+def evaluations(run: Run) -> dict[str, Numbers]:
+    """Returns a run's costs so far and its metrics, in the rounds that were evaluated."""
+    scores = [run.columns[name] for name in run.metrics if is_evaluated(name)]
+    evaluated = ~np.isnan([np.full(run.rounds, math.nan), *scores]).all(0)
+    names = [*(name for name in (*COSTS, *TRAFFIC) if name in run.columns), *run.metrics]
+    return {name: run.columns[name][evaluated] for name in names}
+
+
 def curves(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     """Returns every evaluation of every run."""
     absent = [name for name in ("epsilon", "tokens") if not any(g.has(name) for g in groups)]
     names, rows = [*(name for name in COSTS if name not in absent), *metrics], []
     for group in groups:
         for run in (run for run in group.runs if run.rounds):
-            missing = np.full(run.rounds, math.nan)
-            values = np.array([run.columns.get(name, missing) for name in names]).T
-            scores = [run.columns[name] for name in run.metrics if is_evaluated(name)]
-            evaluated = values[~np.isnan([missing, *scores]).all(0)].tolist()
+            columns = evaluations(run)
+            missing = np.full(len(columns["round"]), math.nan)
+            evaluated = np.array([columns.get(name, missing) for name in names]).T.tolist()
             rows += [[group.name, run.settings["seed"], *row] for row in evaluated]
     return Table(["name", "seed", *names], rows)

@@ -117,6 +117,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     weights = experiment.model.weights
     return {
         "data": of_data(experiment, setup.source.data, setup.source.partition),
+        "as_read": setup.as_read,
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and fingerprint.of_file(weights),

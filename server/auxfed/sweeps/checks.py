@@ -1,6 +1,7 @@
 """What a sweep checks first: that each of its runs can start, and is like those already stored."""
 
-from collections import defaultdict
+import json
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,6 @@ from typing import Any
 from auxfed.config.choices import check_choices, check_schedules
 from auxfed.config.defaults import with_defaults
 from auxfed.config.experiment import Experiment
-from auxfed.config.reading import flatten
-from auxfed.config.resuming import first_change, with_choices_of, with_implied
 from auxfed.preparation import compatibility
 from auxfed.preparation.algorithm import build_algorithm
 from auxfed.preparation.checks import check_factors
@@ -19,14 +18,13 @@ from auxfed.preparation.setup import Setup, assemble
 from auxfed.runs import metadata
 from auxfed.storage import data_files
 from auxfed.storage.folder import RunFolder
-from auxfed.storage.manifest import Manifest
-from auxfed.sweeps.spec import Candidate, SweepSpec, stem_of
+from auxfed.sweeps.spec import Candidate, SweepSpec
+from auxfed.sweeps.stored import Stored
 from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.definitions import first_edit
 from auxfed_common.errors import InputError, UserCodeError
-from auxfed_common.settings.base import Affects
 from auxfed_common.usercode import importable
 
 _INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
@@ -41,7 +39,6 @@ _OF_THE_PROBLEM = {
     "loss": "the loss",
     "algorithm": "an attribute of the algorithm",
 }
-_DECISIVE = tuple(set(Affects) - {Affects.NOTHING})
 
 Fingerprints = dict[str, Any]
 
@@ -54,17 +51,8 @@ class Plan:
     implied: list[dict[str, Any]]
     """The settings that stand for what the release of its stored runs did unasked."""
     code: Fingerprints
-    stale: list[RunFolder]
-    """Its stored runs, if they were made with other settings or code."""
     accepted: bool = False
     """Whether it has stored runs that stand."""
-
-
-def given_settings(experiment: Experiment) -> dict[str, Any]:
-    """Returns what sweep.json keeps of a run: not the defaults, to which a release may add."""
-    idle = {leaf.key for leaf in experiment.leaves() if leaf.affects is Affects.NOTHING}
-    given = flatten(experiment.model_dump(mode="json", exclude_defaults=True))
-    return {key: value for key, value in given if key not in idle}
 
 
 def has_own_readers(kept: StoredData | None) -> bool:
@@ -80,65 +68,96 @@ def shared_data(experiment: Experiment, datasets: Datasets, kept: StoredData | N
 class Checker:
     """Refuses a bad value now, and not in its run's turn, and inputs unlike the stored runs'."""
 
-    def __init__(self, out: Path, manifest: Manifest, datasets: Datasets, allowed: bool) -> None:
-        self._manifest, self._datasets, self._allowed = manifest, datasets, allowed
-        self._stored: dict[str, list[RunFolder]] = defaultdict(list)
-        self._peers: dict[object, dict[str, RunFolder]] = defaultdict(dict)
-        """A stored run for each set of sources, and for each setting of the inputs."""
+    def __init__(self, stored: Stored, datasets: Datasets, allowed: bool) -> None:
+        self._stored, self._datasets, self._allowed = stored, datasets, allowed
         self._prepared: dict[str, tuple[Experiment, Fingerprints]] = {}
-        for folder in (RunFolder(out / name) for name in manifest.runs):
-            if folder.metadata_file.exists():
-                metadata.check_objects(folder.metadata(), datasets.objects, "sweep")
-                self._stored[stem_of(folder.path.name)].append(folder)
-                experiment = folder.experiment_as_run()
-                self._peers[_sources(experiment)].setdefault(_inputs(experiment), folder)
+        self._firsts = {stem: own[0].experiment_as_run() for stem, own in stored.runs.items()}
+        """The experiment of each stem's first run."""
+        self._inputs = {stem: _inputs(experiment) for stem, experiment in self._firsts.items()}
+        for own in stored.runs.values():
+            metadata.check_objects(own[0].metadata(), datasets.objects, "sweep")
 
-    def plans(self, spec: SweepSpec) -> dict[str, Plan]:
-        """Returns each candidate's plan, by its `stem`."""
+    def plans(self, spec: SweepSpec, rerun: Collection[str]) -> tuple[dict[str, Plan], set[str]]:
+        """Returns each candidate's plan by its stem, and the stems whose runs are to be set aside.
+
+        Those are all of the arms in `rerun`, and any that has changed if that is allowed.
+        """
         for candidate in spec.candidates:
-            if not self._stored[candidate.stem]:
-                given = self._datasets.objects.named_in(candidate.experiment)
-                check_choices(given)
-                check_schedules(with_defaults(given))
-            if candidate.experiment.local.lr == "auto":  # it is prepared as one with any other η
-                experiment = with_defaults(candidate.experiment)
-                with importable(experiment.code or Path.cwd()):
-                    algorithm = build_algorithm(experiment, self._datasets.objects.algorithm, False)
-                compatibility.check(experiment, algorithm, build_attack(experiment.attack))
-            check_factors(candidate.experiment)
-        return {each.stem: self._plan(each, spec) for each in spec.candidates}
+            self._check_settings(candidate)
+        compared = {c.stem: self._change(c, spec) for c in spec.candidates if self._own(c)}
+        changes = {stem: change for stem, (change, _) in compared.items() if change}
+        arms = {stem: self._stored.arm(stem) for stem in self._stored.runs}
+        arms |= {c.stem: c.arm for c in spec.candidates if c.stem in arms}
+        unfinished = self._stored.manifest.rerunning
+        redone = {arm for arm in rerun if arm not in unfinished}
+        redone |= {arms[stem] for stem in changes if arms[stem] in rerun}
+        stale = {stem for stem, arm in arms.items() if arm in redone}
+        if refused := {stem: change for stem, change in changes.items() if stem not in stale}:
+            self._allow_changes(refused, arms, rerun)
+        stale |= changes.keys()
 
-    def _plan(self, candidate: Candidate, spec: SweepSpec) -> Plan:
-        own, experiment = self._stored[candidate.stem], candidate.seeded(spec.seeds[0])
-        peers = self._peers[_sources(experiment)]
-        like = next(iter(own or peers.values()), None)
-        plan = Plan(
-            inherited=data_files.read(like).inherited() if like else None,
-            implied=own[0].metadata()["implied_settings"] if own else [],
-            code={},
-            stale=[],
+        standing = {
+            stem: arm
+            for stem, arm in arms.items()
+            if stem not in stale and (stem in compared or self._stays(stem, spec))
+        }
+        plans = {}
+        for candidate in spec.candidates:
+            if candidate.stem in standing:
+                plans[candidate.stem] = self._stored_plan(candidate, compared[candidate.stem][1])
+            else:
+                plans[candidate.stem] = self._new_plan(candidate, spec.seeds[0], standing)
+        return plans, stale
+
+    def _own(self, candidate: Candidate) -> list[RunFolder]:
+        return self._stored.runs.get(candidate.stem, [])
+
+    def _stays(self, stem: str, spec: SweepSpec) -> bool:
+        """Returns whether stored runs that the sweep doesn't name are still part of the study."""
+        names = {folder.path.name for folder in self._stored.runs[stem]}
+        return not spec.is_whole and not names <= {*self._stored.manifest.dropped}
+
+    def _check_settings(self, candidate: Candidate) -> None:
+        if not self._own(candidate):
+            given = self._datasets.objects.named_in(candidate.experiment)
+            check_choices(given)
+            check_schedules(with_defaults(given))
+        if candidate.experiment.local.lr == "auto":  # it is prepared as one with any other η
+            experiment = with_defaults(candidate.experiment)
+            with importable(experiment.code or Path.cwd()):
+                algorithm = build_algorithm(experiment, self._datasets.objects.algorithm, False)
+            compatibility.check(experiment, algorithm, build_attack(experiment.attack))
+        check_factors(candidate.experiment)
+
+    def _stored_plan(self, candidate: Candidate, now: Fingerprints) -> Plan:
+        first = self._own(candidate)[0]
+        return Plan(
+            inherited=data_files.read(first).inherited(),
+            implied=first.metadata()["implied_settings"],
+            code=_of_code(now),
+            accepted=True,
         )
-        if own:
-            change, now = self._change(candidate, own)
-            if not change and has_own_readers(plan.inherited):
-                chosen = any(own[0].path.name in names for names in self._manifest.best.values())
-                seeds = spec.seeds if chosen or not self._manifest.best else spec.tuning_seeds
-                if {*map(candidate.folder, seeds)} - {folder.path.name for folder in own}:
-                    change = now["unlike_format_1"]
-            if not change:
-                return replace(plan, code=_of_code(now), accepted=True)
-            self._allow(
-                f"Arm {candidate.arm}: {change} has changed since {own[0].path} was run. Results "
-                "from before and after are never pooled. To set its runs aside and run them again"
-            )
-            plan = replace(plan, implied=[], stale=own)
+
+    def _new_plan(self, candidate: Candidate, seed: int, standing: dict[str, str]) -> Plan:
+        """Plans a candidate that has no run to keep. `standing` has the arm of each that does."""
+        experiment, own = candidate.seeded(seed), self._own(candidate)
+        alike = [s for s, first in self._firsts.items() if _sources(first) == _sources(experiment)]
+        like = next(iter(own or (self._stored.runs[stem][0] for stem in alike)), None)
+        plan = Plan(data_files.read(like).inherited() if like else None, implied=[], code={})
         prepared, now = self._prepare_new(experiment, plan)
-        if (peer := peers.get(_inputs(prepared))) and not own:
-            theirs = candidate.seeded(peer.experiment_as_run().seed)
-            if change := _changed_inputs(peer, self._prepare_new(theirs, plan)[1]):
-                self._allow(
+        inputs = _inputs(prepared)
+        peers = [stem for stem in alike if stem in standing and self._inputs[stem] == inputs]
+        if peers and not own:
+            stem = next((stem for stem in peers if standing[stem] == candidate.arm), peers[0])
+            peer, theirs = self._stored.runs[stem][0], candidate.seeded(self._firsts[stem].seed)
+            change = _changed_inputs(peer, self._prepare_new(theirs, plan)[1])
+            if change and standing[stem] == candidate.arm and not self._allowed:
+                self._allow_changes({stem: change}, standing, ())
+            elif change and not self._allowed:
+                raise InputError(
                     f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was "
-                    "run. To compare them regardless"
+                    "run. To compare them regardless, pass `allow_changes=True`. Or choose another "
+                    "`out`"
                 )
         elif like and not own:
             self._check_files_of(like)
@@ -152,32 +171,47 @@ class Checker:
             return
         _changed_inputs(folder, now)
 
-    def _allow(self, refusal: str) -> None:
-        if not self._allowed:
-            raise InputError(f"{refusal}, pass `allow_changes=True`. Or choose another `out`")
+    def _allow_changes(
+        self, changes: dict[str, str], arms: dict[str, str], rerun: Collection[str]
+    ) -> None:
+        """Refuses these stems' changes, with a line for each arm's, unless they are allowed."""
+        if self._allowed:
+            return
+        lines: dict[tuple[str, str], str] = {}
+        for stem, change in changes.items():
+            path = self._stored.runs[stem][0].path
+            line = f"Arm {arms[stem]}: {change} has changed since {path} was run."
+            lines.setdefault((arms[stem], change), line)
+        names = json.dumps([*dict.fromkeys([*rerun, *(a for a, _ in lines)])], ensure_ascii=False)
+        advice = (
+            "Results from before and after are never pooled. To set aside all the runs of these "
+            f"arms and run them again, pass `rerun={names}`\nTo do so with only the runs that "
+            "have changed, pass `allow_changes=True`. Or choose another `out`"
+        )
+        raise InputError("\n".join([*lines.values(), advice]))
 
-    def _change(
-        self, candidate: Candidate, own: list[RunFolder]
-    ) -> tuple[str | None, Fingerprints]:
+    def _change(self, candidate: Candidate, spec: SweepSpec) -> tuple[str | None, Fingerprints]:
         """Names any change since a candidate's runs were stored, and fingerprints it as it is."""
         now: Fingerprints = {}
-        for folder in own:
-            stored, about = folder.experiment_as_run(), folder.metadata()
-            asked = candidate.seeded(stored.seed)
-            was, given = self._manifest.runs[folder.path.name], given_settings(asked)
-            for key in (k for k in was | given if was.get(k) != given.get(k)) if was else ():
-                return key, now
-            asked = with_choices_of(stored, with_implied(asked, about["implied_settings"]))
-            if change := first_change(stored, asked, *_DECISIVE):
+        for folder in (own := self._own(candidate)):
+            change, asked = self._stored.compare(folder, candidate)
+            if change:
                 return change, now
             if not now:  # one seed's run stands for the others
                 now = self._prepare_stored(_uncounted(asked), folder)
                 if change := _changed_inputs(folder, now):
                     return change, now
-            if metadata.differs(about["fingerprints"], now, "topology"):
+            was = folder.metadata()["fingerprints"]
+            if metadata.differs(was, now, "topology"):
                 return "topology.path", now
-            if change := first_edit(about["fingerprints"], now):
+            if change := first_edit(was, now):
                 return change, now
+        if has_own_readers(data_files.read(own[0]).inherited()):
+            manifest = self._stored.manifest
+            in_full = own[0].path.name in manifest.chosen() or not manifest.best
+            wanted = {*map(candidate.folder, spec.seeds if in_full else spec.tuning_seeds)}
+            if wanted - {folder.path.name for folder in own}:
+                return now["unlike_format_1"], now
         return None, now
 
     def _prepare_new(self, experiment: Experiment, plan: Plan) -> tuple[Experiment, Fingerprints]:

@@ -1,0 +1,70 @@
+"""Keeps sweep.json in step with the sweep, so that a folder says what it holds at any moment."""
+
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from auxfed import signals
+from auxfed.storage.folder import ENDED, RunFolder
+from auxfed.storage.manifest import Manifest, stem_of
+from auxfed.sweeps.spec import Candidate, SweepSpec
+from auxfed.sweeps.stored import Stored, given_settings
+
+Tell = Callable[[str], object]
+
+
+def is_over(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.metadata_file.exists() and folder.metadata()["status"] in ENDED
+
+
+def set_aside(stale: list[RunFolder], out: Path, manifest: Manifest, tell: Tell) -> None:
+    """Moves runs out of the sweep, into a new folder inside its own."""
+    if not stale:
+        return
+    with signals.deferred():
+        kept = Path(tempfile.mkdtemp("", "replaced-", out))
+        for run in stale:
+            run.path.rename(kept / run.path.name)
+        manifest.forget({run.path.name for run in stale})
+        manifest.write(out)
+    tell(f"{len(stale)} runs have been set aside, in {kept}")
+
+
+def list_tuning(spec: SweepSpec, stored: Stored, out: Path, edited: Collection[str]) -> None:
+    """Lists every candidate's tuning runs, and any that it has of the other seeds.
+
+    Other stored runs are dropped if the sweep is the whole study, or their arm is among those
+    `edited`. A cell has no best until `list_best` gives it one.
+    """
+    manifest = stored.manifest
+    begun = {name for name in manifest.runs if RunFolder(out / name).metadata_file.exists()}
+    manifest.forget(manifest.runs.keys() - begun)
+    named = {}
+    for candidate in spec.candidates:
+        for seed in spec.seeds:
+            if seed in spec.tuning_seeds or candidate.folder(seed) in begun:
+                named[candidate.folder(seed)] = given_settings(candidate.seeded(seed))
+    labels = {candidate.stem: candidate.label for candidate in spec.candidates}
+    cells = {label.cell for label in labels.values()}
+
+    others = {name: stem_of(name) for name in manifest.runs if name not in named}
+    unnamed = [name for name, stem in others.items() if stem not in labels]
+    dropped = {*manifest.dropped, *(n for n in unnamed if stored.arm(others[n]) in edited)}
+    manifest.dropped = [name for name in others if spec.is_whole or name in dropped]
+    manifest.labels |= labels
+
+    def cell(stem: str) -> tuple[str, str]:
+        return manifest.labels[stem].cell if stem in manifest.labels else (stored.arm(stem), "")
+
+    rivals = [name for name, stem in others.items() if cell(stem) in cells]
+    manifest.unchoose({*named, *rivals, *manifest.dropped})
+    manifest.runs = (named if spec.is_whole else {}) | manifest.runs | named
+
+
+def list_best(best: list[Candidate], seeds: list[int], manifest: Manifest) -> None:
+    """Lists the chosen candidates' runs, with every seed."""
+    for candidate in best:
+        for seed in seeds:
+            manifest.runs[candidate.folder(seed)] = given_settings(candidate.seeded(seed))
+            manifest.best.setdefault(candidate.arm, []).append(candidate.folder(seed))
