@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lowest install lint format generated bench scale traffic frozen coordinator topology flower soak
+.PHONY: demo test test-all lowest install lint format generated docs bench scale traffic frozen coordinator topology flower soak
 
 demo: install
 	$(BIN)/auxfed demo
@@ -36,7 +36,7 @@ install: .venv/.installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-lint: install
+lint: install docs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -51,6 +51,11 @@ generated: install
 		--grpc_python_out=server auxfed/control/v1/control.proto
 	$(BIN)/python docker/grafana/dashboard.py > docker/grafana/dashboards/auxfed.json
 	$(BIN)/python -m auxfed.preparation.compatibility > docs/combine-features.md
+	$(BIN)/python -m doctools.reference
+
+# It fails on a broken link, and on a page that the index doesn't list.
+docs: install
+	$(BIN)/python -m doctools.site
 
 bench: install
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -1,11 +1,9 @@
-import inspect
 import re
 import runpy
 
 import pytest
 import torch
 
-import aux_opt
 import auxfed
 from auxfed import sweep
 from auxfed.config.choices import check_choices
@@ -35,30 +33,6 @@ def test_the_own_algorithm_is_the_median_of_clipped_moves(engine):
     torch.testing.assert_close(flat(result.model) - flat(model), moves.median(0).values)
 
 
-def test_the_docs_show_that_algorithm_as_it_is():
-    source = (EXAMPLES / "own_algorithm/robust.py").read_text()
-    files = (EXAMPLES / f"own_algorithm/{name}.py" for name in ("methods", "plain", "rounds"))
-    others = [each for file in files for each in file.read_text().split("\n\n\n")[1:]]
-    page = (ROOT / "docs/write-an-algorithm.md").read_text()
-    assert all(each in page for each in (source, *others))
-
-
-def test_the_docs_show_the_selector_and_all_that_it_is_given():
-    source = (EXAMPLES / "own_selector/fair.py").read_text().split("\n\n\n")[1]
-    page = (ROOT / "docs/choose-clients.md").read_text()
-    names = {*vars(auxfed.Candidates), *auxfed.Candidates.__annotations__}
-    assert source in page and all(f"`{name}" in page for name in names if name[0] != "_")
-
-
-def test_the_page_on_algorithms_names_every_hook_and_field():
-    page = (ROOT / "docs/write-an-algorithm.md").read_text()
-    kinds = "Algorithm Clients Steps Local Oracle Context Layout Correction Costs Probe Channel"
-    kinds += " Client Examples Network Replies State"
-    for kind in (getattr(aux_opt, name) for name in kinds.split()):
-        names = {*vars(kind), *getattr(kind, "__annotations__", ())} - {"of", "apply_"}
-        assert {n for n in names if n[0] != "_" and not re.search(rf"\b{n}\b", page)} == set()
-
-
 @pytest.mark.slow
 def test_the_study_across_sites_is_short_and_scores_each_site(monkeypatch, tmp_path):
     def briefly(experiment, grid, arms, **others):
@@ -84,12 +58,11 @@ def test_every_committed_experiment_is_valid():
         check_choices(candidate.experiment)
 
 
-def test_the_page_for_newcomers_shows_the_ported_program_and_its_loss(monkeypatch, capsys):
+def test_the_ported_program_gives_the_loss_that_the_manual_states(monkeypatch, capsys):
     page, folder = (
         (ROOT / "docs/move-from-flower-or-pfl.md").read_text(),
         EXAMPLES / "from_flower_or_pfl",
     )
-    assert (folder / "with_auxfed.py").read_text() in page
     simulate = auxfed.simulate
 
     def inline(experiment, **objects):
@@ -102,28 +75,3 @@ def test_the_page_for_newcomers_shows_the_ported_program_and_its_loss(monkeypatc
     runpy.run_path(folder / "with_auxfed.py")
     stated = float(re.search(r"`test loss (.*?)`", page)[1])
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(stated, abs=2e-3)
-
-
-def test_the_reference_has_every_public_name_and_argument():
-    page = (ROOT / "docs/python.md").read_text()
-    names = {*auxfed.__all__, *aux_opt.__all__}
-    for function in (auxfed.simulate, auxfed.resume, auxfed.load, auxfed.sweep):
-        names |= set(inspect.signature(function).parameters)
-    for kind in (auxfed.Result, auxfed.SweepResult):
-        names |= {name for name in (*vars(kind), *kind.__annotations__) if name[0] != "_"}
-    assert {name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", page)} == set()
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
-
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists() and (not anchor or anchor in anchors(target)), (
-                page,
-                path,
-                anchor,
-            )

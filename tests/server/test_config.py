@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -6,7 +5,6 @@ import pytest
 
 from auxfed import Experiment, InputError
 from auxfed.config.grid import parse_grid
-from auxfed.config.messages import all_keys
 from support import ROOT
 
 
@@ -66,13 +64,6 @@ def test_mistakes_are_named(tmp_path, content, message):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.name)
 def test_shipped_configs_are_valid(path):
     assert Experiment.from_file(path).code == path.parent.resolve()
-
-
-def test_every_key_is_documented():
-    text = (ROOT / "docs" / "config.md").read_text()
-    keys = {re.sub(r"^\w+\.schedule\.", "schedule.", key) for key in all_keys(Experiment)}
-    keys = {re.sub(r"^compression\.\w+\.", "compression.MESSAGE.", key) for key in keys}
-    assert {key for key in keys if f"`{key}`" not in text} == set()
 
 
 def test_reading_a_config_imports_neither_torch_nor_ray():

@@ -149,11 +149,6 @@ def test_the_example_of_a_compressor_a_rule_and_an_attack():
     assert record["test_accuracy"] > 0.8 and record["bytes_up"] == 10 * 2 * 4810 * 2
     undefended = own.override({"aggregation": None, "rounds": 1})
     assert simulate(undefended, progress=False).history[-1]["test_accuracy"] < 0.3
-    pages = "".join(
-        (ROOT / f"docs/{page}.md").read_text()
-        for page in ("compress-messages", "defend-against-attacks")
-    )
-    assert all(file.read_text() in pages for file in folder.glob("*.py"))
 
 
 @pytest.mark.parametrize(
