@@ -1,5 +1,8 @@
 """Shifts, phases, subsets and unequal work, against the same clients built by hand."""
 
+import base64
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -132,6 +135,12 @@ def test_an_example_is_the_same_in_any_batch_and_whatever_the_memory(shifted_dig
     (stored, lazy), indices = shifted_digits, torch.tensor(indices)
     assert all(map(torch.equal, stored.take(indices), lazy.take(indices)))
     assert lazy.targets_of(indices).equal(stored.targets_of(indices))
+
+
+def test_only_a_shift_that_will_be_read_more_than_once_is_applied_ahead():
+    phases = [{"round": n, "shift": {"rotate": n}} for n in (1, 2, 50)]
+    problem = prepared({"data.phases": phases}, "rounds=9").problem
+    assert [each.data.train.is_stored for each in problem.phases.values()] == [False, True, False]
 
 
 def test_a_shift_that_is_read_late_leaves_the_augmentations_draws_alone():
@@ -330,6 +339,28 @@ def test_a_scenario_has_the_same_bits_on_ray(running_ray):
     lazy = SCENARIO | {"data.memory_gb": 1e-9, "code": __file__.rpartition("/server")[0]}
     on_ray = run("execution.backend=ray execution.workers=2", settings=lazy)
     assert same_bits(on_ray.model, run(settings=SCENARIO).model)
+
+
+@pytest.mark.slow
+def test_a_gpu_takes_a_scenario_as_a_cpu_does(any_gpu):
+    words = "model.args.hidden=[8] local.optimizer=rmsprop local.lr=0.001 local.eps=1e-3"
+    expected = run(words, settings=SCENARIO)
+    with any_gpu():
+        found = run(words, "execution.device=cuda", settings=SCENARIO)
+    torch.testing.assert_close(found.weights(), expected.weights(), rtol=0, atol=1e-9)
+
+
+def test_the_report_draws_each_clients_shift_in_each_phase(tmp_path):
+    settings = {"partition.shift.rotate": [0, 90], "local.steps": [1, 2], "data.phases": PHASES[:2]}
+    run("rounds=5 monitor.report=true data.subset=100", settings=settings, out=tmp_path)
+    section = (tmp_path / "report.html").read_text().partition("What each client sees")[2]
+    figure, table = map(base64.b64decode, re.findall(r'base64,([^"]+)', section)[:2])
+    rows = table.decode("utf-8-sig").splitlines()
+    assert rows[0] == "client,from round,classes,shift,steps" and len(rows) == 1 + 2 * 3
+    assert {"0,1,all,no shift,1", '1,2,"0, 1",rotated by 90°,2'} < {
+        *rows
+    }
+    assert all(words in figure.decode() for words in ("rotated by 180°", "0, 1", "local steps"))
 
 
 def test_an_edited_shift_stops_a_resume(tmp_path, cli):

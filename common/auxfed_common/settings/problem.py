@@ -103,9 +103,14 @@ class DataSettings(Settings):
     """Transforms from `torchvision.transforms.v2` for the training batches.
 
     An example is `[{RandomCrop: {size: 32, padding: 4}}, RandomHorizontalFlip]`. `RandomCrop` and
-    the two flips take a batch at a time, with torchvision's draws. `MixUp` and `CutMix` mix the
-    examples of a batch. Any other transform, and a crop with `pad_if_needed` or uneven padding,
-    takes one example at a time, which is slow beside a small model.
+    the two flips take a batch at a time, with torchvision's draws. Any other transform, and a crop
+    with `pad_if_needed` or uneven padding, takes one example at a time, which is slow beside a
+    small model.
+
+    `MixUp` and `CutMix` come last. They mix each example with the one before it in the client's
+    batch, by a share that the batch draws from Beta(α, α), where `alpha` is 1 by default. With
+    both, each batch takes one of them at random. Class labels become probabilities, for which a
+    loss of your own needs `num_classes`. Other targets are mixed as they are.
     """
     memory_gb: Annotated[Positive | None, Affects.NOTHING] = None
     """Image folders and datasets that are larger than this are read as they are needed. The default
@@ -135,6 +140,10 @@ class DataSettings(Settings):
         """Each transform of `augment`, with its arguments."""
         entries = ({entry: None} if isinstance(entry, str) else entry for entry in self.augment)
         return [pair for entry in entries for pair in entry.items()]
+
+    @property
+    def mixes(self) -> bool:
+        return any(name in MIXERS for name, _ in self.transforms)
 
     @model_validator(mode="before")
     @classmethod
@@ -273,14 +282,16 @@ class ModelSettings(Settings):
     name: str = "mlp"
     """A built-in model, one of torchvision's classifiers, or your own as `module:function`.
 
-    The built-in ones are `linear`, `mlp`, `lenet`, `resnet20`, `llama` and `causal_lm`. For text
-    the default is `llama`.
+    The built-in ones are `linear`, `mlp`, `lenet`, `llama`, `causal_lm`, and He et al.'s ResNets
+    for small images: `resnet20`, `resnet32`, `resnet44`, `resnet56` and `resnet110`. For text the
+    default is `llama`.
     """
     args: dict[str, JsonValue] = {}
     """The model's arguments. Your own function is called with these alone.
 
     `linear` takes `bias`, and `mlp` takes `hidden`, by default `[200, 200]`. ResNets take
     `norm: group` with `groups` (2), and torchvision's also take `stem: small` for 32 × 32 images.
+    The built-in ResNets' shortcuts pad with zeros, as in the paper, unless `shortcut` is `conv`.
     `outputs` sets a built-in model's number of outputs.
     """
     weights: Annotated[AbsolutePath | None, Affects.LOCATION] = None

@@ -88,6 +88,10 @@ class Phase(Settings):
     shift: ShiftSettings = Field(default_factory=ShiftSettings)
     """Keys that take the place of those in `partition.shift`. Earlier phases don't count."""
 
+    @property
+    def needs_classes(self) -> bool:
+        return bool(self.classes) or any([*self.shift.label_noise, *self.shift.permute_labels])
+
 
 def _in_order(phases: list[Phase]) -> list[Phase]:
     rounds = [phase.round for phase in phases]

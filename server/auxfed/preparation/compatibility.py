@@ -21,7 +21,6 @@ from auxfed_client.aggregators.privacy import Private
 from auxfed_client.aggregators.robustness import Robust, Watched
 from auxfed_client.aggregators.secure import SecureMean
 from auxfed_common.errors import InputError
-from auxfed_common.settings.problem import MIXERS
 
 
 class Need(Flag):
@@ -435,7 +434,7 @@ FEATURES = (
     Feature(
         "MixUp or CutMix",
         "data.augment",
-        lambda run: any(name in MIXERS for name, _ in run.e.data.transforms),
+        lambda run: run.e.data.mixes,
         breaks=Need.EXAMPLES,
     ),
     Feature("a run in phases", "data.phases", lambda run: run.e.data.phases, needs=Need.BARRIER),

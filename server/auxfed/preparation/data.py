@@ -104,6 +104,8 @@ def _lazy(experiment: Experiment) -> bool | None:
     needs = {
         "privacy, whose noise follows from all the examples": experiment.privacy.protects,
         "a partition by label": experiment.partition.kind in ("dirichlet", "shards"),
+        "a scenario that goes by the classes": any(p.needs_classes for p in experiment.phases),
+        "MixUp or CutMix": experiment.data.mixes,
         f"helper.kind: {experiment.helper.kind}": experiment.helper.kind != "own",
     }
     for need in (need for need, is_on in needs.items() if is_on):

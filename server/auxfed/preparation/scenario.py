@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -154,9 +155,25 @@ class _Scenario:
         )
         seed_globals(0)
         shifted.take(torch.linspace(0, len(shifted) - 1, 8).long())  # so that it fails now
+        if self._passes(split, shift) < 1:
+            return shifted
         examples, size = shifted.in_memory(self._room)
         self._room -= size
         return examples
+
+    def _passes(self, split: str, shift: ShiftSettings) -> float:
+        """Returns about how many times over the run will read a split under this shift."""
+        experiment, clients = self._experiment, len(self._source.partition)
+        phases, end = experiment.phases, experiment.rounds + 1
+        lengths = np.diff(np.clip([*(phase.round for phase in phases), end], 1, end))
+        rounds = int(lengths[[phase.shift == shift for phase in phases]].sum())
+        if split != "train":
+            return rounds / experiment.evaluation.every
+        local, cohort = experiment.local, experiment.cohort.size
+        passes = rounds * fmean(local.work) * (1 if cohort == "all" else cohort / clients)
+        if local.steps and local.batch_size != "full":
+            passes *= local.batch_size * local.accumulate / self._source.partition.sizes.mean()
+        return passes
 
     def _with_classes(self, data: Data, phase: Phase) -> tuple[Data, Partition]:
         """Keeps the examples whose labels in the source are among the phase's."""

@@ -25,6 +25,7 @@ from auxfed.reports.runs import (
     repeats_personal,
     rises,
 )
+from auxfed.reports.scenario import scenario_sections
 from auxfed.reports.section import Section
 from auxfed.reports.study import Study
 from auxfed.reports.table import Strong, Subheading
@@ -146,6 +147,7 @@ def _sections(
         note = "What a deployment would send. Secure aggregation's keys and shares are included, "
         note += "and it loses a round in which too few clients stay."
         yield Section("Traffic", note, table=tables.traffic(groups))
+    yield from scenario_sections(groups)
     yield from participation_sections(groups)
     yield from client_sections(groups, [*large, "test_accuracy"])
     title = "Settings that differ" if len(groups) > 1 else "Settings"
