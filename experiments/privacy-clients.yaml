@@ -12,14 +12,13 @@ evaluation: {every: 2}
 sweep:
   seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
   tuning_seeds: 1
+  grid:
+    local.lr: [0.01, 0.03, 0.1, 0.3]
+    privacy.clip: [0.1, 0.3, 1]
   arms:
-    FedAvg ε=1: &fedavg
-      algorithm.name: fedavg
-      privacy.epsilon: 1
-      local.lr: [0.01, 0.03, 0.1, 0.3]
-      privacy.clip: [0.1, 0.3, 1]
-    FedAvg ε=4: {<<: *fedavg, privacy.epsilon: 4}
-    FedAvg ε=16: {<<: *fedavg, privacy.epsilon: 16}
-    AuxMOM ε=1: &auxmom {<<: *fedavg, algorithm.name: auxmom}
-    AuxMOM ε=4: {<<: *auxmom, privacy.epsilon: 4}
-    AuxMOM ε=16: {<<: *auxmom, privacy.epsilon: 16}
+    FedAvg: {algorithm.name: fedavg}
+    AuxMOM: {algorithm.name: auxmom}
+  scenarios:
+    ε = 1: {privacy.epsilon: 1}
+    ε = 4: {privacy.epsilon: 4}
+    ε = 16: {privacy.epsilon: 16}

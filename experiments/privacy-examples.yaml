@@ -17,9 +17,9 @@ sweep:
   grid:
     local.lr: [0.02, 0.05, 0.1, 0.2, 0.5]
   arms:
-    FedAvg ε=0.5: {algorithm.name: fedavg, privacy.epsilon: 0.5}
-    FedAvg ε=2: {algorithm.name: fedavg, privacy.epsilon: 2}
-    FedAvg ε=8: {algorithm.name: fedavg, privacy.epsilon: 8}
-    AuxMOM ε=0.5: {algorithm.name: auxmom, privacy.epsilon: 0.5}
-    AuxMOM ε=2: {algorithm.name: auxmom, privacy.epsilon: 2}
-    AuxMOM ε=8: {algorithm.name: auxmom, privacy.epsilon: 8}
+    FedAvg: {algorithm.name: fedavg}
+    AuxMOM: {algorithm.name: auxmom}
+  scenarios:
+    ε = 0.5: {privacy.epsilon: 0.5}
+    ε = 2: {privacy.epsilon: 2}
+    ε = 8: {privacy.epsilon: 8}
