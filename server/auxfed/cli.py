@@ -407,8 +407,9 @@ def report(
     every other row excludes zero. No mean is given unless every seed finished. The LaTeX needs only
     booktabs.
 
-    The figure is 3.3 inches wide, with a panel for each scenario. A line is the mean over seeds,
-    and its band spans them. Runs of different code or data are never pooled.
+    The figure is 3.3 inches wide, with a panel for each scenario. A line is the mean over seeds, up
+    to where the shortest ends, and its band spans them. Runs of different code or data are never
+    pooled.
     """
     from auxfed.reports.output import check_paths, write_files
     from auxfed.reports.study import Study

@@ -6,6 +6,7 @@ import html
 import numpy as np
 import pytest
 
+from auxfed import load_sweep
 from auxfed.reports import figures
 from auxfed.reports.runs import Run
 from flower_apps import about, outcome, run_app, small_app, study
@@ -25,6 +26,11 @@ def test_a_sweep_runs_each_combination_once_and_pools_the_seeds(cli, tmp_path, m
     ]
     finals = [records(run)[-1]["server/loss"] for run in out.glob("*lr=0.5*")]
     assert float(rows[1]["server/loss"]) == pytest.approx(np.mean(finals))
+    stored = load_sweep(out)
+    assert stored.best == {} and stored.frame()["config.local.lr"].tolist() == [0.1, 0.1, 0.5, 0.5]
+    table = stored.table("server/loss")
+    assert table["mean"]["study, config.local.lr=0.5"] == pytest.approx(np.mean(finals))
+    assert stored.curves()["server/loss"].iloc[-1] in finals
 
     (app / "study/task.py").write_text((app / "study/task.py").read_text().replace("0.5 *", "0 *"))
     assert "another study/task.py" in run_app(cli, app, out, "local.lr=1", status=2)

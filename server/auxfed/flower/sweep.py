@@ -57,6 +57,7 @@ def run_sweep(
                     "that this command names, pass `allow_changes=True`"
                 )
             set_aside([*stale], out.path, manifest, say)
+            manifest.forget_unbegun(out.path)
             manifest.runs |= dict.fromkeys(names)
             manifest.write(out.path)
             due = [name for name in names if not is_over(out.path / name)]

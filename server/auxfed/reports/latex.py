@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from auxfed.reports.latex_text import escaped
 from auxfed.reports.layout import Layout
+from auxfed.reports.naming import pieces
 from auxfed.reports.table import Strong
 
 _COLUMN, _PAGE = 228.0, 344.0
@@ -13,7 +14,6 @@ _GAP, _INDENT = 8.0, 6.0
 _NAMES, _WORDS = 84.0, 60.0
 """The widths down to which names and settings, and any other words, may be wrapped."""
 _NARROW, _WIDE = " .,:;'!|()[]fijlrtI-", "mwMW%&#@=+±−<>"
-_BREAKS = re.compile(r"(?<=[=_/,:])(?=\S)|(?<=\.)(?=[^\W\d])")
 
 
 def latex(layout: Layout, name: str) -> str:
@@ -120,7 +120,7 @@ def _cell(text: str, width: float, on_left: bool, edge: str) -> str:
 
 def _breakable(word: str, width: float) -> str:
     """Lets a word that is wider than its column break after a mark, or failing that anywhere."""
-    pieces = []
-    for piece in _BREAKS.split(word) if _width(word) > width else [word]:
-        pieces += [*piece] if _width(piece) > width else [piece]
-    return r"\allowbreak{}".join(map(escaped, pieces))
+    parts = []
+    for piece in pieces(word) if _width(word) > width else [word]:
+        parts += [*piece] if _width(piece) > width else [piece]
+    return r"\allowbreak{}".join(map(escaped, parts))

@@ -14,13 +14,14 @@ _MATH = {
     "≈": r"\approx", "≠": r"\neq", "→": r"\rightarrow", "∞": r"\infty", "∇": r"\nabla",
     "°": r"^\circ", "²": "^2", "³": "^3", "µ": r"\mu", "ε": r"\varepsilon", "ϵ": r"\epsilon",
     "λ": r"\lambda", "Λ": r"\Lambda", "ς": r"\varsigma", "ο": "o", "ℓ": r"\ell",
+    "$": r"\$",  # in text, it may come from a bitmap font
     **dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", (rf"\mathrm{{{x}}}" for x in "ABEZHIKMNOPTX"), strict=True)),
 }  # fmt: skip
 _COMMANDS = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\`{}",
     '"': r"\texttt{\char34}", "–": r"\textendash{}", "—": r"\textemdash{}", "…": r"\dots{}",
-    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"\\{character}" for character in "&%#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # \\ would take them as arguments
     **{character: rf"\ensuremath{{{command}}}" for character, command in _MATH.items()},
 }  # fmt: skip

@@ -47,7 +47,7 @@ def lay_out(comparison: Comparison) -> Layout:
     """Gives each scenario a column, or each metric if there is only one scenario."""
     counts = {group.seeds for group in comparison.groups.values()}
     metrics = comparison.metrics
-    caption = in_title(metrics[0]) if len(metrics) == 1 else "Scores"
+    caption = in_title(metrics[0]) if len(metrics) == 1 else "Final scores"
     if len(comparison.scenarios) == 1 and comparison.scenarios[0]:
         caption += f" in {comparison.scenarios[0]}"
     if counts == {1}:
@@ -55,20 +55,19 @@ def lay_out(comparison: Comparison) -> Layout:
     else:
         over = f"{min(counts)} seeds" if len(counts) == 1 else "seeds"
         caption += f": mean ± standard deviation over {over}"
-    if len(comparison.scenarios) == 1:
-        return _by_metric(comparison, f"{caption}.")
     with_counts = len(counts) > 1
     caption += ", with their number in brackets." if with_counts else "."
-    return _by_scenario(comparison, caption, with_counts)
+    arrange = _by_metric if len(comparison.scenarios) == 1 else _by_scenario
+    return arrange(comparison, caption, with_counts)
 
 
-def _by_metric(comparison: Comparison, caption: str) -> Layout:
+def _by_metric(comparison: Comparison, caption: str, with_counts: bool) -> Layout:
     is_tuned = any(group.chosen for group in comparison.groups.values())
-    texts = [_texts(comparison, metric, with_counts=False) for metric in comparison.metrics]
-    header = ["", *map(in_title, comparison.metrics), "Seeds"]
+    texts = [_texts(comparison, metric, with_counts) for metric in comparison.metrics]
+    header = ["", *map(in_title, comparison.metrics)]
     rows = []
     for place, group in comparison.groups.items():
-        rows.append([group.name, *(each[place] for each in texts), str(group.seeds)])
+        rows.append([group.name, *(each[place] for each in texts)])
         rows[-1] += [describe(group.chosen or {}) or _ABSENT] if is_tuned else []
     header += ["Chosen settings"] if is_tuned else []
     return Layout(caption, header, [Block("", rows)], comparison.note(), ends_in_text=is_tuned)

@@ -1,10 +1,13 @@
 """Settings as text, for the names of rows, scenarios and folders."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from auxfed.config.reading import flatten
+
+_BREAKS = re.compile(r"(?<=[=_/,:])(?=\S)|(?<=\.)(?=[^\W\d])")
 
 
 def describe(settings: Mapping[str, Any], separator: str = ", ") -> str:
@@ -14,6 +17,11 @@ def describe(settings: Mapping[str, Any], separator: str = ", ") -> str:
 
 def as_override(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def pieces(word: str) -> list[str]:
+    """Cuts a word such as `local.lr=0.1` where a line may break."""
+    return _BREAKS.split(word)
 
 
 def on_one_line(text: str) -> str:

@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from auxfed.reports import figures
 from auxfed.reports.comparison import UNNAMED, setbacks
-from auxfed.reports.naming import on_one_line
+from auxfed.reports.naming import on_one_line, pieces
 from auxfed.reports.runs import Group, in_title, is_share, rises
 from auxfed.reports.study import Study
 from auxfed.reports.tables import UNITS
@@ -43,12 +43,12 @@ _TITLES = {
 }
 _WIDTH, _PANEL, _SMALL_PANEL, _LINE = 3.3, 1.75, 1.45, 0.135
 """In inches."""
-_MOST_STACKED, _LETTERS = 4, 50
+_MOST_STACKED, _LETTERS = 4, 48
 """More panels than the first go two in a row. The second is how many letters fit the width."""
 _DASHES = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2))]
 _MARKERS, _MARKS = "os^DvPX<>*h", 5
 _STYLE = {
-    **dict.fromkeys(("font.size", "xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7),
+    **dict.fromkeys(("font.size", "xtick.labelsize", "ytick.labelsize", "legend.fontsize"), 7.5),
     **dict.fromkeys(("axes.labelsize", "axes.titlesize"), 8),
     **dict.fromkeys(("axes.linewidth", "xtick.major.width", "ytick.major.width"), 0.6),
     **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 2.5),
@@ -123,7 +123,16 @@ def _pen(index: int) -> dict[str, Any]:
 
 
 def _wrapped(text: str, letters: int) -> str:
-    return textwrap.fill(on_one_line(text), letters)
+    """Breaks lines between words, or else after a mark within a word, or else anywhere."""
+    lines = [""]
+    for word in on_one_line(text).split():
+        parts = pieces(word) if len(word) > letters else [word]
+        lines[-1] += " " if lines[-1] else ""
+        for part in (part for each in parts for part in textwrap.wrap(each, letters)):
+            if len(lines[-1]) + len(part) > letters:
+                lines.append("")
+            lines[-1] += part
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def _legend(drawn: Figure, pens: dict[str, dict[str, Any]]) -> float:
@@ -133,7 +142,7 @@ def _legend(drawn: Figure, pens: dict[str, dict[str, Any]]) -> float:
     drawn.set_figwidth(_WIDTH)
     for columns in range(min(len(names), 4), 0, -1):
         spacing: Any = {"handlelength": 3, "columnspacing": 1, "handletextpad": 0.4}
-        spacing |= {"borderpad": 0, "borderaxespad": 0.2, "labelspacing": 0.3}
+        spacing |= {"borderpad": 0, "borderaxespad": 0.3, "labelspacing": 0.3}
         legend = figures.legend(drawn, handles, names, ncols=columns, **spacing)
         box = legend.get_window_extent()
         if box.width / drawn.dpi <= _WIDTH - 0.05 or columns == 1:
@@ -144,7 +153,7 @@ def _legend(drawn: Figure, pens: dict[str, dict[str, Any]]) -> float:
 
 def _write_around(panel: Axes, title: str, remarks: Sequence[str], letters: int) -> float:
     """Puts a title above a panel and remarks below it. Returns their number of lines."""
-    above = _wrapped(title, letters * 7 // 8 - 3)
+    above = _wrapped(title, letters * 7 // 8 - 2)
     below = "\n".join(_wrapped(remark, letters - 4) for remark in remarks)
     panel.set_title(above)
     panel.set_ylabel(_wrapped(panel.get_ylabel(), 24 if letters == _LETTERS else 18))

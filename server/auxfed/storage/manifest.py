@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from auxfed import migrate
-from auxfed.config.stored import FORMAT_VERSION, read_versioned
+from auxfed.config.stored import FORMAT_VERSION, METADATA, read_versioned
 from auxfed.storage import files
 from auxfed_common.errors import reading
 
@@ -92,3 +92,7 @@ class Manifest:
         stems = {*map(stem_of, self.runs)}
         self.labels = {stem: label for stem, label in self.labels.items() if stem in stems}
         self.unchoose(names)
+
+    def forget_unbegun(self, folder: Path) -> None:
+        """Takes out the runs that an earlier command planned, and never began."""
+        self.forget({name for name in self.runs if not (folder / name / METADATA).exists()})

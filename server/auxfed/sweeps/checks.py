@@ -27,7 +27,7 @@ from auxfed_common.definitions import first_edit
 from auxfed_common.errors import InputError, UserCodeError
 from auxfed_common.usercode import importable
 
-_INPUTS = {"data", "partition", "model", "loss", "dtype", "target", "system"}
+_INPUTS = {"data", "partition", "model", "lora", "loss", "dtype", "target", "system"}
 """The settings that decide what a run makes of its files."""
 _FACTORS: Any = {"outer": True, "local": {"lr"}, "algorithm": {"a", "mu", "beta", "form"}}
 """Runs that differ only in these need preparing only once."""
@@ -71,6 +71,7 @@ class Checker:
     def __init__(self, stored: Stored, datasets: Datasets, allowed: bool) -> None:
         self._stored, self._datasets, self._allowed = stored, datasets, allowed
         self._prepared: dict[str, tuple[Experiment, Fingerprints]] = {}
+        self._checked: dict[Path, bool] = {}
         self._firsts = {stem: own[0].experiment_as_run() for stem, own in stored.runs.items()}
         """The experiment of each stem's first run."""
         self._inputs = {stem: _inputs(experiment) for stem, experiment in self._firsts.items()}
@@ -96,17 +97,17 @@ class Checker:
             self._allow_changes(refused, arms, rerun)
         stale |= changes.keys()
 
-        standing = {
+        unnamed = {
             stem: arm
             for stem, arm in arms.items()
-            if stem not in stale and (stem in compared or self._stays(stem, spec))
+            if stem not in stale and stem not in compared and self._stays(stem, spec)
         }
         plans = {}
         for candidate in spec.candidates:
-            if candidate.stem in standing:
+            if candidate.stem in compared and candidate.stem not in stale:
                 plans[candidate.stem] = self._stored_plan(candidate, compared[candidate.stem][1])
             else:
-                plans[candidate.stem] = self._new_plan(candidate, spec.seeds[0], standing)
+                plans[candidate.stem] = self._new_plan(candidate, spec.seeds[0], unnamed)
         return plans, stale
 
     def _own(self, candidate: Candidate) -> list[RunFolder]:
@@ -138,38 +139,54 @@ class Checker:
             accepted=True,
         )
 
-    def _new_plan(self, candidate: Candidate, seed: int, standing: dict[str, str]) -> Plan:
-        """Plans a candidate that has no run to keep. `standing` has the arm of each that does."""
+    def _new_plan(self, candidate: Candidate, seed: int, unnamed: dict[str, str]) -> Plan:
+        """Plans a candidate that has no run to keep.
+
+        `unnamed` has the arms of the stems that stay in the study, and that no candidate checks.
+        """
         experiment, own = candidate.seeded(seed), self._own(candidate)
         alike = [s for s, first in self._firsts.items() if _sources(first) == _sources(experiment)]
         like = next(iter(own or (self._stored.runs[stem][0] for stem in alike)), None)
         plan = Plan(data_files.read(like).inherited() if like else None, implied=[], code={})
         prepared, now = self._prepare_new(experiment, plan)
-        inputs = _inputs(prepared)
-        peers = [stem for stem in alike if stem in standing and self._inputs[stem] == inputs]
-        if peers and not own:
-            stem = next((stem for stem in peers if standing[stem] == candidate.arm), peers[0])
-            peer, theirs = self._stored.runs[stem][0], candidate.seeded(self._firsts[stem].seed)
-            change = _changed_inputs(peer, self._prepare_new(theirs, plan)[1])
-            if change and standing[stem] == candidate.arm and not self._allowed:
-                self._allow_changes({stem: change}, standing, ())
-            elif change and not self._allowed:
-                raise InputError(
-                    f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was "
-                    "run. To compare them regardless, pass `allow_changes=True`. Or choose another "
-                    "`out`"
-                )
-        elif like and not own:
+        if like and not own:
             self._check_files_of(like)
+            inputs = _inputs(prepared)
+            peers = {unnamed[s]: s for s in alike if s in unnamed and self._inputs[s] == inputs}
+            for arm, stem in peers.items():
+                self._check_beside(candidate, plan, stem, arm)
         return replace(plan, code=_of_code(now))
 
-    def _check_files_of(self, folder: RunFolder) -> None:
-        """Refuses files that have changed since a stored run read them, if it can still be made."""
-        try:
-            now = self._prepare_stored(_uncounted(folder.experiment_as_run()), folder)
-        except (InputError, UserCodeError):  # a dropped arm's code may be gone
+    def _check_beside(self, candidate: Candidate, plan: Plan, stem: str, arm: str) -> None:
+        """Refuses a new candidate if what it shares with a stem's runs has changed since."""
+        peer = self._stored.runs[stem][0]
+        now = self._prepare_new(candidate.seeded(self._firsts[stem].seed), plan)[1]
+        if self._check_files_of(peer):  # an algorithm may hold examples out, as FedDF does
+            now = now | {"data": peer.metadata()["fingerprints"]["data"]}
+        if not (change := _changed_inputs(peer, now)):
             return
-        _changed_inputs(folder, now)
+        if arm == candidate.arm:
+            self._allow_changes({stem: change}, {stem: arm}, ())
+        elif not self._allowed:
+            raise InputError(
+                f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was run. "
+                "To compare them regardless, pass `allow_changes=True`. Or choose another `out`"
+            )
+
+    def _check_files_of(self, folder: RunFolder) -> bool:
+        """Refuses files that have changed since a stored run read them.
+
+        Returns whether it could tell, as a dropped arm's code may be gone.
+        """
+        if folder.path not in self._checked:
+            try:
+                now = self._prepare_stored(_uncounted(folder.experiment_as_run()), folder)
+            except (InputError, UserCodeError):
+                self._checked[folder.path] = False
+            else:
+                _changed_inputs(folder, now)
+                self._checked[folder.path] = True
+        return self._checked[folder.path]
 
     def _allow_changes(
         self, changes: dict[str, str], arms: dict[str, str], rerun: Collection[str]

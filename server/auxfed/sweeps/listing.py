@@ -38,12 +38,11 @@ def list_tuning(spec: SweepSpec, stored: Stored, out: Path, edited: Collection[s
     `edited`. A cell has no best until `list_best` gives it one.
     """
     manifest = stored.manifest
-    begun = {name for name in manifest.runs if RunFolder(out / name).metadata_file.exists()}
-    manifest.forget(manifest.runs.keys() - begun)
+    manifest.forget_unbegun(out)
     named = {}
     for candidate in spec.candidates:
         for seed in spec.seeds:
-            if seed in spec.tuning_seeds or candidate.folder(seed) in begun:
+            if seed in spec.tuning_seeds or candidate.folder(seed) in manifest.runs:
                 named[candidate.folder(seed)] = given_settings(candidate.seeded(seed))
     labels = {candidate.stem: candidate.label for candidate in spec.candidates}
     cells = {label.cell for label in labels.values()}

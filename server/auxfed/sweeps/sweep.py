@@ -77,6 +77,8 @@ def _begin(
     """Sets the runs of the `stale` stems aside, and lists the runs that come first."""
     manifest = stored.manifest
     edited = {candidate.arm for candidate in spec.candidates if candidate.stem in stale}
+    if resumed := [arm for arm in rerun if arm in manifest.rerunning and arm not in edited]:
+        tell(f"Going on with the unfinished rerun of {', '.join(resumed)}")
     manifest.rerunning = [*dict.fromkeys([*manifest.rerunning, *rerun])]
     set_aside([run for stem in sorted(stale) for run in stored.runs[stem]], out, manifest, tell)
     list_tuning(spec, stored, out, edited)
