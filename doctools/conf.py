@@ -14,6 +14,7 @@ highlight_language = "none"
 smartquotes = False  # or --out, in a command's help, would get a dash
 
 html_theme = "furo"
+html_theme_options = {"light_css_variables": {"code-font-size": "73%"}}  # for 100 columns
 html_copy_source = html_show_copyright = html_use_index = False
 
 

@@ -31,6 +31,11 @@ clients' values, with no server optimizer. An integer or boolean buffer takes th
 A buffer that training has never changed, such as a mask, is neither sent nor billed. One that first
 changes late is billed from that round's updates on, and takes simulated time from the next round. A
 probe changes no buffer, and two gradients on one batch share their dropout masks.
+
+**Checks.** The tests hold every method to a separate implementation in NumPy or plain PyTorch, to
+1e-9 in float64. FedProto, FedALA, pFedMe, Per-FedAvg and FedBABU were also compared with the code
+of PFLlib (<https://github.com/TsingZ0/PFLlib>), and their descriptions say where they differ from
+it.
 """
 
 from importlib import import_module

@@ -19,9 +19,9 @@ class Lookahead(TwoLoops):
 
     All parameters share one cycle, which those added or unfrozen later join where it stands.
 
-    It shares its parameter groups with `base`, and keeps its settings there as "k", "outer_alpha"
-    and "average". If `base` uses one of those names, as Prodigy does "k", that setting is under
-    "outer_k", "lookahead_alpha" or "outer_average" instead.
+    It shares its `param_groups` with `base`. Its settings are there for you to change, as "k",
+    "outer_alpha" and "average". If `base` uses one of those names, as Prodigy does "k", that
+    setting is under "outer_k", "lookahead_alpha" or "outer_average" instead.
 
     If `base` first uses such a name inside `step`, the setting moves then. A clash on one of the
     spare names is a ValueError. The base's `step` and its hooks never see Lookahead's keys, but a

@@ -1,7 +1,8 @@
 """The arithmetic of SecAgg+: its quantiser, its threshold and its messages.
 
-The masks cancel exactly, so none is drawn. What is simulated is the rounding, the rounds that are
-lost, and the traffic, for every channel and for the probe.
+Under SecAgg+, clients mask what they send. The masks cancel exactly, so none is drawn. What is
+simulated is the rounding, the rounds that are lost, and the traffic, for every channel and for the
+probe.
 
 **The sum.**
 

@@ -1,6 +1,6 @@
 # Teaches distilgpt2 to write fortunes, through LoRA adapters. Each client has one topic.
 #
-#   sudo apt install fortunes && pip install 'auxfed[language]'
+#   sudo apt install fortunes && pip install '.[language]'
 #   auxfed run examples/lora/experiment.yaml --out runs/lora
 #   auxfed export runs/lora --format hf --out runs/lora-adapter
 #   python examples/lora/generate.py runs/lora-adapter

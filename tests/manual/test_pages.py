@@ -78,7 +78,7 @@ def test_the_pages_that_other_files_name_exist():
     assert named and {page for page in named if not (ROOT / page).exists()} == set()
 
 
-@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*myst_parser.*is deprecated")
 @pytest.mark.parametrize(
     "link, is_sound",
     [

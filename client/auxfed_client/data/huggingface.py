@@ -1,9 +1,9 @@
 """Hugging Face's datasets, by name, from disk or as objects, and Flower's partitions of them.
 
-They need the extra `datasets`. `data.path` is a name on the hub, a folder from `save_to_disk`, or a
-folder of files that `load_dataset` reads. A folder that has only tables is read by its files'
-names, unless `subset`, `split` or `test_split` is set. For folders of images by client, use
-`image_folder`. Loading by name has been tested only against a stand-in for the hub.
+These datasets need the extra `datasets`. `data.path` is a name on the hub, a folder from
+`save_to_disk`, or a folder of files that `load_dataset` reads. A folder that has only tables is
+read by its files' names, unless `subset`, `split` or `test_split` is set. For folders of images by
+client, use `image_folder`. Loading by name has been tested only against a stand-in for the hub.
 
 From Python, `train=` takes a `Dataset`, a `DatasetDict`, a list or a mapping with either for each
 client, or Flower's `FederatedDataset` or `Partitioner`. A transform or a format is applied, and

@@ -1,5 +1,7 @@
 """Splits one of a dataset's items, or a collated batch, into its input and its target.
 
+The form of an example decides how the model is called:
+
 - For `(x, target)`, the model is called as `model(x)`.
 - For `((a, b), target)`, it is called as `model(a, b)`.
 - For `({"ids": a, "mask": b}, target)`, it is called as `model(ids=a, mask=b)`.

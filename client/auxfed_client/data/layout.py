@@ -1,9 +1,10 @@
 """What the names in a folder say: which entries are held out, and which client owns each.
 
-An entry is the names on the way to some data, such as ("north", "test") or ("north_test",). The
-words for a split are `train`, `test`, `holdout`, `val`, `dev`, `eval` and their longer forms, in
-any case. A word that is joined to a name, as in `northtest`, counts only beside `north` or
-`northtrain`. The endings `.t`, `.tes`, `.tr` and `.tra` count too. Hidden files are skipped.
+The names on the way to some data, such as `north/test` or `north_test`, make one entry, and say who
+owns it and whether it is held out. The words for a split are `train`, `test`, `holdout`, `val`,
+`dev`, `eval` and their longer forms, in any case. A word that is joined to a name, as in
+`northtest`, counts only beside `north` or `northtrain`. The endings `.t`, `.tes`, `.tr` and `.tra`
+count too. Hidden files are skipped.
 
 - `north.csv` and `south.csv` are two clients.
 - Beside them, `north_test.csv`, `test/north.csv` or `north.test` is north's own test set. So is

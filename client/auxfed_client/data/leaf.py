@@ -1,5 +1,7 @@
 """LEAF's JSON, whose users are the clients: numbers, names of images, text or tokens.
 
+Each of LEAF's datasets has its own kind of input:
+
 - In FEMNIST and the synthetic set, an input is its numbers, in the form that `shape` gives.
 - In CelebA it is the image that it names, from LEAF's `raw/img_align_celeba` or from `images`.
 - In Shakespeare and Sent140 it is each character's place in the sorted alphabet, with 0 as padding

@@ -1,5 +1,7 @@
 """The run's loss, however it was given, as one function of a model and a batch.
 
+The key `loss` names one of these:
+
 - `cross_entropy` takes class numbers, one-hot targets, probabilities, or a mask of class numbers
   with a channel axis. Over a sequence or an image it is the mean over each example's positions,
   without those whose target is −100.

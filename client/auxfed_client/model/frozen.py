@@ -1,9 +1,9 @@
 """Frozen weights, which a node's workers read from one copy, in the type that they came in.
 
-They never travel in a round, and the coordinator keeps one more copy for `result.model`. Frozen
-16-bit weights are cast as they are used, so the passes keep the run's `dtype`. In `result.model`
-they are cast for good, unless `execution.precision` is bfloat16, in which case call that model
-under autocast.
+Frozen weights never travel in a round. A node's workers share one copy, and the coordinator keeps
+one more copy for `result.model`. Frozen 16-bit weights are cast as they are used, so the passes
+keep the run's `dtype`. In `result.model` they are cast for good, unless `execution.precision` is
+bfloat16, in which case call that model under autocast.
 """
 
 from typing import Any

@@ -1,5 +1,7 @@
 """The built-in language models, which are Hugging Face's.
 
+`model.name` may name two language models, which need the extra `language`:
+
 - `llama` is a new Llama for packed text. Its `model.args` are `hidden` (128), `layers` (4), `heads`
   (4), `intermediate` (3 × `hidden`), and any key of `LlamaConfig`.
 - `causal_lm` takes `pretrained`, which is a name on the hub or the folder of a model or an adapter.

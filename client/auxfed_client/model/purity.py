@@ -1,6 +1,6 @@
 """Keeps each pass independent of the passes before it, or says what makes that impossible.
 
-This is what becomes of a model or a loss, by what it has:
+What a model or a loss does decides which engine takes it, or whether it is refused:
 
 - The fast engine, `batched`, takes BatchNorm, dropout, recurrent and attention layers, hooks,
   operations across the batch, branches on the batch's shape, and parameters that are used directly,

@@ -305,8 +305,9 @@ class ModelSettings(Settings):
 
     They are matched against the names in the `state_dict`, and one that matches nothing is an
     error. A tied weight is personal if any of its names matches. Personal weights start as the
-    first model's, which `result.model` and `model.safetensors` keep beside the shared ones. Probes
-    and evaluations take them through the coordinator.
+    first model's, which `result.model` and `model.safetensors` keep beside the shared ones. They
+    are refused with a `client` or `server` target, and with `target_only`. Probes and evaluations
+    take them through the coordinator.
     """
     save: Annotated[Literal["all", "trainable"], Affects.NOTHING] = "all"
     """Which tensors go into `model.safetensors` and the snapshots.

@@ -1,8 +1,8 @@
 """What a model's outputs are: logits, probabilities or their logarithms, and along which axis.
 
-They are known for a built-in model, and for a loss that is built in or hands the output to one of
-torch's cross-entropies or to `kl_div`. Otherwise, as with a Dice loss, these metrics ask for
-`evaluation.outputs`:
+The kind of output is known for a built-in model, and for a loss that is built in or hands the
+output to one of torch's cross-entropies or to `kl_div`. Otherwise, as with a Dice loss, these
+metrics ask for `evaluation.outputs`:
 
 - With one output for each target: `accuracy`, `f1`, `iou` and `balanced_accuracy`, which count an
   output as positive where its probability is above ½.

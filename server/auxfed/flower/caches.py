@@ -1,8 +1,9 @@
 """Finds the caches that an app fills by drawing from a global random generator.
 
-The first task on a worker would draw other numbers than the same task on a worker whose cache is
-full, so the result would depend on the workers. Such a cache is emptied before each task. Running
-a task twice would tell more surely, but would also repeat whatever it writes to files.
+If filling a cache draws random numbers, the first task on a worker would draw other numbers than
+the same task on a worker whose cache is full, so the result would depend on the workers. Such a
+cache is emptied before each task. Running a task twice would tell more surely, but would also
+repeat whatever it writes to files.
 
 The run says when it finds such a cache. It traces each worker's first message of each type, and
 looks in the globals, classes and functions of the app's own modules and under `functools.cache`. It

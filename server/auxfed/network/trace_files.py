@@ -1,7 +1,7 @@
 """Reading `system.trace`: a table of the clients' speeds, links and hours online.
 
-It is CSV or Parquet, with at least one row for each client. It needs the column `client`, and
-either it or `system` must give some speed.
+A trace is a CSV or Parquet table, with at least one row for each client. It needs the column
+`client`, and either it or `system` must give some speed.
 
 - `client` is the client's name in the data or, if it has none, its number from 0.
 - `examples_per_second`, `download_mbps`, `upload_mbps` and `latency_seconds` are its own values. A

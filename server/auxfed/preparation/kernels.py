@@ -1,7 +1,7 @@
 """Chooses between auxfed's kernels and PyTorch's, once for a whole run.
 
-The rule reads the work of one round and this machine's processor. It never reads the number of
-rounds, the workers or the cache, since the choice decides how sums round.
+The rule that chooses the kernels reads the work of one round and this machine's processor. It never
+reads the number of rounds, the workers or the cache, since the choice decides how sums round.
 
 The kernels are compiled for AVX2, AVX-512 or ARM's NEON, and need no compiler to be installed. ARM
 has been run only in an emulator. Under `execution.kernels: auto`, a run takes them if all of this

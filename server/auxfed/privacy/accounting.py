@@ -15,6 +15,9 @@ whose probe has the same z 5.26. Special cases are charged as follows:
 
 At the example level, `epsilon` is the largest of any client, from the rounds in which it answered.
 A probe is one more sampled Gaussian, at its own batch's rate.
+
+The tests compare ε with values from Opacus, TensorFlow Privacy and dp-accounting, and the
+sensitivity and the ε of correlated noise with values from jax-privacy and dp-accounting.
 """
 
 from abc import ABC, abstractmethod

@@ -1,9 +1,9 @@
 """Writes a model as a folder that Hugging Face's `from_pretrained`, or PEFT's, loads.
 
-The folder has the run's tokenizer too. For a PEFT model it has the adapter, after a check that PEFT
-then loads exactly the run's weights. It has the merged model instead with `--merge`, or if the run
-changed the base or built it anew. The run's model must have been named in its settings, and not
-passed as an object.
+`auxfed export RUN --format hf --out DIR` writes the model and the run's tokenizer. For a PEFT model
+it writes the adapter, after a check that PEFT then loads exactly the run's weights. It writes the
+merged model instead with `--merge`, or if the run changed the base or built it anew. The run's
+model must have been named in its settings, and not passed as an object.
 """
 
 import logging

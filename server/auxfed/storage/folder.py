@@ -1,5 +1,7 @@
 """A run's folder: its experiment, its metadata, its records and its model.
 
+The folder is the one that `--out` names, or else a new one under `runs/`. It holds these files:
+
 - `experiment.yaml` has every setting, with the defaults filled in. Running it repeats the run.
 - `run.json` has the `format_version`, the `round` and the `status`, which is running, finished,
   stopped, failed, diverged or untrained. It has the run's `warnings`, its `best_round`, the

@@ -1,5 +1,7 @@
 """A run's journal, which commits each round: in a folder, with checkpoints, or only in memory.
 
+A round counts once the journal has it, so no failure can change the result:
+
 - If a worker on Ray dies or hangs, or its node leaves, its task runs elsewhere and it is replaced.
   After `execution.retries` the run is saved and fails.
 - If that worker or node held clients' states, the rounds since the last checkpoint are replayed

@@ -1,9 +1,10 @@
 """Metrics that are exact over a whole split, however it is cut into batches and tasks.
 
-A metric is `null` where it is undefined, and one that doesn't fit the model is refused before the
-run. The loss is always recorded. So is accuracy, wherever the model classifies and the score would
-be right. List it in `evaluation.metrics` for sequences under `loss: model`, and for one output for
-each target under a loss of your own that calls no binary cross-entropy.
+Each metric is recorded for each held-out split, as in `test_auroc`, `validation_auroc` and
+`personal_auroc`. It is `null` where it is undefined, and one that doesn't fit the model is refused
+before the run. The loss is always recorded. So is accuracy, wherever the model classifies and the
+score would be right. List it in `evaluation.metrics` for sequences under `loss: model`, and for one
+output for each target under a loss of your own that calls no binary cross-entropy.
 
 **Classes.** Class 1 is the second in sorted order, and a mean over classes leaves out those that
 are undefined. Each position of a sequence or an image, and each node of a graph, counts once unless

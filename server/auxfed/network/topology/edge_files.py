@@ -1,5 +1,7 @@
 """Reading `topology.path`: a table with a row for each edge.
 
+Each row names the two ends of an edge, and may give the speed and the latency of its link:
+
     source,target,mbps,latency_seconds
     berlin,paris,100,0.02
     paris,tokyo,20,0.25
