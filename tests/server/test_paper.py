@@ -149,7 +149,7 @@ def test_no_lead_is_marked_on_other_data(tmp_path):
 
 
 def test_no_lead_is_marked_between_versions_of_shared_code(cli):
-    for name, accuracy in {"old": 0.1, "new": 0.9}.items():
+    for name, accuracy in {"old": 0.125, "new": 0.9}.items():
         layers = f"nn.Flatten(), nn.Linear(64, 10), nn.Dropout({accuracy})"
         Path("net.py").write_text(f"from torch import nn\nmake = lambda: nn.Sequential({layers})")
         for seed in (0, 1):

@@ -72,6 +72,7 @@ def test_a_value_that_becomes_the_best_gets_the_other_seeds_and_the_old_best_kee
     assert done == [] and result.load().experiment.local.lr == 1e-9
 
 
+@pytest.mark.slow
 def test_a_renamed_arm_keeps_its_runs_and_a_dropped_one_comes_back():
     fast, slow = {"local.lr": 0.5}, {"local.lr": 0.001}
     means = swept("s", arms={"A": fast, "B": slow}).table()["mean"]
@@ -80,6 +81,8 @@ def test_a_renamed_arm_keeps_its_runs_and_a_dropped_one_comes_back():
     result, done = done_by("s", arms={"B": fast, "A": {"local.lr": 0.1}, "C": slow})
     assert done == ["A-2,seed=0"] and result.load("A").experiment.local.lr == 0.1
     assert result.table()["mean"][["B", "C"]].tolist() == means.tolist()
+    assert done_by("s", arms={"C": slow}, rerun="C")[1] == ["C,seed=0"]
+    assert [folder.name for folder in Path("s").glob("replaced-*/*")] == ["B,seed=0"]
 
 
 @pytest.mark.parametrize("arms", [None, {"A": {}}])
@@ -195,6 +198,7 @@ def test_an_unfinished_sweep_shows_what_is_missing_and_picks_nothing_yet(interru
         stored.load("B")
 
 
+@pytest.mark.slow
 def test_new_values_of_an_edited_arm_are_not_put_beside_its_old_ones():
     words = "algorithm.name=methods:First"
     swept("s", grid={"algorithm.name": ["fedavg", "methods:First"], "local.lr": [0.1, 0.2]})
@@ -203,6 +207,17 @@ def test_new_values_of_an_edited_arm_are_not_put_beside_its_old_ones():
         swept("s", words, grid={"local.lr": [0.3, 0.4]})
     frame = swept("s", words, grid={"local.lr": [0.3, 0.4]}, rerun="methods:First").frame()
     assert frame.query("arm != 'fedavg'")["local.lr"].tolist() == [0.3, 0.4]
+
+
+def test_a_run_that_is_moved_back_in_is_checked_like_any_other():
+    arms = {"first": ARMS["first"]}
+    swept("s", arms=arms, seeds=[1])
+    edit("return 0.5", "return 0.75")
+    swept("s", arms=arms, seeds=[0], rerun="first")
+    (aside,) = Path("s").glob("replaced-*/*")
+    aside.rename(Path("s", aside.name))
+    with pytest.raises(InputError, match=r"methods:shared\) has changed since .*seed=1"):
+        swept("s", arms=arms, seeds=[0, 1])
 
 
 def test_a_dropped_arms_code_may_change_or_go():

@@ -35,7 +35,7 @@ AXES = {
 """The records that each x axis may show. A panel takes the first that all its runs have."""
 _TITLES = {
     "round": "Rounds",
-    "bytes": "Traffic, both ways (MB)",
+    "bytes": "Traffic (MB)",
     "simulated_seconds": "Simulated time (s)",
     "seconds": "Wall time (s)",
     "tokens": "Tokens (millions)",

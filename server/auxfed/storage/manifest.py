@@ -93,6 +93,14 @@ class Manifest:
         self.labels = {stem: label for stem, label in self.labels.items() if stem in stems}
         self.unchoose(names)
 
+    def take_in_strays(self, folder: Path) -> None:
+        """Lists as dropped any run that was moved into the folder, so that it is checked."""
+        for path in sorted(folder.glob(f"*{_SEED}*/{METADATA}")):
+            name = path.parent.name
+            if name not in self.runs and name.rpartition(_SEED)[2].isdecimal():
+                self.runs[name] = None
+                self.dropped.append(name)
+
     def forget_unbegun(self, folder: Path) -> None:
         """Takes out the runs that an earlier command planned, and never began."""
         self.forget({name for name in self.runs if not (folder / name / METADATA).exists()})

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from auxfed.config.choices import check_choices, check_schedules
 from auxfed.config.defaults import with_defaults
@@ -43,6 +43,13 @@ _OF_THE_PROBLEM = {
 Fingerprints = dict[str, Any]
 
 
+class Change(NamedTuple):
+    """A setting or a definition, and the stored run that had another."""
+
+    what: str
+    since: RunFolder
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a candidate's new runs are made, so that they are like the sweep's stored ones."""
@@ -78,8 +85,8 @@ class Checker:
         for own in stored.runs.values():
             metadata.check_objects(own[0].metadata(), datasets.objects, "sweep")
 
-    def plans(self, spec: SweepSpec, rerun: Collection[str]) -> tuple[dict[str, Plan], set[str]]:
-        """Returns each candidate's plan by its stem, and the stems whose runs are to be set aside.
+    def plans(self, spec: SweepSpec, rerun: Collection[str]) -> tuple[list[Plan], set[str]]:
+        """Returns each candidate's plan, and the stems whose runs are to be set aside.
 
         Those are all of the arms in `rerun`, and any that has changed if that is allowed.
         """
@@ -102,12 +109,12 @@ class Checker:
             for stem, arm in arms.items()
             if stem not in stale and stem not in compared and self._stays(stem, spec)
         }
-        plans = {}
+        plans = []
         for candidate in spec.candidates:
             if candidate.stem in compared and candidate.stem not in stale:
-                plans[candidate.stem] = self._stored_plan(candidate, compared[candidate.stem][1])
+                plans.append(self._stored_plan(candidate, compared[candidate.stem][1]))
             else:
-                plans[candidate.stem] = self._new_plan(candidate, spec.seeds[0], unnamed)
+                plans.append(self._new_plan(candidate, spec.seeds[0], unnamed))
         return plans, stale
 
     def _own(self, candidate: Candidate) -> list[RunFolder]:
@@ -166,7 +173,7 @@ class Checker:
         if not (change := _changed_inputs(peer, now)):
             return
         if arm == candidate.arm:
-            self._allow_changes({stem: change}, {stem: arm}, ())
+            self._allow_changes({stem: Change(change, peer)}, {stem: arm}, ())
         elif not self._allowed:
             raise InputError(
                 f"Arm {candidate.arm} is new, and {change} has changed since {peer.path} was run. "
@@ -189,16 +196,15 @@ class Checker:
         return self._checked[folder.path]
 
     def _allow_changes(
-        self, changes: dict[str, str], arms: dict[str, str], rerun: Collection[str]
+        self, changes: dict[str, Change], arms: dict[str, str], rerun: Collection[str]
     ) -> None:
         """Refuses these stems' changes, with a line for each arm's, unless they are allowed."""
         if self._allowed:
             return
         lines: dict[tuple[str, str], str] = {}
-        for stem, change in changes.items():
-            path = self._stored.runs[stem][0].path
-            line = f"Arm {arms[stem]}: {change} has changed since {path} was run."
-            lines.setdefault((arms[stem], change), line)
+        for stem, (what, since) in changes.items():
+            line = f"Arm {arms[stem]}: {what} has changed since {since.path} was run."
+            lines.setdefault((arms[stem], what), line)
         names = json.dumps([*dict.fromkeys([*rerun, *(a for a, _ in lines)])], ensure_ascii=False)
         advice = (
             "Results from before and after are never pooled. To set aside all the runs of these "
@@ -207,28 +213,28 @@ class Checker:
         )
         raise InputError("\n".join([*lines.values(), advice]))
 
-    def _change(self, candidate: Candidate, spec: SweepSpec) -> tuple[str | None, Fingerprints]:
+    def _change(self, candidate: Candidate, spec: SweepSpec) -> tuple[Change | None, Fingerprints]:
         """Names any change since a candidate's runs were stored, and fingerprints it as it is."""
         now: Fingerprints = {}
         for folder in (own := self._own(candidate)):
             change, asked = self._stored.compare(folder, candidate)
             if change:
-                return change, now
+                return Change(change, folder), now
             if not now:  # one seed's run stands for the others
                 now = self._prepare_stored(_uncounted(asked), folder)
                 if change := _changed_inputs(folder, now):
-                    return change, now
+                    return Change(change, folder), now
             was = folder.metadata()["fingerprints"]
             if metadata.differs(was, now, "topology"):
-                return "topology.path", now
+                return Change("topology.path", folder), now
             if change := first_edit(was, now):
-                return change, now
+                return Change(change, folder), now
         if has_own_readers(data_files.read(own[0]).inherited()):
             manifest = self._stored.manifest
             in_full = own[0].path.name in manifest.chosen() or not manifest.best
             wanted = {*map(candidate.folder, spec.seeds if in_full else spec.tuning_seeds)}
-            if wanted - {folder.path.name for folder in own}:
-                return now["unlike_format_1"], now
+            if wanted - {folder.path.name for folder in own} and now["unlike_format_1"]:
+                return Change(now["unlike_format_1"], own[0]), now
         return None, now
 
     def _prepare_new(self, experiment: Experiment, plan: Plan) -> tuple[Experiment, Fingerprints]:

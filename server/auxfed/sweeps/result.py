@@ -175,7 +175,7 @@ class SweepResult:
             for e in entries
         )
         if not self._study.has_scenarios:
-            varied = varied.drop(columns="scenario")
+            varied = varied.drop(columns="scenario", errors="ignore")
         return varied.rename(columns={"rounds": "planned rounds"}).assign(
             seed=[entry.seed for entry in entries],
             best=[entry.chosen is not None for entry in entries],

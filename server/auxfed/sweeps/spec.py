@@ -76,7 +76,8 @@ class SweepSettings(Settings):
     """For each scenario's name, its changes to the experiment. A scenario is a column of the table:
     every arm is run in it, and has its own best settings there.
 
-    It isn't a grid, so a list is one value. A grid or an arm may not change what a scenario sets.
+    It isn't a grid, so a list is one value. As in a grid, `partition.kind: iid` changes one key,
+    and `partition: {kind: iid}` replaces the section. Only the command line may overrule it.
     """
 
 

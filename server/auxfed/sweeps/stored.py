@@ -6,7 +6,7 @@ does a value whose key has since gained others.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
@@ -39,6 +39,7 @@ class Stored:
         """By stem."""
         self._by_settings: dict[str | None, list[str]] = defaultdict(list)
         """The stems, by `_key`. Those whose given settings aren't known are under None."""
+        manifest.take_in_strays(out)
         for name, given in manifest.runs.items():
             if (folder := RunFolder(out / name)).metadata_file.exists():
                 if (stem := stem_of(name)) not in self.runs:
@@ -82,6 +83,16 @@ class Stored:
                 stems[candidate.stem] = next(s for s in numbered if s.lower() not in taken)
         candidates = [replace(c, stem=stems.get(c.stem, c.stem)) for c in spec.candidates]
         return replace(spec, candidates=candidates)
+
+    def renewed(self, placed: SweepSpec, asked: SweepSpec, stale: Collection[str]) -> SweepSpec:
+        """Gives a candidate whose runs are set aside its own stem back, if that is free."""
+        stems = chain(self.runs, (candidate.stem for candidate in placed.candidates))
+        taken = {stem.lower() for stem in stems}
+        candidates = [
+            own if now.stem in stale and own.stem.lower() not in taken else now
+            for now, own in zip(placed.candidates, asked.candidates, strict=True)
+        ]
+        return replace(placed, candidates=candidates)
 
     def _unchanged(self, candidate: Candidate, free: dict[str, None]) -> Iterator[str]:
         """Yields the stems that have the candidate's settings, and had its place or its name."""

@@ -50,12 +50,18 @@ def run_sweep(
         else:
             stack.enter_context(folder.locked())
         stored = Stored(folder.path, manifest := Manifest.read(folder.path) or Manifest())
-        spec = stored.placed(spec)
-        plans, stale = Checker(stored, datasets, allow_changes).plans(spec, rerun)
+        placed = stored.placed(spec)
+        each, stale = Checker(stored, datasets, allow_changes).plans(placed, rerun)
+        edited = {candidate.arm for candidate in placed.candidates if candidate.stem in stale}
+        spec = stored.renewed(placed, spec, stale)
+        plans = {c.stem: plan for c, plan in zip(spec.candidates, each, strict=True)}
         if is_new:  # only now, so that a refused sweep leaves no folder
             stack.enter_context(folder.locked())
             folder.check_unused()
-        _begin(spec, stored, stale, rerun, folder.path, tell)
+        if resumed := [arm for arm in rerun if arm in manifest.rerunning and arm not in edited]:
+            tell(f"Going on with the unfinished rerun of {', '.join(resumed)}")
+        manifest.rerunning = [*dict.fromkeys([*manifest.rerunning, *rerun])]
+        _begin(spec, stored, stale, edited, folder.path, tell)
 
         options = Options(allow_changes=allow_changes)
         runner = Runner(folder.path, spec, plans, datasets, options, code, stack, tell)
@@ -72,14 +78,13 @@ def run_sweep(
 
 
 def _begin(
-    spec: SweepSpec, stored: Stored, stale: set[str], rerun: Sequence[str], out: Path, tell: Tell
+    spec: SweepSpec, stored: Stored, stale: set[str], edited: set[str], out: Path, tell: Tell
 ) -> None:
-    """Sets the runs of the `stale` stems aside, and lists the runs that come first."""
+    """Sets the runs of the `stale` stems aside, and lists the runs that come first.
+
+    `edited` are those stems' arms.
+    """
     manifest = stored.manifest
-    edited = {candidate.arm for candidate in spec.candidates if candidate.stem in stale}
-    if resumed := [arm for arm in rerun if arm in manifest.rerunning and arm not in edited]:
-        tell(f"Going on with the unfinished rerun of {', '.join(resumed)}")
-    manifest.rerunning = [*dict.fromkeys([*manifest.rerunning, *rerun])]
     set_aside([run for stem in sorted(stale) for run in stored.runs[stem]], out, manifest, tell)
     list_tuning(spec, stored, out, edited)
     manifest.write(out)
