@@ -10,16 +10,17 @@ local: {steps: 5, batch_size: 16}
 privacy: {clip: 0.1, epsilon: 4}
 evaluation: {every: 10}
 
-# Every arm tries six settings on the first seed, and its best on all three.
+# Every arm tries six settings on the first seed, for each number of bands, and its best on all three.
 sweep:
   seeds: [0, 1, 2]
   tuning_seeds: 1
+  grid:
+    local.lr: [0.01, 0.1]
+    privacy.clip: [0.03, 0.1, 0.3]
   arms:
-    independent ε=4: &independent
-      local.lr: [0.01, 0.1]
-      privacy.clip: [0.03, 0.1, 0.3]
-    16 bands ε=4: {<<: *independent, privacy.noise: banded, privacy.bands: 16}
-    BLT ε=4: &blt {<<: *independent, privacy.noise: blt, privacy.separation: 100}
-    independent ε=16: {<<: *independent, privacy.epsilon: 16}
-    64 bands ε=16: {<<: *independent, privacy.noise: banded, privacy.bands: 64, privacy.epsilon: 16}
-    BLT ε=16: {<<: *blt, privacy.epsilon: 16}
+    Independent:
+    Banded: {privacy.noise: banded, privacy.bands: [16, 64]}
+    BLT: {privacy.noise: blt, privacy.separation: 100}
+  scenarios:
+    ε = 4: {privacy.epsilon: 4}
+    ε = 16: {privacy.epsilon: 16}

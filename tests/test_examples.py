@@ -1,5 +1,9 @@
+import os
 import re
 import runpy
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,3 +79,17 @@ def test_the_ported_program_gives_the_loss_that_the_manual_states(monkeypatch, c
     runpy.run_path(folder / "with_auxfed.py")
     stated = float(re.search(r"`test loss (.*?)`", page)[1])
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(stated, abs=2e-3)
+
+
+@pytest.mark.slow
+def test_the_worked_study_is_one_command(tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = [EXAMPLES / "study/run.sh", "rounds=2", "execution.backend=inline"]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PATH": path})
+    table = auxfed.load_sweep(tmp_path / "runs/study").table()
+    assert [*table.index] == ["Wary (ours)", "FedAvg", "FedProx", "AuxMOM"]
+    assert (table.xs("seeds", axis=1, level=1) == 3).all(axis=None)
+    assert f"{100 * table['Noisy clients', 'mean']['FedAvg']:.2f} ±" in printed.decode()
+    assert all(
+        (tmp_path / "runs/study" / name).stat().st_size for name in ("table.tex", "curves.pdf")
+    )

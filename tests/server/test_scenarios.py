@@ -350,17 +350,17 @@ def test_a_gpu_takes_a_scenario_as_a_cpu_does(any_gpu):
     torch.testing.assert_close(found.weights(), expected.weights(), rtol=0, atol=1e-9)
 
 
-def test_the_report_draws_each_clients_shift_in_each_phase(tmp_path):
+def test_the_report_draws_each_clients_shift_in_each_phase(tmp_path, cli):
     settings = {"partition.shift.rotate": [0, 90], "local.steps": [1, 2], "data.phases": PHASES[:2]}
     run("rounds=5 monitor.report=true data.subset=100", settings=settings, out=tmp_path)
     section = (tmp_path / "report.html").read_text().partition("What each client sees")[2]
     figure, table = map(base64.b64decode, re.findall(r'base64,([^"]+)', section)[:2])
     rows = table.decode("utf-8-sig").splitlines()
     assert rows[0] == "client,from round,classes,shift,steps" and len(rows) == 1 + 2 * 3
-    assert {"0,1,all,no shift,1", '1,2,"0, 1",rotated by 90°,2'} < {
-        *rows
-    }
+    assert {"0,1,all,no shift,1", '1,2,"0, 1",rotated by 90°,2'} < {*rows}
     assert all(words in figure.decode() for words in ("rotated by 180°", "0, 1", "local steps"))
+    assert not cli("report", tmp_path, "--out", "f.svg", "--metric", "train_loss")[0]
+    assert (tmp_path / "f.svg").read_text().count('id="phase') == 2
 
 
 def test_an_edited_shift_stops_a_resume(tmp_path, cli):

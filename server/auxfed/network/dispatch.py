@@ -99,7 +99,7 @@ class Dispatcher:
         sizes = (self.problem.target if probes else self.problem.helper).partition.sizes[ids]
         sampler = self.trial.step_sampler  # an engine needs those with the most steps first
         steps = np.array(sampler.counts(sizes, ids)) if sampler.dealt and not probes else sizes
-        places = np.lexsort((-sizes, -steps, [order[seat.message] for seat in seats]))
+        places = np.lexsort(np.stack([-sizes, -steps, [order[seat.message] for seat in seats]]))
         each = zip(places.tolist(), weights[places].tolist(), shares[places].tolist(), strict=True)
         return [seats[place]._replace(weight=p, share=q) for place, p, q in each]
 

@@ -151,6 +151,7 @@ def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
     if is_share(metric):
         panel.yaxis.set_major_formatter(PercentFormatter(1))
     panel.set_xlabel(COSTS[cost])
+    mark_phases(panel, groups, cost)
     totals = [x[-1] for x, _ in found.values()]
     if cost == "bytes" and totals and max(totals) > 10 * min(totals) > 0:
         panel.set_xscale("log")
@@ -158,6 +159,17 @@ def _draw(panel: Axes, groups: Sequence[Group], cost: str, metric: str) -> None:
         panel.set_xlim(left=0)
         panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=cost == "round"))
     panel.grid()
+
+
+def mark_phases(panel: Axes, groups: Sequence[Group], cost: str) -> None:
+    """Draws a line before each round in which all the groups begin a new phase."""
+    each = [{phase["round"] for phase in g.settings.get("data.phases", ())} for g in groups]
+    rounds = max((run.rounds for group in groups for run in group.runs), default=0)
+    if cost == "round" and each:
+        for start in sorted(set.intersection(*each) & {*range(2, rounds + 1)}):
+            panel.axvline(
+                start - 0.5, color="#888888", linewidth=0.6, zorder=1, gid=f"phase{start}"
+            )
 
 
 def thinned(values: Numbers) -> Numbers:

@@ -186,6 +186,7 @@ def _draw(
         if len(seeds) > 1:
             band: Any = {"color": pens[name]["color"], "alpha": 0.13, "linewidth": 0}
             panel.fill_between(spent, seeds.min(0), seeds.max(0), **band)
+    figures.mark_phases(panel, begun, cost)
     _label_axes(panel, cost, metric, [spent[-1] for spent, _ in curves.values()])
     for group in (each for each in groups if each.name not in curves and not remarks[each.name]):
         remarks[group.name] = f"no {metric if group.has(cost) else x}"

@@ -55,12 +55,6 @@ class _Scenario:
         return min(self.clients, math.lcm(*(len(values) or 1 for values in lists)))
 
 
-def phase_starts(groups: Sequence[Group]) -> list[int]:
-    """Returns the rounds in which a later phase begins, if they are the same for all the groups."""
-    each = [[phase["round"] for phase in g.settings.get("data.phases") or ()] for g in groups]
-    return [start for start in each[0] if start > 1 and all(start in own for own in each)]
-
-
 def scenario_sections(groups: Sequence[Group]) -> Iterator[Section]:
     """Yields a section for each distinct scenario that has shifts, phases or unequal work."""
     found: dict[str, tuple[_Scenario, list[Group]]] = {}

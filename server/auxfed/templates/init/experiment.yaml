@@ -36,4 +36,4 @@ outer:
   beta: 0.9
 
 execution:
-  backend: ray            # `inline` runs in one process, for a debugger
+  backend: auto           # moves to Ray once that pays. `inline` suits a debugger
