@@ -52,6 +52,7 @@ generated: install
 	$(BIN)/python docker/grafana/dashboard.py > docker/grafana/dashboards/auxfed.json
 	$(BIN)/python -m auxfed.preparation.compatibility > docs/combine-features.md
 	$(BIN)/python -m doctools.reference
+	$(BIN)/python -m doctools.results
 
 # It fails on a broken link, and on a page that the index doesn't list.
 docs: install

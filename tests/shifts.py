@@ -11,6 +11,10 @@ def speckled(input, target, client):
     return input + torch.rand_like(input), target
 
 
+def backwards(input, target, client):
+    return {"b": input["b"] + 1, "a": input["a"].flip(0)}, target
+
+
 def cropped(input, target, client):
     return input[..., 1:], target
 

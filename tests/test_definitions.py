@@ -62,6 +62,8 @@ def fingerprints(folder, files):
         ("mine.py", "OWN = 1", "OWN = 2", None),
         ("mine.py", "x * OWN", "x / OWN", None),
         ("mine.py", "class Base:", "# a comment\n\nclass Base:  # and another", None),
+        ("mine.py", "class Base:", 'class Base:\n    """Its docstring."""', None),
+        ("mine.py", "        import late", '        """And one."""\n        import late', None),
     ],
 )
 def test_an_edit_concerns_only_what_depends_on_it(file, old, new, named, tmp_path):

@@ -11,9 +11,14 @@ def hashed(value: object) -> str:
 
 
 @lru_cache(maxsize=1024)
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
+
+
 def _body(source: bytes) -> list[ast.stmt]:
     try:
-        return ast.parse(source).body
+        return [*_WithoutDocstrings().visit(ast.parse(source)).body]
     except (SyntaxError, ValueError):  # a compiled module, or a method's indented source
         return []
 

@@ -72,7 +72,7 @@ def _split(arguments: list[str] | None) -> tuple[Path, list[str]]:
     """Returns the experiment file and the overrides."""
     if arguments and Path(arguments[0], "pyproject.toml").is_file():
         raise InputError(f"{arguments[0]}: to run or sweep a Flower app, use `auxfed flower`")
-    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).exists()):
         return Path(arguments[0]), arguments[1:]
     return TEMPLATES / "defaults.yaml", [
         "code=.",
@@ -274,7 +274,8 @@ def partition(
         Path | None, typer.Option(help="A new JSON file, for each client's training rows.")
     ] = None,
 ) -> None:
-    """Show which client holds what, in an experiment or in a run's folder."""
+    """Show which client holds what, in an experiment, in each scenario of a sweep, or in a run."""
+    from auxfed.config.stored import read_settings
     from auxfed.storage.folder import RunFolder
 
     config, overrides = _split(arguments)
@@ -282,17 +283,27 @@ def partition(
     if config.is_dir():
         from auxfed.storage import data_files
 
-        experiment = RunFolder(config).experiment_as_run().override(overrides)
+        experiments = {"": RunFolder(config).experiment_as_run().override(overrides)}
         stored = data_files.read(RunFolder(config))
         stored = stored.inherited() if overrides else stored
+    elif "sweep" in read_settings(config):
+        from auxfed.sweeps.spec import read_sweep
+
+        experiments = read_sweep(config, overrides).first_of_each_scenario()
     else:
-        experiment = _load(config, overrides)
+        experiments = {"": _load(config, overrides)}
+    if out and len(experiments) > 1:
+        raise InputError("--out: the sweep has several scenarios. Name one of its runs' folders")
     from rich.console import Console
 
     from auxfed.studies import partition_view
 
-    console, held = Console(), partition_view.holdings(experiment, clients, out, stored)
-    console.print(partition_view.table(held, console.width))
+    console = Console()
+    for scenario, experiment in experiments.items():
+        held = partition_view.holdings(experiment, clients, out, stored)
+        if scenario:
+            say(f"\n{scenario}, with seed {experiment.seed}")
+        console.print(partition_view.table(held, console.width))
     if out:
         say(f"Use it with partition.kind=file {shlex.quote(f'partition.path={out}')}")
 
@@ -407,8 +418,8 @@ def report(
     every other row excludes zero. No mean is given unless every seed finished. The LaTeX needs only
     booktabs.
 
-    The figure is 3.3 inches wide, with a panel for each scenario. A line is the mean over seeds, up
-    to where the shortest ends, and its band spans them. Runs of different code or data are never
+    The figure is 3.15 inches wide, with a panel for each scenario. A line is the mean over seeds,
+    up to where the shortest ends, and its band spans them. Runs of different code or data are never
     pooled.
     """
     from auxfed.reports.output import check_paths, write_files

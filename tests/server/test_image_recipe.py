@@ -171,6 +171,7 @@ def test_a_regressions_targets_are_mixed_as_they_are():
         ({"data.augment": [{"MixUp": {"alpa": 1}}]}, "data.augment.MixUp.alpa: .* 'alpha'"),
         ({"data.augment": ["CutMix"], "data.source": "synthetic"}, "CutMix needs images"),
         ({"data.augment": ["MixUp"], "privacy": DP_SGD}, "can't go with MixUp"),
+        ({"data.augment": ["MixUp"], "loss": "torch.nn:NLLLoss"}, "NLLLoss can't take"),
         ({"local.nesterov": True}, "local.nesterov: it needs"),
         ({"local.alpha": 0.9}, "local.alpha: it has no effect"),
         ({"local.schedule": {"kind": "cosine", "milestones": [1]}}, "milestones: they are for"),

@@ -62,7 +62,7 @@ def test_every_kind_of_step_agrees_with_the_loop_engine(settings):
     [
         "algorithm.name=fedavg local.momentum=0.9 local.weight_decay=0.1",
         "local.optimizer=adamw local.weight_decay=0.1 local.clip=0.5 local.state=keep",
-        "algorithm.name=fedavg local.momentum=0.9 local.nesterov=true local.steps=[1,3,2]",
+        "algorithm.name=fedavg local.momentum=0.9 local.nesterov=true local.epochs=[1,3,2]",
         slow("local.optimizer=rmsprop local.momentum=0.5 local.lr=0.01 local.state=keep"),
         slow("algorithm.name=fedprox local.optimizer=adam local.weight_decay=0.1"),
         slow("algorithm.name=fedcm local.momentum=0.5 local.weight_decay=0.1 local.state=keep"),

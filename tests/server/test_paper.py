@@ -145,7 +145,28 @@ def test_no_lead_is_marked_on_other_data(tmp_path):
         rewrite(tmp_path / f"A,seed={seed}", test_accuracy=0.9)
         rewrite(tmp_path / f"B,seed={seed}", test_accuracy=0.1)
     table = load_sweep(tmp_path).table()
-    assert not table["lead"].any() and "data isn't the same" in table.attrs["note"]
+    assert not table["lead"].any() and "the rows differ in " in table.attrs["note"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"rounds": 2}, "rounds"),
+        ({"attack": {"kind": "sign_flip", "fraction": 0.5}}, "attack.kind"),
+    ],
+)
+def test_no_lead_is_marked_over_a_row_that_had_a_harder_task(tmp_path, changes, key):
+    swept(tmp_path, arms={"A": {}, "B": changes}, seeds=[0, 1])
+    for seed in (0, 1):
+        rewrite(tmp_path / f"A,seed={seed}", test_accuracy=0.9)
+        rewrite(tmp_path / f"B,seed={seed}", test_accuracy=0.1)
+    table = load_sweep(tmp_path).table()
+    assert not table["lead"].any() and f"the rows differ in {key}" in table.attrs["note"]
+
+
+def test_a_cost_is_shown_as_the_runs_total(tmp_path):
+    study = swept(tmp_path, "rounds=3")
+    assert study.table("bytes_up")["mean"].item() == 3 * 2 * 650 * 8
 
 
 def test_no_lead_is_marked_between_versions_of_shared_code(cli):
@@ -247,8 +268,8 @@ def test_a_figure_is_one_column_wide_and_always_the_same(stored, tmp_path, monke
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "1")
     with mpl.rc_context({"font.size": 3, "savefig.bbox": "tight", "pdf.fonttype": 3}):
         assert drawn("b") == first
-    assert re.search(rb"/MediaBox \[ 0 0 237.6 ", pdf) and b"/Type3" not in pdf
-    assert Image.open(tmp_path / "a.png").width == 990
+    assert re.search(rb"/MediaBox \[ 0 0 226.8 ", pdf) and b"/Type3" not in pdf
+    assert Image.open(tmp_path / "a.png").width == 945
     assert min(map(float, re.findall(rb"font(?:-size)?:[^;]*?([\d.]+)px", svg))) >= 7
     legend = ElementTree.fromstring(svg).find(".//{*}g[@id='legend_1']")
     dashes = {re.sub(r"#\w+", "", p.get("style")) for p in legend.findall("{*}g/{*}path")}
@@ -258,7 +279,10 @@ def test_a_figure_is_one_column_wide_and_always_the_same(stored, tmp_path, monke
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--out t.tex --metric f1", "--metric: these runs have no f1. They have test_accuracy, "),
+        (
+            "--out t.tex --metric f1",
+            "--metric: these runs have no f1 to show. They have test_accuracy, ",
+        ),
         ("--out t.html --metric f1", "these runs have no f1"),
         ("--out t.md --out f.pdf --x epsilon", "no epsilon. They have rounds, bytes, seconds"),
         ("--out t.md --out t.docx", "must end in .html"),

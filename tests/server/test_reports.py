@@ -169,7 +169,7 @@ def test_a_band_stays_in_its_frame_and_a_wide_one_gives_way_to_its_seeds():
     def drawn(*ends):
         seeds = np.array([np.linspace(0.5, end, 20) for end in ends])
         group = SimpleNamespace(
-            has=lambda _: True, curve=lambda *_: (np.arange(20), seeds), runs=[]
+            has=lambda _: True, curve=lambda *_: (np.arange(20), seeds), runs=[], settings={}
         )
         _draw(panel := Figure().subplots(), [group], "round", "test_loss")
         low, high = panel.get_ylim()

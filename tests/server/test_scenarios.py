@@ -100,6 +100,47 @@ def test_clients_with_one_number_share_a_permutation_and_true_gives_each_its_own
     assert len({*own}) == 6 and all(sorted(each) == [*range(8)] for each in own + numbered)
 
 
+def test_labels_move_only_among_the_classes_that_occur():
+    data = [TensorDataset(torch.randn(300, 2), torch.tensor([1, 4, 6] * 100))]
+    shift = {"partition.shift": {"label_noise": 0.5, "permute_labels": True}}
+    problem = prepared(shift, train=data, model=nn.Linear(2, 10)).problem
+    assert whole(problem.data.train)[1].unique().tolist() == [1, 4, 6]
+
+
+def test_a_permutation_for_each_client_is_another_setting_than_number_1(tmp_path):
+    run("rounds=1 partition.shift.permute_labels=true", out=tmp_path)
+    with pytest.raises(InputError, match="permute_labels: a resumed run can't change it"):
+        resume(tmp_path, {"rounds": 2, "partition.shift.permute_labels": 1})
+
+
+class Pair(nn.Linear):
+    def forward(self, a, b):
+        return super().forward(torch.stack([a.sum(1), b.sum(1)], 1).double())
+
+
+def test_a_function_gets_each_sequence_unpadded_and_may_reorder_a_mapping():
+    data = [({"a": torch.arange(1, 2 + n), "b": torch.ones(1 + n).long()}, n % 2) for n in range(3)]
+    settings = {"partition.shift.function": "shifts:backwards", "partition.clients": 1}
+    inputs, _ = whole(prepared(settings, train=data, model=Pair(2, 2)).problem.data.train)
+    assert inputs["a"].tolist() == [[1, 0, 0], [2, 1, 0], [3, 2, 1]]
+    assert inputs["b"].tolist() == [[2, 0, 0], [2, 2, 0], [2, 2, 2]]
+
+
+def test_privacys_noise_follows_what_a_function_returns(monkeypatch):
+    settings = {"partition.shift.function": "shifts:negated"}
+    words = "algorithm.name=fedavg privacy.clip=1 privacy.noise_multiplier=1"
+    before = prepared(settings, words, train=clients([9, 9])).trial.privacy_seeds
+    monkeypatch.setattr("shifts.negated", lambda x, y, client: (x, y))
+    after = prepared(settings, words, train=clients([9, 9])).trial.privacy_seeds
+    assert before.noise != after.noise and before.samples == after.samples
+
+
+def test_null_turns_a_shift_off_for_a_phase():
+    phases = [{"round": 2, "shift": {"rotate": None}}]
+    setup = prepared({"partition.shift.rotate": 90, "data.phases": phases})
+    assert [each.is_shifted for each in setup.problem.phases.values()] == [True, False]
+
+
 def test_a_mask_turns_with_its_image():
     images = torch.rand(6, 1, 4, 4).double()
     data = [TensorDataset(images, (images[:, 0] > 0.5).long())]
@@ -440,7 +481,7 @@ CLASSES = {"data.phases": [{"round": 2, "classes": [0, 1]}]}
         ({"partition.shift.function": "shifts:cropped"}, r"must return .*\[1, 8, 8\].*\[1, 8, 7\]"),
         ({"partition.shift.function": "shifts:input_alone"}, r"must return \(input, target\)"),
         ({"partition.shift.function": "shifts:relabelled_too_high"}, "returned the label 99"),
-        ({"partition.shift.permute_labels": [[1, 0]]}, "each number from 0 to 9 once"),
+        ({"partition.shift.permute_labels": [[1, 0]]}, "each of the 10 classes once"),
         ({"partition.shift.label_noise": 0.1, "loss": "mse"}, "one class for each example"),
         ({"partition.shift.rotate": 9, "data.source": "synthetic"}, "rotate: it needs images"),
         ({"partition.shift_held_out": "all"}, "shift_held_out: it has no effect"),
@@ -454,7 +495,7 @@ CLASSES = {"data.phases": [{"round": 2, "classes": [0, 1]}]}
         (CLASSES | FEDBUFF, "data.phases, asynchrony"),
         (CLASSES | {"topology": "ring", "partition.kind": "shards"}, "too few examples to train"),
         ({"local.steps": [1, 2], "algorithm.name": "data_parallel"}, "local.steps to one number"),
-        ({"local.steps": [1, 2], "local.schedule.unit": "step"}, "one number as local.steps"),
+        ({"local.steps": [1, 2], "local.schedule.unit": "step"}, "local.steps, as one number"),
         (TRACKING | {"local.steps": [1, 2]}, "as many steps"),
     ],
 )  # fmt: skip

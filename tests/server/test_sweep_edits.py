@@ -98,6 +98,23 @@ def test_without_arms_each_command_adds_to_the_sweep():
     assert [*swept("s", "algorithm.name=scaffold").table().index] == ["fedavg", "scaffold"]
 
 
+def test_without_arms_the_best_is_picked_from_all_the_commands_and_keeps_all_its_seeds():
+    good = swept("s", grid={"local.lr": [0.3, 1.0]}, seeds=[0, 1])
+    study = swept("s", grid={"local.lr": [1e-5, 1e-4]}, seeds=[0, 1])
+    assert study.best == good.best and study.table().equals(good.table())
+    study = swept("s", grid={"local.lr": [0.3, 1.0]}, seeds=[2])
+    assert study.best == good.best and study.table()["seeds"].item() == 3
+
+
+def test_a_shift_that_returns_other_examples_is_an_edit():
+    Path("gain.py").write_text("def f(x, y, client):\n    return x * float(open('g').read()), y\n")
+    Path("g").write_text("1")
+    swept("s", "data.subset=50 partition.shift.function=gain:f", seeds=[0])
+    Path("g").write_text("0")
+    with pytest.raises(InputError, match=r"what partition\.shift\.function returns has changed"):
+        swept("s", "data.subset=50 partition.shift.function=gain:f", seeds=[0, 1])
+
+
 @pytest.mark.slow
 def test_any_edits_give_the_study_that_is_run_at_once_and_repeat_no_run():
     def some(values):
@@ -227,7 +244,8 @@ def test_a_dropped_arms_code_may_change_or_go():
     assert done == ["new,seed=0"] and [*result.table().index] == ["plain", "new"]
 
 
-def test_rerun_doesnt_admit_other_data():
+@pytest.mark.parametrize("edit", ["", "local.lr=0.2"])
+def test_rerun_doesnt_admit_other_data(edit):
     def save(first):
         np.savez("d.npz", x=np.arange(first, first + 40.0).reshape(20, 2), y=np.arange(20) % 2)
 
@@ -235,5 +253,5 @@ def test_rerun_doesnt_admit_other_data():
     swept("s", "data.source=npz data.path=d.npz")
     save(1)
     with pytest.raises(InputError, match="The data, or who holds it, has changed"):
-        swept("s", "data.source=npz data.path=d.npz", rerun=["fedavg"])
+        swept("s", "data.source=npz data.path=d.npz", edit, rerun=["fedavg"])
     assert not [*Path("s").glob("replaced-*")]

@@ -173,6 +173,24 @@ def test_a_scenario_that_makes_no_sense_is_refused(tmp_path, options, message):
     assert not (tmp_path / "s").exists()
 
 
+def test_a_refusal_names_its_arm_and_its_scenario(tmp_path):
+    scenarios = {"plain": {}, "drift": {"data.phases": [{"round": 1, "classes": [0, 1]}]}}
+    with pytest.raises(InputError, match="in the arm B, in the scenario drift"):
+        swept(tmp_path, arms={"A": {}, "B": {"algorithm.name": "scaffold"}}, scenarios=scenarios)
+
+
+def test_a_sweep_file_and_its_runs_show_their_partitions_and_a_pick_at_the_edge_is_named(cli):
+    scenarios = "{two: {partition.clients: 2}, three: {partition.clients: 3}}"
+    Path("s.yaml").write_text(f"sweep: {{scenarios: {scenarios}}}")
+    status, output = cli("partition", "s.yaml")
+    assert not status and re.findall(r"(\w+), with seed 0|(\d) clients hold", output) == [
+        *(("two", ""), ("", "2"), ("three", ""), ("", "3"))
+    ]
+    words = [*TINY.split(), "execution.backend=inline", "local.lr=1e-6,1e-5,1", "--out", "s"]
+    assert "at the edge of the grid in local.lr" in cli("sweep", *words)[1]
+    assert "2 clients hold" in cli("partition", next(Path("s").glob("*seed=0")))[1]
+
+
 def test_without_validation_nothing_is_picked(tmp_path):
     arms = {"A": {"local.lr": [1e-9, 0.5]}, "B": {}}
     result = swept(tmp_path, "data.validation_fraction=0", arms=arms, seeds=[0, 1])

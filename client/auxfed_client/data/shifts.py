@@ -4,9 +4,9 @@ An example's shift follows from the seed, its place in its split and its client,
 batch that it is read in. So it can be applied once, or each time that the example is read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from auxfed_client.data.examples import Examples, Form, Stored, digest
 from auxfed_client.data.partition import Indices
 from auxfed_client.data.scaling import Scaling
 from auxfed_client.randomness import Purpose, derive, generator, preserved_globals, seed_globals
-from auxfed_client.trees import Tree, leaves, map_tensors, outline
+from auxfed_client.trees import Tree, leaves, map_tensors, outline, with_leaves
 from auxfed_common.errors import InputError, user_errors
 from auxfed_common.settings.scenario import ShiftSettings, dealt
 from auxfed_common.usercode import Reference
@@ -39,7 +39,8 @@ class Shifted(Examples):
     scaling: Scaling
     codes: Sequence[int]
     """The features that are codes, and so get no noise."""
-    classes: int
+    classes: Indices
+    """The class numbers that occur, in order. A model may have outputs for others."""
     seed: int
 
     @property
@@ -73,7 +74,7 @@ class Shifted(Examples):
     def targets_of(self, indices: Tensor) -> Tensor:
         if not len(indices):
             return self.source.targets_of(indices)
-        if any(self.shift.function) or (any(self.shift.rotate) and not self.classes):
+        if any(self.shift.function) or (any(self.shift.rotate) and not len(self.classes)):
             return torch.cat([targets for _, targets in self.pieces(indices.numpy())])
         clients = self.owners_of(indices.numpy())
         return self._relabelled(self.source.targets_of(indices), indices, clients)  # type: ignore[no-any-return]
@@ -113,27 +114,29 @@ class Shifted(Examples):
             part[rows] += (noise if self.scaling.std is None else noise * self.scaling.std).to(part)
 
     def _relabelled(self, labels: Tree, indices: Tensor, clients: Indices) -> Tree:
+        if not any([*self.shift.label_noise, *self.shift.permute_labels]):
+            return labels
+        classes, count = torch.tensor(self.classes), len(self.classes)
+        ranks = torch.searchsorted(classes, labels)
         if any(self.shift.label_noise):
             words = counted_draws.words(self._keys(indices, "labels"), 0, 2)
             chance, choice = (words & (2**53 - 1)).T
             is_wrong = chance.double() < _of_each(self.shift.label_noise, clients) * 2**53
-            labels = (labels + is_wrong * (1 + choice % (self.classes - 1))) % self.classes
-        if any(self.shift.permute_labels):
-            distinct, places = np.unique(clients, return_inverse=True)
-            permutations = np.array([*map(self._permutation, distinct.tolist())])
-            labels = torch.from_numpy(permutations[places, labels.numpy()])
-        return labels
+            ranks = (ranks + is_wrong * (1 + choice % (count - 1))) % count
+        distinct, places = np.unique(clients, return_inverse=True)
+        permutations = np.array([*map(self._permutation, distinct.tolist())])
+        return torch.from_numpy(permutations[places, ranks.numpy()])
 
     def _permutation(self, client: int) -> Indices:
         """Returns the new number of each class, on one client."""
-        given = dealt(self.shift.permute_labels, client) if client >= 0 else 0
+        given = dealt(self.shift.permute_labels or [0], client) if client >= 0 else 0
         if isinstance(given, list):
             return np.array(given)
-        if given is True:
-            return generator(self.seed, Purpose.SHIFT, "client", client).permutation(self.classes)
-        permutation = same = np.arange(self.classes)
-        rng = generator(self.seed, Purpose.SHIFT, "permutation", int(given))
-        while given and np.array_equal(permutation, same):
+        if not given:
+            return self.classes
+        rng = generator(self.seed, Purpose.SHIFT, given, *([client] if given == "each" else []))
+        permutation = rng.permutation(self.classes)
+        while given != "each" and np.array_equal(permutation, self.classes):
             permutation = rng.permutation(self.classes)
         return permutation
 
@@ -143,41 +146,47 @@ class Shifted(Examples):
             for row, (index, client) in enumerate(zip(indices, clients, strict=True)):
                 if client < 0 or not (name := dealt(self.shift.function, client)):
                     continue
-                example = map_tensors(partial(torch.select, dim=0, index=row), batch)
+                example = self._unpadded(map_tensors(itemgetter(row), batch), index)
                 seed_globals(derive(self.seed, Purpose.SHIFT, self.split, "function", index))
                 with user_errors(f"by {name}, on an example of client {client}"):
                     returned = functions[name](*map_tensors(Tensor.clone, example), client)
-                self._overwrite(example, returned, name)
+                if not all(_overwrite(example, returned)):
+                    raise InputError(
+                        f"{FUNCTION}: {name} must return (input, target) as {outline(example)}, "
+                        f"and returned {outline(returned):.200}"
+                    )
+                if len(self.classes) and (label := int(example[1])) not in self.classes:
+                    raise InputError(
+                        f"{FUNCTION}: {name} returned the label {label}, which no example has"
+                    )
 
-    def _overwrite(self, example: Tree, returned: Any, name: str) -> None:
-        """Puts what a user's function has returned in an example's place, if it fits there."""
-        places, parts = leaves(example), leaves(returned)
-        fits = isinstance(returned, tuple) and len(returned) == 2 and len(places) == len(parts)
-        for place, part in zip(places, parts, strict=False) if fits else ():
-            if not isinstance(place, Tensor):
-                continue
-            part = torch.as_tensor(part) if isinstance(part, _NUMERIC) else None
-            if (
-                part is None
-                or part.shape != place.shape
-                or not torch.can_cast(part.dtype, place.dtype)
-            ):
-                fits = False
-                break
-            place.copy_(part)
-        if not fits:
-            raise InputError(
-                f"{FUNCTION}: {name} must return (input, target) as {outline(example)}, and "
-                f"returned {outline(returned):.200}"
-            )
-        if self.classes and not 0 <= (label := int(example[1])) < self.classes:
-            raise InputError(
-                f"{FUNCTION}: {name} returned the label {label}, and the classes are numbered from "
-                f"0 to {self.classes - 1}"
-            )
+    def _unpadded(self, example: Tree, index: int) -> Tree:
+        """Returns views of a batch's row, as long as the example is when it is read alone."""
+        if self.form.stacked:
+            return example
+        alone = leaves(self.source.take(torch.tensor([index])))
+        views = (
+            part[*map(slice, own.shape[1:])] if isinstance(part, Tensor) else part
+            for part, own in zip(leaves(example), alone, strict=True)
+        )
+        return with_leaves(example, views)
 
 
-_NUMERIC = Tensor, np.ndarray, np.number, int, float
+def _overwrite(place: Tree, part: Any) -> Iterator[bool]:
+    """Copies what a user's function has returned into an example. Yields whether each part fits."""
+    if isinstance(place, Mapping):
+        yield isinstance(part, Mapping) and part.keys() == place.keys()
+        for key in place:
+            yield from _overwrite(place[key], part[key])
+    elif isinstance(place, tuple | list):
+        yield isinstance(part, tuple | list) and len(part) == len(place)
+        for pair in zip(place, part, strict=True):
+            yield from _overwrite(*pair)
+    elif isinstance(place, Tensor):
+        yield isinstance(part, Tensor | np.ndarray | np.number | int | float)
+        part = torch.as_tensor(part)
+        yield part.shape == place.shape and torch.can_cast(part.dtype, place.dtype)
+        place.copy_(part)
 
 
 def _of_each(values: Sequence[float], clients: Indices) -> Tensor:
@@ -196,6 +205,11 @@ def _rotate(inputs: Tree, targets: Tree, angles: Tensor) -> None:
         raise InputError(
             "partition.shift.rotate: it needs images, and an example's input is "
             f"{outline(map_tensors(lambda part: part[0], inputs))}"
+        )
+    if images[0].ndim == 4 and images[0].shape[3] in (1, 3) and images[0].shape[1] not in (1, 3):
+        raise InputError(
+            "partition.shift.rotate: it needs images of channels × height × width, and these seem "
+            f"to have their channels last: {list(images[0].shape[1:])}"
         )
     masks = [part for part in with_axes(targets, 3) if part.shape[-2:] == images[0].shape[-2:]]
     for angle in filter(None, angles.unique().tolist()):

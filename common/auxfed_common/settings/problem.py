@@ -128,7 +128,8 @@ class DataSettings(Settings):
     subset: Count | None = None
     """How many of the training examples to keep. They are drawn from `partition.seed`, after the
     shared test and validation sets have been held out, so those don't depend on it, and a smaller
-    subset is part of a larger one. Where the data has its own clients, each keeps at least one."""
+    subset is part of a larger one. Where the data has its own clients, each keeps at least one.
+    The clients' own test and validation examples are then taken from the subset."""
     phases: Phases = []
     """Changes over the run to the classes that clients hold, or to their shifts. Before the first
     phase they hold all their examples, under `partition.shift`. A cohort's updates are weighted by
@@ -260,7 +261,9 @@ class PartitionSettings(Settings):
     shift_held_out: Literal["own", "all", "none"] = "own"
     """Which test and validation examples follow the shifts and the phases. Under `own`, those that
     belong to a client follow that client, and the others stay as the source has them. `all` also
-    deals the others to the clients, in proportion to their sizes. `none` leaves them all alone."""
+    deals the others to the clients, in proportion to their sizes. `none` leaves them all alone.
+    If the target is a client, the others follow that client. The examples that the coordinator
+    holds, under `target.kind: server` or for an algorithm, never follow."""
     seed: Annotated[Seed | None, Affects.DRAWS] = None
     """Decides the partition, and which examples are generated or held out. By default it is the
     run's seed."""

@@ -1,9 +1,9 @@
 """The sections that say how clients' examples differ from the source's, and from round to round."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, Field, StrictBool, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from auxfed_common.settings.base import (
     Count,
@@ -46,14 +46,16 @@ class ShiftSettings(Settings):
     so after `data.normalize`. Inputs that are indices or codes get none."""
     label_noise: list[Probability] = []
     """The chance that an example's label is replaced by another class, chosen uniformly."""
-    permute_labels: list[StrictBool | Annotated[int, Field(ge=0)] | list[int]] = []
-    """`true` gives each client a random permutation of the classes. A number names a permutation,
-    which all the clients with that number share: 0 leaves the labels alone, and any other changes
-    some. An inner list, as in `[[0, 1, 2], [2, 0, 1]]`, gives the new number of each class."""
+    permute_labels: list[Literal["each"] | Annotated[int, Field(ge=0)] | list[int]] = []
+    """`true`, or `each`, gives each client a random permutation of the classes. A number names a
+    permutation, which all the clients with that number share: 0 leaves the labels alone, and any
+    other changes some. An inner list, as in `[[0, 1, 2], [2, 0, 1]]`, gives each class's new
+    number."""
     function: list[Annotated[str, AfterValidator(_reference)] | None] = []
     """A `module:function` that takes `(input, target, client)` for one example, and returns an
     input and a target of the same shapes. Pixels arrive as floats from 0 to 1, a class as its
-    number, and the client as its number. The global generators are seeded for each example."""
+    number, and the client as its number. A sequence comes without padding. The global generators
+    are seeded for each example."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +68,14 @@ class ShiftSettings(Settings):
         if isinstance(values, list) and any(isinstance(value, bool) for value in values):
             raise ValueError("expected a number, or a list of numbers")
         return values
+
+    @field_validator("permute_labels", mode="before")
+    @classmethod
+    def _by_name(cls, values: Any) -> Any:
+        """To Python, true equals 1, which is another shift."""
+        if not isinstance(values, list):
+            return values
+        return ["each" if value is True else value or 0 for value in values]
 
     @property
     def keys_in_use(self) -> list[str]:
@@ -86,7 +96,16 @@ class Phase(Settings):
     """The labels, as the source has them, of the only examples that clients hold. By default they
     hold all. A client that is left with too few examples to train sits the phase out."""
     shift: ShiftSettings = Field(default_factory=ShiftSettings)
-    """Keys that take the place of those in `partition.shift`. Earlier phases don't count."""
+    """Keys that take the place of those in `partition.shift`. `null` turns one off. Earlier phases
+    don't count."""
+
+    @field_validator("shift", mode="before")
+    @classmethod
+    def _null_is_off(cls, shift: Any) -> Any:
+        if not isinstance(shift, Mapping):
+            return shift
+        off = {key: [None if key == "function" else 0] for key in shift if shift[key] is None}
+        return {**shift, **off}
 
     @property
     def needs_classes(self) -> bool:

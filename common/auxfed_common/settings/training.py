@@ -263,7 +263,7 @@ class LocalSettings(Settings):
         if self.steps and self.epochs:
             raise ValueError("local.steps and local.epochs are both set; set one of them to null")
         if self.schedule.unit == "step" and (self.epochs or self.differs_by_client):
-            raise ValueError("local.schedule.unit: step needs one number as local.steps")
+            raise ValueError("local.schedule.unit: step needs local.steps, as one number")
         if self.accumulate > 1 and self.batch_size == "full":
             raise ValueError("local.accumulate: it needs a number for local.batch_size")
         if self.lr == "own" and not is_reference(self.optimizer):
@@ -377,7 +377,8 @@ class EvaluationSettings(Settings):
     The default is true if models or test sets are personal. Without it, clients are scored only
     with the final weights. Up to 10,000 natural clients then get every metric, if the run has a
     built-in or torchmetrics one. Otherwise the first 500 get their accuracy, on their own test
-    examples or else on the test set reweighted to their labels.
+    examples or else on the test set reweighted to their labels. That estimate isn't made for
+    clients with a shift, which need `partition.test_fraction`.
     """
     fine_tune_steps: Annotated[int, Field(ge=0, le=10**6)] = 0
     """The steps that a client takes on all its weights before it is scored.

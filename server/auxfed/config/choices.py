@@ -3,6 +3,7 @@
 A key may go unused where the user chose another kind, so that one file serves a comparison.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 
 from auxfed.config.experiment import Experiment
@@ -10,6 +11,8 @@ from auxfed.config.reading import flatten
 from auxfed.config.resuming import ended_schedule
 from auxfed_common.errors import InputError
 from auxfed_common.settings.scenario import ShiftSettings
+
+log = logging.getLogger("auxfed")
 
 _LINKS = "system.download_mbps system.upload_mbps system.latency_seconds system.trace"
 _PORTS = "monitor.metrics_port monitor.control_port"
@@ -81,6 +84,9 @@ def check_schedules(experiment: Experiment) -> None:
                 f"are more than the run's {experiment.rounds * per_round:,}. If the run is to be "
                 f"extended, set {section}.schedule.rounds to its full length"
             )
+        if late := [m for m in schedule.milestones if m >= experiment.rounds * per_round]:
+            message = "%s.schedule.milestones: they count %ss, and the run doesn't go past %s."
+            log.warning(message, section, schedule.unit, late[0])
     if ended := ended_schedule(experiment):
         end = getattr(experiment, ended).schedule.rounds
         raise InputError(

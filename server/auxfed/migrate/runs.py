@@ -110,7 +110,7 @@ def _new_keys(experiment: Stored) -> Stored:
 def _new_fingerprints() -> Stored:
     unknown = dict.fromkeys(("as_read", "layers", "weights", "start", "made_by_start"), "unknown")
     return unknown | dict.fromkeys(
-        ("tokenizer", "trace", "topology", "loss", "algorithm", "definitions")
+        ("tokenizer", "trace", "topology", "loss", "algorithm", "definitions", "shifted")
     )
 
 

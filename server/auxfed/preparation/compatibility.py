@@ -88,7 +88,7 @@ _WORDS = {
     Need.GRAPH: "a graph as topology.kind",
     Need.HIERARCHY: "topology.kind: hierarchy",
     Need.FIXED_HOLDINGS: "clients that hold the same examples in every round",
-    Need.FIXED_WEIGHTS: "clients whose weights in a mean never change",
+    Need.FIXED_WEIGHTS: "each client's weight in a mean to stay the same",
 }
 
 
@@ -370,7 +370,7 @@ FEATURES = (
         advice=" Use an algorithm without one, or auxmom with algorithm.form: shared",
     ),
     Feature(
-        "a running sum over all the clients, as in scaffold, scafcom and feddyn",
+        "a running sum over all the clients (scaffold, scafcom or feddyn)",
         "algorithm",
         lambda run: isinstance(run.algorithm, Scaffold | Scafcom | FedDyn),
         needs=Need.FIXED_WEIGHTS,
@@ -438,9 +438,14 @@ FEATURES = (
         breaks=Need.EXAMPLES,
     ),
     Feature("a run in phases", "data.phases", lambda run: run.e.data.phases, needs=Need.BARRIER),
-    Feature("phases with classes", "data.phases", _changes_classes, breaks=Need.FIXED_HOLDINGS),
     Feature(
-        "phases with classes, in a mean by examples",
+        "phases that change the classes",
+        "data.phases",
+        _changes_classes,
+        breaks=Need.FIXED_HOLDINGS,
+    ),
+    Feature(
+        "phases that change the classes under cohort.weighting: examples",
         "data.phases",
         lambda run: _changes_classes(run) and run.e.cohort.weighting == "examples",
         breaks=Need.FIXED_WEIGHTS,

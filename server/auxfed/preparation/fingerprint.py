@@ -1,20 +1,23 @@
 """Fingerprints of the user's objects, which may have been made in a notebook and have no source."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from auxfed.config.experiment import Experiment
-from auxfed_client.data.examples import Data, digest, digest_each
+from auxfed_client.data.examples import Data, Examples, digest, digest_each
+from auxfed_client.randomness import seed_globals
+from auxfed_client.trees import leaves
 from auxfed_common.settings.base import is_reference
 
-_DEPTH = 8
+_DEPTH, _SAMPLED = 8, 128
 _READ = Tensor, np.ndarray, np.generic, int, float, str, list, tuple, dict, FunctionType, partial
 """What counts of all that a function reads, besides modules. A logger, say, doesn't."""
 
@@ -102,6 +105,13 @@ def of_reading(experiment: Experiment, data: Data, is_given: bool) -> str | None
         return of_file(path) if path and path.is_file() else None
     owners = (data.clients.starts, data.clients.order) if data.clients else ()
     return digest(*(examples.fingerprint() for examples in data.splits().values()), *owners)
+
+
+def of_samples(splits: Sequence[Examples]) -> str | None:
+    """Fingerprints some evenly spread examples of each split, if there are any splits."""
+    seed_globals(0)
+    taken = (split.take(torch.linspace(0, len(split) - 1, _SAMPLED).long()) for split in splits)
+    return digest_each(leaf for batch in taken for leaf in leaves(batch)) if splits else None
 
 
 def of_file(path: Path) -> str:

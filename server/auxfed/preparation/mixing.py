@@ -4,6 +4,7 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
+from torch import nn
 
 from auxfed.config.experiment import Experiment
 from auxfed.config.messages import section
@@ -48,6 +49,12 @@ def build_mixing(experiment: Experiment, loss: LossRecipe, fitted: Fitted) -> Mi
     classes = None
     are_numbers = criterion.is_binary or loss.built_in == "mse" or targets.is_floating_point()
     if targets.ndim == 1 and not are_numbers:
+        is_usual = type(criterion.function) is nn.CrossEntropyLoss and criterion.ignored < 0
+        if criterion.is_torchs and not is_usual:
+            raise InputError(
+                f"data.augment: under {names} the targets are probabilities, which this "
+                f"{type(criterion.function).__name__} can't take. Use loss: cross_entropy"
+            )
         counts = [each.num_classes for each in given.values()]
         if not (classes := next(filter(None, [*counts, len(data.classes or ())]), None)):
             raise InputError(

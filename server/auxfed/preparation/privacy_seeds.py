@@ -5,7 +5,7 @@ depends on all that decides a run: its first model, its settings, its tables and
 samples leave out the data, since no example may decide who takes part.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import torch
@@ -25,8 +25,13 @@ from auxfed_common.settings.base import Affects
 _PIECE = 256
 
 
-def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> PrivacySeeds:
-    """Returns the seeds of a new run. One without noise has the samples of any other run."""
+def privacy_seeds(
+    experiment: Experiment, objects: Objects, fitted: Fitted, shifted: Sequence[Examples]
+) -> PrivacySeeds:
+    """Returns the seeds of a new run. One without noise has the samples of any other run.
+
+    `shifted` are the training examples as the user's functions leave them.
+    """
     privacy, network, partition = experiment.privacy, fitted.network, fitted.partition
     if not (privacy.epsilon or privacy.noise_multiplier or privacy.probe_noise_multiplier):
         return PrivacySeeds.plain(experiment.seed)
@@ -39,8 +44,10 @@ def privacy_seeds(experiment: Experiment, objects: Objects, fitted: Fitted) -> P
         *filter(None, fingerprint.of_tables(experiment).values()),
     )
     generated = objects.train is None and experiment.data.source == "synthetic"
-    content = () if generated else _content(fitted.data.train)
-    data = digest_each(chain([partition.starts, partition.order], content))
+    contents: Iterable[Iterable[object]] = map(_content, (fitted.data.train, *shifted))
+    if generated:  # it follows from the settings, and may be vast
+        contents = [[fingerprint.of_samples(shifted)]] if shifted else []
+    data = digest_each(chain([partition.starts, partition.order], *contents))
     return PrivacySeeds(noise=derive(samples, data), samples=samples)
 
 

@@ -38,19 +38,34 @@ def with_scenario(experiment: Experiment, source: Problem) -> Problem:
     phases = experiment.phases
     if not (experiment.data.phases or phases[0].shift.keys_in_use):
         return with_objectives(experiment, source)
+    classes = _occurring(experiment, source.data)
     for phase in phases:
-        _check(phase, source.data)
+        _check(phase, source.data, classes)
     if late := [phase.round for phase in phases if phase.round > experiment.rounds]:
         log.warning("data.phases: the run ends before the phase of round %s.", late[0])
     if any(phase.shift.keys_in_use for phase in phases) and not experiment.privacy.protects:
         source = _with_own_copies(source)  # privacy refuses shared examples
-    scenario = _Scenario(experiment, source)
+    scenario = _Scenario(experiment, source, classes)
     whole = scenario.during(Phase(round=1, shift=phases[0].shift))
     each = {phase.round: scenario.during(phase) for phase in phases if experiment.data.phases}
     return replace(whole, phases=each)
 
 
-def _check(phase: Phase, data: Data) -> None:
+def function_shifted(experiment: Experiment, problem: Problem) -> list[Examples]:
+    """Returns the training examples under each shift that has a user's function."""
+    phases = (phase for phase in experiment.phases if any(phase.shift.function))
+    splits = (problem.phases.get(phase.round, problem).data.train for phase in phases)
+    return [*{id(split): split for split in splits}.values()]
+
+
+def _occurring(experiment: Experiment, data: Data) -> Indices:
+    """Returns the numbers of the classes that have examples."""
+    if not data.classes or (experiment.data.source == "synthetic" and not data.train.is_stored):
+        return np.arange(len(data.classes or ()))
+    return np.unique(np.concatenate([split.all_targets() for split in data.splits().values()]))
+
+
+def _check(phase: Phase, data: Data, occurring: Indices) -> None:
     """Refuses a shift or a choice of classes that the examples can't take."""
     shift, form, classes = phase.shift, data.train.form, [*map(str, data.classes or ())]
     keys = [f"partition.shift.{key}" for key in shift.keys_in_use]
@@ -60,18 +75,20 @@ def _check(phase: Phase, data: Data) -> None:
                 f"{key}: it can't change what a collate function makes. Change the examples in "
                 "the dataset instead"
             )
+        if key == FUNCTION and form.random and not form.stacked:
+            raise InputError(f"{key}: the dataset's sequences are random, so shift them there")
         if key.endswith(("rotate", "input_noise")) and form.padded_inputs:
             raise InputError(f"{key}: it needs inputs of one shape. For others, use {FUNCTION}")
-        if key.endswith(("label_noise", "permute_labels", "phases")) and len(classes) < 2:
+        if key.endswith(("label_noise", "permute_labels", "phases")) and len(occurring) < 2:
             raise InputError(
                 f"{key}: it needs one class for each example, as under loss: cross_entropy. Under "
                 "a loss of your own, list them in data.classes"
             )
     for given in shift.permute_labels:
-        if isinstance(given, list) and sorted(given) != [*range(len(classes))]:
+        if isinstance(given, list) and sorted(given) != occurring.tolist():
             raise InputError(
-                f"partition.shift.permute_labels: {given} must have each number from 0 to "
-                f"{len(classes) - 1} once"
+                f"partition.shift.permute_labels: {given} must have the number of each of the "
+                f"{len(occurring):,} classes once"
             )
     for name in (str(name) for name in phase.classes or () if str(name) not in classes):
         raise InputError(
@@ -93,9 +110,9 @@ def _with_own_copies(problem: Problem) -> Problem:
 class _Scenario:
     """Makes each phase's problem. Phases share whatever they have in common."""
 
-    def __init__(self, experiment: Experiment, source: Problem) -> None:
+    def __init__(self, experiment: Experiment, source: Problem, classes: Indices) -> None:
         self._experiment, self._source, self._seed = experiment, source, data_seed(experiment)
-        self._room = memory_budget(experiment.data)
+        self._classes, self._room = classes, memory_budget(experiment.data)
         self._followed = {name: self._followed_in(name) for name in _HELD_OUT}
         self._shifted: dict[str, Data] = {}
         self._problems: dict[str, Problem] = {}
@@ -150,7 +167,7 @@ class _Scenario:
             shift=shift,
             scaling=self._source.scaling,
             codes=data.encoding.unscaled,
-            classes=len(data.classes or ()),
+            classes=self._classes,
             seed=self._seed,
         )
         seed_globals(0)

@@ -37,7 +37,7 @@ from auxfed.preparation.pipeline import build_attack, build_pipeline, channels_o
 from auxfed.preparation.preflight import Preflight
 from auxfed.preparation.privacy_seeds import privacy_seeds
 from auxfed.preparation.roles import assign_roles, held_out_weights, with_objectives, with_phases
-from auxfed.preparation.scenario import with_scenario
+from auxfed.preparation.scenario import function_shifted, with_scenario
 from auxfed.privacy.accounting import Accounting
 from auxfed.privacy.calibration import calibrate, check_stopping
 from auxfed.state.run_state import RunState
@@ -216,7 +216,8 @@ def assemble(
     on_graph = experiment.topology.is_graph
     trial = Trial(
         seed=experiment.seed,
-        privacy_seeds=seeds or privacy_seeds(experiment, objects, fitted),
+        privacy_seeds=seeds
+        or privacy_seeds(experiment, objects, fitted, function_shifted(experiment, problem)),
         algorithm=algorithm,
         local=with_own_lr(experiment.local, network),
         optimizer=optimizer_recipe(experiment.local, network),

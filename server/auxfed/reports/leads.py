@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from auxfed.network.trace import Numbers
-from auxfed.reports.grouping import show
+from auxfed.reports.grouping import differing
 from auxfed.reports.runs import Group, Run
 from auxfed_common.definitions import first_edit
 
@@ -19,9 +19,8 @@ RULE = (
 _CONFIDENCE = 0.95
 _ROUNDING = 1e-9
 """A relative difference below this is none, however little it varies."""
-_OF_DATA = ("data.", "partition.", "target.", "clients")
-_ELSEWHERE = ("data.path", "data.test_path", "partition.path")
-"""The fingerprints say whether these hold the same."""
+_MAY_DIFFER = ("topology.", "helper.", "data.path", "data.test_path", "partition.path")
+"""Rows may be ways to connect clients or to make helpers. Fingerprints say what the files hold."""
 
 
 def is_ahead(ours: Numbers, theirs: Numbers) -> bool:
@@ -59,7 +58,10 @@ def obstacle(groups: Sequence[Group], metric: str) -> str | None:
         return "a row has only one seed"
     if len({tuple(map(_seeds, _by_seed(group))) for group in groups}) > 1:
         return "the rows' seeds aren't the same"
-    if any(len({*map(_data, pair)}) > 1 for pair in zip(*map(_by_seed, groups), strict=True)):
+    pairs = [*zip(*map(_by_seed, groups), strict=True)]
+    for key in differing([*map(_task, pairs[0])]):
+        return f"the rows differ in {key}"
+    if any(len({run.fingerprints.get("data") for run in pair}) > 1 for pair in pairs):
         return "the rows' data isn't the same"
     firsts = (group.runs[0].fingerprints for group in groups)
     if any(first_edit(one, other, values=False) for one, other in combinations(firsts, 2)):
@@ -78,11 +80,7 @@ def _by_seed(group: Group) -> list[Run]:
     return sorted(group.runs, key=_seeds)
 
 
-def _data(run: Run) -> str:
-    """Returns what says which examples a run had, who held them, and how they were shifted."""
-    settings: dict[str, Any] = {
-        key: value
-        for key, value in run.problem.items()
-        if key.startswith(_OF_DATA) and key not in _ELSEWHERE
-    }
-    return show([settings, run.fingerprints.get("data")])  # a Flower app reads its own
+def _task(run: Run) -> dict[str, Any]:
+    """Returns the settings that say what a run had to learn, under what, and for how long."""
+    problem = {key: value for key, value in run.problem.items() if not key.startswith(_MAY_DIFFER)}
+    return problem | {"rounds": run.decisive.get("rounds")}

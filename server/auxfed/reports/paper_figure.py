@@ -41,9 +41,9 @@ _TITLES = {
     "tokens": "Tokens (millions)",
     "epsilon": "Privacy spent, ε",
 }
-_WIDTH, _PANEL, _SMALL_PANEL, _LINE = 3.3, 1.75, 1.45, 0.135
+_WIDTH, _PANEL, _SMALL_PANEL, _LINE = 3.15, 1.75, 1.45, 0.135
 """In inches."""
-_MOST_STACKED, _LETTERS = 4, 48
+_MOST_STACKED, _LETTERS = 3, 46
 """More panels than the first go two in a row. The second is how many letters fit the width."""
 _DASHES = ["-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2))]
 _MARKERS, _MARKS = "os^DvPX<>*h", 5

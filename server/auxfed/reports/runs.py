@@ -24,6 +24,8 @@ _SUMMED = (
     *("exchanges", *TRAFFIC, "tokens"),
     *("f_calls", "h_calls", "simulated_seconds"),
 )
+TOTALS = (*_SUMMED, "bytes", "seconds", "epsilon")
+"""The columns that are running totals."""
 _FAILURES = ("diverged", "untrained")
 _SPLITS = ("personal_validation_", "personal_", "validation_", "test_")
 _OF_WEIGHTS = ("train_loss", "grad_norm", "attack_success")
@@ -199,7 +201,7 @@ class Run:
         The last round alone is too noisy to rank by.
         """
         values = self.columns.get(metric, np.zeros(0))
-        if metric == "epsilon":  # a running total
+        if metric in TOTALS:
             return float(values[-1]) if len(values) else math.nan
         tail = values[len(values) - math.ceil(len(values) / 10) :]
         if self.selection.round:

@@ -9,7 +9,7 @@ from typing import Any
 from auxfed.config.reading import flatten
 from auxfed.reports.grouping import differing, grouped, show
 from auxfed.reports.naming import describe
-from auxfed.reports.runs import Group, Run, all_metrics, first_metric
+from auxfed.reports.runs import TOTALS, Group, Run, all_metrics, first_metric
 from auxfed.storage.folder import ENDED, RunFolder
 from auxfed.storage.manifest import Label, Manifest, seed_of, stem_of
 from auxfed_common.errors import InputError
@@ -95,11 +95,13 @@ class Study:
         """Returns the metrics that were asked for, if the runs have them, or else the first."""
         groups = self.compared()
         known = all_metrics(groups)
-        known += ["epsilon"] if any(group.has("epsilon") for group in groups) else []
+        known += [name for name in TOTALS if any(group.has(name) for group in groups)]
         if not (first := first_metric(groups)):
             raise InputError("No round has been evaluated yet, so there is nothing to show")
         for metric in (metric for metric in asked if metric not in known):
-            raise InputError(f"`metric`: these runs have no {metric}. They have {', '.join(known)}")
+            raise InputError(
+                f"`metric`: these runs have no {metric} to show. They have {', '.join(known)}"
+            )
         return [*dict.fromkeys(asked)] or [first]
 
     def tried(self, ended: bool = False) -> list[Group]:

@@ -16,6 +16,7 @@ from auxfed.config.experiment import Experiment
 from auxfed.config.resuming import settings_affecting
 from auxfed.preparation import fingerprint
 from auxfed.preparation.data import Objects
+from auxfed.preparation.scenario import function_shifted
 from auxfed.preparation.setup import Setup
 from auxfed.runs import code
 from auxfed.storage.layout import StoredLayout
@@ -38,6 +39,7 @@ _ALLOWABLE = {
     "layers": "the model's layers",
     "loss": "the loss",
     "algorithm": "the algorithm's attributes",
+    "shifted": "what partition.shift.function returns",
 }
 _LASTING = ("data_", "checkpoint_seconds", "passes", "batched_share")
 """The beginnings of the keys that a resumed run keeps from its run.json."""
@@ -118,6 +120,7 @@ def fingerprints(setup: Setup, objects: Objects) -> dict[str, Any]:
     return {
         "data": of_data(experiment, setup.source.data, setup.source.partition),
         "as_read": setup.as_read,
+        "shifted": fingerprint.of_samples(function_shifted(experiment, problem)),
         "model": of_shapes(model),
         "layers": fingerprint.of_layers(model),
         "weights": weights and fingerprint.of_file(weights),

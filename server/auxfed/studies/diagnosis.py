@@ -81,7 +81,7 @@ def diagnose(
             raise InputError("loss: diagnose needs a loss with one value per example")
         store = ClientStore(0)
         with closing(store), open_backend(experiment.execution, queue=1) as backend:
-            setup = setup.examined(backend, code).with_chunk_size(backend.device)
+            setup = setup.examined(backend, code).with_chunk_size(backend.device).during(1)
             problem, plan, roles, state = setup.problem, setup.plan, setup.roles, setup.first_state
             coordinator = setup.coordinator(store, backend)
             ids = roles.population.cohort(0, min(helpers, len(roles.population))).tolist()

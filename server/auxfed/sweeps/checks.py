@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from auxfed_client.data.examples import Data
 from auxfed_client.data.stored import StoredData
 from auxfed_client.randomness import PrivacySeeds
 from auxfed_common.definitions import first_edit
-from auxfed_common.errors import InputError, UserCodeError
+from auxfed_common.errors import InputError, UserCodeError, advised
 from auxfed_common.usercode import importable
 
 _INPUTS = {"data", "partition", "model", "lora", "loss", "dtype", "target", "system"}
@@ -37,6 +38,7 @@ _OF_THE_PROBLEM = {
     "layers": "a layer of the model",
     "start": "the first model, which a function would make from the seed,",
     "loss": "the loss",
+    "shifted": "what partition.shift.function returns",
     "algorithm": "an attribute of the algorithm",
 }
 
@@ -91,7 +93,8 @@ class Checker:
         Those are all of the arms in `rerun`, and any that has changed if that is allowed.
         """
         for candidate in spec.candidates:
-            self._check_settings(candidate)
+            with _in_place_of(candidate, spec):
+                self._check_settings(candidate)
         compared = {c.stem: self._change(c, spec) for c in spec.candidates if self._own(c)}
         changes = {stem: change for stem, (change, _) in compared.items() if change}
         arms = {stem: self._stored.arm(stem) for stem in self._stored.runs}
@@ -114,7 +117,8 @@ class Checker:
             if candidate.stem in compared and candidate.stem not in stale:
                 plans.append(self._stored_plan(candidate, compared[candidate.stem][1]))
             else:
-                plans.append(self._new_plan(candidate, spec.seeds[0], unnamed))
+                with _in_place_of(candidate, spec):
+                    plans.append(self._new_plan(candidate, spec.seeds[0], unnamed))
         return plans, stale
 
     def _own(self, candidate: Candidate) -> list[RunFolder]:
@@ -156,8 +160,9 @@ class Checker:
         like = next(iter(own or (self._stored.runs[stem][0] for stem in alike)), None)
         plan = Plan(data_files.read(like).inherited() if like else None, implied=[], code={})
         prepared, now = self._prepare_new(experiment, plan)
-        if like and not own:
+        if like:
             self._check_files_of(like)
+        if like and not own:
             inputs = _inputs(prepared)
             peers = {unnamed[s]: s for s in alike if s in unnamed and self._inputs[s] == inputs}
             for arm, stem in peers.items():
@@ -259,6 +264,13 @@ class Checker:
             found["unlike_format_1"] = _corrected(setup)
             self._prepared[key] = setup.experiment, found
         return self._prepared[key][1]
+
+
+def _in_place_of(candidate: Candidate, spec: SweepSpec) -> AbstractContextManager[None]:
+    """Adds the arm and the scenario to an error, in a sweep that names them."""
+    arm, scenario = candidate.label.cell
+    place = f"This is in the arm {arm}{f', in the scenario {scenario}' if scenario else ''}."
+    return advised(place if spec.is_whole else "")
 
 
 def _corrected(setup: Setup) -> str | None:

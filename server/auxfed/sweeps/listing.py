@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from auxfed import signals
+from auxfed.config.problem_keys import problem_of
 from auxfed.storage.folder import ENDED, RunFolder
-from auxfed.storage.manifest import Manifest, stem_of
-from auxfed.sweeps.spec import Candidate, SweepSpec
+from auxfed.storage.manifest import Label, Manifest, stem_of
+from auxfed.sweeps.spec import SweepSpec
 from auxfed.sweeps.stored import Stored, given_settings
 
 Tell = Callable[[str], object]
@@ -45,25 +46,27 @@ def list_tuning(spec: SweepSpec, stored: Stored, out: Path, edited: Collection[s
             if seed in spec.tuning_seeds or candidate.folder(seed) in manifest.runs:
                 named[candidate.folder(seed)] = given_settings(candidate.seeded(seed))
     labels = {candidate.stem: candidate.label for candidate in spec.candidates}
-    cells = {label.cell for label in labels.values()}
 
     others = {name: stem_of(name) for name in manifest.runs if name not in named}
     unnamed = [name for name, stem in others.items() if stem not in labels]
     dropped = {*manifest.dropped, *(n for n in unnamed if stored.arm(others[n]) in edited)}
     manifest.dropped = [name for name in others if spec.is_whole or name in dropped]
     manifest.labels |= labels
-
-    def cell(stem: str) -> tuple[str, str]:
-        return manifest.labels[stem].cell if stem in manifest.labels else (stored.arm(stem), "")
-
-    rivals = [name for name, stem in others.items() if cell(stem) in cells]
-    manifest.unchoose({*named, *rivals, *manifest.dropped})
+    rivals = labels | earlier_rivals(spec, stored)
+    manifest.unchoose({*named, *manifest.dropped, *(n for n in others if others[n] in rivals)})
     manifest.runs = (named if spec.is_whole else {}) | manifest.runs | named
 
 
-def list_best(best: list[Candidate], seeds: list[int], manifest: Manifest) -> None:
-    """Lists the chosen candidates' runs, with every seed."""
-    for candidate in best:
-        for seed in seeds:
-            manifest.runs[candidate.folder(seed)] = given_settings(candidate.seeded(seed))
-            manifest.best.setdefault(candidate.arm, []).append(candidate.folder(seed))
+def earlier_rivals(spec: SweepSpec, stored: Stored) -> dict[str, Label]:
+    """Returns the stems that earlier commands ran in the sweep's cells, on the same problems."""
+    manifest = stored.manifest
+    problems = {c.label.cell: problem_of(given_settings(c.experiment)) for c in spec.candidates}
+    own, dropped, found = {each.stem for each in spec.candidates}, {*manifest.dropped}, {}
+    for name, given in manifest.runs.items():
+        if name not in dropped and (stem := stem_of(name)) not in own:
+            label = manifest.labels.get(stem) or Label(stored.arm(stem), "", {}, {})
+            if label.cell in problems and (
+                given is None or problem_of(given) == problems[label.cell]
+            ):
+                found[stem] = label
+    return found

@@ -27,6 +27,7 @@ from auxfed.config.messages import section
 from auxfed.config.problem_keys import problem_of
 from auxfed.config.reading import anchor_paths, apply_overrides, flatten
 from auxfed.config.stored import read_settings
+from auxfed.reports.grouping import differing
 from auxfed.reports.naming import describe
 from auxfed.storage.manifest import Label, run_name
 from auxfed_common.errors import InputError, advised
@@ -50,7 +51,8 @@ class SweepSettings(Settings):
 
     With `arms` or `scenarios`, it describes the whole study. A stored run that it no longer names
     stays in the folder, is left out of the study's tables and figures, and comes back when it is
-    named again. Without either, each command adds to what the folder holds.
+    named again. Without either, each command adds to what the folder holds, and an arm's best is
+    picked from all of that.
     """
 
     seeds: list[Seed] = []
@@ -119,6 +121,20 @@ class SweepSpec:
     """Those that every candidate is run with. The others are for each arm's best."""
     is_whole: bool
     """Whether it describes the whole study, and doesn't only add to the stored one."""
+
+    def first_of_each_scenario(self) -> dict[str, Experiment]:
+        firsts: dict[str, Experiment] = {}
+        for candidate in self.candidates:
+            firsts.setdefault(candidate.label.scenario, candidate.seeded(self.seeds[0]))
+        return firsts
+
+    def at_the_edge(self, label: Label) -> list[str]:
+        """Returns the keys in which a candidate is the least or the most of 3 or more values."""
+        rivals = [each.label.tuned for each in self.candidates if each.label.cell == label.cell]
+        numbers = (key for key, value in label.tuned.items() if type(value) in (int, float))
+        tried = {k: {own[k] for own in rivals if type(own.get(k)) in (int, float)} for k in numbers}
+        ends = {key: (min(values), max(values)) for key, values in tried.items() if len(values) > 2}
+        return [key for key in ends if label.tuned[key] in ends[key]]
 
 
 def read_sweep(path: Path, overrides: Sequence[str]) -> SweepSpec:
@@ -193,8 +209,7 @@ def _changed(values: dict[str, Any], *overrides: Mapping[str, Any]) -> dict[str,
 
 def _varies_problem(key: str, grid: Grid) -> bool:
     """Returns whether a key's values, which may be whole sections, differ in the problem."""
-    first, *others = (problem_of({key: value}) for value in grid[key])
-    return any(other != first for other in others)
+    return bool(differing([problem_of({key: value}) for value in grid[key]]))
 
 
 def _candidate(

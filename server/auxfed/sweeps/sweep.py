@@ -18,12 +18,12 @@ from auxfed.storage import files
 from auxfed.storage.folder import RunFolder
 from auxfed.storage.manifest import Manifest
 from auxfed.sweeps.checks import Checker
-from auxfed.sweeps.choosing import choose
-from auxfed.sweeps.listing import Tell, list_best, list_tuning, set_aside
+from auxfed.sweeps.choosing import Rival, choose, list_best
+from auxfed.sweeps.listing import Tell, list_tuning, set_aside
 from auxfed.sweeps.readings import Readings
 from auxfed.sweeps.result import SweepResult
 from auxfed.sweeps.runner import Runner
-from auxfed.sweeps.spec import Candidate, SweepSpec
+from auxfed.sweeps.spec import SweepSpec
 from auxfed.sweeps.stored import Stored
 from auxfed_common.errors import InputError, suggestion
 from auxfed_common.terminal import say
@@ -66,14 +66,15 @@ def run_sweep(
         options = Options(allow_changes=allow_changes)
         runner = Runner(folder.path, spec, plans, datasets, options, code, stack, tell)
         runner.run((c, seed) for c in spec.candidates for seed in spec.tuning_seeds)
-        best = choose(spec, folder.path, runner.read)
-        list_best(best, spec.seeds, manifest)
+        best = choose(spec, stored, folder.path, runner.read)
+        list_best(best, spec, manifest)
         manifest.write(folder.path)
-        runner.run((c, seed) for c in best for seed in spec.seeds)
-        manifest.rerunning = [arm for arm in manifest.rerunning if arm not in arms]
+        runner.run((c, seed) for *_, c in best if c for seed in spec.seeds)
+        unfinished = (arm for arm in manifest.rerunning if arm not in arms)
+        manifest.rerunning = [] if spec.is_whole else [*unfinished]
         manifest.write(folder.path)
     study = write_summary(folder, runner.read)
-    _tell_best(best, spec.seeds, folder, runner.read, tell)
+    _tell_best(best, spec, folder, runner.read, tell)
     return SweepResult(folder.path, study, datasets.objects, scratch)
 
 
@@ -90,8 +91,8 @@ def _begin(
     manifest.write(out)
     if manifest.dropped:
         tell(
-            f"{len(manifest.dropped)} stored runs are no longer in this sweep. They stay in its "
-            "folder, and are left out of its results"
+            f"{len(manifest.dropped)} stored runs are of seeds, values, arms or scenarios that "
+            "this sweep no longer names. They stay in its folder, and are left out of its results"
         )
 
 
@@ -104,8 +105,8 @@ def write_summary(folder: RunFolder, read: Callable[[Path], Run]) -> Study:
 
 
 def _tell_best(
-    best: list[Candidate],
-    seeds: list[int],
+    best: list[Rival],
+    spec: SweepSpec,
     folder: RunFolder,
     read: Callable[[Path], Run],
     tell: Tell,
@@ -115,15 +116,17 @@ def _tell_best(
             "\nTo have the best settings picked, set data.validation_fraction, and select by a "
             "metric that is defined on those examples."
         )
-    for scenario in dict.fromkeys(candidate.label.scenario for candidate in best):
+    for scenario in dict.fromkeys(each.label.scenario for each in best):
         tell(f"\nBest on the validation split{f' in {scenario}' if scenario else ''}:")
-        for candidate in (each for each in best if each.label.scenario == scenario):
-            runs = [read(folder.path / candidate.folder(seed)) for seed in seeds]
-            group, judged_by = Group(candidate.arm, runs, {}), runs[0].judged_by
+        for rival in (each for each in best if each.label.scenario == scenario):
+            runs, label = [read(folder.path / name) for name in rival.runs(spec)], rival.label
+            group, judged_by = Group(label.arm, runs, {}), runs[0].judged_by
             shown = [m for m in (on_test(judged_by), judged_by) if group.has(m)]
             scores = (
                 f"{m.replace('_', ' ')} {Estimate.of(group.finals(m), is_share(m))}" for m in shown
             )
             outcome = ", ".join(sorted({run.status for run in runs} - {"finished"}) or scores)
-            tell(f"  {candidate.arm}: {describe(candidate.label.tuned, ' ')}  {outcome}")
+            if edges := spec.at_the_edge(label):
+                outcome += f"; at the edge of the grid in {' and '.join(edges)}"
+            tell(f"  {label.arm}: {describe(label.tuned, ' ')}  {outcome}")
     tell(f"The report is {folder.report_file}")
