@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 LOWEST ?= .venv/lowest
 PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all lowest install lint format generated docs bench scale traffic frozen coordinator topology flower soak
+.PHONY: demo test test-all lowest install lint format generated docs study bench scale traffic frozen coordinator topology flower soak
 
 demo: install
 	$(BIN)/auxfed demo
@@ -57,6 +57,11 @@ generated: install
 # It fails on a broken link, and on a page that the index doesn't list.
 docs: install
 	$(BIN)/python -m doctools.site
+
+# Runs experiments/NAME.yaml, and stores its table for docs/results.md.
+study: install
+	$(BIN)/auxfed sweep experiments/$(NAME).yaml $(ARGS) --out runs/$(NAME)
+	$(BIN)/auxfed report runs/$(NAME) --out experiments/summaries/$(subst /,-,$(NAME)).md
 
 bench: install
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -16,9 +16,14 @@ def _table(name: str) -> str:
     return "\n\n".join(paragraphs[: 1 + max(n for n, p in enumerate(paragraphs) if p[0] == "|")])
 
 
+def _study(name: str) -> str:
+    """Returns the command that runs a study in `experiments`, and its table."""
+    return f"```sh\nmake study NAME={name}\n```\n\n{_table(name.replace('/', '-'))}"
+
+
 def page() -> str:
     template = jinja2.Template(TEMPLATE.read_text(encoding="utf-8"), keep_trailing_newline=True)
-    return f"{_NOTICE}{template.render(table=_table)}"
+    return f"{_NOTICE}{template.render(table=_table, study=_study)}"
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class PerClientAuxMOM(Algorithm):
 
     allows_auto_lr = True
 
-    # a = 1 did best in experiments/cross-*.yaml. It would leave the other forms no momentum.
+    # a = 1 stores nothing for each client. It would leave the other forms no momentum.
     def __init__(self, a: float = 1.0, *, probe_batch_size: int | Literal["full"]) -> None:
         self.a = a
         self.probe = Probe(probe_batch_size, helpers=True)

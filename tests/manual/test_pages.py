@@ -10,14 +10,14 @@ import auxfed
 from auxfed.config.messages import all_keys
 from auxfed_common.settings.algorithm import AlgorithmSettings
 from auxfed_common.settings.base import Settings
-from doctools import docstrings, pages, reference, settings, site
+from doctools import docstrings, pages, reference, results, settings, site
 from support import ROOT
 
 STORED = {page.name: page.read_text() for page in reference.FOLDER.iterdir()}
 
 
 def test_the_written_pages_have_at_most_20000_words():
-    counts = {page.name: pages.count_words(page) for page in pages.written()}
+    counts = {page.name: pages.count_words(page) for page in [*pages.written(), results.TEMPLATE]}
     assert sum(counts.values()) <= 20_000, counts
 
 
@@ -29,6 +29,14 @@ def test_a_word_has_a_letter_or_a_digit(tmp_path):
 @pytest.mark.parametrize("name", sorted({*reference.PAGES, *STORED}))
 def test_the_reference_is_current(name):
     assert STORED[name] == reference.page(name), "run `make generated`"
+
+
+def test_the_results_are_those_of_the_stored_summaries():
+    page = results.PAGE.read_text()
+    assert page == results.page(), "run `make generated`"
+    for summary in results.SUMMARIES.iterdir():
+        rows = [line for line in summary.read_text().splitlines() if line.startswith("|")]
+        assert rows and all(row in page for row in rows), summary.name
 
 
 def test_the_reference_has_every_key():
