@@ -70,6 +70,8 @@ class Reader:
         if name := block.marks.get("file"):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_text(block.code)
+            if name.endswith(".py"):  # a reader's process has no namesake from the tests
+                self._monkeypatch.delitem(sys.modules, Path(name).stem, raising=False)
         elif block.language == "python":
             self._python(block)
         elif block.language == "yaml":

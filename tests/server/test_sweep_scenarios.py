@@ -119,7 +119,7 @@ SHIFTED = """
 sweep:
   scenarios:
     turned: {partition.shift.rotate: [0, 90]}
-    own: {partition.shift: {function: "shifts:darken"}}
+    own: {partition.shift: {function: "lighting:darken"}}
     later: {data.phases: [{round: 1, classes: [0, 1]}], data.subset: 200}
 """
 
@@ -128,13 +128,13 @@ sweep:
 def test_a_scenario_holds_lists_and_code_and_an_edit_redoes_only_its_runs(cli):
     Path("study").mkdir()
     Path("study/e.yaml").write_text(SHIFTED)
-    Path("study/shifts.py").write_text("def darken(x, y, client):\n    return x / 2, y\n")
+    Path("study/lighting.py").write_text("def darken(x, y, client):\n    return x / 2, y\n")
     words = "sweep", "study/e.yaml", *TINY.split(), "execution.backend=inline", "--out", "s"
     status, output = cli(*words)
     assert status == 0 and "3 runs to do" in output, output
     assert load_sweep("s").load(scenario="turned").experiment.partition.shift.rotate == [0, 90]
-    Path("study/shifts.py").write_text("def darken(x, y, client):\n    return x / 30, y\n")
-    assert "(shifts:darken) has changed" in cli(*words)[1]
+    Path("study/lighting.py").write_text("def darken(x, y, client):\n    return x / 30, y\n")
+    assert "(lighting:darken) has changed" in cli(*words)[1]
     assert "1 runs to do; 2 are done" in cli(*words, "--allow-changes")[1]
 
 
