@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from auxfed import load, resume, simulate, sweep
 from auxfed.reports.figures import _draw, frame
 from auxfed.reports.page import write_report
+from auxfed.reports.study import Study
 from auxfed.reports.table import Estimate, Table
 from support import clients, experiment, records, run, tool
 
@@ -31,7 +32,7 @@ def runs(tmp_path_factory):
         settings = {"algorithm.name": name, "seed": seed, "partition.kind": "shards"}
         settings["monitor.name"] = NAME if name == "fedavg" else None
         simulate(base.override(settings), folder / str(number), progress=False)
-    write_report([folder], folder / "report.html", target=0.5)
+    write_report(Study.read([folder]), folder / "report.html", target=0.5)
     return folder
 
 
@@ -205,7 +206,7 @@ def test_other_networks_show_their_traffic_and_their_own_curves(tmp_path):
     for name, settings in kinds.items():
         words = f"rounds=5 model.name=linear data.classes=[0,1,2] monitor.name={name}"
         run(settings, words, out=tmp_path / name, train=clients([5, 6, 4, 7]))
-    write_report([tmp_path / name for name in kinds], tmp_path / "report.html")
+    write_report(Study.read([tmp_path / name for name in kinds]), tmp_path / "report.html")
     rows = {row[""]: row for row in table(tmp_path, "traffic")}
     for name, key, heading, unit in [
         ("ring", "bytes_peer", "MB between clients", 1e6),

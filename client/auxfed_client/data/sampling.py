@@ -92,10 +92,10 @@ class Sampler:
             return examples * counts, -(-examples // width.clip(min=1)) * counts
         return width * counts, counts
 
-    def counts(self, examples: Indices, clients: Indices) -> list[int]:
-        """Returns exactly how many steps each of these clients takes."""
-        each = zip(clients.tolist(), examples.tolist(), strict=True)
-        return [exact_totals(self.of(client), held)[0] for client, held in each]
+    def exact_totals(self, partition: Partition, clients: Indices, skipped: int = 0) -> Indices:
+        """Returns [C, 2]: each client's batches after those `skipped`, and the examples in them."""
+        each = zip(clients.tolist(), partition.sizes[clients].tolist(), strict=True)
+        return np.reshape([_totals(self.of(c), held, skipped) for c, held in each], (-1, 2))
 
     def draw(
         self, examples: int, seed: int, cursor: Cursor | None = None
@@ -122,8 +122,7 @@ class Sampler:
 
 
 @lru_cache(maxsize=2**16)
-def exact_totals(sampler: Sampler, held: int, skipped: int = 0) -> tuple[int, int]:
-    """Returns how many batches one client takes after those `skipped`, and the examples in them."""
+def _totals(sampler: Sampler, held: int, skipped: int) -> tuple[int, int]:
     sizes = sampler.sizes(held)[skipped:]
     return len(sizes), sum(sizes)
 

@@ -25,9 +25,10 @@ class ReportObserver(Observer[Watched]):
         finally:
             if run.out and run.status not in ("running", "failed"):
                 from auxfed.reports.page import write_report
+                from auxfed.reports.study import Study
 
                 try:
-                    write_report([run.out], RunFolder(run.out).report_file)
+                    write_report(Study.read([run.out]), RunFolder(run.out).report_file)
                 except (OSError, InputError) as error:
                     log.warning("The run is saved, but its report isn't: %s", error)
 

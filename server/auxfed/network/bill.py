@@ -16,9 +16,7 @@ from auxfed.network.system import System
 from auxfed.network.trace import Numbers
 from auxfed_client.aggregators.compression import Compression
 from auxfed_client.data.examples import digest
-from auxfed_client.data.objective import Objective
 from auxfed_client.data.partition import Indices
-from auxfed_client.data.sampling import Sampler, exact_totals
 from auxfed_client.exchange.messages import Cost, Costs
 from auxfed_client.workers.problem import Problem
 from auxfed_client.workers.trial import Trial
@@ -164,7 +162,7 @@ class Forecast:
         problem, costs = self._problem, no_costs(len(clients))
         sent = self._trial.pipeline.probe.aggregator.bytes(problem.size, problem.model.dtype)
         costs[:, [Cost.bytes_up, Cost.saved_up]] = sent
-        work = _batches(self._probe_sampler, problem.target, clients)
+        work = self._probe_sampler.exact_totals(problem.target.partition, clients)
         costs[:, [Cost.f_calls, Cost.f_examples]] = work
         return costs * points
 
@@ -172,7 +170,7 @@ class Forecast:
         """Returns the cost of each g_i. On its own data, a client's part of g_f is already that."""
         problem, probe, costs = self._problem, self._trial.algorithm.probe, no_costs(len(clients))
         if probe and probe.helpers:
-            work = _batches(self._probe_sampler, problem.helper, clients)
+            work = self._probe_sampler.exact_totals(problem.helper.partition, clients)
             costs[:, [Cost.h_calls, Cost.h_examples]] = points * work
             costs[np.isin(clients, probed) & (problem.helper is problem.target)] = 0
         return costs
@@ -185,12 +183,6 @@ class Forecast:
                 costs[:, [Cost.bytes_up, Cost.saved_up]] += sent
         declared = trial.algorithm.costs
         free = 0 if problem.personal.weights else declared.free_steps
-        work = _batches(self._step_sampler, problem.helper, clients, free)
+        work = self._step_sampler.exact_totals(problem.helper.partition, clients, free)
         costs[:, [Cost.h_calls, Cost.h_examples]] = declared.gradients_per_step * work
         return costs
-
-
-def _batches(sampler: Sampler, objective: Objective, clients: Indices, skipped: int = 0) -> Numbers:
-    """Returns how many batches each client takes, and the examples in them."""
-    each = zip(clients.tolist(), objective.partition.sizes[clients].tolist(), strict=True)
-    return np.reshape([exact_totals(sampler.of(c), held, skipped) for c, held in each], (-1, 2))

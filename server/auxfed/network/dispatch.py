@@ -96,9 +96,10 @@ class Dispatcher:
         order = {
             n: families.setdefault(family_of(n), len(families)) for n in sorted(request.messages)
         }
-        sizes = (self.problem.target if probes else self.problem.helper).partition.sizes[ids]
-        sampler = self.trial.step_sampler  # an engine needs those with the most steps first
-        steps = np.array(sampler.counts(sizes, ids)) if sampler.dealt and not probes else sizes
+        partition = (self.problem.target if probes else self.problem.helper).partition
+        steps = sizes = partition.sizes[ids]  # an engine needs those with the most steps first
+        if self.trial.local.differs_by_client and not probes:
+            steps = self.trial.step_sampler.exact_totals(partition, ids)[:, 0]
         places = np.lexsort(np.stack([-sizes, -steps, [order[seat.message] for seat in seats]]))
         each = zip(places.tolist(), weights[places].tolist(), shares[places].tolist(), strict=True)
         return [seats[place]._replace(weight=p, share=q) for place, p, q in each]

@@ -56,9 +56,9 @@ def _rendered(title: str, sections: Sequence[Section]) -> str:
     return template.render(title=title, sections=sections, address=address)
 
 
-def write_report(folders: Sequence[Path], out: Path, target: float | None = None) -> None:
-    """Writes the page on some runs, sweeps and folders of runs."""
-    files.write_text(out, study_page(Study.read(folders), (), target))
+def write_report(study: Study, out: Path, target: float | None = None) -> None:
+    """Writes the page on a study, with the default metrics."""
+    files.write_text(out, study_page(study, (), target))
 
 
 def study_page(study: Study, asked: Sequence[str], target: float | None) -> str:

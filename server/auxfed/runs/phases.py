@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Collection
-from functools import lru_cache
 
 from auxfed.backends.base import Backend
 from auxfed.evaluation.evaluator import Evaluator
@@ -24,7 +23,8 @@ class Phases:
             start: setup.during(start).coordinator(store, backend, measured, self.usage)
             for start in self._starts
         }
-        self._evaluator = lru_cache(1)(self._new_evaluator)
+        self._latest: dict[int, Evaluator] = {}
+        """The evaluator that was last asked for, by its phase."""
 
     def round(self, state: RunState) -> tuple[RunState, Record]:
         """Runs the round after `state`."""
@@ -32,7 +32,9 @@ class Phases:
 
     def evaluator(self, state: RunState) -> Evaluator:
         """Returns what measures a state, on the examples of the round that made it."""
-        return self._evaluator(self._start_of(max(1, state.round)))
+        if (start := self._start_of(max(1, state.round))) not in self._latest:
+            self._latest = {start: self._new_evaluator(start)}
+        return self._latest[start]
 
     def _start_of(self, round: int) -> int:
         return self._starts[bisect_right(self._starts, round) - 1]

@@ -100,7 +100,7 @@ def write_summary(folder: RunFolder, read: Callable[[Path], Run]) -> Study:
     """Writes a sweep's summary.csv and its report, and returns the study."""
     study = Study.read([folder.path], read)
     files.write_text(folder.path / "summary.csv", tables.results(study.tried(ended=True)).csv())
-    write_report([folder.path], folder.report_file)
+    write_report(study, folder.report_file)
     return study
 
 
